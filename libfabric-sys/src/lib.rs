@@ -1,0 +1,1 @@
+//! Raw libfabric bindings, loaded at run time.

@@ -1,0 +1,1 @@
+//! multirail as an NCCL net plugin.

@@ -1,0 +1,155 @@
+//! What a rail needs from a network. `ofi` provides it with libfabric, `sim` in memory.
+//!
+//! A [`Fabric`] is one NIC: a domain, one completion queue, and up to four endpoints.
+//!
+//! | Endpoint | Touches | Lifetime |
+//! |---|---|---|
+//! | control | the fabric's own packet buffers; sends and receives packets | as long as the fabric |
+//! | [`Endpoint::Spare`] | the same buffers; only sends packets | replaceable; starts closed |
+//! | [`Endpoint::Outbound`] | user memory that is being sent | replaceable; starts open |
+//! | [`Endpoint::Inbound`] | user memory that is being received into | replaceable; starts open |
+//!
+//! Closing an endpoint is the only way to be sure that the network has let go of user memory.
+//! Inbound and outbound are apart so that fencing what arrives never puts what leaves in doubt,
+//! which would make one fence set off the next across the whole job.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::memory::{Memory, Slice};
+use crate::wire::{Address, RegionId, RemoteKey};
+
+/// A remote endpoint that [`Fabric::resolve`] has made known. Valid from every local endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Destination(pub(crate) u64);
+
+/// The caller's name for a posted [`Operation`]: a small index, unique among those in flight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct OpId(pub(crate) u32);
+
+/// The endpoints that can be closed and opened again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Endpoint {
+    Spare,
+    Outbound,
+    Inbound,
+}
+
+/// Which local endpoint a packet leaves from. It always goes to a control endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Route {
+    Control,
+    /// A way round a connection that is stuck in TCP's back-off after a cut.
+    Spare,
+}
+
+/// What a rail can do. Fixed for its life.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Abilities {
+    /// The largest packet, at most [`crate::wire::PACKET_MAX`].
+    pub(crate) packet_max: usize,
+    /// The largest [`Operation`].
+    pub(crate) operation_max: usize,
+    /// [`Operation::Write`] works without a notice.
+    pub(crate) write: bool,
+    /// [`Operation::Write`] works with a notice, and survives either end closing under it.
+    pub(crate) write_notice: bool,
+    /// [`Operation::Send`] and [`Operation::Receive`] work, with 48-bit tags.
+    pub(crate) tagged: bool,
+    /// The address bits that are equal within this rail's subnet. [`Address::NONE`] if it has none.
+    pub(crate) subnet_mask: Address,
+}
+
+/// A transfer of registered user memory. Never empty.
+#[derive(Clone, Debug)]
+pub(crate) enum Operation {
+    /// Outbound: an RMA write to `target.base`. With a notice, the target gets [`Event::Landed`]
+    /// and completion means only that `source` is free. Without, completion means delivered.
+    Write { to: Destination, source: Slice, target: RemoteKey, notice: Option<u32> },
+    /// Outbound: a tagged send, into a receive of the same size that is already posted.
+    Send { to: Destination, source: Slice, tag: u64 },
+    /// Inbound: a tagged receive from anyone.
+    Receive { target: Slice, tag: u64 },
+}
+
+/// Why nothing was posted.
+#[derive(Debug)]
+pub(crate) enum Refusal {
+    /// No room, or no connection yet. May last for ever if the destination is dead.
+    Again,
+    Failed(Error),
+}
+
+/// Something that the completion queue reported.
+#[derive(Debug)]
+pub(crate) enum Event<'a> {
+    /// A packet arrived at the control endpoint. Its buffer is posted again after the call.
+    Packet(&'a [u8]),
+    /// A peer's write with this notice is complete in local memory.
+    Landed(u32),
+    /// The operation is over, and the fabric has dropped its [`Slice`]. A receive that was not
+    /// filled exactly is an error.
+    Completed(OpId, Result<()>),
+    /// An error that belongs to no operation: a lost packet, or a broken incoming write.
+    Fault(Error),
+}
+
+/// One NIC. Only its rail actor calls it, from one thread at a time. No call blocks.
+///
+/// Dropping it closes every endpoint before any registration or buffer is let go.
+pub(crate) trait Fabric: Send {
+    fn abilities(&self) -> Abilities;
+
+    /// Where peers send packets.
+    fn control_address(&self) -> Address;
+
+    /// Where peers send data. [`Address::NONE`] while that endpoint is closed.
+    fn inbound_address(&self) -> Address;
+
+    /// Makes a remote endpoint known. The bytes come from the network, so they are checked.
+    /// Resolving one address twice is allowed, and then takes two calls of [`Self::forget`].
+    fn resolve(&mut self, address: &Address) -> Result<Destination>;
+
+    /// Undoes [`Self::resolve`]. Packets to it may be in flight, but no [`Operation`] is.
+    fn forget(&mut self, destination: Destination);
+
+    /// Registers `memory` for sending and receiving, and holds it until [`Self::deregister`].
+    /// Works while an endpoint is closed.
+    fn register(&mut self, memory: &Arc<Memory>) -> Result<()>;
+
+    /// The key for writes through the present inbound endpoint.
+    fn key(&self, region: RegionId) -> Option<RemoteKey>;
+
+    /// Does nothing if `region` is unknown. No operation on it is in flight.
+    fn deregister(&mut self, region: RegionId);
+
+    /// Copies `head` and `body` into one packet and sends it. The packet may be lost, repeated or
+    /// overtaken. A destination that takes nothing cannot use up the buffers of the others.
+    fn send_packet(&mut self, route: Route, to: Destination, head: &[u8], body: &[u8]) -> Result<(), Refusal>;
+
+    /// Starts `operation`, and holds a clone of its slice until [`Event::Completed`].
+    fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal>;
+
+    /// Makes progress and reports one batch of events.
+    fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>));
+
+    /// Closes `endpoint`, if it is open, and empties the completion queue into `sink`. Every
+    /// operation on that endpoint is reported as completed or failed before this returns. After
+    /// it, nothing that used the endpoint touches memory or causes an event.
+    ///
+    /// An error means that this cannot be promised; the fabric then leaks what it holds.
+    fn close(&mut self, endpoint: Endpoint, sink: &mut dyn FnMut(Event<'_>)) -> Result<()>;
+
+    /// Opens a closed endpoint, under a new address. Opening the inbound endpoint gives every
+    /// region a new key where keys are ours to choose or are bound to the endpoint, so that a
+    /// stale writer gets nowhere even if the address happens to repeat.
+    fn open(&mut self, endpoint: Endpoint) -> Result<()>;
+
+    /// A descriptor that turns readable when [`Self::poll`] has work, if the provider has one.
+    /// It is valid for the life of the fabric.
+    fn wait_fd(&self) -> Option<RawFd>;
+
+    /// Arms [`Self::wait_fd`]. False means that there is work, so poll again rather than sleep.
+    fn may_sleep(&mut self) -> bool;
+}

@@ -1,0 +1,10 @@
+//! User memory: what is registered, who may touch it, and for how long.
+//!
+//! The runtime and the fabric touch user memory only while they hold a [`Slice`] of it, and every
+//! slice keeps its [`Lease`] alive. So a lease with no slices left is safe to give back.
+
+mod keys;
+mod slice;
+
+pub(crate) use keys::KeyPool;
+pub(crate) use slice::{Lease, Memory, Slice};

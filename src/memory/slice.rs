@@ -1,0 +1,203 @@
+//! Registered ranges, and the only code that reads or writes them with the CPU.
+
+use std::any::Any;
+use std::fmt;
+use std::ptr;
+use std::sync::Arc;
+
+use crate::wire::RegionId;
+
+/// Something that is kept only to be dropped at the right time.
+type Held = Box<dyn Any + Send + Sync>;
+
+/// A range that is registered with the rails as a whole.
+pub(crate) struct Memory {
+    id: RegionId,
+    start: usize,
+    len: usize,
+    _owner: Option<Held>,
+}
+
+impl Memory {
+    /// Describes the caller's memory. Nothing may touch it without a [`Lease`].
+    pub(crate) fn foreign(id: RegionId, start: *mut u8, len: usize) -> Arc<Self> {
+        Arc::new(Self { id, start: start.expose_provenance(), len, _owner: None })
+    }
+
+    pub(crate) fn id(&self) -> RegionId {
+        self.id
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.start)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+}
+
+/// One holder's right to use part of a [`Memory`]. Several may share a cached registration.
+pub(crate) struct Lease {
+    memory: Arc<Memory>,
+    start: usize,
+    len: usize,
+    _registration: Option<Held>,
+}
+
+impl Lease {
+    /// `registration` is dropped with the last slice.
+    ///
+    /// # Safety
+    /// The range must stay readable and writable for as long as a slice of the lease exists, and
+    /// nothing else may write a part that is being sent, or touch one that is being received into.
+    pub(crate) unsafe fn new(memory: Arc<Memory>, start: *mut u8, len: usize, registration: Option<Held>) -> Arc<Self> {
+        let start = start.expose_provenance();
+        assert!(start >= memory.start && len <= memory.len && start - memory.start <= memory.len - len);
+        Arc::new(Self { memory, start, len, _registration: registration })
+    }
+
+    /// A lease on `bytes`, which are freed once the lease and every rail have let go.
+    #[cfg(test)]
+    pub(crate) fn owned(id: RegionId, mut bytes: Vec<u8>) -> Arc<Self> {
+        let (start, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
+        let memory = Arc::new(Memory { id, start, len, _owner: Some(Box::new(bytes)) });
+        Arc::new(Self { memory, start, len, _registration: None })
+    }
+
+    pub(crate) fn memory(&self) -> &Arc<Memory> {
+        &self.memory
+    }
+
+    pub(crate) fn start(&self) -> usize {
+        self.start
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Returns `None` if the range does not lie within the lease.
+    pub(crate) fn slice(self: &Arc<Self>, offset: usize, len: usize) -> Option<Slice> {
+        (offset.checked_add(len)? <= self.len).then(|| Slice {
+            lease: Some(self.clone()),
+            start: self.start + offset,
+            len,
+        })
+    }
+}
+
+/// Part of a [`Lease`], lent to the runtime. The default is empty and needs no registration.
+#[derive(Clone, Default)]
+pub(crate) struct Slice {
+    lease: Option<Arc<Lease>>,
+    start: usize,
+    len: usize,
+}
+
+impl Slice {
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.start)
+    }
+
+    /// The registration that holds this slice, and the slice's offset in it.
+    pub(crate) fn place(&self) -> (RegionId, u64) {
+        match &self.lease {
+            Some(lease) => (lease.memory.id, (self.start - lease.memory.start) as u64),
+            None => Default::default(),
+        }
+    }
+
+    pub(crate) fn is_of(&self, lease: &Arc<Lease>) -> bool {
+        self.lease.as_ref().is_some_and(|own| Arc::ptr_eq(own, lease))
+    }
+
+    /// Returns `None` if the range does not lie within this slice.
+    pub(crate) fn part(&self, offset: usize, len: usize) -> Option<Self> {
+        (offset.checked_add(len)? <= self.len).then(|| Self {
+            lease: self.lease.clone(),
+            start: self.start + offset,
+            len,
+        })
+    }
+
+    /// Shortens the slice to at most `len` bytes.
+    pub(crate) fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
+    /// Copies the slice to the end of `out`.
+    pub(crate) fn append_to(&self, out: &mut Vec<u8>) {
+        if self.len > 0 {
+            // SAFETY: the lease keeps the range valid, and unwritten while it is being sent.
+            out.extend_from_slice(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) });
+        }
+    }
+
+    /// Copies as much of `bytes` as fits, and returns how much that was.
+    ///
+    /// Under NCCL's LL protocols a GPU polls the buffer and takes a flag as proof of the bytes
+    /// before it. `memcpy` promises no order, so this uses aligned 8-byte stores, rising.
+    pub(crate) fn fill_from(&self, bytes: &[u8]) -> usize {
+        let bytes = &bytes[..bytes.len().min(self.len)];
+        let (head, rest) = bytes.split_at((self.start.wrapping_neg() % 8).min(bytes.len()));
+        let (words, tail) = rest.as_chunks::<8>();
+        let mut at = self.as_ptr();
+        // SAFETY: the lease keeps the range valid, and ours alone while it is being received into.
+        // The loops write `bytes.len()` bytes in all, which fit, and `head` aligns the words.
+        unsafe {
+            for &byte in head {
+                at.write_volatile(byte);
+                at = at.add(1);
+            }
+            for &word in words {
+                // x86 keeps stores in order by itself.
+                #[cfg(not(target_arch = "x86_64"))]
+                std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
+                at.cast::<u64>().write_volatile(u64::from_ne_bytes(word));
+                at = at.add(8);
+            }
+            for &byte in tail {
+                at.write_volatile(byte);
+                at = at.add(1);
+            }
+        }
+        bytes.len()
+    }
+}
+
+impl fmt::Debug for Slice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (region, offset) = self.place();
+        write!(f, "region {}[{offset}..+{}]", region.0, self.len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fill_writes_exactly_what_fits_at_every_alignment() {
+        let source: Vec<u8> = (1..=40).collect();
+        for (offset, room, sent) in (0..9).flat_map(|a| (0..26).flat_map(move |b| [0, 7, 19, 40].map(|c| (a, b, c)))) {
+            let lease = Lease::owned(RegionId(1), vec![0; 48]);
+            let copied = lease.slice(offset, room).unwrap().fill_from(&source[..sent]);
+            let (mut actual, mut expected) = (Vec::new(), vec![0; 48]);
+            lease.slice(0, 48).unwrap().append_to(&mut actual);
+            expected[offset..offset + copied].copy_from_slice(&source[..copied]);
+            assert_eq!((copied, actual), (room.min(sent), expected));
+        }
+    }
+
+    #[test]
+    fn ranges_outside_the_lease_are_refused() {
+        let lease = Lease::owned(RegionId(1), vec![0; 16]);
+        assert!(lease.slice(9, 8).is_none() && lease.slice(usize::MAX, 2).is_none());
+        assert!(lease.slice(8, 8).unwrap().part(1, 8).is_none());
+    }
+}
