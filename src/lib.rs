@@ -1,5 +1,7 @@
 //! Moves messages over all of a host's NICs through libfabric.
 
+mod config;
+
 mod error;
 
 mod fabric;
@@ -8,4 +10,5 @@ mod memory;
 
 mod wire;
 
+pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
