@@ -11,4 +11,6 @@ mod memory;
 mod wire;
 
 pub use config::Config;
+#[doc(hidden)]
+pub use config::units;
 pub use error::{Error, ErrorKind, Result};

@@ -1,15 +1,45 @@
 //! One typed schema: defaults, then a TOML file, then the environment.
 
+#![forbid(unsafe_code)]
+
+mod document;
+mod environment;
+mod file;
 mod interfaces;
 mod schema;
+mod settings;
+#[cfg(test)]
+mod tests;
+pub mod units;
+mod wording;
 
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use environment::Environment;
 pub(crate) use interfaces::Interfaces;
 pub(crate) use schema::{Placement, Protocol, Tunables};
+use settings::{SETTINGS, STRIPE_MAX, STRIPE_MIN, Setting};
+use wording::{closest_setting, echo, list, printable};
+
+use crate::{Error, ErrorKind, Result};
 
 /// The settings of a runtime.
+///
+/// [`Config::load`] gives what the user has asked for, and [`Config::default`] ignores the environment. Displaying a
+/// `Config` gives a TOML file of every setting, with the source of each in a comment.
+///
+/// ```
+/// let mut config = multirail::Config::default();
+/// config.set("transport.interfaces", "eth0,eth1")?;
+/// config.set("timeouts.peer", "2min")?;
+/// assert!(config.to_string().contains(r#"peer = "2min""#));
+/// # Ok::<(), multirail::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// `None` picks the best provider of this host.
+    /// In lower case. `None` picks the best provider of this host.
     pub(crate) provider: Option<String>,
     pub(crate) protocol: Protocol,
     pub(crate) interfaces: Interfaces,
@@ -17,6 +47,23 @@ pub struct Config {
     /// Whether progress threads are bound to one core each.
     pub(crate) pin: bool,
     pub(crate) tunables: Tunables,
+    /// By key. A setting that is absent has its default.
+    pub(crate) sources: BTreeMap<&'static str, Source>,
+    pub(crate) warnings: Vec<String>,
+}
+
+/// Where a value came from.
+#[derive(Clone, Debug)]
+pub(crate) enum Source {
+    Default,
+    /// A default that had to give way to the setting with this key.
+    Follows(&'static str),
+    File {
+        name: String,
+        line: usize,
+    },
+    Variable(&'static str),
+    Program,
 }
 
 impl Default for Config {
@@ -28,6 +75,125 @@ impl Default for Config {
             placement: Placement::default(),
             pin: true,
             tunables: Tunables::default(),
+            sources: BTreeMap::new(),
+            warnings: Vec::new(),
         }
     }
+}
+
+impl Config {
+    /// The defaults, overridden by the TOML file that `MULTIRAIL_CONFIG` names, overridden by `MULTIRAIL_*` variables.
+    ///
+    /// # Errors
+    ///
+    /// The file cannot be read, a key is unknown or a value is wrong. The message gives the place and the choices.
+    pub fn load() -> Result<Self> {
+        Self::layered(None, &Environment::new(std::env::vars_os()))
+    }
+
+    /// Like [`Config::load`], with `path` in place of the file that `MULTIRAIL_CONFIG` names.
+    pub fn load_file(path: impl AsRef<Path>) -> Result<Self> {
+        Self::layered(Some(path.as_ref()), &Environment::new(std::env::vars_os()))
+    }
+
+    /// Remarks on `MULTIRAIL_*` variables that mean nothing, and so are probably misspelt.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Changes one setting. `key` is `section.name`, and `value` is written as in a variable.
+    ///
+    /// # Errors
+    ///
+    /// The key is unknown, or the value is wrong or contradicts another. Nothing has changed then.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let setting = SETTINGS.iter().find(|setting| setting.key == key).ok_or_else(|| {
+            let guess = closest_setting(key).map_or(String::new(), |meant| format!(" did you mean `{}`?", meant.key));
+            let keys = list(SETTINGS.iter().map(|setting| setting.key));
+            invalid(format!("unknown setting {};{guess} valid settings: {keys}", echo(key)))
+        })?;
+        let mut changed = self.clone();
+        changed.assign(setting, value, Source::Program)?;
+        *self = changed.reconciled()?;
+        Ok(())
+    }
+
+    /// The defaults, overridden by `text` alone. `name` stands for the file in messages.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn from_toml(text: &str, name: &str) -> Result<Self> {
+        let mut config = Self::default();
+        document::read(&mut config, text, name)?;
+        config.reconciled()
+    }
+
+    fn layered(path: Option<&Path>, environment: &Environment) -> Result<Self> {
+        let mut config = Self::default();
+        let named = || environment.file().map(|(path, variable)| (path, format!(" (named by {variable})")));
+        if let Some((path, origin)) = path.map(|path| (path, String::new())).or_else(named) {
+            let name = path.to_string_lossy();
+            let unreadable = |cause| invalid(format!("cannot read {}{origin}: {cause}", printable(&name)));
+            document::read(&mut config, &file::read(path).map_err(unreadable)?, &name)?;
+        }
+        environment.apply(&mut config)?;
+        config.reconciled()
+    }
+
+    fn assign(&mut self, setting: &Setting, text: &str, source: Source) -> Result<()> {
+        (setting.read)(self, text.trim()).map_err(|expected| {
+            invalid(format!("{source}: invalid value {} for {}; {expected}", echo(text), setting.key))
+        })?;
+        self.sources.insert(setting.key, source);
+        Ok(())
+    }
+
+    fn source(&self, key: &str) -> &Source {
+        self.sources.get(key).unwrap_or(&Source::Default)
+    }
+
+    /// Applies the rules that span settings. It runs after the last layer, since a later one may mend an earlier one.
+    fn reconciled(mut self) -> Result<Self> {
+        let Tunables { stripe_min, stripe_max, .. } = self.tunables;
+        if stripe_min <= stripe_max {
+            return Ok(self);
+        }
+        match (self.source(STRIPE_MIN), self.source(STRIPE_MAX)) {
+            (Source::Default | Source::Follows(_), _) => {
+                self.tunables.stripe_min = stripe_max;
+                self.sources.insert(STRIPE_MIN, Source::Follows(STRIPE_MAX));
+            }
+            (_, Source::Default | Source::Follows(_)) => {
+                self.tunables.stripe_max = stripe_min;
+                self.sources.insert(STRIPE_MAX, Source::Follows(STRIPE_MIN));
+            }
+            (min_source, max_source) => {
+                let (min, max) = (units::format_size(stripe_min), units::format_size(stripe_max));
+                return Err(invalid(format!(
+                    "{min_source}: {STRIPE_MIN} is {min}, but must not exceed {STRIPE_MAX}, which is {max} ({max_source})"
+                )));
+            }
+        }
+        Ok(self)
+    }
+}
+
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&document::write(self))
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Default => f.write_str("default"),
+            Self::Follows(key) => write!(f, "default, adjusted to fit {key}"),
+            Self::File { name, line } => write!(f, "{name}:{line}"),
+            Self::Variable(name) => f.write_str(name),
+            Self::Program => f.write_str("Config::set"),
+        }
+    }
+}
+
+fn invalid(message: String) -> Error {
+    Error::new(ErrorKind::Config, message)
 }

@@ -1,0 +1,148 @@
+//! Settings as a TOML document: reading one, and writing one that reads back the same.
+
+use std::ops::Range;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::settings::{SETTINGS, Setting, Shape};
+use super::wording::{closest, closest_setting, echo, list, printable};
+use super::{Config, Source, invalid};
+use crate::{Error, Result};
+
+/// Lays the settings of `text` over `config`. `name` stands for the file in messages.
+pub(super) fn read(config: &mut Config, text: &str, name: &str) -> Result<()> {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    let document = Document { text: &text, name: printable(name) };
+    let root = DeTable::parse(&text).map_err(|error| document.syntax_error(&error))?;
+    for (section, span, body) in in_file_order(root.get_ref()) {
+        let known = sections().any(|known| known == section);
+        match body.get_ref() {
+            DeValue::Table(table) if known => document.read_section(config, section, table)?,
+            _ if known => return Err(document.error(span, format!("`{section}` is a section; write [{section}]"))),
+            DeValue::Table(_) => return Err(document.error(span, unknown_section(section))),
+            _ => return Err(document.error(span, unknown_key(section, None))),
+        }
+    }
+    Ok(())
+}
+
+/// Every setting, with its source in a comment.
+pub(super) fn write(config: &Config) -> String {
+    let assignment = |setting: &Setting| {
+        let value = (setting.show)(config);
+        let value = if setting.shape == Shape::Boolean { value } else { toml::Value::String(value).to_string() };
+        format!("{} = {value}", setting.section_and_name().1)
+    };
+    let width = SETTINGS.iter().map(|setting| assignment(setting).len()).max().unwrap_or(0).min(40);
+    let sections = SETTINGS.chunk_by(|a, b| a.section_and_name().0 == b.section_and_name().0).map(|settings| {
+        let line = |setting: &Setting| format!("{:width$}  # {}\n", assignment(setting), config.source(setting.key));
+        format!("[{}]\n{}", settings[0].section_and_name().0, settings.iter().map(line).collect::<String>())
+    });
+    sections.collect::<Vec<_>>().join("\n")
+}
+
+struct Document<'a> {
+    text: &'a str,
+    name: String,
+}
+
+impl Document<'_> {
+    fn read_section(&self, config: &mut Config, section: &str, table: &DeTable<'_>) -> Result<()> {
+        for (name, span, value) in in_file_order(table) {
+            let Some(setting) = SETTINGS.iter().find(|setting| setting.section_and_name() == (section, name)) else {
+                return Err(self.error(span, unknown_key(name, Some(section))));
+            };
+            let text = match value.get_ref() {
+                DeValue::Array(items) if setting.shape == Shape::List => {
+                    let names = items.iter().map(|item| item.get_ref().as_str()).collect::<Option<Vec<_>>>();
+                    names.map(|names| names.join(",")).ok_or("a list of strings")
+                }
+                value => scalar(value).ok_or("a single value"),
+            };
+            let text = text.map_err(|wanted| {
+                let written = echo(self.text.get(value.span()).unwrap_or_default());
+                self.error(span.clone(), format!("{} takes {wanted}, not {written}", setting.key))
+            })?;
+            config.assign(setting, &text, self.source(span.start))?;
+        }
+        Ok(())
+    }
+
+    fn line_number(&self, offset: usize) -> usize {
+        1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+    }
+
+    fn source(&self, offset: usize) -> Source {
+        Source::File { name: self.name.clone(), line: self.line_number(offset) }
+    }
+
+    fn error(&self, span: Range<usize>, message: String) -> Error {
+        invalid(format!("{}: {message}", self.source(span.start)))
+    }
+
+    fn syntax_error(&self, error: &toml::de::Error) -> Error {
+        let cause = error.message();
+        // The parser gives no place when a dotted key is too deep.
+        let Some(span) = error.span() else { return invalid(format!("{}: not valid TOML: {cause}", self.name)) };
+        let line = self.text.lines().nth(self.line_number(span.start) - 1).unwrap_or_default().trim_ascii();
+        let advice = quoted(line).map_or(String::new(), |fixed| format!("; write {}", echo(&fixed)));
+        self.error(span, format!("{} is not valid TOML: {cause}{advice}", echo(line)))
+    }
+}
+
+/// The line with its value in straight quotes, if that is all that it lacks: `eager_limit = 8K`.
+fn quoted(line: &str) -> Option<String> {
+    let (key, value) = line.split('#').next()?.split_once('=')?;
+    let value = value.trim().trim_matches(['"', '\'', '\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']);
+    let fixed = format!("{} = \"{value}\"", key.trim());
+    let helps = !value.is_empty() && !value.starts_with(['[', '{']) && DeTable::parse(line).is_err();
+    (helps && DeTable::parse(&fixed).is_ok()).then_some(fixed)
+}
+
+/// The parser sorts keys by name, but the fault to report is the first in the file.
+fn in_file_order<'t, 'i>(table: &'t DeTable<'i>) -> Vec<(&'t str, Range<usize>, &'t Spanned<DeValue<'i>>)> {
+    let mut entries: Vec<_> = table.iter().map(|(key, value)| (&**key.get_ref(), key.span(), value)).collect();
+    entries.sort_by_key(|(_, span, _)| span.start);
+    entries
+}
+
+/// The value as it would be written in a variable, so that one parser serves both.
+fn scalar(value: &DeValue<'_>) -> Option<String> {
+    Some(match value {
+        DeValue::String(text) => text.to_string(),
+        DeValue::Boolean(truth) => truth.to_string(),
+        DeValue::Integer(number) => match i128::from_str_radix(number.as_str(), number.radix()) {
+            Ok(number) => number.to_string(),
+            Err(_) => number.to_string(),
+        },
+        // `1.000` stays as written, since a size must refuse it: the dot may separate thousands.
+        DeValue::Float(number) if !number.as_str().contains(['e', 'E']) => number.as_str().into(),
+        DeValue::Float(number) => number.as_str().parse::<f64>().ok()?.to_string(),
+        DeValue::Datetime(moment) => moment.to_string(),
+        DeValue::Array(_) | DeValue::Table(_) => return None,
+    })
+}
+
+fn sections() -> impl Iterator<Item = &'static str> {
+    SETTINGS.iter().map(|setting| setting.section_and_name().0)
+}
+
+fn unknown_section(name: &str) -> String {
+    let guess = closest(name, sections().map(|section| (section, section)));
+    let guess = guess.map_or(String::new(), |section| format!(" did you mean [{section}]?"));
+    format!("unknown section {};{guess} valid sections: {}", echo(name), list(sections()))
+}
+
+fn unknown_key(name: &str, section: Option<&str>) -> String {
+    let guess = match closest_setting(name).map(Setting::section_and_name) {
+        Some((home, meant)) if Some(home) == section => format!(" did you mean `{meant}`?"),
+        Some((home, meant)) => format!(" did you mean `{meant}` in [{home}]?"),
+        None => String::new(),
+    };
+    let Some(section) = section else {
+        return format!("unknown key {} outside any section;{guess} valid sections: {}", echo(name), list(sections()));
+    };
+    let keys = SETTINGS.iter().map(Setting::section_and_name).filter(|&(home, _)| home == section).map(|(_, key)| key);
+    format!("unknown key {} in [{section}];{guess} valid keys: {}", echo(name), list(keys))
+}

@@ -1,0 +1,180 @@
+//! The table of settings. Files, variables, `Config::set`, printing and suggestions all work from it.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use slog::FilterLevel;
+
+use super::schema::name_of;
+use super::units::{format_duration, format_size, parse_duration, parse_size};
+use super::{Config, Placement, Protocol};
+
+/// One setting: its names, and how its value is read and shown.
+pub(super) struct Setting {
+    /// `section.name`
+    pub(super) key: &'static str,
+    pub(super) variable: &'static str,
+    pub(super) shape: Shape,
+    /// Stores a value, or changes nothing and says what was expected.
+    pub(super) read: fn(&mut Config, &str) -> Result<(), String>,
+    /// The value in a form that `read` takes.
+    pub(super) show: fn(&Config) -> String,
+}
+
+/// What a value looks like in TOML. Any of them may also be given as a string.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Shape {
+    Text,
+    List,
+    Boolean,
+}
+
+impl Setting {
+    pub(super) fn section_and_name(&self) -> (&'static str, &'static str) {
+        self.key.split_once('.').expect("every key has a section")
+    }
+}
+
+pub(super) const STRIPE_MIN: &str = "transport.stripe_min";
+pub(super) const STRIPE_MAX: &str = "transport.stripe_max";
+const STRIPE_SIZES: RangeInclusive<usize> = 128..=1 << 30;
+
+/// Entries of one section stay together, because they are printed in this order.
+pub(super) const SETTINGS: &[Setting] = &[
+    Setting {
+        key: "transport.provider",
+        variable: "MULTIRAIL_PROVIDER",
+        shape: Shape::Text,
+        read: |config, text| provider(text).map(|value| config.provider = value),
+        show: |config| config.provider.as_deref().unwrap_or("auto").into(),
+    },
+    Setting {
+        key: "transport.protocol",
+        variable: "MULTIRAIL_PROTOCOL",
+        shape: Shape::Text,
+        read: |config, text| choice(text, Protocol::NAMES).map(|value| config.protocol = value),
+        show: |config| config.protocol.to_string(),
+    },
+    Setting {
+        key: "transport.interfaces",
+        variable: "MULTIRAIL_INTERFACES",
+        shape: Shape::List,
+        read: |config, text| text.parse().map(|value| config.interfaces = value),
+        show: |config| config.interfaces.to_string(),
+    },
+    Setting {
+        key: "transport.eager_limit",
+        variable: "MULTIRAIL_EAGER_LIMIT",
+        shape: Shape::Text,
+        read: |config, text| parse_size(text, 0..=15 << 10).map(|value| config.tunables.eager_limit = value),
+        show: |config| format_size(config.tunables.eager_limit),
+    },
+    Setting {
+        key: STRIPE_MIN,
+        variable: "MULTIRAIL_STRIPE_MIN",
+        shape: Shape::Text,
+        read: |config, text| parse_size(text, STRIPE_SIZES).map(|value| config.tunables.stripe_min = value),
+        show: |config| format_size(config.tunables.stripe_min),
+    },
+    Setting {
+        key: STRIPE_MAX,
+        variable: "MULTIRAIL_STRIPE_MAX",
+        shape: Shape::Text,
+        read: |config, text| parse_size(text, STRIPE_SIZES).map(|value| config.tunables.stripe_max = value),
+        show: |config| format_size(config.tunables.stripe_max),
+    },
+    Setting {
+        key: "runtime.placement",
+        variable: "MULTIRAIL_PLACEMENT",
+        shape: Shape::Text,
+        read: |config, text| choice(text, Placement::NAMES).map(|value| config.placement = value),
+        show: |config| config.placement.to_string(),
+    },
+    Setting {
+        key: "runtime.pin",
+        variable: "MULTIRAIL_PIN",
+        shape: Shape::Boolean,
+        read: |config, text| choice(text, BOOLEANS).map(|value| config.pin = value),
+        show: |config| config.pin.to_string(),
+    },
+    Setting {
+        key: "timeouts.peer",
+        variable: "MULTIRAIL_PEER_TIMEOUT",
+        shape: Shape::Text,
+        read: |config, text| peer_timeout(text).map(|value| config.tunables.peer_timeout = value),
+        show: |config| config.tunables.peer_timeout.map_or("off".into(), format_duration),
+    },
+    Setting {
+        key: "timeouts.path",
+        variable: "MULTIRAIL_PATH_TIMEOUT",
+        shape: Shape::Text,
+        read: |config, text| parse_duration(text, PATH_TIMEOUTS).map(|value| config.tunables.path_timeout = value),
+        show: |config| format_duration(config.tunables.path_timeout),
+    },
+    Setting {
+        key: "timeouts.linger",
+        variable: "MULTIRAIL_LINGER",
+        shape: Shape::Text,
+        read: |config, text| parse_duration(text, LINGERS).map(|value| config.tunables.linger = value),
+        show: |config| format_duration(config.tunables.linger),
+    },
+    Setting {
+        key: "log.level",
+        variable: "MULTIRAIL_LOG_LEVEL",
+        shape: Shape::Text,
+        read: |config, text| log_level(text).map(|value| config.tunables.log_level = value),
+        show: |config| name_of(LOG_LEVELS, &config.tunables.log_level).into(),
+    },
+];
+
+/// The upper end keeps every deadline far from the end of the clock.
+const PEER_TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(500)..=Duration::from_secs(1000 * 3600);
+const PATH_TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(60);
+const LINGERS: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_secs(600);
+
+const BOOLEANS: &[(&str, bool)] = &[
+    ("true", true),
+    ("false", false),
+    ("yes", true),
+    ("no", false),
+    ("on", true),
+    ("off", false),
+    ("1", true),
+    ("0", false),
+];
+
+const LOG_LEVELS: &[(&str, FilterLevel)] = &[
+    ("off", FilterLevel::Off),
+    ("error", FilterLevel::Error),
+    ("warn", FilterLevel::Warning),
+    ("info", FilterLevel::Info),
+    ("debug", FilterLevel::Debug),
+];
+
+fn choice<T: Copy>(text: &str, names: &[(&str, T)]) -> Result<T, String> {
+    match names.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)) {
+        Some(&(_, value)) => Ok(value),
+        None => Err(format!("expected one of {}", names.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", "))),
+    }
+}
+
+/// Only libfabric knows which providers exist, so only the form of the name is checked here.
+fn provider(text: &str) -> Result<Option<String>, String> {
+    let is_name = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    if text.len() > 64 || !text.split(';').all(is_name) {
+        return Err("expected auto, or one libfabric provider such as efa, cxi, verbs, tcp or `tcp;ofi_rxm`".into());
+    }
+    Ok(Some(text.to_ascii_lowercase()).filter(|name| name != "auto"))
+}
+
+fn peer_timeout(text: &str) -> Result<Option<Duration>, String> {
+    // Not `0`, which could as well mean "at once".
+    if ["off", "none", "never", "no", "false"].iter().any(|word| word.eq_ignore_ascii_case(text)) {
+        return Ok(None);
+    }
+    parse_duration(text, PEER_TIMEOUTS).map(Some).map_err(|expected| format!("{expected}, or off"))
+}
+
+fn log_level(text: &str) -> Result<FilterLevel, String> {
+    choice(if text.eq_ignore_ascii_case("warning") { "warn" } else { text }, LOG_LEVELS)
+}
