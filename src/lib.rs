@@ -8,9 +8,12 @@ mod fabric;
 
 mod memory;
 
+mod platform;
+
 mod wire;
 
 pub use config::Config;
 #[doc(hidden)]
 pub use config::units;
 pub use error::{Error, ErrorKind, Result};
+pub use platform::{DeviceInfo, RailInfo};

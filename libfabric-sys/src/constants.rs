@@ -43,7 +43,6 @@ constants! {
 
     FI_ADDR_UNSPEC: u64 = u64::MAX;
     FI_ADDR_NOTAVAIL: u64 = u64::MAX;
-    FI_KEY_NOTAVAIL: u64 = u64::MAX;
 
     FI_BUS_PCI: c_int = 1;
     FI_CQ_FORMAT_DATA: c_int = 3;

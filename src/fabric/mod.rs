@@ -13,6 +13,8 @@
 //! Inbound and outbound are apart so that fencing what arrives never puts what leaves in doubt,
 //! which would make one fence set off the next across the whole job.
 
+pub(crate) mod ofi;
+
 use std::os::fd::RawFd;
 use std::sync::Arc;
 

@@ -1,0 +1,164 @@
+//! Turns completions into events, and keeps receives posted.
+
+use std::mem::MaybeUninit;
+use std::ptr;
+
+use libfabric_sys as sys;
+
+use super::ledger::Work;
+use super::nic::Parts;
+use super::object::failure;
+use super::port::{Port, Span, Verb};
+use super::queue::{BATCH_MAX, Batch, Queue};
+use super::queues::Queues;
+use crate::error::{Error, ErrorKind, Result};
+use crate::fabric::{Endpoint, Event, Refusal};
+
+/// More reads than it takes to empty a queue of everything that can be in flight.
+const DRAIN_READS_MAX: usize = 1 << 20;
+
+const LANDED: u64 = sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA;
+
+impl Parts {
+    /// Reads each queue once. Returns whether any held something.
+    pub(super) fn read_batch(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
+        (0..Queues::SLOTS).try_fold(false, |any, slot| Ok(self.read_queue(slot, sink)? || any))
+    }
+
+    fn read_queue(&mut self, slot: usize, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
+        let Some(queue) = self.queues.get(slot) else { return Ok(false) };
+        match queue.read(&mut MaybeUninit::uninit()) {
+            Batch::Empty => return Ok(false),
+            Batch::Broken(error) => return Err(error),
+            Batch::Succeeded(entries) => {
+                for entry in entries {
+                    if entry.flags & LANDED == LANDED {
+                        sink(Event::Landed(entry.data as u32));
+                    } else if let Some(work) = self.ledger.take(entry.op_context) {
+                        self.settle(work, Ok(entry.len), sink);
+                    }
+                }
+            }
+            Batch::Failed => self.read_errors(slot, sink),
+        }
+        Ok(true)
+    }
+
+    #[cold]
+    fn read_errors(&mut self, slot: usize, sink: &mut dyn FnMut(Event<'_>)) {
+        for _ in 0..BATCH_MAX {
+            let Some(entry) = self.queues.get(slot).and_then(Queue::read_error) else { break };
+            // An incoming write has no context of ours, whatever the entry says.
+            let work = (entry.flags & LANDED != LANDED).then(|| self.ledger.take(entry.op_context)).flatten();
+            let what = match &work {
+                Some(Work::PacketIn(_) | Work::Trap(_)) => "receiving a packet",
+                Some(Work::PacketOut { .. }) => "sending a packet",
+                Some(Work::Operation { endpoint: Endpoint::Inbound, .. }) => "receiving data",
+                Some(Work::Operation { .. }) => "sending data",
+                None if entry.flags & sys::FI_REMOTE_WRITE != 0 => "a peer's write",
+                None => "a transfer",
+            };
+            match work {
+                Some(work) => self.settle(work, Err(failure(what, entry.err)), sink),
+                None => sink(Event::Fault(failure(what, entry.err))),
+            }
+        }
+    }
+
+    /// Empties the queue. Nothing is posted meanwhile, so a flood of packets cannot prolong it.
+    pub(super) fn drain(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<()> {
+        for _ in 0..DRAIN_READS_MAX {
+            if !self.read_batch(sink)? {
+                return Ok(());
+            }
+        }
+        Err(Error::new(ErrorKind::Fabric, "the completion queue never empties"))
+    }
+
+    /// Ends `work`. For a receive, `outcome` holds the length that arrived.
+    pub(super) fn settle(&mut self, work: Work, outcome: Result<usize>, sink: &mut dyn FnMut(Event<'_>)) {
+        match work {
+            Work::PacketIn(buffer) => {
+                match outcome.and_then(|len| within(len, self.abilities.packet_max)) {
+                    Ok(len) => {
+                        let span = self.receive_pool.span(buffer, len);
+                        // SAFETY: the provider has filled that much, and is done with the buffer.
+                        sink(Event::Packet(unsafe { std::slice::from_raw_parts(span.start, len) }));
+                    }
+                    Err(error) => sink(Event::Fault(error)),
+                }
+                self.idle_receives.push(buffer);
+            }
+            Work::PacketOut { buffer, route, to } => {
+                self.send_pools[route as usize].give_back(buffer);
+                self.destinations.sent(to, route);
+                // Whoever closes an endpoint knows that its packets are lost.
+                if let Err(error) = outcome
+                    && work.endpoint().is_none_or(|endpoint| self.ports[endpoint as usize].is_some())
+                {
+                    sink(Event::Fault(error));
+                }
+            }
+            Work::Trap(endpoint) => {
+                if self.ports[endpoint as usize].is_some() {
+                    self.idle_traps.push(endpoint);
+                    sink(Event::Fault(Error::new(ErrorKind::Fabric, "a packet came to an endpoint that takes none")));
+                }
+            }
+            Work::Operation { id, endpoint, slice } => {
+                let expected = slice.len();
+                drop(slice);
+                let outcome = outcome.and_then(|len| match endpoint {
+                    Endpoint::Inbound if len != expected => Err(wrong_length(len, expected)),
+                    _ => Ok(()),
+                });
+                sink(Event::Completed(id, outcome));
+            }
+        }
+    }
+
+    /// Posts the receives that have completed. What the provider will not take now stays idle.
+    ///
+    /// The native tcp provider keeps one line of connections that wait for a receive, for the
+    /// whole domain, and serves only its head. A packet that strays to an endpoint with no
+    /// receives would stand there for ever, with the control endpoint behind it. Hence the traps.
+    pub(super) fn repost(&mut self, control: &Port) -> Result<()> {
+        while let Some(&buffer) = self.idle_receives.last() {
+            let span = self.receive_pool.span(buffer, self.abilities.packet_max);
+            // SAFETY: the buffer is idle, and its pool outlives the control endpoint.
+            match unsafe { self.ledger.post(control, Verb::Receive, span, Work::PacketIn(buffer)) } {
+                Ok(()) => self.idle_receives.pop(),
+                Err(refusal) => return postponed(refusal),
+            };
+        }
+        while let Some(&endpoint) = self.idle_traps.last() {
+            let span =
+                Span { start: self.trap_room.at(0), len: self.abilities.packet_max, descriptor: ptr::null_mut() };
+            if let Some(port) = &self.ports[endpoint as usize]
+                // SAFETY: the room outlives the endpoints, and only the provider touches it.
+                && let Err(refusal) = unsafe { self.ledger.post(port, Verb::Receive, span, Work::Trap(endpoint)) }
+            {
+                return postponed(refusal);
+            }
+            self.idle_traps.pop();
+        }
+        Ok(())
+    }
+}
+
+fn postponed(refusal: Refusal) -> Result<()> {
+    match refusal {
+        Refusal::Again => Ok(()),
+        Refusal::Failed(error) => Err(error),
+    }
+}
+
+/// Some providers report a message that was cut short as a success, with its full length.
+fn within(len: usize, room: usize) -> Result<usize> {
+    if len <= room { Ok(len) } else { Err(wrong_length(len, room)) }
+}
+
+#[cold]
+fn wrong_length(len: usize, room: usize) -> Error {
+    Error::new(ErrorKind::Fabric, format!("{len} bytes arrived for a receive of {room}"))
+}

@@ -1,0 +1,132 @@
+//! One open libfabric endpoint, and the calls that post work on it.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use libfabric_sys::{self as sys, fi_addr_t, fid, fid_ep};
+
+use super::destinations::Destinations;
+use super::domain::Domain;
+use super::object::{Object, check, failure};
+use super::queue::Queue;
+use crate::error::{Error, ErrorKind, Result};
+use crate::fabric::Refusal;
+use crate::wire::{Address, RemoteKey};
+
+/// Local memory, as the provider takes it.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    pub(super) start: *mut u8,
+    pub(super) len: usize,
+    /// Null unless the provider needs one.
+    pub(super) descriptor: *mut c_void,
+}
+
+/// Work that ends with a completion.
+#[derive(Clone, Copy)]
+pub(super) enum Verb {
+    Send { to: fi_addr_t },
+    Receive,
+    SendTagged { to: fi_addr_t, tag: u64 },
+    ReceiveTagged { tag: u64 },
+    Write { to: fi_addr_t, target: RemoteKey, notice: Option<u32> },
+}
+
+pub(super) struct Port {
+    object: Object<fid_ep>,
+    address: Address,
+}
+
+impl Port {
+    pub(super) fn open(domain: &Domain, destinations: &Destinations, queue: &Queue) -> Result<Self> {
+        let parent = domain.object.as_ptr();
+        // SAFETY: the domain is open, and `Parts` drops its ports before all that they are bound to.
+        let object = unsafe {
+            let open = (*(*parent).ops).endpoint;
+            Object::open("fi_endpoint", |out| open(parent, domain.offer.as_ptr(), out, ptr::null_mut()))?
+        };
+        object.bind("fi_ep_bind", destinations.fid(), 0)?;
+        object.bind("fi_ep_bind", queue.fid(), sys::FI_SEND | sys::FI_RECV)?;
+        object.enable("fi_enable")?;
+
+        let (mut name, mut len) = ([0u8; Address::LEN_MAX], Address::LEN_MAX);
+        // SAFETY: the endpoint is enabled, and `name` has room for `len` bytes.
+        check("fi_getname", unsafe {
+            ((*(*object.as_ptr()).cm).getname)(object.fid(), name.as_mut_ptr().cast(), &mut len)
+        })?;
+        let too_long = || Error::new(ErrorKind::Limit, format!("the provider's addresses are too long: {len} bytes"));
+        Ok(Self { object, address: name.get(..len).and_then(Address::new).ok_or_else(too_long)? })
+    }
+
+    pub(super) fn address(&self) -> Address {
+        self.address
+    }
+
+    pub(super) fn fid(&self) -> *mut fid {
+        self.object.fid()
+    }
+
+    pub(super) fn close(self) -> Result<()> {
+        self.object.close()
+    }
+
+    /// Sends a packet that the provider copies at once. There is no completion.
+    ///
+    /// # Safety
+    /// `to` is in the address vector, and `packet` is within the inject limit.
+    pub(super) unsafe fn inject(&self, to: fi_addr_t, packet: &[u8]) -> Result<(), Refusal> {
+        let endpoint = self.object.as_ptr();
+        // SAFETY: the endpoint is open, and the caller vouches for the rest.
+        accepted("fi_inject", unsafe {
+            ((*(*endpoint).msg).inject)(endpoint, packet.as_ptr().cast(), packet.len(), to)
+        })
+    }
+
+    /// # Safety
+    /// The endpoint has the capability for `verb`, whose destination is in the address vector.
+    /// `span` and `context`, an `fi_context2`, are the provider's until the completion is read or
+    /// the endpoint is closed.
+    pub(super) unsafe fn post(&self, verb: Verb, span: Span, context: *mut c_void) -> Result<(), Refusal> {
+        let (endpoint, anyone) = (self.object.as_ptr(), sys::FI_ADDR_UNSPEC);
+        let (start, len, mut descriptor) = (span.start.cast::<c_void>(), span.len, span.descriptor);
+        // SAFETY: the endpoint is open, and the caller vouches for the rest.
+        let (call, status) = unsafe {
+            let sys::fid_ep { msg, tagged, rma, .. } = *endpoint;
+            match verb {
+                Verb::Send { to } => ("fi_send", ((*msg).send)(endpoint, start, len, descriptor, to, context)),
+                Verb::Receive => ("fi_recv", ((*msg).recv)(endpoint, start, len, descriptor, anyone, context)),
+                Verb::SendTagged { to, tag } => {
+                    ("fi_tsend", ((*tagged).send)(endpoint, start, len, descriptor, to, tag, context))
+                }
+                Verb::ReceiveTagged { tag } => {
+                    ("fi_trecv", ((*tagged).recv)(endpoint, start, len, descriptor, anyone, tag, 0, context))
+                }
+                Verb::Write { to, target, notice } => {
+                    let local = libc::iovec { iov_base: start, iov_len: len };
+                    let remote = sys::fi_rma_iov { addr: target.base, len, key: target.key };
+                    let message = sys::fi_msg_rma {
+                        msg_iov: &local,
+                        desc: &mut descriptor,
+                        iov_count: 1,
+                        addr: to,
+                        rma_iov: &remote,
+                        rma_iov_count: 1,
+                        context,
+                        data: notice.map_or(0, u64::from),
+                    };
+                    let flag = if notice.is_some() { sys::FI_REMOTE_CQ_DATA } else { sys::FI_DELIVERY_COMPLETE };
+                    ("fi_writemsg", ((*rma).writemsg)(endpoint, &message, sys::FI_COMPLETION | flag))
+                }
+            }
+        };
+        accepted(call, status)
+    }
+}
+
+fn accepted(call: &str, status: isize) -> Result<(), Refusal> {
+    match -status as c_int {
+        0 => Ok(()),
+        sys::FI_EAGAIN => Err(Refusal::Again),
+        code => Err(Refusal::Failed(failure(call, code))),
+    }
+}

@@ -1,0 +1,137 @@
+//! One completion queue, and sleeping on it.
+
+use std::ffi::c_int;
+use std::mem::{self, MaybeUninit};
+use std::os::fd::RawFd;
+use std::ptr;
+
+use libfabric_sys::{self as sys, fi_cq_data_entry, fi_cq_err_entry, fid, fid_cq, fid_wait};
+
+use super::domain::Domain;
+use super::object::{Object, failure};
+use super::offer::Quirks;
+use crate::error::Error;
+
+/// The most completions that one poll reports.
+pub(super) const BATCH_MAX: usize = 64;
+
+const DEPTH_MIN: usize = 1024;
+const DEPTH_MAX: usize = 32 * 1024;
+
+pub(super) enum Batch<'a> {
+    Empty,
+    Succeeded(&'a [fi_cq_data_entry]),
+    /// Errors are next in line; [`Queue::read_error`] gives them.
+    Failed,
+    Broken(Error),
+}
+
+pub(super) struct Queue {
+    object: Object<fid_cq>,
+    wait_set: Option<Object<fid_wait>>,
+    wait_fd: Option<RawFd>,
+}
+
+impl Queue {
+    pub(super) fn open(domain: &Domain, quirks: Quirks) -> Result<Self, Error> {
+        // In 1.x the native provider's `fi_trywait` does nothing, so the descriptor stays readable
+        // from the first completion on. Waiting on a set does clear it.
+        let wait_set = (quirks.native_tcp && domain.offer.library().version >> 16 == 1).then(|| open_wait_set(domain));
+        let wait_set = wait_set.transpose()?;
+        let waitable = match &wait_set {
+            Some(set) => open_queue(domain, sys::FI_WAIT_SET, set.as_ptr()),
+            None => open_queue(domain, sys::FI_WAIT_FD, ptr::null_mut()),
+        };
+        let Ok(object) = waitable else {
+            let object = open_queue(domain, sys::FI_WAIT_NONE, ptr::null_mut())?;
+            return Ok(Self { object, wait_set: None, wait_fd: None });
+        };
+        let mut fd: RawFd = -1;
+        // SAFETY: the queue is open, and its wait object is a descriptor.
+        let status = unsafe { ((*(*object.fid()).ops).control)(object.fid(), sys::FI_GETWAIT, (&raw mut fd).cast()) };
+        Ok(Self { object, wait_set, wait_fd: (status == 0 && fd >= 0).then_some(fd) })
+    }
+
+    pub(super) fn fid(&self) -> *mut fid {
+        self.object.fid()
+    }
+
+    pub(super) fn wait_fd(&self) -> Option<RawFd> {
+        self.wait_fd
+    }
+
+    /// Makes progress, and takes completions up to the first error.
+    pub(super) fn read<'a>(&mut self, room: &'a mut MaybeUninit<[fi_cq_data_entry; BATCH_MAX]>) -> Batch<'a> {
+        let (queue, entries) = (self.object.as_ptr(), room.as_mut_ptr().cast::<fi_cq_data_entry>());
+        clear_errno();
+        // SAFETY: the queue is open with this format of entry, and there is room for the batch.
+        match unsafe { ((*(*queue).ops).read)(queue, entries.cast(), BATCH_MAX) } {
+            // SAFETY: the provider has written that many entries.
+            count @ 1.. => Batch::Succeeded(unsafe { std::slice::from_raw_parts(entries, count as usize) }),
+            status => match -status as c_int {
+                0 | sys::FI_EAGAIN => Batch::Empty,
+                sys::FI_EAVAIL => Batch::Failed,
+                code => Batch::Broken(failure("fi_cq_read", code)),
+            },
+        }
+    }
+
+    pub(super) fn read_error(&mut self) -> Option<fi_cq_err_entry> {
+        let queue = self.object.as_ptr();
+        // SAFETY: the queue is open. Zeroes are a valid entry, and ask for no provider data.
+        unsafe {
+            let mut entry = mem::zeroed();
+            (((*(*queue).ops).readerr)(queue, &mut entry, 0) > 0).then_some(entry)
+        }
+    }
+
+    /// Arms the descriptor. False if there is work. With no descriptor there is no telling.
+    pub(super) fn may_sleep(&mut self, domain: &Domain) -> bool {
+        if self.wait_fd.is_none() {
+            return true;
+        }
+        clear_errno();
+        match self.wait_set.as_ref().map(Object::as_ptr) {
+            // SAFETY: the set is open.
+            Some(set) => unsafe { ((*(*set).ops).wait)(set, 0) == -sys::FI_ETIMEDOUT },
+            None => {
+                let fabric = domain.fabric.as_ptr();
+                // SAFETY: the queue is open, and belongs to this fabric.
+                unsafe { ((*(*fabric).ops).trywait)(fabric, &mut self.fid(), 1) != -sys::FI_EAGAIN }
+            }
+        }
+    }
+}
+
+/// When a peer hangs up before its connection request, the tcp provider consults `errno`, which
+/// that has not set. A leftover `EAGAIN` makes it forget the socket without closing it.
+fn clear_errno() {
+    // SAFETY: this is the calling thread's own `errno`.
+    unsafe { *libc::__errno_location() = 0 };
+}
+
+fn open_wait_set(domain: &Domain) -> Result<Object<fid_wait>, Error> {
+    let fabric = domain.fabric.as_ptr();
+    let mut attributes = sys::fi_wait_attr { wait_obj: sys::FI_WAIT_FD, flags: 0 };
+    // SAFETY: the fabric is open, and outlives the queue.
+    unsafe { Object::open("fi_wait_open", |out| ((*(*fabric).ops).wait_open)(fabric, &mut attributes, out)) }
+}
+
+fn open_queue(domain: &Domain, wait_obj: c_int, wait_set: *mut fid_wait) -> Result<Object<fid_cq>, Error> {
+    // Three endpoints send and two receive, and peers' writes need room as well.
+    let depth = domain.offer.sending().size.saturating_add(domain.offer.receiving().size).saturating_mul(3);
+    let mut attributes = sys::fi_cq_attr {
+        size: depth.clamp(DEPTH_MIN, DEPTH_MAX),
+        flags: 0,
+        format: sys::FI_CQ_FORMAT_DATA,
+        wait_obj,
+        signaling_vector: 0,
+        wait_cond: 0,
+        wait_set,
+    };
+    let parent = domain.object.as_ptr();
+    // SAFETY: the domain and the wait set are open, and outlive the queue.
+    unsafe {
+        Object::open("fi_cq_open", |out| ((*(*parent).ops).cq_open)(parent, &mut attributes, out, ptr::null_mut()))
+    }
+}

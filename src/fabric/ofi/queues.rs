@@ -1,0 +1,84 @@
+//! The completion queues of one NIC. Nearly always there is one.
+//!
+//! ofi_rxm leaves a closed endpoint in its queue's wait set, and crashes on it at the next attempt
+//! to sleep. There, each replaceable endpoint has a queue that closes with it.
+
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+
+use rustix::event::epoll;
+
+use super::domain::Domain;
+use super::offer::Quirks;
+use super::queue::Queue;
+use crate::error::{Error, ErrorKind, Result};
+use crate::fabric::Endpoint;
+
+pub(super) struct Queues {
+    /// The main queue, and then those of the endpoints, by [`Endpoint`].
+    slots: [Option<Queue>; Self::SLOTS],
+    /// Watches every queue's descriptor, if there are several.
+    merged: Option<OwnedFd>,
+    quirks: Quirks,
+}
+
+impl Queues {
+    pub(super) const SLOTS: usize = 4;
+
+    pub(super) fn open(domain: &Domain, quirks: Quirks) -> Result<Self> {
+        let mut queues = Self { slots: Default::default(), merged: None, quirks };
+        if quirks.queue_per_endpoint {
+            queues.merged = Some(epoll::create(epoll::CreateFlags::CLOEXEC).map_err(cannot_watch)?);
+        }
+        if queues.serving(None, domain)?.wait_fd().is_none() {
+            queues.merged = None;
+        }
+        Ok(queues)
+    }
+
+    /// The queue to which `endpoint` is to be bound. `None` is the control endpoint.
+    pub(super) fn serving(&mut self, endpoint: Option<Endpoint>, domain: &Domain) -> Result<&Queue> {
+        let slot = endpoint.filter(|_| self.quirks.queue_per_endpoint).map_or(0, |endpoint| endpoint as usize + 1);
+        match &mut self.slots[slot] {
+            Some(queue) => Ok(queue),
+            empty => {
+                let queue = Queue::open(domain, self.quirks)?;
+                if let Some((merged, fd)) = self.merged.as_ref().zip(descriptor(&queue)) {
+                    epoll::add(merged, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
+                        .map_err(cannot_watch)?;
+                }
+                Ok(empty.insert(queue))
+            }
+        }
+    }
+
+    /// Call once `endpoint` is closed, and its completions are read.
+    pub(super) fn retire(&mut self, endpoint: Endpoint) {
+        if let Some(queue) = self.slots[endpoint as usize + 1].take()
+            && let Some((merged, fd)) = self.merged.as_ref().zip(descriptor(&queue))
+        {
+            // It can fail only if the descriptor is not being watched.
+            let _ = epoll::delete(merged, fd);
+        }
+    }
+
+    pub(super) fn get(&mut self, slot: usize) -> Option<&mut Queue> {
+        self.slots[slot].as_mut()
+    }
+
+    pub(super) fn wait_fd(&self) -> Option<RawFd> {
+        self.merged.as_ref().map(AsRawFd::as_raw_fd).or_else(|| self.slots[0].as_ref()?.wait_fd())
+    }
+
+    pub(super) fn may_sleep(&mut self, domain: &Domain) -> bool {
+        self.slots.iter_mut().flatten().all(|queue| queue.may_sleep(domain))
+    }
+}
+
+fn descriptor(queue: &Queue) -> Option<BorrowedFd<'_>> {
+    // SAFETY: the descriptor is open for as long as its queue.
+    queue.wait_fd().map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
+}
+
+fn cannot_watch(cause: rustix::io::Errno) -> Error {
+    Error::new(ErrorKind::Fabric, format!("cannot watch a completion queue: {cause}"))
+}

@@ -1,0 +1,202 @@
+//! Two fabrics in one process, over loopback. `LD_LIBRARY_PATH` selects another libfabric.
+
+mod closing;
+mod packets;
+mod process;
+mod sleeping;
+mod transfers;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use libfabric_sys as sys;
+
+use super::{Needs, offers};
+use crate::error::{Error, Result};
+use crate::fabric::{Destination, Endpoint, Event, Fabric, OpId, Operation, Refusal, Route};
+use crate::memory::{Lease, Slice};
+use crate::platform::Provider;
+use crate::wire::{Address, RegionId, RemoteKey};
+
+/// Only a hang takes this long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Native,
+    /// Native tcp, told to use descriptors and virtual addresses.
+    Virtual,
+    /// The same, with keys of the provider's choosing, as on most hardware.
+    ProviderKeys,
+    Rxm,
+    Shm,
+}
+
+const TCP: [Kind; 2] = [Kind::Native, Kind::Rxm];
+const NETWORKED: [Kind; 4] = [Kind::Native, Kind::Virtual, Kind::ProviderKeys, Kind::Rxm];
+const ALL: [Kind; 5] = [Kind::Native, Kind::Virtual, Kind::ProviderKeys, Kind::Rxm, Kind::Shm];
+
+/// What a fabric has reported.
+#[derive(Default)]
+struct Seen {
+    packets: Vec<Vec<u8>>,
+    landed: Vec<u32>,
+    completed: Vec<(u32, Result<()>)>,
+    faults: Vec<Error>,
+}
+
+impl Seen {
+    fn note(&mut self, event: Event<'_>) {
+        match event {
+            Event::Packet(bytes) => self.packets.push(bytes.into()),
+            Event::Landed(notice) => self.landed.push(notice),
+            Event::Completed(OpId(id), outcome) => self.completed.push((id, outcome)),
+            Event::Fault(error) => self.faults.push(error),
+        }
+    }
+}
+
+struct Side {
+    fabric: Box<dyn Fabric>,
+    seen: Seen,
+}
+
+impl Side {
+    fn open(kind: Kind) -> Self {
+        let names: &[_] = match kind {
+            Kind::Rxm => &["tcp;ofi_rxm"],
+            Kind::Shm => &["shm"],
+            _ => &["tcp", "net"],
+        };
+        let quirks = Provider::named(names[0]).quirks;
+        let offer = (names.iter().flat_map(|name| offers(name, Needs { write: true, tagged: true }, quirks).unwrap()))
+            .find(|offer| kind == Kind::Shm || offer.ip() == Some([127, 0, 0, 1].into()))
+            .unwrap_or_else(|| panic!("libfabric has no {names:?} on loopback"));
+        let modes = match kind {
+            Kind::Virtual => sys::FI_MR_LOCAL | sys::FI_MR_VIRT_ADDR,
+            Kind::ProviderKeys => sys::FI_MR_LOCAL | sys::FI_MR_VIRT_ADDR | sys::FI_MR_PROV_KEY,
+            _ => 0,
+        };
+        // SAFETY: nothing else refers to this offer's list.
+        unsafe { (*offer.info().domain_attr).mr_mode |= modes };
+        Self { fabric: offer.open(quirks, Address::NONE).unwrap(), seen: Seen::default() }
+    }
+
+    fn poll(&mut self) {
+        self.fabric.poll(&mut |event| self.seen.note(event));
+    }
+
+    fn close(&mut self, endpoint: Endpoint) {
+        self.fabric.close(endpoint, &mut |event| self.seen.note(event)).unwrap();
+    }
+
+    fn region(&mut self, id: u64, bytes: Vec<u8>) -> Arc<Lease> {
+        let lease = Lease::owned(RegionId(id), bytes);
+        self.fabric.register(lease.memory()).unwrap();
+        lease
+    }
+
+    fn key(&self, lease: &Lease, offset: usize) -> RemoteKey {
+        let key = self.fabric.key(lease.memory().id()).unwrap();
+        RemoteKey { base: key.base + offset as u64, ..key }
+    }
+}
+
+/// `a` sends, and `b` receives.
+struct Pair {
+    a: Side,
+    b: Side,
+}
+
+impl Pair {
+    fn open(kind: Kind) -> Self {
+        println!("with {kind:?}");
+        Self { a: Side::open(kind), b: Side::open(kind) }
+    }
+
+    fn control(&mut self) -> Destination {
+        self.a.fabric.resolve(&self.b.fabric.control_address()).unwrap()
+    }
+
+    fn inbound(&mut self) -> Destination {
+        self.a.fabric.resolve(&self.b.fabric.inbound_address()).unwrap()
+    }
+
+    fn run(&mut self, rounds: usize) {
+        for _ in 0..rounds {
+            self.a.poll();
+            self.b.poll();
+        }
+    }
+
+    #[track_caller]
+    fn until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
+        eventually(|| {
+            done(self) || {
+                self.run(1);
+                false
+            }
+        });
+    }
+
+    #[track_caller]
+    fn send(&mut self, route: Route, to: Destination, packet: &[u8]) {
+        let (head, body) = packet.split_at(packet.len() / 3);
+        self.until(|pair| taken(pair.a.fabric.send_packet(route, to, head, body)));
+    }
+
+    /// Sends a packet that differs from all before it, and waits for it.
+    #[track_caller]
+    fn deliver(&mut self, route: Route, to: Destination) {
+        let packet = fastrand::u128(..).to_ne_bytes().to_vec();
+        self.send(route, to, &packet);
+        self.until(|pair| pair.b.seen.packets.contains(&packet));
+    }
+
+    #[track_caller]
+    fn post(&mut self, id: u32, operation: Operation) {
+        self.until(|pair| taken(pair.a.fabric.post(OpId(id), &operation)));
+    }
+
+    /// Posts `operation` alone, and waits for its outcome.
+    #[track_caller]
+    fn finish(&mut self, operation: Operation) -> Result<()> {
+        self.a.seen.completed.clear();
+        self.post(0, operation);
+        self.until(|pair| !pair.a.seen.completed.is_empty());
+        self.a.seen.completed.remove(0).1
+    }
+}
+
+#[track_caller]
+fn eventually(mut done: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !done() {
+        assert!(Instant::now() < deadline, "it never happened");
+        std::thread::yield_now();
+    }
+}
+
+fn taken(answer: Result<(), Refusal>) -> bool {
+    match answer {
+        Ok(()) => true,
+        Err(Refusal::Again) => false,
+        Err(Refusal::Failed(error)) => panic!("{error}"),
+    }
+}
+
+fn noise(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::new().fill(&mut bytes);
+    bytes
+}
+
+fn whole(lease: &Arc<Lease>) -> Slice {
+    lease.slice(0, lease.len()).unwrap()
+}
+
+fn contents(lease: &Arc<Lease>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    whole(lease).append_to(&mut bytes);
+    bytes
+}

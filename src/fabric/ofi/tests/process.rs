@@ -1,0 +1,81 @@
+//! Effects on the whole process. Each test runs itself again in a process of its own.
+
+use std::process::Command;
+
+use super::*;
+
+fn alone(test: impl FnOnce()) {
+    const MARK: &str = "OFI_TEST_IS_ALONE";
+    if std::env::var_os(MARK).is_some() {
+        return test();
+    }
+    let name = std::thread::current().name().unwrap().to_owned();
+    let run = Command::new(std::env::current_exe().unwrap()).args(["--exact", &name]).env(MARK, "1").output().unwrap();
+    let report = String::from_utf8_lossy(&run.stdout);
+    assert!(run.status.success() && report.contains(" 1 passed"), "{}\n{report}", run.status);
+}
+
+fn open_descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+#[test]
+fn descriptors_stay_flat_while_endpoints_and_fabrics_come_and_go() {
+    alone(|| {
+        drop(Side::open(Kind::Native));
+        let at_start = open_descriptors();
+        let mut pair = Pair::open(Kind::Native);
+        let idle = open_descriptors();
+        for _ in 0..10 {
+            closing::interrupt_connections(&mut pair);
+        }
+        pair.until(|_| open_descriptors() == idle);
+
+        // One socket is accepted, and has not been heard from.
+        let to = pair.control();
+        taken(pair.a.fabric.send_packet(Route::Control, to, &[], &[]));
+        pair.b.poll();
+        drop(pair);
+        assert_eq!(open_descriptors(), at_start);
+    });
+}
+
+#[test]
+fn a_child_program_inherits_no_network_socket() {
+    alone(|| {
+        let inherited = || {
+            let listing = Command::new("ls").args(["-l", "/proc/self/fd"]).output().unwrap().stdout;
+            let (listing, table) =
+                (String::from_utf8(listing).unwrap(), std::fs::read_to_string("/proc/net/tcp").unwrap());
+            let inodes = table.lines().filter_map(|line| line.split_whitespace().nth(9));
+            inodes.filter(|inode| listing.contains(&format!("socket:[{inode}]"))).map(String::from).collect::<Vec<_>>()
+        };
+        // This process has itself inherited those of the tests that run beside it.
+        let before = inherited();
+        let clean = || inherited().iter().all(|inode| before.contains(inode));
+        let mut pair = Pair::open(Kind::Native);
+        assert!(clean());
+        let to = pair.control();
+        pair.deliver(Route::Control, to);
+        pair.until(|pair| pair.a.fabric.may_sleep() && pair.b.fabric.may_sleep() && clean());
+    });
+}
+
+#[test]
+fn a_forked_child_that_drops_a_fabric_leaves_its_parent_connected() {
+    alone(|| {
+        let mut pair = Pair::open(Kind::Native);
+        let to = pair.control();
+        pair.deliver(Route::Control, to);
+        // SAFETY: the only other thread is the harness, which waits and holds no lock.
+        unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                drop(pair);
+                libc::_exit(0);
+            }
+            assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+        }
+        pair.deliver(Route::Control, to);
+    });
+}

@@ -1,0 +1,164 @@
+//! Decides which of a provider's interfaces become rails.
+
+use std::net::IpAddr;
+
+use crate::config::Interfaces;
+use crate::wire::Address;
+
+/// Name prefixes of bridges and dummies that lead only to containers and guests on this host.
+const HOST_INTERNAL: [&str; 15] = [
+    "docker",
+    "br-",
+    "virbr",
+    "podman",
+    "lxcbr",
+    "lxdbr",
+    "cni",
+    "cali",
+    "cilium_",
+    "flannel",
+    "kube-",
+    "nodelocaldns",
+    "vmnet",
+    "vboxnet",
+    "tunl",
+];
+
+/// Name prefixes of VPNs, which are far slower than the links that carry them.
+const TUNNELS: [&str; 5] = ["tun", "wg", "tailscale", "zt", "ppp"];
+
+/// One address of one interface.
+pub(super) struct Candidate {
+    pub(super) name: String,
+    pub(super) ip: Option<IpAddr>,
+}
+
+/// Only the best class that a host has is used.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Class {
+    Ordinary,
+    Tunnel,
+    Loopback,
+}
+
+impl Candidate {
+    /// Without the label of a secondary address, as in `eth0:1`.
+    pub(super) fn interface(&self) -> &str {
+        self.name.split(':').next().filter(|_| self.ip.is_some()).unwrap_or(&self.name)
+    }
+
+    fn class(&self, filter: &Interfaces) -> Result<Class, &'static str> {
+        let among = |prefixes: &[&str]| prefixes.iter().any(|prefix| self.name.starts_with(prefix));
+        match self.ip {
+            _ if !filter.admits(&self.name) => Err("is left out by the interfaces setting"),
+            // Its scope is a local interface number, which means nothing to a peer.
+            Some(IpAddr::V6(ip)) if ip.is_unicast_link_local() => Err("has only a link-local IPv6 address"),
+            _ if filter.names_explicitly(&self.name) => Ok(Class::Ordinary),
+            _ if among(&HOST_INTERNAL) => Err("is internal to this host, and is used only when named"),
+            _ if among(&TUNNELS) => Ok(Class::Tunnel),
+            _ if self.interface() == "lo" => Ok(Class::Loopback),
+            _ => Ok(Class::Ordinary),
+        }
+    }
+
+    /// Lower is better, among the addresses of one interface.
+    fn rank(&self) -> (u8, bool) {
+        let kind = match self.ip {
+            Some(IpAddr::V4(ip)) if ip.is_link_local() => 2,
+            Some(IpAddr::V6(_)) => 1,
+            _ => 0,
+        };
+        (kind, self.name != self.interface())
+    }
+}
+
+/// The indices of the candidates to use, one for each interface, in natural order of names.
+/// Among equal addresses the first wins. If none can be used, the error says why not.
+pub(super) fn choose(candidates: &[Candidate], filter: &Interfaces) -> Result<Vec<usize>, String> {
+    let mut order: Vec<_> = (0..candidates.len()).map(|index| (index, candidates[index].class(filter))).collect();
+    order.sort_by_key(|&(index, class)| {
+        let candidate = &candidates[index];
+        (natural_key(candidate.interface()), candidate.interface(), class.is_err(), candidate.rank())
+    });
+    order.dedup_by_key(|&mut (index, _)| candidates[index].interface());
+    match order.iter().filter_map(|(_, class)| class.ok()).min() {
+        Some(best) => Ok(order.iter().filter(|(_, class)| *class == Ok(best)).map(|&(index, _)| index).collect()),
+        None => {
+            let reasons = order.iter().filter_map(|&(index, class)| Some((&candidates[index].name, class.err()?)));
+            Err(reasons.map(|(name, reason)| format!("{name} {reason}")).collect::<Vec<_>>().join(", "))
+        }
+    }
+}
+
+/// Sorts `eth2` before `eth10`.
+fn natural_key(name: &str) -> Vec<(usize, &[u8])> {
+    let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { usize::MAX }, run)).collect()
+}
+
+/// Lays `netmask` over the bytes of a socket address: the family counts, and the port does not.
+pub(super) fn subnet_mask(netmask: IpAddr) -> Address {
+    let family_and_port = [0xff, 0xff, 0, 0];
+    let bytes = match netmask {
+        IpAddr::V4(mask) => [&family_and_port[..], &mask.octets(), &[0; 8]].concat(),
+        IpAddr::V6(mask) => [&family_and_port[..], &[0; 4], &mask.octets(), &[0; 4]].concat(),
+    };
+    Address::new(&bytes).unwrap_or(Address::NONE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each word of `host` is `name=address`, or only a name.
+    fn chosen(host: &str, filter: &str) -> Result<String, String> {
+        let words: Vec<_> = host.split(' ').collect();
+        let candidate = |word: &&str| {
+            let (name, ip) = word.split_once('=').unwrap_or((word, ""));
+            Candidate { name: name.into(), ip: ip.parse().ok() }
+        };
+        let picks = choose(&words.iter().map(candidate).collect::<Vec<_>>(), &filter.parse().unwrap())?;
+        Ok(picks.into_iter().map(|index| words[index]).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn rails_come_once_each_in_natural_order() {
+        assert_eq!(chosen("ib0 eth10 eth2 eth2 eth1", "auto").unwrap(), "eth1 eth2 eth10 ib0");
+    }
+
+    #[test]
+    fn the_first_routable_ipv4_address_stands_for_an_interface() {
+        let host = "a=fe80::1 a=fd00::1 a=169.254.0.1 a:1=10.0.0.9 a=10.0.0.2 a=10.0.0.1 b=fe80::2 b=fd00::2 c=fe80::3";
+        assert_eq!(chosen(host, "auto").unwrap(), "a=10.0.0.2 b=fd00::2");
+    }
+
+    #[test]
+    fn loopback_and_tunnels_are_last_resorts_and_bridges_none_at_all() {
+        assert_eq!(chosen("lo docker0 wg0 eth0", "auto").unwrap(), "eth0");
+        assert_eq!(chosen("lo docker0 wg0 eth0", "^eth").unwrap(), "wg0");
+        assert_eq!(chosen("lo docker0", "auto").unwrap(), "lo");
+        assert_eq!(chosen("lo docker0 wg0 eth0", "lo,docker,eth").unwrap(), "docker0 eth0 lo");
+    }
+
+    #[test]
+    fn with_nothing_usable_each_interface_gets_its_reason() {
+        assert_eq!(
+            chosen("lo=127.0.0.1 lo=::1 docker0 eth0=fe80::1", "^lo").unwrap_err(),
+            "docker0 is internal to this host, and is used only when named, eth0 has only a link-local IPv6 address, \
+             lo is left out by the interfaces setting"
+        );
+    }
+
+    #[test]
+    fn the_mask_compares_family_and_subnet_but_not_port_or_host() {
+        let mask = subnet_mask("255.255.254.0".parse().unwrap());
+        let address = |head: [u8; 8]| Address::new(&[head, [0; 8]].concat()).unwrap();
+        let own = address([2, 0, 1, 1, 10, 0, 2, 1]);
+        assert!(own.matches(&address([2, 0, 9, 9, 10, 0, 3, 7]), &mask));
+        assert!(!own.matches(&address([2, 0, 1, 1, 10, 0, 4, 1]), &mask));
+        assert!(!own.matches(&address([10, 0, 1, 1, 10, 0, 2, 1]), &mask));
+        let wide = subnet_mask("ffff:ff00::".parse().unwrap());
+        assert_eq!(wide.as_bytes()[..12], [0xff, 0xff, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 0xff, 0]);
+        assert_eq!(wide.as_bytes().len(), size_of::<libc::sockaddr_in6>());
+    }
+}

@@ -1,0 +1,16 @@
+//! What this host has: providers, interfaces and cores.
+#![forbid(unsafe_code)]
+
+mod cores;
+mod device;
+mod discovery;
+mod interfaces;
+mod providers;
+mod sysfs;
+
+pub(crate) use cores::{Core, place};
+pub(crate) use device::DevicePlan;
+pub use device::{DeviceInfo, RailInfo};
+pub(crate) use discovery::discover;
+#[cfg(test)]
+pub(crate) use providers::Provider;

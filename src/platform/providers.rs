@@ -1,0 +1,139 @@
+//! What is known about each libfabric provider, and the order in which they are tried.
+
+use crate::fabric::ofi::Quirks;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Provider {
+    /// Exactly as libfabric reports it.
+    name: &'static str,
+    /// May be chosen without being asked for.
+    automatic: bool,
+    /// The CPU moves every byte, so one thread cannot fill several rails.
+    pub(super) burns_cpu: bool,
+    /// Uses no interface, so the interface filter does not apply.
+    pub(super) host_only: bool,
+    /// A rough one-way figure, for NCCL's cost model.
+    pub(super) latency_us: f32,
+    /// A fabric of this provider that cannot be used.
+    pub(super) unfit_fabric: Option<&'static str>,
+    pub(crate) quirks: Quirks,
+}
+
+const CAUTIOUS: Quirks = Quirks {
+    write_notice: false,
+    offsets_only: false,
+    queue_per_endpoint: false,
+    hang_up_first: false,
+    native_tcp: false,
+};
+const NOTICES: Quirks = Quirks { write_notice: true, ..CAUTIOUS };
+
+const UNKNOWN: Provider = Provider {
+    name: "",
+    automatic: false,
+    burns_cpu: false,
+    host_only: false,
+    latency_us: 20.0,
+    unfit_fabric: None,
+    quirks: CAUTIOUS,
+};
+const HARDWARE: Provider = Provider { automatic: true, latency_us: 2.0, quirks: NOTICES, ..UNKNOWN };
+const SOFTWARE: Provider = Provider { burns_cpu: true, ..UNKNOWN };
+const NATIVE_TCP: Provider =
+    Provider { automatic: true, quirks: Quirks { native_tcp: true, hang_up_first: true, ..NOTICES }, ..SOFTWARE };
+
+/// Best first.
+const PROVIDERS: [Provider; 9] = [
+    // efa-direct takes writes only from known addresses, and outbound endpoints are anonymous.
+    Provider { name: "efa", latency_us: 20.0, unfit_fabric: Some("efa-direct"), ..HARDWARE },
+    // Immediate data is off unless the site turns it on.
+    Provider { name: "cxi", quirks: CAUTIOUS, ..HARDWARE },
+    Provider { name: "verbs;ofi_rxm", quirks: Quirks { queue_per_endpoint: true, ..NOTICES }, ..HARDWARE },
+    // The native tcp provider is called `net` in libfabric 1.17, and `tcp` from 1.18.
+    Provider { name: "tcp", ..NATIVE_TCP },
+    Provider { name: "net", ..NATIVE_TCP },
+    // It crashes on a write with immediate data that breaks off.
+    Provider {
+        name: "tcp;ofi_rxm",
+        automatic: true,
+        quirks: Quirks { queue_per_endpoint: true, hang_up_first: true, ..CAUTIOUS },
+        ..SOFTWARE
+    },
+    Provider {
+        name: "shm",
+        host_only: true,
+        latency_us: 1.0,
+        quirks: Quirks { offsets_only: true, ..NOTICES },
+        ..SOFTWARE
+    },
+    Provider { name: "sockets", ..SOFTWARE },
+    Provider { name: "udp;ofi_rxd", ..SOFTWARE },
+];
+
+impl Provider {
+    pub(crate) fn named(name: &str) -> Self {
+        let quirks = Quirks { queue_per_endpoint: name.ends_with(";ofi_rxm"), ..CAUTIOUS };
+        PROVIDERS.into_iter().find(|provider| provider.name == name).unwrap_or(Provider { quirks, ..UNKNOWN })
+    }
+}
+
+/// The providers to try, in order. `filter` is the value of `FI_PROVIDER`.
+pub(super) fn candidates(wanted: Option<&str>, filter: Option<&str>) -> Vec<String> {
+    if let Some(name) = wanted {
+        return meanings(name);
+    }
+    let mut names: Vec<_> =
+        PROVIDERS.iter().filter(|provider| provider.automatic).map(|provider| provider.name.to_owned()).collect();
+    // libfabric applies the filter itself. What it lists has been asked for by name.
+    let listed = filter.filter(|list| !list.starts_with('^')).unwrap_or_default().split(',').map(str::trim);
+    for name in listed.filter(|name| !name.is_empty() && !name.starts_with("ofi_")).flat_map(meanings) {
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    names
+}
+
+/// What a person may mean by `name`, best first.
+fn meanings(name: &str) -> Vec<String> {
+    match name.to_ascii_lowercase().as_str() {
+        // The last is all that remains under FI_PROVIDER=tcp in 1.17, or before the native provider existed.
+        "tcp" | "net" => ["tcp", "net", "tcp;ofi_rxm"].map(String::from).into(),
+        "verbs" => vec!["verbs;ofi_rxm".into()],
+        "udp" => vec!["udp;ofi_rxd".into()],
+        name => vec![name.into()],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const AUTOMATIC: [&str; 6] = ["efa", "cxi", "verbs;ofi_rxm", "tcp", "net", "tcp;ofi_rxm"];
+
+    #[test]
+    fn hardware_comes_first_and_slow_or_local_providers_never_by_themselves() {
+        for filter in [None, Some(""), Some("^shm,sockets"), Some("tcp,ofi_rxm"), Some("verbs")] {
+            assert_eq!(candidates(None, filter), AUTOMATIC);
+        }
+    }
+
+    #[test]
+    fn a_provider_in_fi_provider_counts_as_asked_for() {
+        assert_eq!(candidates(None, Some("shm, UDP"))[AUTOMATIC.len()..], ["shm", "udp;ofi_rxd"]);
+    }
+
+    #[test]
+    fn a_named_provider_is_never_replaced_by_another_kind() {
+        assert_eq!(candidates(Some("efa"), Some("tcp")), ["efa"]);
+        assert_eq!(candidates(Some("tcp;ofi_rxm"), None), ["tcp;ofi_rxm"]);
+        assert_eq!(candidates(Some("NET"), None), candidates(Some("tcp"), None));
+    }
+
+    #[test]
+    fn notices_are_off_where_they_are_unsafe_or_unproven() {
+        let notices = |name| Provider::named(name).quirks.write_notice;
+        assert!(!notices("tcp;ofi_rxm") && !notices("cxi") && !notices("psm3"));
+        assert!(notices("tcp") && notices("net"));
+    }
+}
