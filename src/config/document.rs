@@ -13,6 +13,8 @@ use crate::{Error, Result};
 /// Lays the settings of `text` over `config`. `name` stands for the file in messages.
 pub(super) fn read(config: &mut Config, text: &str, name: &str) -> Result<()> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    // Text pasted from a web page has no-break and zero-width spaces, which look right and which TOML forbids.
+    let text = text.replace(['\u{a0}', '\u{202f}', '\u{3000}'], " ").replace('\u{200b}', "");
     let document = Document { text: &text, name: printable(name) };
     let root = DeTable::parse(&text).map_err(|error| document.syntax_error(&error))?;
     for (section, span, body) in in_file_order(root.get_ref()) {

@@ -54,7 +54,7 @@ impl FromStr for Interfaces {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if text.is_empty() || text.eq_ignore_ascii_case("auto") {
+        if text.eq_ignore_ascii_case("auto") {
             return Ok(Self::default());
         }
         let (exclude, exact, list) = split_marks(text);
@@ -156,7 +156,7 @@ mod tests {
 
     #[test]
     fn lists_that_cannot_mean_what_they_say_are_refused() {
-        for text in ["eth,^eth1", "eth,=ib0", "eth*", "^", ",", "10.0.0.0/8", &"a,".repeat(NAMES_MAX + 1)] {
+        for text in ["", "eth,^eth1", "eth,=ib0", "eth*", "^", ",", "10.0.0.0/8", &"a,".repeat(NAMES_MAX + 1)] {
             assert!(text.parse::<Interfaces>().is_err(), "{text}");
         }
     }

@@ -21,7 +21,7 @@ use environment::Environment;
 pub(crate) use interfaces::Interfaces;
 pub(crate) use schema::{Placement, Protocol, Tunables};
 use settings::{SETTINGS, STRIPE_MAX, STRIPE_MIN, Setting};
-use wording::{closest_setting, echo, list, printable};
+use wording::{closest_setting, echo, list, lookalike, printable};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -140,7 +140,12 @@ impl Config {
 
     fn assign(&mut self, setting: &Setting, text: &str, source: Source) -> Result<()> {
         (setting.read)(self, text.trim()).map_err(|expected| {
-            invalid(format!("{source}: invalid value {} for {}; {expected}", echo(text), setting.key))
+            invalid(format!(
+                "{source}: invalid value {}{} for {}; {expected}",
+                echo(text),
+                lookalike(text),
+                setting.key
+            ))
         })?;
         self.sources.insert(setting.key, source);
         Ok(())

@@ -173,6 +173,8 @@ fn each_kind_of_fault_in_a_file_is_explained() {
         ("transport.eager_limit = '16K'", "expected a size from 0B to 15KiB"),
         ("transport.eager_limit = 8.000", "invalid value `8.000`"),
         ("transport.stripe_min = 99999999999999999999999999999999999999999999", "expected a size from 128B to 1GiB"),
+        ("transport.provider = 't\u{441}p'", "(U+0441 is not ASCII)"),
+        ("transport.interfaces = []", "invalid value `` for transport.interfaces; expected auto, or"),
         ("timeouts.peer = 1e300", "expected a duration"),
         ("log.level = \"\\u001b[2J\"", "invalid value `\\u{1b}[2J`"),
     ] {
@@ -218,6 +220,38 @@ fn a_refused_set_changes_nothing() {
     let unknown = config.set("provider", "tcp").unwrap_err().to_string();
     assert!(unknown.starts_with("unknown setting `provider`; did you mean `transport.provider`?"), "{unknown}");
     assert_eq!(config.to_string(), before);
+}
+
+#[test]
+fn the_manual_lists_every_setting_with_its_default_and_true_values() {
+    let manual = include_str!("../../docs/configuration.md");
+    let rows = manual.lines().filter(|line| line.starts_with('|') && line.contains("`MULTIRAIL_"));
+    let rows: Vec<Vec<_>> = rows.map(|row| row.split('|').skip(1).map(str::trim).collect()).collect();
+    assert_eq!(rows.len(), SETTINGS.len());
+    for (row, setting) in rows.iter().zip(SETTINGS) {
+        let default = (setting.show)(&Config::default());
+        assert_eq!(row[..3], [setting.key, setting.variable, &default].map(|cell| format!("`{cell}`")));
+        let listed: Vec<_> = row[3].split('`').skip(1).step_by(2).collect();
+        for value in &listed {
+            Config::default().set(setting.key, value).unwrap();
+        }
+        // Where the manual gives a range or a closed list, it is the one that errors give.
+        let expected = Config::default().set(setting.key, "/").unwrap_err().to_string();
+        assert!(row[3].ends_with("...") || listed.iter().all(|value| expected.contains(value)), "{expected}");
+    }
+    let example = manual.split("```toml").nth(1).unwrap().split("```").next().unwrap();
+    assert_eq!(Config::from_toml(example, "manual").unwrap().provider.as_deref(), Some("tcp"));
+}
+
+#[test]
+fn the_full_example_gives_every_setting_its_default_and_variable() {
+    let text = include_str!("../../config/multirail.toml");
+    let config = Config::from_toml(text, "example").unwrap();
+    assert_eq!(values(&config), values(&Config::default()));
+    for setting in SETTINGS {
+        let Source::File { line, .. } = config.source(setting.key) else { panic!("{} is missing", setting.key) };
+        assert!(text.lines().nth(line - 1).unwrap().ends_with(setting.variable));
+    }
 }
 
 /// Lines that are mostly right, so that cases get past the parser and many load.

@@ -25,6 +25,11 @@ pub(super) fn echo(text: &str) -> String {
     }
 }
 
+/// A remark on the first character that may only look like the ASCII one, or nothing.
+pub(super) fn lookalike(text: &str) -> String {
+    text.chars().find(|c| !c.is_ascii()).map_or(String::new(), |c| format!(" (U+{:04X} is not ASCII)", u32::from(c)))
+}
+
 /// The candidate whose name is most like `word`, if any is close.
 pub(super) fn closest<'a, T>(word: &str, candidates: impl IntoIterator<Item = (&'a str, T)>) -> Option<T> {
     if word.len() > ECHO_CHARS_MAX {
