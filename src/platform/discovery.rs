@@ -198,7 +198,7 @@ mod tests {
         assert_eq!(error.kind(), ErrorKind::Unavailable);
         assert!(error.to_string().contains("finds no device for pigeon"), "{error}");
         let text = failure(None, "absent7").to_string();
-        assert!(text.contains("lo is left out") && text.contains("`absent7`"), "{text}");
+        assert!(text.contains("left out by the interfaces setting") && text.contains("`absent7`"), "{text}");
     }
 
     #[test]

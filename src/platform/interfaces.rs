@@ -1,5 +1,6 @@
 //! Decides which of a provider's interfaces become rails.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use crate::config::Interfaces;
@@ -50,11 +51,11 @@ impl Candidate {
     fn class(&self, filter: &Interfaces) -> Result<Class, &'static str> {
         let among = |prefixes: &[&str]| prefixes.iter().any(|prefix| self.name.starts_with(prefix));
         match self.ip {
-            _ if !filter.admits(&self.name) => Err("is left out by the interfaces setting"),
+            _ if !filter.admits(&self.name) => Err("left out by the interfaces setting"),
             // Its scope is a local interface number, which means nothing to a peer.
-            Some(IpAddr::V6(ip)) if ip.is_unicast_link_local() => Err("has only a link-local IPv6 address"),
+            Some(IpAddr::V6(ip)) if ip.is_unicast_link_local() => Err("only a link-local IPv6 address"),
             _ if filter.names_explicitly(&self.name) => Ok(Class::Ordinary),
-            _ if among(&HOST_INTERNAL) => Err("is internal to this host, and is used only when named"),
+            _ if among(&HOST_INTERNAL) => Err("internal to this host, so used only when named"),
             _ if among(&TUNNELS) => Ok(Class::Tunnel),
             _ if self.interface() == "lo" => Ok(Class::Loopback),
             _ => Ok(Class::Ordinary),
@@ -84,8 +85,13 @@ pub(super) fn choose(candidates: &[Candidate], filter: &Interfaces) -> Result<Ve
     match order.iter().filter_map(|(_, class)| class.ok()).min() {
         Some(best) => Ok(order.iter().filter(|(_, class)| *class == Ok(best)).map(|&(index, _)| index).collect()),
         None => {
-            let reasons = order.iter().filter_map(|&(index, class)| Some((&candidates[index].name, class.err()?)));
-            Err(reasons.map(|(name, reason)| format!("{name} {reason}")).collect::<Vec<_>>().join(", "))
+            let mut rejected = BTreeMap::<_, Vec<_>>::new();
+            for (index, reason) in order.iter().filter_map(|&(index, class)| Some((index, class.err()?))) {
+                rejected.entry(reason).or_default().push(candidates[index].name.as_str());
+            }
+            let groups: Vec<_> =
+                rejected.iter().map(|(reason, names)| format!("{}: {reason}", names.join(", "))).collect();
+            Err(groups.join("; "))
         }
     }
 }
@@ -143,9 +149,9 @@ mod tests {
     #[test]
     fn with_nothing_usable_each_interface_gets_its_reason() {
         assert_eq!(
-            chosen("lo=127.0.0.1 lo=::1 docker0 eth0=fe80::1", "^lo").unwrap_err(),
-            "docker0 is internal to this host, and is used only when named, eth0 has only a link-local IPv6 address, \
-             lo is left out by the interfaces setting"
+            chosen("lo=127.0.0.1 lo=::1 docker0 eth0=fe80::1 eth1", "^lo,eth1").unwrap_err(),
+            "docker0: internal to this host, so used only when named; eth1, lo: left out by the interfaces setting; \
+             eth0: only a link-local IPv6 address"
         );
     }
 
