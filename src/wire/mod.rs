@@ -2,8 +2,25 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod codec;
+mod frame;
+mod handle;
+mod ids;
+mod packet;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use address::Address;
+pub(crate) use frame::{Advert, Frame, Frames, Refusal};
+pub(crate) use handle::Invitation;
+pub(crate) use ids::{Epoch, Incarnation, ListenerId, Notice, PeerId, RailId, RegionId, RemoteKey, StreamId, Tag};
+pub(crate) use packet::{BadPacket, Header, Kind, Modes, Ping, Process, Profile};
+
+/// Starts every packet and handle, in every version, followed by [`VERSION`].
+const MAGIC: [u8; 4] = *b"MRAL";
+
+/// Peers work together only if theirs are equal.
+pub(crate) const VERSION: u8 = 1;
 
 /// The most rails that a device may have.
 pub(crate) const RAILS_MAX: usize = 8;
@@ -11,14 +28,16 @@ pub(crate) const RAILS_MAX: usize = 8;
 /// The largest control packet, header included.
 pub(crate) const PACKET_MAX: usize = 16 * 1024;
 
-/// Names a registration. A device never uses one twice.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct RegionId(pub(crate) u64);
+/// The size of packet that every rail must be able to carry.
+pub(crate) const PACKET_MIN: usize = 1024;
 
-/// What a writer needs to reach a registration on one rail.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct RemoteKey {
-    pub(crate) key: u64,
-    /// The RMA address of the first byte: a virtual address, or 0 where the provider uses offsets.
-    pub(crate) base: u64,
+/// The most packets that a session may have sent and not had acked.
+pub(crate) const PACKET_WINDOW: u64 = 128;
+
+/// The bytes of eager messages, each counted as [`eager_cost`], that a stream may send unasked.
+pub(crate) const EAGER_CREDIT: u64 = 64 * 1024;
+
+/// Charges for the bookkeeping too, so that empty messages are not free.
+pub(crate) fn eager_cost(len: usize) -> u64 {
+    len as u64 + 64
 }

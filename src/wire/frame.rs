@@ -1,0 +1,139 @@
+//! The messages of a session. They arrive once each, in the order sent.
+
+use std::ops::Range;
+
+use super::codec::{Field, fields};
+use super::{Address, Epoch, ListenerId, Notice, RailId, RegionId, RemoteKey, StreamId, Tag};
+
+/// A posted receive, as its sender sees it. The adverts of a stream are numbered from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Advert {
+    pub(crate) tag: Tag,
+    pub(crate) slot: Notice,
+    pub(crate) region: RegionId,
+    pub(crate) offset: u64,
+    pub(crate) len: u64,
+    /// The cost of all eager messages that had arrived. Later ones may have filled this receive.
+    pub(crate) arrived: u64,
+    /// The cost of all eager messages that had been delivered.
+    pub(crate) released: u64,
+}
+fields!(Advert { tag, slot, region, offset, len, arrived, released });
+
+/// Why a connection was turned down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Refusal(u8);
+fields!(Refusal { 0 });
+
+impl Refusal {
+    pub(crate) const NO_LISTENER: Self = Self(1);
+    pub(crate) const BACKLOG_FULL: Self = Self(2);
+    pub(crate) const STREAMS_FULL: Self = Self(3);
+
+    pub(crate) fn describe(self) -> &'static str {
+        match self {
+            Self::NO_LISTENER => "its listener is closed",
+            Self::BACKLOG_FULL => "its listener has too many connections waiting to be accepted",
+            Self::STREAMS_FULL => "its device has too many open connections",
+            _ => "for a reason that this build does not know",
+        }
+    }
+}
+
+macro_rules! frames {
+    ($($(#[$doc:meta])* $code:literal $name:ident { $($field:ident: $type:ty),* })*) => {
+        /// A `stream` field is always the id that the frame's recipient chose.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Frame {
+            $($(#[$doc])* $name { $($field: $type),* },)*
+        }
+
+        impl Frame {
+            pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+                match self {
+                    $(Self::$name { $($field),* } => {
+                        out.push($code);
+                        $($field.put(out);)*
+                    })*
+                }
+            }
+
+            fn decode(input: &mut &[u8]) -> Option<Self> {
+                match u8::take(input)? {
+                    $($code => Some(Self::$name { $($field: Field::take(input)?),* }),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+frames! {
+    /// Asks for a stream from `sender` to whoever accepts on `listener`.
+    1 Connect { listener: ListenerId, sender: StreamId }
+    2 Accept { stream: StreamId, receiver: StreamId }
+    3 Refuse { stream: StreamId, reason: Refusal }
+    /// The last frame for `stream`. From a sender it promises that no stripe can still land.
+    4 Close { stream: StreamId }
+
+    5 Advert { stream: StreamId, advert: Advert }
+    /// A whole message, whose `len` bytes follow. It fills the oldest receive with its tag whose
+    /// advert is numbered `floor` or later, or waits for one.
+    6 Eager { stream: StreamId, tag: Tag, floor: u64, len: u16 }
+    7 Credit { stream: StreamId, arrived: u64, released: u64 }
+    /// A message of `total` bytes, less what does not fit `slot`, comes in this many stripes.
+    8 Sent { slot: Notice, total: u64, stripes: u64 }
+    /// The stripe has landed and been counted.
+    9 Got { stripe: Notice }
+    /// Stands in for the notice of a write, where the provider cannot carry one.
+    10 Wrote { stripe: Notice, rail: RailId, epoch: Epoch }
+    /// Asks for a tagged receive of this part of the slot.
+    11 Expect { stripe: Notice, rail: RailId, epoch: Epoch, offset: u64, len: u64 }
+    /// That receive is posted.
+    12 Ready { stripe: Notice, rail: RailId, epoch: Epoch }
+
+    /// Stripes sent to this epoch are in doubt: asks for the inbound endpoint to be replaced.
+    13 Fence { rail: RailId, epoch: Epoch }
+    /// Where `rail` takes data now. Its earlier keys are void, and a stripe sent to an earlier
+    /// epoch that has had no `Got` will never land. This is the only leave to send one again.
+    14 Inbound { rail: RailId, epoch: Epoch, address: Address }
+    /// How to reach `region` on `rail` in its present epoch.
+    15 Key { region: RegionId, rail: RailId, key: RemoteKey }
+    /// `region` is no longer registered.
+    16 Forget { region: RegionId }
+}
+
+impl Frame {
+    /// No frame is longer than this, not counting an eager message's bytes.
+    pub(crate) const LEN_MAX: usize = 80;
+}
+
+/// Reads the frames of a packet. Each comes with the place of its eager bytes, if it has any.
+pub(crate) struct Frames<'a> {
+    body: &'a [u8],
+    rest: &'a [u8],
+}
+
+impl<'a> Frames<'a> {
+    pub(crate) fn new(body: &'a [u8]) -> Self {
+        Self { body, rest: body }
+    }
+
+    /// Whether reading stopped short of the end, at a frame that makes no sense.
+    pub(crate) fn is_damaged(&self) -> bool {
+        !self.rest.is_empty()
+    }
+}
+
+impl Iterator for Frames<'_> {
+    type Item = (Frame, Range<usize>);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let mut rest = self.rest;
+        let frame = Frame::decode(&mut rest)?;
+        let start = self.body.len() - rest.len();
+        let len = if let Frame::Eager { len, .. } = frame { usize::from(len) } else { 0 };
+        self.rest = rest.get(len..)?;
+        Some((frame, start..start + len))
+    }
+}

@@ -1,0 +1,103 @@
+//! The names that peers use for things, each a type of its own.
+
+use super::RAILS_MAX;
+use super::codec::{Field, fields};
+
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident($int:ty);)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub(crate) struct $name(pub(crate) $int);
+        fields!($name { 0 });
+    )*};
+}
+
+ids! {
+    /// Random, and new each time that a device is opened.
+    Incarnation([u8; 8]);
+    /// One device's name for its session with a peer. Counts up from 1; 0 is "not known yet".
+    PeerId(u32);
+    /// Random, so that a handle cannot reach a later listener.
+    ListenerId([u8; 8]);
+    /// One end of a stream. Used again only after both ends have sent `Close`.
+    StreamId(u16);
+    /// How many times a rail's inbound endpoint has been replaced.
+    Epoch(u32);
+    /// Names a registration. A device never uses one twice.
+    RegionId(u64);
+    /// A send goes to the oldest receive on its stream that has the same tag.
+    Tag(u32);
+    /// The 32 bits that arrive with a stripe: stream (16), slot (8), generation (2), stripe (6).
+    Notice(u32);
+}
+
+impl Notice {
+    /// The most receives that a stream may have advertised.
+    pub(crate) const SLOTS: usize = 256;
+
+    /// How far a transfer may run ahead of its oldest stripe that has not landed. Half of what
+    /// the stripe field can count, so that a repeat is told from a new stripe.
+    pub(crate) const STRIPE_WINDOW: u64 = 32;
+
+    /// Names a slot. Only the low bits of `generation` count.
+    pub(crate) fn new(stream: StreamId, slot: u8, generation: u8) -> Self {
+        Self(u32::from(stream.0) << 16 | u32::from(slot) << 8 | u32::from(generation & 3) << 6)
+    }
+
+    pub(crate) fn stream(self) -> StreamId {
+        StreamId((self.0 >> 16) as u16)
+    }
+
+    pub(crate) fn slot(self) -> usize {
+        usize::from((self.0 >> 8) as u8)
+    }
+
+    pub(crate) fn with_stripe(self, number: u64) -> Self {
+        Self(self.0 & !63 | (number & 63) as u32)
+    }
+
+    /// How many stripes this one comes after stripe `base`, modulo 64.
+    pub(crate) fn stripes_after(self, base: u64) -> u64 {
+        u64::from(self.0).wrapping_sub(base) & 63
+    }
+
+    /// The 48-bit tag of a stripe that moves by tagged send. The top bits keep a send that was
+    /// meant for a closed endpoint from matching at another that has its address.
+    pub(crate) fn tag(self, receiver: Incarnation, epoch: Epoch) -> u64 {
+        let salt = u16::from_le_bytes([receiver.0[0], receiver.0[1]]).wrapping_add(epoch.0 as u16);
+        u64::from(salt) << 32 | u64::from(self.0)
+    }
+}
+
+/// A rail's place in its device. Always less than [`RAILS_MAX`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct RailId(u8);
+
+impl RailId {
+    pub(crate) fn first(count: usize) -> impl Iterator<Item = Self> + Clone {
+        (0..count.min(RAILS_MAX) as u8).map(Self)
+    }
+
+    pub(crate) fn index(self) -> usize {
+        usize::from(self.0)
+    }
+}
+
+impl Field for RailId {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.0.put(out);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        u8::take(input).map(Self).filter(|rail| rail.index() < RAILS_MAX)
+    }
+}
+
+/// What a writer needs to reach a registration on one rail.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct RemoteKey {
+    pub(crate) key: u64,
+    /// The RMA address of the first byte: a virtual address, or 0 where the provider uses offsets.
+    pub(crate) base: u64,
+}
+fields!(RemoteKey { key, base });
