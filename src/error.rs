@@ -36,19 +36,46 @@ pub enum ErrorKind {
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
+#[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     message: String,
+    peer: Option<String>,
+    rails: Vec<String>,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into() }))
+        Self(Arc::new(Details { kind, message: message.into(), peer: None, rails: Vec::new() }))
+    }
+
+    /// An [`ErrorKind::PeerLost`] that names its peer and the local rails that were tried.
+    pub(crate) fn of_peer(peer: String, rails: Vec<String>, message: String) -> Self {
+        Self(Arc::new(Details { kind: ErrorKind::PeerLost, message, peer: Some(peer), rails }))
+    }
+
+    pub(crate) fn stopped() -> Self {
+        Self::new(ErrorKind::Stopped, "the multirail runtime has stopped")
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        Arc::make_mut(&mut self.0).kind = kind;
+        self
     }
 
     /// What sort of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// The peer's host and process id, if the fault lies with a peer.
+    pub fn peer(&self) -> Option<&str> {
+        self.0.peer.as_deref()
+    }
+
+    /// The names of the local rails over which that peer was tried.
+    pub fn rails(&self) -> &[String] {
+        &self.0.rails
     }
 }
 

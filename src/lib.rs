@@ -1,17 +1,27 @@
 //! Moves messages over all of a host's NICs through libfabric.
 
+mod actors;
+
+mod api;
+
 mod config;
 
 mod error;
+
+mod executor;
 
 mod fabric;
 
 mod memory;
 
 mod platform;
+mod slot;
+
+mod sync;
 
 mod wire;
 
+pub use api::{Device, Runtime};
 pub use config::Config;
 #[doc(hidden)]
 pub use config::units;

@@ -3,8 +3,10 @@
 //! The runtime and the fabric touch user memory only while they hold a [`Slice`] of it, and every
 //! slice keeps its [`Lease`] alive. So a lease with no slices left is safe to give back.
 
+mod cache;
 mod keys;
 mod slice;
 
+pub(crate) use cache::{Cache, CacheKey};
 pub(crate) use keys::KeyPool;
 pub(crate) use slice::{Lease, Memory, Slice};

@@ -11,6 +11,7 @@ use crate::wire::RegionId;
 type Held = Box<dyn Any + Send + Sync>;
 
 /// A range that is registered with the rails as a whole.
+#[derive(Debug)]
 pub(crate) struct Memory {
     id: RegionId,
     start: usize,
@@ -38,6 +39,7 @@ impl Memory {
 }
 
 /// One holder's right to use part of a [`Memory`]. Several may share a cached registration.
+#[derive(Debug)]
 pub(crate) struct Lease {
     memory: Arc<Memory>,
     start: usize,

@@ -1,0 +1,105 @@
+//! Making sure that no stripe can still land: by the sender's word, or failing that by a fence.
+
+use super::Device;
+use crate::actors::rail::RailMsg;
+use crate::actors::{Context, Msg, ReceiverMsg, Time};
+use crate::wire::{Address, Epoch, Frame, RailId, RegionId, RemoteKey, StreamId};
+
+/// A rail's answer to `Reset`.
+#[derive(Debug)]
+pub(crate) struct Reopened {
+    pub(in crate::actors) rail: RailId,
+    pub(in crate::actors) epoch: Epoch,
+    pub(in crate::actors) address: Address,
+    pub(in crate::actors) keys: Vec<(RegionId, Option<RemoteKey>)>,
+}
+
+/// A rail's inbound endpoint, as peers have been told of it.
+pub(super) struct Inbound {
+    pub(super) epoch: Epoch,
+    address: Address,
+    resetting: bool,
+}
+
+impl Inbound {
+    pub(super) fn first(address: Address) -> Self {
+        Self { epoch: Epoch(0), address, resetting: false }
+    }
+
+    pub(super) fn frame(&self, rail: RailId) -> Frame {
+        Frame::Inbound { rail, epoch: self.epoch, address: self.address }
+    }
+}
+
+/// What keeps a closed receiver from giving its buffers back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Exposure {
+    #[default]
+    None,
+    /// It waits until this time for the sender's `Close`.
+    Draining(Time),
+    /// It waits for the rails in this bit set to be reset.
+    Fencing(u8),
+}
+
+impl Device {
+    /// Ends `epoch`, unless it is over or about to be.
+    pub(super) fn fence(&mut self, rail: RailId, epoch: Epoch, cx: &mut Context<'_>) {
+        if let Some(inbound) = self.inbound.get_mut(rail.index()).filter(|it| it.epoch == epoch && !it.resetting) {
+            inbound.resetting = true;
+            self.counters.fences += 1;
+            cx.tell_rail(rail, RailMsg::Reset);
+        }
+    }
+
+    pub(super) fn start_epoch(&mut self, Reopened { rail, epoch, address, keys }: Reopened, cx: &mut Context<'_>) {
+        self.inbound[rail.index()] = Inbound { epoch, address, resetting: false };
+        let bound: Vec<_> = self.peers.values().filter(|peer| peer.bound.is_some()).map(|peer| peer.id).collect();
+        for peer in bound {
+            self.push(peer, &self.inbound[rail.index()].frame(rail), cx);
+        }
+        for (region, key) in keys {
+            self.rekey(rail, region, key, cx);
+        }
+
+        let mut fenced = Vec::new();
+        for (id, end) in &mut self.ends {
+            if let Exposure::Fencing(rails) = &mut end.exposure {
+                *rails &= !(1 << rail.index());
+                fenced.extend((*rails == 0).then_some(StreamId(id as u16)));
+            }
+        }
+        fenced.into_iter().for_each(|stream| self.end_exposure(stream, cx));
+    }
+
+    pub(super) fn start_drain(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+        let until = cx.now + cx.tunables.path_timeout;
+        self.end(stream).exposure = Exposure::Draining(until);
+        self.drains.push_back((until, stream));
+    }
+
+    pub(super) fn end_drains(&mut self, cx: &mut Context<'_>) {
+        while let Some(&(until, stream)) = self.drains.front().filter(|&&(until, _)| until <= cx.now) {
+            self.drains.pop_front();
+            if self.ends.get(usize::from(stream.0)).is_some_and(|end| end.exposure == Exposure::Draining(until)) {
+                self.fence_if_draining(stream, cx);
+            }
+        }
+    }
+
+    /// A reset that is already under way will do: the sender learns its new address only after the
+    /// stream's `Close`, or never.
+    pub(super) fn fence_if_draining(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+        if matches!(self.end(stream).exposure, Exposure::Draining(_)) {
+            self.end(stream).exposure = Exposure::Fencing(u8::MAX >> (8 - self.inbound.len()));
+            self.own.rail_ids().for_each(|rail| self.fence(rail, self.inbound[rail.index()].epoch, cx));
+        }
+    }
+
+    pub(super) fn end_exposure(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+        if std::mem::take(&mut self.end(stream).exposure) != Exposure::None {
+            cx.send(Msg::Receiver(stream, ReceiverMsg::Fenced));
+        }
+        self.free_if_done(stream, cx);
+    }
+}

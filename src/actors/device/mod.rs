@@ -1,0 +1,297 @@
+//! The device actor: ids, listeners, peers and registrations, and the watch over all of them.
+//!
+//! Its state is here, and each of its duties is an `impl` in a file of its own.
+
+mod ends;
+mod fence;
+mod intake;
+mod liveness;
+mod output;
+mod pairing;
+mod path;
+mod peer;
+mod regions;
+mod session;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+use slog::warn;
+
+pub(crate) use self::ends::STREAMS_MAX;
+pub(crate) use self::fence::Reopened;
+pub(super) use self::regions::REGIONS_MAX;
+
+use self::ends::{End, Listener};
+use self::fence::Inbound;
+use self::output::Linger;
+use self::peer::Peer;
+use self::regions::Region;
+use super::buffer::{Chunk, Pool};
+use super::rail::Awaited;
+use super::stream::Remote;
+use super::{Context, Job, Time};
+use crate::error::{Error, ErrorKind, Result};
+use crate::fabric::Fabric;
+use crate::memory::{Lease, Memory};
+use crate::slot::{Promise, Slot};
+use crate::wire::{
+    Address, Advert, Epoch, Frame, Header, Incarnation, Invitation, ListenerId, Modes, Notice, PACKET_MAX, PACKET_MIN,
+    PeerId, Process, Profile, RailId, RegionId, RemoteKey, StreamId, VERSION,
+};
+
+/// What the device can be told.
+#[derive(Debug)]
+pub(crate) enum DeviceMsg {
+    // From the caller.
+    Listen(ListenerId, Promise<()>),
+    /// `accepting` is the caller's last `Accept`, if it has not taken the stream from it.
+    Unlisten {
+        listener: ListenerId,
+        accepting: Option<Slot<StreamId>>,
+        done: Promise<()>,
+    },
+    Accept(ListenerId, Promise<StreamId>),
+    /// `opened` is answered at once, and `accepted` when the peer has.
+    Connect {
+        to: Box<Invitation>,
+        opened: Promise<StreamId>,
+        accepted: Promise<()>,
+    },
+    /// Closes the stream and gives up its id. Answered like `Flush`, for the stream's peer.
+    Drop(StreamId, Promise<()>),
+    Register(Arc<Memory>, Promise<()>),
+    /// No slice of the region is left.
+    Deregister(RegionId, Promise<()>),
+    /// Ends every stream that has a request on the lease.
+    Revoke(Arc<Lease>),
+    /// Answered when peers have acked what completed requests depend on, or after the linger time.
+    Flush(Promise<()>),
+    /// Tells every peer that this device is closing.
+    Farewell(Promise<()>),
+    Count(Promise<Counters>),
+
+    // From streams and the scheduler.
+    Frame(PeerId, Frame),
+    Eager(PeerId, Frame, Job),
+    Advertise(Remote, Advert),
+    Waiting {
+        stream: StreamId,
+        waiting: bool,
+    },
+    /// The stream sends nothing more. It is `exposed` if stripes could still land in its buffers.
+    Close {
+        stream: StreamId,
+        exposed: bool,
+    },
+    /// The peer broke the protocol in this way.
+    Breach(PeerId, &'static str),
+    /// The peer has answered pings for this long, but no stripe has reached it.
+    Stuck(PeerId, Duration),
+    Voided(u64),
+    /// Something arrived that refers to nothing, or makes no sense.
+    Stray,
+
+    // From rails.
+    Packet(RailId, Header, Chunk),
+    OtherVersion(u8),
+    Landed(Notice),
+    Ready(RailId, Awaited),
+    ReceiveFailed(RailId, Epoch),
+    Registered {
+        rail: RailId,
+        region: RegionId,
+        key: Result<Option<RemoteKey>>,
+    },
+    Reopened(Box<Reopened>),
+}
+
+/// What has happened to a device since it was opened.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Counters {
+    pub(crate) strays: u64,
+    pub(crate) path_failures: u64,
+    pub(crate) fences: u64,
+    pub(crate) stripes_voided: u64,
+    pub(crate) peers_lost: u64,
+    /// These are present counts.
+    pub(crate) peers: usize,
+    pub(crate) streams: usize,
+    pub(crate) paths_up: usize,
+}
+
+/// Who a device is. Fixed for its life.
+#[derive(Clone, Debug)]
+pub(crate) struct Identity {
+    incarnation: Incarnation,
+    profile: Profile,
+    rails: Vec<RailIdentity>,
+}
+
+#[derive(Clone, Debug)]
+struct RailIdentity {
+    name: String,
+    subnet_mask: Address,
+    /// In the first epoch.
+    inbound: Address,
+}
+
+impl Identity {
+    /// Takes what all of the named `rails` can do.
+    pub(crate) fn new(incarnation: Incarnation, process: Process, rails: &[(String, Box<dyn Fabric>)]) -> Result<Self> {
+        let abilities = || rails.iter().map(|(_, fabric)| fabric.abilities());
+        let modes = Modes::new(
+            abilities().all(|it| it.write_notice),
+            abilities().all(|it| it.write),
+            abilities().all(|it| it.tagged),
+        );
+        let packet_max = abilities().map(|it| it.packet_max).fold(PACKET_MAX, usize::min);
+        if packet_max < PACKET_MIN {
+            let message = format!("the provider's messages hold {packet_max} bytes, and multirail needs {PACKET_MIN}");
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let operation_max = abilities().map(|it| it.operation_max).fold(usize::MAX, usize::min) as u64;
+        let addresses = rails.iter().map(|(_, fabric)| fabric.control_address()).collect();
+        let profile = Profile { modes, packet_max: packet_max as u64, operation_max, process, rails: addresses };
+        let rails = rails.iter().map(|(name, fabric)| RailIdentity {
+            name: name.clone(),
+            subnet_mask: fabric.abilities().subnet_mask,
+            inbound: fabric.inbound_address(),
+        });
+        Ok(Self { incarnation, profile, rails: rails.collect() })
+    }
+
+    /// What a peer needs to reach `listener`.
+    pub(crate) fn invitation(&self, listener: ListenerId, family: u8) -> Invitation {
+        let (process, rails) = (self.profile.process.clone(), self.profile.rails.clone());
+        Invitation { incarnation: self.incarnation, listener, family, process, rails }
+    }
+
+    fn rail_ids(&self) -> impl Iterator<Item = RailId> + use<> {
+        RailId::first(self.rails.len())
+    }
+}
+
+pub(super) struct Device {
+    own: Identity,
+    counters: Counters,
+
+    peers: FxHashMap<PeerId, Peer>,
+    by_incarnation: FxHashMap<Incarnation, PeerId>,
+    last_peer: PeerId,
+    /// Peers that have, or lately had, work.
+    watched: Vec<PeerId>,
+    ticked_at: Time,
+    tick_at: Time,
+    sweep_at: Time,
+
+    /// Peers whose session may have something to send.
+    touched: Vec<PeerId>,
+    flush_timers: BinaryHeap<Reverse<(Time, PeerId)>>,
+    lingers: Vec<Linger>,
+    pool: Pool,
+
+    listeners: FxHashMap<ListenerId, Listener>,
+    ends: Slab<End>,
+    regions: FxHashMap<RegionId, Region>,
+
+    /// By rail.
+    inbound: Vec<Inbound>,
+    /// When to stop waiting for a closed receiver's sender to drain, soonest first.
+    drains: VecDeque<(Time, StreamId)>,
+    version_warned: bool,
+}
+
+impl Device {
+    pub(super) fn new(own: Identity) -> Self {
+        Self {
+            inbound: own.rails.iter().map(|rail| Inbound::first(rail.inbound)).collect(),
+            own,
+            counters: Counters::default(),
+            peers: FxHashMap::default(),
+            by_incarnation: FxHashMap::default(),
+            last_peer: PeerId(0),
+            watched: Vec::new(),
+            ticked_at: Time::default(),
+            tick_at: Time::NEVER,
+            sweep_at: Time::NEVER,
+            touched: Vec::new(),
+            flush_timers: BinaryHeap::new(),
+            lingers: Vec::new(),
+            pool: Pool::default(),
+            listeners: FxHashMap::default(),
+            ends: Slab::new(),
+            regions: FxHashMap::default(),
+            drains: VecDeque::new(),
+            version_warned: false,
+        }
+    }
+
+    pub(super) fn handle(&mut self, msg: DeviceMsg, cx: &mut Context<'_>) {
+        match msg {
+            DeviceMsg::Listen(id, done) => self.listen(id, done),
+            DeviceMsg::Unlisten { listener, accepting, done } => self.unlisten(listener, accepting, done, cx),
+            DeviceMsg::Accept(id, accepted) => self.accept(id, accepted),
+            DeviceMsg::Connect { to, opened, accepted } => self.connect(*to, opened, accepted, cx),
+            DeviceMsg::Drop(stream, flushed) => self.drop_stream(stream, flushed, cx),
+            DeviceMsg::Register(memory, done) => self.register(&memory, done, cx),
+            DeviceMsg::Deregister(region, done) => self.deregister(region, done, cx),
+            DeviceMsg::Revoke(lease) => self.revoke(&lease, cx),
+            DeviceMsg::Flush(flushed) => self.linger_for_all(flushed, cx),
+            DeviceMsg::Farewell(done) => self.bid_farewell(done, cx),
+            DeviceMsg::Count(counted) => counted.keep(self.count()),
+
+            DeviceMsg::Frame(peer, frame) => self.push(peer, &frame, cx),
+            DeviceMsg::Eager(peer, frame, job) => self.push_eager(peer, &frame, job, cx),
+            DeviceMsg::Advertise(remote, advert) => self.advertise(remote, advert, cx),
+            DeviceMsg::Waiting { stream, waiting } => self.set_waiting(stream, waiting, cx),
+            DeviceMsg::Close { stream, exposed } => self.close(stream, exposed, cx),
+            DeviceMsg::Breach(peer, how) => self.give_up(peer, &format!("broke the protocol: {how}"), cx),
+            DeviceMsg::Stuck(peer, span) => {
+                self.give_up(peer, &format!("answers pings, but no data has reached it for {} s", span.as_secs()), cx);
+            }
+            DeviceMsg::Voided(stripes) => self.counters.stripes_voided += stripes,
+            DeviceMsg::Stray => self.counters.strays += 1,
+
+            DeviceMsg::Packet(rail, header, body) => self.take_packet(rail, header, body, cx),
+            DeviceMsg::OtherVersion(version) => {
+                self.counters.strays += 1;
+                if !std::mem::replace(&mut self.version_warned, true) {
+                    warn!(cx.log, "ignoring a peer that speaks wire version {version}; this build speaks {VERSION}");
+                }
+            }
+            DeviceMsg::Landed(stripe) => self.landed(stripe, cx),
+            DeviceMsg::Ready(rail, awaited) => self.ready(rail, awaited, cx),
+            DeviceMsg::ReceiveFailed(rail, epoch) => self.fence(rail, epoch, cx),
+            DeviceMsg::Registered { rail, region, key } => self.registered(rail, region, key, cx),
+            DeviceMsg::Reopened(reopened) => self.start_epoch(*reopened, cx),
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Time {
+        let flush = self.flush_timers.peek().map_or(Time::NEVER, |timer| timer.0.0);
+        let drain = self.drains.front().map_or(Time::NEVER, |&(at, _)| at);
+        self.tick_at.min(self.sweep_at).min(flush).min(drain)
+    }
+
+    pub(super) fn on_time(&mut self, cx: &mut Context<'_>) {
+        self.fire_flush_timers(cx.now);
+        self.end_drains(cx);
+        if cx.now >= self.tick_at {
+            self.tick(cx);
+        }
+        if cx.now >= self.sweep_at {
+            self.sweep(cx);
+        }
+    }
+
+    fn count(&self) -> Counters {
+        let paths = self.peers.values().flat_map(|peer| &peer.paths);
+        let paths_up = paths.filter(|path| path.health == path::Health::Up).count();
+        Counters { peers: self.peers.len(), streams: self.ends.len(), paths_up, ..self.counters.clone() }
+    }
+}

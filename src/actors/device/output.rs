@@ -1,0 +1,134 @@
+//! When frames leave, and waiting for them to have arrived.
+//!
+//! Packets are the cost on tcp. Frames gather until the turn ends, and those that can wait a
+//! little do, in the hope of sharing a packet.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use slog::warn;
+
+use super::Device;
+use super::path::Health;
+use crate::actors::rail::RailMsg;
+use crate::actors::{Context, Job, Time};
+use crate::error::{Error, ErrorKind};
+use crate::memory::Slice;
+use crate::slot::Promise;
+use crate::wire::{Frame, Kind, PeerId};
+
+/// A receiver that has just completed a receive is about to advertise the next.
+const GOT_DELAY: Duration = Duration::from_micros(30);
+const FORGET_DELAY: Duration = Duration::from_millis(2);
+
+/// A caller who waits for a peer's ack.
+pub(super) struct Linger {
+    peer: PeerId,
+    owed: u64,
+    until: Time,
+    done: Promise<()>,
+}
+
+impl Device {
+    pub(super) fn push(&mut self, peer: PeerId, frame: &Frame, cx: &mut Context<'_>) {
+        self.push_with(peer, frame, None, cx);
+    }
+
+    /// The send is complete once it has been copied: the session keeps the copy until it is acked.
+    pub(super) fn push_eager(&mut self, peer: PeerId, frame: &Frame, job: Job, cx: &mut Context<'_>) {
+        match self.push_with(peer, frame, Some(&job.buffer), cx) {
+            true => job.sent(),
+            false => job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began")),
+        }
+    }
+
+    /// Returns false if the peer is gone.
+    fn push_with(&mut self, id: PeerId, frame: &Frame, bytes: Option<&Slice>, cx: &mut Context<'_>) -> bool {
+        let Some(peer) = self.peers.get_mut(&id) else { return false };
+        let delay = match frame {
+            Frame::Got { .. } => GOT_DELAY,
+            Frame::Forget { .. } => FORGET_DELAY,
+            _ => Duration::ZERO,
+        };
+        peer.session.push(frame, bytes, cx.now + delay, &mut self.pool);
+        peer.used_at = cx.now;
+        if !peer.watched {
+            self.watch(id, cx);
+        }
+        self.touch(id);
+        true
+    }
+
+    pub(super) fn touch(&mut self, peer: PeerId) {
+        if self.touched.last() != Some(&peer) {
+            self.touched.push(peer);
+        }
+    }
+
+    /// Sends what is due. Called when every message has been handled.
+    pub(in crate::actors) fn flush(&mut self, cx: &mut Context<'_>) {
+        for id in self.touched.drain(..) {
+            let Some(peer) = self.peers.get_mut(&id) else { continue };
+            // With no request left, the caller may not come back to send what is put off.
+            if peer.session.flush_at <= cx.now || (peer.waiting == 0 && peer.session.owes_unsent()) {
+                peer.flush(&self.own, cx);
+            } else if peer.session.flush_at < peer.timer_at {
+                peer.timer_at = peer.session.flush_at;
+                self.flush_timers.push(Reverse((peer.timer_at, id)));
+            }
+        }
+    }
+
+    pub(super) fn fire_flush_timers(&mut self, now: Time) {
+        while let Some(&Reverse((at, id))) = self.flush_timers.peek().filter(|timer| timer.0.0 <= now) {
+            self.flush_timers.pop();
+            if let Some(peer) = self.peers.get_mut(&id).filter(|peer| peer.timer_at == at) {
+                peer.timer_at = Time::NEVER;
+                self.touch(id);
+            }
+        }
+    }
+
+    /// Holds `done` back until the peer has acked what completed requests depend on. The time that
+    /// the peer has been silent counts, so closing many streams to a dead one waits only once.
+    pub(super) fn linger(&mut self, id: PeerId, done: &Promise<()>, cx: &mut Context<'_>) {
+        let Some(peer) = self.peers.get(&id) else { return };
+        let left = cx.tunables.linger.saturating_sub(peer.silent_for);
+        if let Some(owed) = peer.session.owed().filter(|_| !left.is_zero()) {
+            self.lingers.push(Linger { peer: id, owed, until: cx.now + left, done: done.split() });
+        }
+    }
+
+    pub(super) fn linger_for_all(&mut self, done: Promise<()>, cx: &mut Context<'_>) {
+        for id in self.watched.clone() {
+            self.linger(id, &done, cx);
+        }
+        done.keep(());
+    }
+
+    /// A peer that is owed something is watched, so a tick comes to end a wait that runs out.
+    pub(super) fn end_lingers(&mut self, cx: &mut Context<'_>) {
+        let over = |linger: &mut Linger| match self.peers.get(&linger.peer) {
+            Some(peer) if peer.session.acked() < linger.owed && cx.now >= linger.until => {
+                warn!(cx.log, "peer {} has not acknowledged the last messages; they may be lost", peer.process);
+                true
+            }
+            Some(peer) => peer.session.acked() >= linger.owed,
+            None => true,
+        };
+        self.lingers.extract_if(.., over).for_each(|linger| linger.done.keep(()));
+    }
+
+    pub(super) fn bid_farewell(&mut self, done: Promise<()>, cx: &mut Context<'_>) {
+        for peer in self.peers.values_mut() {
+            peer.flush(&self.own, cx);
+            for path in 0..peer.paths.len() {
+                if peer.paths[path].health == Health::Up {
+                    peer.emit(path, peer.paths[path].route, peer.header(&self.own, Kind::Exited, path), None, cx);
+                }
+            }
+        }
+        self.own.rail_ids().for_each(|rail| cx.tell_rail(rail, RailMsg::Sync(done.split())));
+        done.keep(());
+    }
+}

@@ -1,0 +1,104 @@
+//! The protocol, as state machines with no lock, thread or clock. `docs/architecture.md` has the map.
+//!
+//! An actor takes one typed message and a [`Context`], and puts messages in that context. A
+//! [`Stage`] holds the actors of one thread and carries messages between them. Actors rely on it
+//! for two things: messages between two threads, or within one, keep their order; and the
+//! scheduler starts stripes only when every message on its thread has been handled.
+#![forbid(unsafe_code)]
+
+mod buffer;
+mod device;
+mod job;
+mod rail;
+mod scheduler;
+mod stage;
+mod stream;
+mod time;
+
+use std::collections::VecDeque;
+
+use slog::Logger;
+
+pub(crate) use device::{Counters, DeviceMsg, Identity, STREAMS_MAX};
+pub(crate) use job::{GROUP_MAX, Job, Sizes};
+pub(crate) use stage::{Stage, Surroundings};
+pub(crate) use stream::{ReceiverMsg, SenderMsg};
+
+use self::rail::RailMsg;
+use self::scheduler::SchedulerMsg;
+use self::stream::StreamMsg;
+use self::time::Time;
+use crate::config::Tunables;
+use crate::wire::{Frame, PeerId, RailId, StreamId};
+
+/// A message, with the actor that it is for.
+#[derive(Debug)]
+pub(crate) enum Msg {
+    Device(DeviceMsg),
+    Scheduler(SchedulerMsg),
+    Rail(RailId, RailMsg),
+    Stream(StreamId, StreamMsg),
+    Sender(StreamId, SenderMsg),
+    Receiver(StreamId, ReceiverMsg),
+}
+
+/// A local rail and a rail of the peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PathId {
+    local: RailId,
+    remote: RailId,
+}
+
+/// All of the world that an actor sees while it handles a message.
+struct Context<'a> {
+    now: Time,
+    tunables: &'a Tunables,
+    log: &'a Logger,
+    outbox: &'a mut VecDeque<Msg>,
+}
+
+impl Context<'_> {
+    fn send(&mut self, msg: Msg) {
+        self.outbox.push_back(msg);
+    }
+
+    fn tell_device(&mut self, msg: DeviceMsg) {
+        self.send(Msg::Device(msg));
+    }
+
+    fn tell_scheduler(&mut self, msg: SchedulerMsg) {
+        self.send(Msg::Scheduler(msg));
+    }
+
+    fn tell_rail(&mut self, rail: RailId, msg: RailMsg) {
+        self.send(Msg::Rail(rail, msg));
+    }
+
+    fn tell_peer(&mut self, peer: PeerId, frame: Frame) {
+        self.tell_device(DeviceMsg::Frame(peer, frame));
+    }
+}
+
+/// A safeguard that a test can take out, to show that the simulation would notice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Safeguard {
+    Fence,
+    DuplicateCheck,
+}
+
+impl Safeguard {
+    #[cfg(not(test))]
+    fn is_on(self) -> bool {
+        true
+    }
+
+    #[cfg(test)]
+    fn is_on(self) -> bool {
+        REMOVED.get() != Some(self)
+    }
+}
+
+#[cfg(test)]
+thread_local! {
+    pub(crate) static REMOVED: std::cell::Cell<Option<Safeguard>> = const { std::cell::Cell::new(None) };
+}

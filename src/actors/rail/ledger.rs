@@ -1,0 +1,95 @@
+//! Who owns each operation of a rail, and so who hears of its completion.
+
+use slab::Slab;
+use slog::debug;
+
+use super::Awaited;
+use super::target::Target;
+use crate::actors::buffer::{Chunk, Pool};
+use crate::actors::scheduler::{SchedulerMsg, Ticket};
+use crate::actors::{Context, DeviceMsg};
+use crate::fabric::{Event, OpId, Operation};
+use crate::wire::{BadPacket, Header, Notice, RailId};
+
+pub(super) struct Op {
+    pub(super) operation: Operation,
+    pub(super) owner: Owner,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Owner {
+    Scheduler { ticket: Ticket, target: usize },
+    Receiver(Awaited),
+}
+
+pub(super) struct Ledger {
+    pub(super) rail: RailId,
+    pub(super) targets: Slab<Target>,
+    /// Outbound operations that the provider holds, for all targets.
+    pub(super) posted: usize,
+    ops: Slab<Op>,
+    buffers: Pool,
+}
+
+impl Ledger {
+    pub(super) fn new(rail: RailId) -> Self {
+        Self { rail, targets: Slab::new(), posted: 0, ops: Slab::new(), buffers: Pool::default() }
+    }
+
+    pub(super) fn add(&mut self, op: Op) -> OpId {
+        OpId(self.ops.insert(op) as u32)
+    }
+
+    pub(super) fn operation(&self, op: OpId) -> &Operation {
+        &self.ops[op.0 as usize].operation
+    }
+
+    pub(super) fn posted(&mut self, target: usize) {
+        self.posted += 1;
+        self.targets[target].posted += 1;
+        self.targets[target].retry.reset();
+    }
+
+    pub(super) fn receive_posted(&self, op: OpId, cx: &mut Context<'_>) {
+        if let Owner::Receiver(awaited) = self.ops[op.0 as usize].owner {
+            cx.tell_device(DeviceMsg::Ready(self.rail, awaited));
+        }
+    }
+
+    pub(super) fn report(&mut self, event: Event<'_>, cx: &mut Context<'_>) {
+        match event {
+            Event::Packet(packet) => match Header::decode(packet) {
+                Ok((header, body)) => {
+                    let buffer = self.buffers.filled(|bytes| bytes.extend_from_slice(body));
+                    cx.tell_device(DeviceMsg::Packet(self.rail, header, Chunk { buffer, range: 0..body.len() }));
+                }
+                Err(BadPacket::Damaged) => cx.tell_device(DeviceMsg::Stray),
+                Err(BadPacket::Version(version)) => cx.tell_device(DeviceMsg::OtherVersion(version)),
+            },
+            Event::Landed(notice) => cx.tell_device(DeviceMsg::Landed(Notice(notice))),
+            Event::Completed(op, result) => {
+                if let Owner::Scheduler { target, .. } = self.ops[op.0 as usize].owner {
+                    self.posted -= 1;
+                    self.targets[target].posted -= 1;
+                    self.targets[target].retry.reset();
+                }
+                if let Err(error) = &result {
+                    debug!(cx.log, "a stripe failed: {error}");
+                }
+                self.finish(op, result.is_ok(), cx);
+            }
+            // The session replaces a lost packet, and the writer of a broken stripe asks for a fence.
+            Event::Fault(error) => debug!(cx.log, "the provider reported: {error}"),
+        }
+    }
+
+    /// Drops the operation's slice, and only then tells its owner.
+    pub(super) fn finish(&mut self, op: OpId, succeeded: bool, cx: &mut Context<'_>) {
+        let owner = self.ops.remove(op.0 as usize).owner;
+        match owner {
+            Owner::Scheduler { ticket, .. } => cx.tell_scheduler(SchedulerMsg::Returned { ticket, sent: succeeded }),
+            Owner::Receiver(awaited) if succeeded => cx.tell_device(DeviceMsg::Landed(awaited.stripe)),
+            Owner::Receiver(awaited) => cx.tell_device(DeviceMsg::ReceiveFailed(self.rail, awaited.epoch)),
+        }
+    }
+}

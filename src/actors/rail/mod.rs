@@ -1,0 +1,270 @@
+//! The rail actor: the only one that touches a [`Fabric`].
+//!
+//! It posts packets and stripes, queues what the provider refuses (per target, so a dead peer
+//! blocks no other), reports completions to their owners, and replaces endpoints.
+
+mod ledger;
+mod replace;
+mod target;
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use slog::debug;
+
+pub(crate) use self::target::TargetId;
+
+use self::ledger::{Ledger, Op, Owner};
+use self::replace::Endpoints;
+use self::target::{QueuedPacket, Retry, Target};
+use super::buffer::Buffer;
+use super::scheduler::{SchedulerMsg, Ticket};
+use super::{Context, DeviceMsg, Time};
+use crate::fabric::{Fabric, OpId, Operation, Refusal, Route};
+use crate::memory::{Memory, Slice};
+use crate::slot::Promise;
+use crate::wire::{Address, Epoch, Header, Notice, RailId, RegionId, RemoteKey};
+
+/// What a rail can be told.
+#[derive(Debug)]
+pub(crate) enum RailMsg {
+    /// Replaces whatever the target meant before, as if by `Forget`.
+    Learn(TargetId, Address),
+    /// Drops the target's queue, and takes back its stripes within a bounded time.
+    Forget(TargetId),
+    Packet(TargetId, Header, Option<Buffer>),
+    /// Replaces the spare endpoint, unless that was done a moment ago.
+    RenewSpare,
+    Stripe {
+        to: TargetId,
+        ticket: Ticket,
+        source: Slice,
+        carrier: Carrier,
+    },
+    Receive(Awaited, Slice),
+    /// The fence: replaces the inbound endpoint, and answers `Reopened`.
+    Reset,
+    Register(Arc<Memory>),
+    Deregister(RegionId, Promise<()>),
+    /// Answers once everything sent before it has been handled.
+    Sync(Promise<()>),
+}
+
+/// How a stripe travels.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Carrier {
+    Write(RemoteKey, Option<Notice>),
+    Tagged(u64),
+}
+
+/// A stripe that will come by tagged send.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Awaited {
+    pub(super) stripe: Notice,
+    pub(super) epoch: Epoch,
+    pub(super) tag: u64,
+}
+
+pub(super) struct Rail {
+    fabric: Box<dyn Fabric>,
+    ledger: Ledger,
+    endpoints: Endpoints,
+    /// Places in `ledger.targets`.
+    index: FxHashMap<TargetId, usize>,
+    /// The targets that have a queue.
+    backed_up: Vec<usize>,
+    receives: VecDeque<OpId>,
+    receive_retry: Retry,
+    regions: Vec<RegionId>,
+    head: Vec<u8>,
+}
+
+impl Rail {
+    pub(super) fn new(id: RailId, fabric: Box<dyn Fabric>) -> Self {
+        Self {
+            fabric,
+            ledger: Ledger::new(id),
+            endpoints: Endpoints::default(),
+            index: FxHashMap::default(),
+            backed_up: Vec::new(),
+            receives: VecDeque::new(),
+            receive_retry: Retry::default(),
+            regions: Vec::new(),
+            head: Vec::new(),
+        }
+    }
+
+    pub(super) fn handle(&mut self, msg: RailMsg, cx: &mut Context<'_>) {
+        match msg {
+            RailMsg::Learn(id, address) => self.learn(id, &address, cx),
+            RailMsg::Forget(id) => self.forget(id, cx),
+            RailMsg::Packet(to, header, body) => {
+                if let Some(&at) = self.index.get(&to) {
+                    self.ledger.targets[at].queue_packet(QueuedPacket { header, body, since: cx.now });
+                    self.start(at, cx);
+                }
+            }
+            RailMsg::RenewSpare => self.renew_spare(cx),
+            RailMsg::Stripe { to, ticket, source, carrier } => self.queue_stripe(to, ticket, source, carrier, cx),
+            RailMsg::Receive(awaited, target) if awaited.epoch == self.endpoints.epoch => {
+                let operation = Operation::Receive { target, tag: awaited.tag };
+                self.receives.push_back(self.ledger.add(Op { operation, owner: Owner::Receiver(awaited) }));
+                self.post_receives(cx);
+            }
+            // The sender is about to learn that its stripe is void.
+            RailMsg::Receive(..) => {}
+            RailMsg::Reset => self.reset_inbound(cx),
+            RailMsg::Register(memory) => {
+                let (region, result) = (memory.id(), self.fabric.register(&memory));
+                self.regions.extend(result.is_ok().then_some(region));
+                let key = result.map(|()| self.fabric.key(region));
+                cx.tell_device(DeviceMsg::Registered { rail: self.ledger.rail, region, key });
+            }
+            RailMsg::Deregister(region, done) => {
+                if let Some(at) = self.regions.iter().rposition(|&other| other == region) {
+                    self.regions.swap_remove(at);
+                }
+                self.fabric.deregister(region);
+                done.keep(());
+            }
+            RailMsg::Sync(done) => done.keep(()),
+        }
+    }
+
+    /// Reads the completion queue, then does whatever that or the time has made possible.
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) {
+        let ledger = &mut self.ledger;
+        self.fabric.poll(&mut |event| ledger.report(event, cx));
+        self.tend_endpoints(cx);
+        if !self.backed_up.is_empty() {
+            let mut backed_up = std::mem::take(&mut self.backed_up);
+            backed_up.retain(|&at| cx.now < self.ledger.targets[at].retry.at || !self.post_queue(at, cx));
+            self.backed_up = backed_up;
+        }
+        if cx.now >= self.receive_retry.at {
+            self.post_receives(cx);
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Time {
+        let retries = self.backed_up.iter().map(|&at| self.ledger.targets[at].retry.at);
+        let receives = (!self.receives.is_empty()).then_some(self.receive_retry.at);
+        retries.chain(receives).fold(self.endpoints.deadline, Time::min)
+    }
+
+    pub(super) fn wait_fd(&self) -> Option<RawFd> {
+        self.fabric.wait_fd()
+    }
+
+    pub(super) fn may_sleep(&mut self) -> bool {
+        self.fabric.may_sleep()
+    }
+
+    fn learn(&mut self, id: TargetId, address: &Address, cx: &mut Context<'_>) {
+        self.forget(id, cx);
+        match self.fabric.resolve(address) {
+            Ok(destination) => _ = self.index.insert(id, self.ledger.targets.insert(Target::new(id, destination))),
+            // Its packets go unanswered and its stripes fail, so the path falls out of use.
+            Err(error) => debug!(cx.log, "cannot use the address {address:?}: {error}"),
+        }
+    }
+
+    fn forget(&mut self, id: TargetId, cx: &mut Context<'_>) {
+        let Some(at) = self.index.remove(&id) else { return };
+        self.backed_up.retain(|&other| other != at);
+        for op in std::mem::take(&mut self.ledger.targets[at].stripes) {
+            self.ledger.finish(op, false, cx);
+        }
+        self.ledger.targets[at].doomed = Some(cx.now);
+        self.endpoints.doomed.push(at);
+        self.tend_endpoints(cx);
+    }
+
+    fn queue_stripe(&mut self, to: TargetId, ticket: Ticket, source: Slice, carrier: Carrier, cx: &mut Context<'_>) {
+        let Some(&at) = self.index.get(&to) else {
+            drop(source);
+            return cx.tell_scheduler(SchedulerMsg::Returned { ticket, sent: false });
+        };
+        let to = self.ledger.targets[at].destination;
+        let operation = match carrier {
+            Carrier::Write(target, notice) => Operation::Write { to, source, target, notice: notice.map(|it| it.0) },
+            Carrier::Tagged(tag) => Operation::Send { to, source, tag },
+        };
+        let op = self.ledger.add(Op { operation, owner: Owner::Scheduler { ticket, target: at } });
+        self.ledger.targets[at].stripes.push_back(op);
+        self.start(at, cx);
+    }
+
+    /// Posts what has just been queued, unless it has to wait its turn.
+    fn start(&mut self, at: usize, cx: &mut Context<'_>) {
+        let target = &self.ledger.targets[at];
+        if target.packets.len() + target.stripes.len() == 1 && !self.post_queue(at, cx) {
+            self.backed_up.push(at);
+        }
+    }
+
+    /// Returns whether the target's queue is now empty.
+    fn post_queue(&mut self, at: usize, cx: &mut Context<'_>) -> bool {
+        let emptied = match self.ledger.targets[at].id.route {
+            Some(route) => self.post_packets(at, route, cx),
+            None => self.post_stripes(at, cx),
+        };
+        if !emptied {
+            self.ledger.targets[at].retry.refused(cx.now);
+        }
+        emptied
+    }
+
+    fn post_packets(&mut self, at: usize, route: Route, cx: &mut Context<'_>) -> bool {
+        if route == Route::Spare && !self.open_spare(cx) {
+            self.ledger.targets[at].packets.clear();
+        }
+        let target = &mut self.ledger.targets[at];
+        while let Some(packet) = target.packets.front() {
+            if cx.now.since(packet.since) < Target::PACKET_AGE_MAX {
+                self.head.clear();
+                packet.header.encode(&mut self.head);
+                let body = packet.body.as_deref().map_or(&[][..], Vec::as_slice);
+                match self.fabric.send_packet(route, target.destination, &self.head, body) {
+                    Ok(()) => target.retry.reset(),
+                    Err(Refusal::Again) => return false,
+                    Err(Refusal::Failed(error)) => debug!(cx.log, "a packet was lost: {error}"),
+                }
+            }
+            target.packets.pop_front();
+        }
+        true
+    }
+
+    fn post_stripes(&mut self, at: usize, cx: &mut Context<'_>) -> bool {
+        while let Some(&op) = self.ledger.targets[at].stripes.front() {
+            match self.endpoints.may_send().then(|| self.fabric.post(op, self.ledger.operation(op))) {
+                Some(Ok(())) => self.ledger.posted(at),
+                None | Some(Err(Refusal::Again)) => return false,
+                Some(Err(Refusal::Failed(error))) => {
+                    debug!(cx.log, "a stripe was refused: {error}");
+                    self.ledger.finish(op, false, cx);
+                }
+            }
+            self.ledger.targets[at].stripes.pop_front();
+        }
+        true
+    }
+
+    fn post_receives(&mut self, cx: &mut Context<'_>) {
+        while let Some(&op) = self.receives.front() {
+            match self.fabric.post(op, self.ledger.operation(op)) {
+                Ok(()) => self.ledger.receive_posted(op, cx),
+                Err(Refusal::Again) => return self.receive_retry.refused(cx.now),
+                Err(Refusal::Failed(error)) => {
+                    debug!(cx.log, "a receive was refused: {error}");
+                    self.ledger.finish(op, false, cx);
+                }
+            }
+            self.receive_retry.reset();
+            self.receives.pop_front();
+        }
+    }
+}

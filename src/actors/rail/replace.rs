@@ -1,0 +1,144 @@
+//! Replacing a rail's endpoints: the only way to make a provider let go.
+
+use std::time::Duration;
+
+use slog::{debug, warn};
+
+use super::Rail;
+use crate::actors::device::Reopened;
+use crate::actors::{Context, DeviceMsg, Safeguard, Time};
+use crate::fabric::Endpoint;
+use crate::wire::Epoch;
+
+/// How long the stripes of a forgotten target may take to come back by themselves.
+const GRACE: Duration = Duration::from_millis(20);
+/// How long after that the stripes of other targets have to finish. Any that are cut off cost
+/// their receivers a fence.
+const DRAIN_MAX: Duration = Duration::from_millis(80);
+/// Long enough for a connection to be made, and shorter than the back-off that it gets round.
+const SPARE_LIFE_MIN: Duration = Duration::from_millis(1500);
+const REOPEN_PAUSE: Duration = Duration::from_secs(1);
+
+pub(super) struct Endpoints {
+    pub(super) epoch: Epoch,
+    /// Forgotten targets that still have operations posted, oldest first.
+    pub(super) doomed: Vec<usize>,
+    pub(super) deadline: Time,
+    draining: bool,
+    spare_opened: Option<Time>,
+    /// When to try again to open the outbound and the inbound endpoint. Never, while they are open.
+    outbound_retry: Time,
+    inbound_retry: Time,
+}
+
+impl Default for Endpoints {
+    fn default() -> Self {
+        let (epoch, doomed, draining, spare_opened) = Default::default();
+        let never = Time::NEVER;
+        Self { epoch, doomed, deadline: never, draining, spare_opened, outbound_retry: never, inbound_retry: never }
+    }
+}
+
+impl Endpoints {
+    pub(super) fn may_send(&self) -> bool {
+        !self.draining && self.outbound_retry == Time::NEVER
+    }
+}
+
+impl Rail {
+    pub(super) fn tend_endpoints(&mut self, cx: &mut Context<'_>) {
+        if self.endpoints.doomed.is_empty() && cx.now < self.endpoints.deadline {
+            return;
+        }
+        if cx.now >= self.endpoints.inbound_retry {
+            self.reset_inbound(cx);
+        }
+        if cx.now >= self.endpoints.outbound_retry {
+            self.endpoints.outbound_retry = self.reopen(Endpoint::Outbound, cx);
+        }
+        let recall_at = self.recall_doomed(cx);
+        self.endpoints.deadline = recall_at.min(self.endpoints.outbound_retry).min(self.endpoints.inbound_retry);
+    }
+
+    /// Takes back the operations of forgotten targets. Returns when it next needs to run.
+    fn recall_doomed(&mut self, cx: &mut Context<'_>) -> Time {
+        self.bury_finished();
+        let oldest = self.endpoints.doomed.first().and_then(|&at| self.ledger.targets[at].doomed);
+        let drain_from = oldest.map_or(Time::NEVER, |since| since + GRACE);
+        self.endpoints.draining = cx.now >= drain_from;
+        if !self.endpoints.draining {
+            return drain_from;
+        }
+        let stuck: usize = self.endpoints.doomed.iter().map(|&at| self.ledger.targets[at].posted).sum();
+        if stuck < self.ledger.posted && cx.now < drain_from + DRAIN_MAX {
+            return drain_from + DRAIN_MAX;
+        }
+        debug!(cx.log, "replacing an outbound endpoint to take back {stuck} stripes");
+        self.close(Endpoint::Outbound, cx);
+        self.endpoints.outbound_retry = self.reopen(Endpoint::Outbound, cx);
+        self.endpoints.draining = false;
+        self.bury_finished();
+        self.backed_up.iter().for_each(|&at| self.ledger.targets[at].retry.reset());
+        Time::NEVER
+    }
+
+    fn bury_finished(&mut self) {
+        self.endpoints.doomed.retain(|&at| {
+            let finished = self.ledger.targets[at].posted == 0;
+            if finished {
+                self.fabric.forget(self.ledger.targets.remove(at).destination);
+            }
+            !finished
+        });
+    }
+
+    /// Everything that landed in the old epoch is reported before the new one is.
+    pub(super) fn reset_inbound(&mut self, cx: &mut Context<'_>) {
+        if Safeguard::Fence.is_on() {
+            self.close(Endpoint::Inbound, cx);
+            self.endpoints.inbound_retry = self.reopen(Endpoint::Inbound, cx);
+        }
+        while let Some(op) = self.receives.pop_front() {
+            self.ledger.finish(op, false, cx);
+        }
+        self.endpoints.deadline = self.endpoints.deadline.min(self.endpoints.inbound_retry);
+        self.endpoints.epoch.0 += 1;
+        let keys = self.regions.iter().map(|&region| (region, self.fabric.key(region))).collect();
+        let (rail, epoch, address) = (self.ledger.rail, self.endpoints.epoch, self.fabric.inbound_address());
+        cx.tell_device(DeviceMsg::Reopened(Box::new(Reopened { rail, epoch, address, keys })));
+    }
+
+    pub(super) fn renew_spare(&mut self, cx: &mut Context<'_>) {
+        if self.endpoints.spare_opened.take_if(|opened| cx.now.since(*opened) >= SPARE_LIFE_MIN).is_some() {
+            self.close(Endpoint::Spare, cx);
+        }
+    }
+
+    /// Returns whether the spare endpoint is open.
+    pub(super) fn open_spare(&mut self, cx: &mut Context<'_>) -> bool {
+        if self.endpoints.spare_opened.is_none() {
+            match self.fabric.open(Endpoint::Spare) {
+                Ok(()) => self.endpoints.spare_opened = Some(cx.now),
+                Err(error) => debug!(cx.log, "cannot open a spare endpoint: {error}"),
+            }
+        }
+        self.endpoints.spare_opened.is_some()
+    }
+
+    fn close(&mut self, endpoint: Endpoint, cx: &mut Context<'_>) {
+        let ledger = &mut self.ledger;
+        // With no fence no buffer is safe, and the only honest thing left is to stop the device.
+        if let Err(error) = self.fabric.close(endpoint, &mut |event| ledger.report(event, cx)) {
+            panic!("cannot close the {endpoint:?} endpoint of a rail: {error}");
+        }
+    }
+
+    /// Returns when to try again.
+    fn reopen(&mut self, endpoint: Endpoint, cx: &mut Context<'_>) -> Time {
+        let Err(error) = self.fabric.open(endpoint) else { return Time::NEVER };
+        if self.endpoints.outbound_retry.min(self.endpoints.inbound_retry) == Time::NEVER {
+            warn!(cx.log, "a rail is out of use until its {endpoint:?} endpoint can be opened again: {error}");
+        }
+        cx.now + REOPEN_PAUSE
+    }
+}

@@ -1,0 +1,75 @@
+//! One remote endpoint, and the work that the provider has not yet taken for it.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crate::actors::Time;
+use crate::actors::buffer::Buffer;
+use crate::fabric::{Destination, OpId, Route};
+use crate::wire::{Header, PACKET_WINDOW, PeerId, RailId};
+
+/// Names a remote endpoint, and for packets also the local one that they leave from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct TargetId {
+    pub(in crate::actors) peer: PeerId,
+    pub(in crate::actors) rail: RailId,
+    /// `None` for the inbound endpoint, which takes stripes.
+    pub(in crate::actors) route: Option<Route>,
+}
+
+pub(super) struct QueuedPacket {
+    pub(super) header: Header,
+    pub(super) body: Option<Buffer>,
+    pub(super) since: Time,
+}
+
+pub(super) struct Target {
+    pub(super) id: TargetId,
+    pub(super) destination: Destination,
+    pub(super) packets: VecDeque<QueuedPacket>,
+    pub(super) stripes: VecDeque<OpId>,
+    /// Operations that the provider holds.
+    pub(super) posted: usize,
+    pub(super) retry: Retry,
+    /// When it was forgotten, if it lives on only for its posted operations.
+    pub(super) doomed: Option<Time>,
+}
+
+impl Target {
+    /// The session sends again whatever is dropped for being over these limits.
+    const PACKETS_MAX: usize = 2 * PACKET_WINDOW as usize;
+    pub(super) const PACKET_AGE_MAX: Duration = Duration::from_secs(2);
+
+    pub(super) fn new(id: TargetId, destination: Destination) -> Self {
+        let (packets, stripes) = Default::default();
+        Self { id, destination, packets, stripes, posted: 0, retry: Retry::default(), doomed: None }
+    }
+
+    pub(super) fn queue_packet(&mut self, packet: QueuedPacket) {
+        if self.packets.len() == Self::PACKETS_MAX {
+            self.packets.pop_front();
+        }
+        self.packets.push_back(packet);
+    }
+}
+
+/// Paces the retries after `FI_EAGAIN`, which may mean a full queue or a dead peer: at once at
+/// first, then ever more slowly, since on tcp each one is a connection attempt.
+#[derive(Default)]
+pub(super) struct Retry {
+    refused_since: Option<Time>,
+    pub(super) at: Time,
+}
+
+impl Retry {
+    const PAUSE_MAX: Duration = Duration::from_millis(50);
+
+    pub(super) fn refused(&mut self, now: Time) {
+        let since = *self.refused_since.get_or_insert(now);
+        self.at = now + (now.since(since) / 8).clamp(Duration::from_micros(2), Self::PAUSE_MAX);
+    }
+
+    pub(super) fn reset(&mut self) {
+        *self = Self::default();
+    }
+}

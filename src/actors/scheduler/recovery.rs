@@ -1,0 +1,118 @@
+//! What the scheduler does when stripes cannot finish: fences, stalls, cancellation and lost peers.
+
+use std::time::Duration;
+
+use slog::debug;
+
+use super::Scheduler;
+use super::link::Inbound;
+use super::transfer::Transfer;
+use crate::actors::{Context, DeviceMsg};
+use crate::error::Error;
+use crate::wire::{Address, Epoch, PeerId, RailId, StreamId};
+
+/// A pong vouches for the peer for at most this long before it, so a pause counts for little.
+const VOUCHED_MAX: Duration = Duration::from_millis(250);
+/// Even under a shorter peer timeout, fences get this long to clear a stall.
+const STUCK_MIN: Duration = Duration::from_secs(10);
+
+impl Scheduler {
+    fn transfers_where(&self, wanted: impl Fn(&Transfer) -> bool) -> Vec<usize> {
+        self.transfers.iter().filter(|(_, transfer)| wanted(transfer)).map(|(id, _)| id).collect()
+    }
+
+    /// Voids what was sent to the rail's earlier epochs. Returns `None` if the frame is out of turn.
+    pub(super) fn start_epoch(
+        &mut self,
+        peer: PeerId,
+        rail: RailId,
+        epoch: Epoch,
+        address: Address,
+        cx: &mut Context<'_>,
+    ) -> Option<()> {
+        let link = self.links.get_mut(&peer)?;
+        let inbound = Inbound { epoch, address, fencing: false };
+        if rail.index() == link.inbound.len() {
+            link.inbound.push(inbound);
+            return Some(());
+        }
+        *link.inbound.get_mut(rail.index()).filter(|old| old.epoch < epoch)? = inbound;
+        link.keys.values_mut().for_each(|keys| keys[rail.index()] = None);
+        for lane in 0..link.lanes.len() {
+            if link.lanes[lane].path.remote == rail {
+                link.recall(lane, cx);
+            }
+        }
+        let ids: Vec<usize> = link.by_slot.values().copied().collect();
+        let mut voided = 0;
+        for &id in &ids {
+            let transfer = &mut self.transfers[id];
+            for stripe in &mut transfer.unconfirmed {
+                if let Some(place) = stripe.place.take_if(|place| link.lanes[place.lane].path.remote == rail) {
+                    link.lanes[place.lane].unload(stripe.len, cx.now);
+                    stripe.awaits_ready = false;
+                    voided += 1;
+                }
+            }
+            if let Some(error) = transfer.error.clone() {
+                transfer.cancel(&error);
+            }
+        }
+        cx.tell_device(DeviceMsg::Voided(voided));
+        ids.into_iter().for_each(|id| self.review(id, cx));
+        Some(())
+    }
+
+    /// Catches what pings cannot: a path that carries packets but not stripes.
+    pub(super) fn check_progress(&mut self, peer: PeerId, cx: &mut Context<'_>) {
+        let Some(link) = self.links.get_mut(&peer) else { return };
+        let span = cx.now.since(std::mem::replace(&mut link.answered_at, cx.now)).min(VOUCHED_MAX);
+        for lane in 0..link.lanes.len() {
+            if link.lanes[lane].stall(span) {
+                debug!(cx.log, "stripes have stalled on {:?}", link.lanes[lane].path);
+                link.lanes[lane].strike(cx.now);
+                link.abandon(lane, cx);
+            }
+        }
+        link.stuck_for = if link.by_slot.is_empty() { Duration::ZERO } else { link.stuck_for + span };
+        if cx.tunables.peer_timeout.is_some_and(|timeout| link.stuck_for >= timeout.max(STUCK_MIN)) {
+            cx.tell_device(DeviceMsg::Stuck(peer, link.stuck_for));
+        }
+        // A hold may have run out.
+        self.wake(peer);
+    }
+
+    pub(super) fn cancel(&mut self, stream: StreamId, error: &Error, cx: &mut Context<'_>) {
+        let ids = self.transfers_where(|transfer| transfer.stream == stream);
+        self.recalls.extend(ids.first().map(|&id| (cx.now + cx.tunables.path_timeout, self.transfers[id].peer)));
+        for id in ids {
+            self.transfers[id].cancel(error);
+            self.transfers[id].recall_at = cx.now + cx.tunables.path_timeout;
+            self.review(id, cx);
+        }
+    }
+
+    /// Takes back the buffers of cancelled transfers that have not drained by themselves.
+    pub(in crate::actors) fn on_time(&mut self, cx: &mut Context<'_>) {
+        while let Some(&(_, peer)) = self.recalls.front().filter(|&&(at, _)| at <= cx.now) {
+            self.recalls.pop_front();
+            let overdue = self.transfers_where(|it| it.peer == peer && it.recall_at <= cx.now && it.needs_buffer());
+            let Some(link) = self.links.get_mut(&peer).filter(|_| !overdue.is_empty()) else { continue };
+            (0..link.lanes.len()).for_each(|lane| link.abandon(lane, cx));
+            for id in overdue {
+                self.transfers[id].unconfirmed.iter_mut().for_each(|stripe| stripe.awaits_ready = false);
+                self.review(id, cx);
+            }
+        }
+    }
+
+    pub(super) fn lose_peer(&mut self, peer: PeerId, error: &Error, cx: &mut Context<'_>) {
+        let Some(mut link) = self.links.remove(&peer) else { return };
+        (0..link.lanes.len()).for_each(|lane| link.recall(lane, cx));
+        for id in self.transfers_where(|transfer| transfer.peer == peer) {
+            self.transfers[id].cancel(error);
+            self.transfers[id].unconfirmed.clear();
+            self.review(id, cx);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! One large message on its way, and its stripes.
+
+use crate::actors::{Job, Time};
+use crate::error::Error;
+use crate::wire::{Advert, Epoch, Notice, PeerId, StreamId};
+
+/// Comes back from the rail with a stripe, to say which it was.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ticket {
+    pub(super) transfer: usize,
+    pub(super) stripe: Notice,
+    pub(super) place: Place,
+}
+
+/// Where a stripe was sent. It goes to each place at most once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Place {
+    pub(super) lane: usize,
+    pub(super) epoch: Epoch,
+}
+
+/// A stripe that the receiver has not confirmed.
+#[derive(Clone, Copy)]
+pub(super) struct Stripe {
+    pub(super) number: u64,
+    pub(super) offset: usize,
+    pub(super) len: usize,
+    /// `None` once a fence has voided it, until it is sent again.
+    pub(super) place: Option<Place>,
+    /// It moves by tagged send, and its receive is not yet known to be posted.
+    pub(super) awaits_ready: bool,
+}
+
+pub(super) struct Transfer {
+    pub(super) peer: PeerId,
+    pub(super) stream: StreamId,
+    /// `None` once the caller has its answer.
+    pub(super) job: Option<Job>,
+    pub(super) advert: Advert,
+    /// What is to be moved: the message, less what does not fit the receive.
+    pub(super) len: usize,
+    /// The bytes and the stripes that have been cut so far.
+    pub(super) cut: usize,
+    pub(super) stripes_cut: u64,
+    /// Oldest first.
+    pub(super) unconfirmed: Vec<Stripe>,
+    /// Stripes that a rail holds, confirmed or not.
+    pub(super) lent: usize,
+    pub(super) error: Option<Error>,
+    /// When to take the buffer back by force. Never, unless it is cancelled.
+    pub(super) recall_at: Time,
+    /// It is in its link's queue.
+    pub(super) queued: bool,
+}
+
+impl Transfer {
+    /// `unconfirmed` is an empty list, passed in for its memory.
+    pub(super) fn new(peer: PeerId, stream: StreamId, job: Job, advert: Advert, unconfirmed: Vec<Stripe>) -> Self {
+        let (len, job, recall_at) = (job.buffer.len().min(advert.len as usize), Some(job), Time::NEVER);
+        let (cut, stripes_cut, lent, error, queued) = Default::default();
+        Self { peer, stream, job, advert, len, cut, stripes_cut, unconfirmed, lent, error, recall_at, queued }
+    }
+
+    pub(super) fn notice(&self, stripe: &Stripe) -> Notice {
+        self.advert.slot.with_stripe(stripe.number)
+    }
+
+    pub(super) fn find(&self, notice: Notice) -> Option<usize> {
+        self.unconfirmed.iter().position(|stripe| self.notice(stripe) == notice)
+    }
+
+    pub(super) fn is_delivered(&self) -> bool {
+        self.cut == self.len && self.unconfirmed.is_empty() && self.error.is_none()
+    }
+
+    pub(super) fn may_cut(&self) -> bool {
+        let oldest = self.unconfirmed.first().map_or(self.stripes_cut, |stripe| stripe.number);
+        self.error.is_none() && self.cut < self.len && self.stripes_cut - oldest < Notice::STRIPE_WINDOW
+    }
+
+    /// The first stripe that must be sent again.
+    pub(super) fn voided(&self) -> Option<usize> {
+        self.unconfirmed.iter().position(|stripe| stripe.place.is_none())
+    }
+
+    /// Sends nothing more. Stripes that are under way stay, since they can still land.
+    pub(super) fn cancel(&mut self, error: &Error) {
+        if !self.is_delivered() {
+            self.error.get_or_insert_with(|| error.clone());
+            self.unconfirmed.retain(|stripe| stripe.place.is_some());
+        }
+    }
+
+    /// Whether a rail is reading the buffer, or is about to because a receive has been asked for.
+    pub(super) fn needs_buffer(&self) -> bool {
+        self.lent > 0 || self.unconfirmed.iter().any(|stripe| stripe.awaits_ready)
+    }
+
+    /// Gives the caller its answer, if that is known and the buffer is free.
+    pub(super) fn answer(&mut self) {
+        if (self.error.is_none() && !self.is_delivered()) || self.needs_buffer() {
+            return;
+        }
+        match (self.job.take(), &self.error) {
+            (Some(job), Some(error)) => job.fail(error),
+            (Some(job), None) => job.sent(),
+            (None, _) => {}
+        }
+    }
+}

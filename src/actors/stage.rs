@@ -1,0 +1,177 @@
+//! The actors of one thread, and the queue between them.
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::{ArcSwap, Cache};
+use slog::Logger;
+
+use super::device::Device;
+use super::rail::Rail;
+use super::scheduler::Scheduler;
+use super::stream::Stream;
+use super::time::Clock;
+use super::{Context, Identity, Msg, Time};
+use crate::config::Tunables;
+use crate::executor::{Actors, Rest};
+use crate::fabric::Fabric;
+use crate::wire::{RailId, StreamId};
+
+/// What every stage of a runtime shares.
+#[derive(Clone)]
+pub(crate) struct Surroundings {
+    pub(crate) tunables: Arc<ArcSwap<Tunables>>,
+    pub(crate) log: Logger,
+}
+
+/// The actors that always share a thread, on stage 0.
+struct Hub {
+    device: Device,
+    scheduler: Scheduler,
+    streams: Vec<Option<Stream>>,
+}
+
+struct Cast {
+    /// By rail, and `None` for those on other stages. They drop first, so that no buffer goes back
+    /// to its owner before the fabrics have closed.
+    rails: Vec<Option<Rail>>,
+    hub: Option<Hub>,
+}
+
+/// Drive it with [`Actors::post`] and [`Actors::turn`].
+pub(crate) struct Stage {
+    cast: Cast,
+    queue: VecDeque<Msg>,
+    clock: Clock,
+    deadline: Time,
+    tunables: Cache<Arc<ArcSwap<Tunables>>, Arc<Tunables>>,
+    log: Logger,
+}
+
+impl Stage {
+    /// One stage with all of a device's actors, or if `apart`, the hub and then one for each rail.
+    pub(crate) fn build(own: Identity, fabrics: Vec<Box<dyn Fabric>>, apart: bool, around: &Surroundings) -> Vec<Self> {
+        let count = fabrics.len();
+        let empty = |_| Self {
+            cast: Cast { rails: (0..count).map(|_| None).collect(), hub: None },
+            queue: VecDeque::new(),
+            clock: Clock::default(),
+            deadline: Time::NEVER,
+            tunables: Cache::new(around.tunables.clone()),
+            log: around.log.clone(),
+        };
+        let mut stages: Vec<_> = (0..=if apart { count } else { 0 }).map(empty).collect();
+        stages[0].cast.hub =
+            Some(Hub { device: Device::new(own), scheduler: Scheduler::default(), streams: Vec::new() });
+        for (id, fabric) in RailId::first(count).zip(fabrics) {
+            stages[if apart { 1 + id.index() } else { 0 }].cast.rails[id.index()] = Some(Rail::new(id, fabric));
+        }
+        stages
+    }
+}
+
+impl Actors for Stage {
+    type Msg = Msg;
+
+    fn post(&mut self, msg: Msg) {
+        self.queue.push_back(msg);
+    }
+
+    fn turn(&mut self, elapsed: Duration, elsewhere: &mut dyn FnMut(usize, Msg)) -> bool {
+        let now = self.clock.advance(elapsed, self.deadline);
+        let cx = &mut Context { now, tunables: self.tunables.load(), log: &self.log, outbox: &mut self.queue };
+        // What the caller has posted leaves before the rails are read, which takes system calls.
+        let mut busy = self.cast.settle(cx, elsewhere);
+        self.cast.rails.iter_mut().flatten().for_each(|rail| rail.poll(cx));
+        busy |= self.cast.settle(cx, elsewhere);
+        // Timers come last, so that they judge no silence while its answer lies unread.
+        self.deadline = self.cast.deadline();
+        if let Some(hub) = self.cast.hub.as_mut().filter(|_| self.deadline <= now) {
+            hub.device.on_time(cx);
+            hub.scheduler.on_time(cx);
+            self.cast.settle(cx, elsewhere);
+            self.deadline = self.cast.deadline();
+        }
+        busy
+    }
+
+    fn wait_fds(&self) -> Vec<Option<RawFd>> {
+        self.cast.rails.iter().flatten().map(Rail::wait_fd).collect()
+    }
+
+    fn rest(&mut self) -> Rest {
+        if !self.queue.is_empty() || !self.cast.rails.iter_mut().flatten().all(Rail::may_sleep) {
+            Rest::Busy
+        } else if self.deadline == Time::NEVER {
+            Rest::UntilWoken
+        } else {
+            Rest::For(self.deadline.since(self.clock.now()))
+        }
+    }
+
+    fn halt(&mut self) {
+        self.cast.rails.clear();
+    }
+}
+
+impl Cast {
+    fn deadline(&self) -> Time {
+        let hub = self.hub.as_ref().map_or(Time::NEVER, |hub| hub.device.deadline().min(hub.scheduler.deadline()));
+        self.rails.iter().flatten().map(Rail::deadline).fold(hub, Time::min)
+    }
+
+    /// Runs until no actor has anything left to say. Returns whether any message was handled.
+    fn settle(&mut self, cx: &mut Context<'_>, elsewhere: &mut dyn FnMut(usize, Msg)) -> bool {
+        let mut busy = false;
+        loop {
+            while let Some(msg) = cx.outbox.pop_front() {
+                self.deliver(msg, cx, elsewhere);
+                busy = true;
+            }
+            if let Some(hub) = &mut self.hub {
+                hub.scheduler.dispatch(cx);
+                if cx.outbox.is_empty() {
+                    hub.device.flush(cx);
+                }
+            }
+            if cx.outbox.is_empty() {
+                return busy;
+            }
+        }
+    }
+
+    fn deliver(&mut self, msg: Msg, cx: &mut Context<'_>, elsewhere: &mut dyn FnMut(usize, Msg)) {
+        match (msg, &mut self.hub) {
+            (Msg::Rail(id, msg), _) => match &mut self.rails[id.index()] {
+                Some(rail) => rail.handle(msg, cx),
+                None => elsewhere(1 + id.index(), Msg::Rail(id, msg)),
+            },
+            (msg, None) => elsewhere(0, msg),
+            (Msg::Device(msg), Some(hub)) => hub.device.handle(msg, cx),
+            (Msg::Scheduler(msg), Some(hub)) => hub.scheduler.handle(msg, cx),
+            (Msg::Stream(id, msg), Some(hub)) => Stream::handle(hub.stream(id), id, msg, cx),
+            (Msg::Sender(id, msg), Some(hub)) => {
+                if let Some(Stream::Sender(sender)) = hub.stream(id) {
+                    sender.handle(msg, cx);
+                }
+            }
+            (Msg::Receiver(id, msg), Some(hub)) => {
+                if let Some(Stream::Receiver(receiver)) = hub.stream(id) {
+                    receiver.handle(msg, cx);
+                }
+            }
+        }
+    }
+}
+
+impl Hub {
+    fn stream(&mut self, id: StreamId) -> &mut Option<Stream> {
+        let at = usize::from(id.0);
+        if at >= self.streams.len() {
+            self.streams.resize_with(at + 1, || None);
+        }
+        &mut self.streams[at]
+    }
+}

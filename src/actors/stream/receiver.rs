@@ -1,0 +1,229 @@
+//! The receiving end of a stream. Each posted buffer takes a slot and is advertised.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::{Remote, Waiting, revoked};
+use crate::actors::buffer::Chunk;
+use crate::actors::rail::{Awaited, RailMsg};
+use crate::actors::{Context, DeviceMsg, Job};
+use crate::error::{Error, ErrorKind};
+use crate::memory::Lease;
+use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, RailId, StreamId, Tag, eager_cost};
+
+/// What the receiving end can be told.
+#[derive(Debug)]
+pub(crate) enum ReceiverMsg {
+    Receive(Job),
+    Eager {
+        tag: Tag,
+        floor: u64,
+        bytes: Chunk,
+    },
+    Sent {
+        slot: Notice,
+        total: u64,
+        stripes: u64,
+    },
+    Landed(Notice),
+    Expect {
+        rail: RailId,
+        awaited: Awaited,
+        offset: u64,
+        len: u64,
+    },
+    /// The stream has ended and nothing more can land, so the buffers may go back.
+    Fenced,
+}
+
+/// An advertised buffer.
+struct Slot {
+    job: Job,
+    name: Notice,
+    number: u64,
+    /// Every stripe before this one has landed.
+    landed: u64,
+    /// Bit `n` is set if stripe `landed + n` has.
+    landed_ahead: u32,
+    /// The message's length and its count of stripes, once the sender has said.
+    sent: Option<(u64, u64)>,
+}
+
+#[derive(Default)]
+pub(in crate::actors) struct Receiver {
+    id: StreamId,
+    remote: Remote,
+    slots: Slab<Slot>,
+    /// Indices into `slots`, oldest first.
+    order: VecDeque<u8>,
+    /// How often each slot has been used.
+    generations: Vec<u8>,
+    adverts_sent: u64,
+    /// Eager messages that came before their receive, oldest first.
+    early: VecDeque<(Tag, Box<[u8]>)>,
+    arrived: u64,
+    released: u64,
+    released_told: u64,
+    ended: Option<Error>,
+    waiting: Waiting,
+}
+
+impl Receiver {
+    pub(super) fn new(id: StreamId, remote: Remote) -> Self {
+        Self { id, remote, ..Self::default() }
+    }
+
+    pub(in crate::actors) fn handle(&mut self, msg: ReceiverMsg, cx: &mut Context<'_>) {
+        let understood = match msg {
+            ReceiverMsg::Receive(job) => {
+                self.receive(job, cx);
+                Some(())
+            }
+            ReceiverMsg::Eager { tag, floor, bytes } => self.take_eager(tag, floor, bytes.bytes(), cx),
+            ReceiverMsg::Sent { slot, total, stripes } => self.take_sent(slot, total, stripes),
+            ReceiverMsg::Landed(stripe) => self.count_stripe(stripe),
+            ReceiverMsg::Expect { rail, awaited, offset, len } => self.expect(rail, awaited, offset, len, cx),
+            ReceiverMsg::Fenced => self.give_back(),
+        };
+        // After the end, the sender may still speak of slots that a fence has freed.
+        if self.ended.is_none() {
+            if understood.is_none() {
+                cx.tell_device(DeviceMsg::Stray);
+            }
+            self.return_credit(cx);
+        }
+        self.waiting.set(self.id, self.ended.is_none() && !self.slots.is_empty(), cx);
+    }
+
+    fn receive(&mut self, job: Job, cx: &mut Context<'_>) {
+        // Messages that were sent before an orderly close are still delivered after it.
+        let early = self.early.iter().position(|(tag, _)| *tag == job.tag);
+        if let Some((_, bytes)) = early.and_then(|at| self.early.remove(at)) {
+            self.deliver(job, &bytes);
+        } else if let Some(error) = &self.ended {
+            job.fail(error);
+        } else if self.slots.len() < Notice::SLOTS {
+            self.advertise(job, cx);
+        } else {
+            job.fail(&Error::new(ErrorKind::Limit, format!("a connection takes {} receives at once", Notice::SLOTS)));
+        }
+    }
+
+    fn advertise(&mut self, job: Job, cx: &mut Context<'_>) {
+        let index = self.slots.vacant_key();
+        self.generations.resize(self.generations.len().max(index + 1), 0);
+        self.generations[index] = self.generations[index].wrapping_add(1);
+        let name = Notice::new(self.id, index as u8, self.generations[index]);
+        let ((region, offset), len) = (job.buffer.place(), job.buffer.len() as u64);
+        let (arrived, released) = (self.arrived, self.released);
+        let advert = Advert { tag: job.tag, slot: name, region, offset, len, arrived, released };
+        cx.tell_device(DeviceMsg::Advertise(self.remote, advert));
+        self.released_told = released;
+        self.slots.insert(Slot { job, name, number: self.adverts_sent, landed: 0, landed_ahead: 0, sent: None });
+        self.order.push_back(index as u8);
+        self.adverts_sent += 1;
+    }
+
+    fn take_eager(&mut self, tag: Tag, floor: u64, bytes: &[u8], cx: &mut Context<'_>) -> Option<()> {
+        self.arrived += eager_cost(bytes.len());
+        let fits = |index: &usize| self.slots[*index].job.tag == tag && self.slots[*index].number >= floor;
+        if let Some(index) = self.order.iter().map(|&index| usize::from(index)).find(fits) {
+            let job = self.vacate(index);
+            self.deliver(job, bytes);
+        } else if self.ended.is_some() {
+            return None;
+        } else if self.arrived - self.released <= EAGER_CREDIT {
+            self.early.push_back((tag, bytes.into()));
+        } else {
+            cx.tell_device(DeviceMsg::Breach(self.remote.peer, "it sent more than its credit"));
+            return None;
+        }
+        Some(())
+    }
+
+    fn deliver(&mut self, job: Job, bytes: &[u8]) {
+        self.released += eager_cost(bytes.len());
+        job.buffer.fill_from(bytes);
+        job.received(bytes.len());
+    }
+
+    /// Adverts carry credit too, so this frame is needed only while the sender runs ahead.
+    fn return_credit(&mut self, cx: &mut Context<'_>) {
+        if self.released - self.released_told >= EAGER_CREDIT / 4 {
+            self.released_told = self.released;
+            let frame = Frame::Credit { stream: self.remote.stream, arrived: self.arrived, released: self.released };
+            cx.tell_peer(self.remote.peer, frame);
+        }
+    }
+
+    fn slot(&mut self, notice: Notice) -> Option<&mut Slot> {
+        self.slots.get_mut(notice.slot()).filter(|slot| slot.name == notice.with_stripe(0))
+    }
+
+    fn take_sent(&mut self, name: Notice, total: u64, stripes: u64) -> Option<()> {
+        self.slot(name)?.sent = Some((total, stripes));
+        self.complete_if_whole(name.slot());
+        Some(())
+    }
+
+    fn count_stripe(&mut self, stripe: Notice) -> Option<()> {
+        let slot = self.slot(stripe)?;
+        let bit = 1u32.checked_shl(stripe.stripes_after(slot.landed) as u32)?;
+        if slot.landed_ahead & bit != 0 {
+            return None;
+        }
+        slot.landed_ahead |= bit;
+        let run = slot.landed_ahead.trailing_ones();
+        slot.landed += u64::from(run);
+        slot.landed_ahead = slot.landed_ahead.unbounded_shr(run);
+        self.complete_if_whole(stripe.slot());
+        Some(())
+    }
+
+    fn complete_if_whole(&mut self, index: usize) {
+        let slot = &self.slots[index];
+        if let Some((total, _)) = slot.sent.filter(|&(_, stripes)| stripes == slot.landed) {
+            self.vacate(index).received(total as usize);
+        }
+    }
+
+    fn vacate(&mut self, index: usize) -> Job {
+        if let Some(at) = self.order.iter().position(|&other| usize::from(other) == index) {
+            self.order.remove(at);
+        }
+        self.slots.remove(index).job
+    }
+
+    fn expect(&mut self, rail: RailId, awaited: Awaited, offset: u64, len: u64, cx: &mut Context<'_>) -> Option<()> {
+        let target = self.slot(awaited.stripe)?.job.buffer.part(offset as usize, len as usize).filter(|_| len > 0)?;
+        cx.tell_rail(rail, RailMsg::Receive(awaited, target));
+        Some(())
+    }
+
+    pub(super) fn revoke(&mut self, lease: &Arc<Lease>, cx: &mut Context<'_>) {
+        if self.slots.iter().any(|(_, slot)| slot.job.buffer.is_of(lease)) {
+            self.end(revoked(), cx);
+        }
+    }
+
+    pub(super) fn end(&mut self, error: Error, cx: &mut Context<'_>) {
+        if self.ended.is_none() {
+            self.ended = Some(error);
+            self.waiting.set(self.id, false, cx);
+            cx.tell_device(DeviceMsg::Close { stream: self.id, exposed: !self.slots.is_empty() });
+        }
+    }
+
+    fn give_back(&mut self) -> Option<()> {
+        let error = self.ended.as_ref()?;
+        if !self.slots.is_empty() {
+            // These may have come after a message that is now lost, and must not take its place.
+            self.early.clear();
+        }
+        self.order.clear();
+        self.slots.drain().for_each(|slot| slot.job.fail(error));
+        Some(())
+    }
+}

@@ -1,0 +1,182 @@
+//! The sending end of a stream.
+//!
+//! A small message goes eager: into the advert that is at hand, or else *blind*, on credit. A blind
+//! message and the advert of the receive that it fills may cross on the wire, so the sender
+//! remembers it until the receiver has seen it. A large message waits for its advert.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::{Remote, Waiting, revoked};
+use crate::actors::scheduler::SchedulerMsg;
+use crate::actors::{Context, DeviceMsg, Job};
+use crate::error::Error;
+use crate::memory::Lease;
+use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, StreamId, Tag, eager_cost};
+
+/// What the sending end can be told.
+#[derive(Debug)]
+pub(crate) enum SenderMsg {
+    /// Only after `Accepted`.
+    Send(Job),
+    Accepted {
+        remote: Remote,
+        eager_max: usize,
+    },
+    Advert(Advert),
+    Credit {
+        arrived: u64,
+        released: u64,
+    },
+    /// A transfer is over, and has no stripe left that could still land.
+    Settled,
+}
+
+#[derive(Default)]
+pub(in crate::actors) struct Sender {
+    id: StreamId,
+    remote: Remote,
+    eager_max: usize,
+    /// Sends with neither an advert nor credit, oldest first.
+    queued: VecDeque<Job>,
+    /// Adverts with no send yet, and their numbers.
+    adverts: VecDeque<(u64, Advert)>,
+    adverts_seen: u64,
+    /// Blind messages that the receiver may not have seen: their tags, and `spent` before each.
+    blind: VecDeque<(Tag, u64)>,
+    spent: u64,
+    released: u64,
+    /// How many the scheduler has.
+    transfers: usize,
+    ended: Option<Error>,
+    waiting: Waiting,
+}
+
+impl Sender {
+    pub(super) fn new(id: StreamId) -> Self {
+        Self { id, ..Self::default() }
+    }
+
+    pub(in crate::actors) fn handle(&mut self, msg: SenderMsg, cx: &mut Context<'_>) {
+        match (msg, &self.ended) {
+            (SenderMsg::Settled, _) => {
+                self.transfers -= 1;
+                self.close_if_settled(cx);
+            }
+            (SenderMsg::Send(job), Some(error)) => job.fail(error),
+            (_, Some(_)) => {}
+            (SenderMsg::Send(job), None) => self.send(job, cx),
+            (SenderMsg::Accepted { remote, eager_max }, None) => (self.remote, self.eager_max) = (remote, eager_max),
+            (SenderMsg::Advert(advert), None) => self.take_advert(advert, cx),
+            (SenderMsg::Credit { arrived, released }, None) => {
+                self.take_credit(arrived, released);
+                self.send_queued_blind(cx);
+            }
+        }
+        self.waiting.set(self.id, self.ended.is_none() && self.queued.len() + self.transfers > 0, cx);
+    }
+
+    fn send(&mut self, job: Job, cx: &mut Context<'_>) {
+        let at_hand = self.adverts.iter().position(|(_, advert)| advert.tag == job.tag);
+        if let Some((number, advert)) = at_hand.and_then(|at| self.adverts.remove(at)) {
+            self.send_into(job, number, advert, cx);
+        } else if self.may_go_blind(&job, self.queued.len(), cx) {
+            self.send_blind(job, cx);
+        } else {
+            self.queued.push_back(job);
+        }
+    }
+
+    fn take_advert(&mut self, advert: Advert, cx: &mut Context<'_>) {
+        let number = self.adverts_seen;
+        self.adverts_seen += 1;
+        self.take_credit(advert.arrived, advert.released);
+        let queued = self.queued.iter().position(|job| job.tag == advert.tag);
+        if let Some(crossed) = self.blind.iter().position(|&(tag, _)| tag == advert.tag) {
+            self.blind.remove(crossed);
+        } else if let Some(job) = queued.and_then(|at| self.queued.remove(at)) {
+            self.send_into(job, number, advert, cx);
+        } else if self.adverts.len() < Notice::SLOTS {
+            self.adverts.push_back((number, advert));
+        } else {
+            cx.tell_device(DeviceMsg::Breach(self.remote.peer, "it advertised too many receives"));
+        }
+        self.send_queued_blind(cx);
+    }
+
+    fn take_credit(&mut self, arrived: u64, released: u64) {
+        self.released = released.min(self.spent);
+        while self.blind.front().is_some_and(|&(_, before)| before < arrived) {
+            self.blind.pop_front();
+        }
+    }
+
+    /// A send waits only for the `ahead` queued sends that have its tag, so no tag blocks another.
+    fn may_go_blind(&self, job: &Job, ahead: usize, cx: &Context<'_>) -> bool {
+        self.is_small(job, cx)
+            && self.spent - self.released + eager_cost(job.buffer.len()) <= EAGER_CREDIT
+            && self.queued.iter().take(ahead).all(|earlier| earlier.tag != job.tag)
+    }
+
+    fn is_small(&self, job: &Job, cx: &Context<'_>) -> bool {
+        job.buffer.len() <= self.eager_max.min(cx.tunables.eager_limit)
+    }
+
+    fn send_queued_blind(&mut self, cx: &mut Context<'_>) {
+        let mut at = 0;
+        while let Some(job) = self.queued.get(at) {
+            match self.may_go_blind(job, at, cx).then(|| self.queued.remove(at)).flatten() {
+                Some(job) => self.send_blind(job, cx),
+                None => at += 1,
+            }
+        }
+    }
+
+    fn send_blind(&mut self, job: Job, cx: &mut Context<'_>) {
+        self.blind.push_back((job.tag, self.spent));
+        self.send_eager(job, self.adverts_seen, cx);
+    }
+
+    fn send_into(&mut self, job: Job, number: u64, advert: Advert, cx: &mut Context<'_>) {
+        if self.is_small(&job, cx) {
+            self.send_eager(job, number, cx);
+        } else {
+            self.transfers += 1;
+            cx.tell_scheduler(SchedulerMsg::Transfer { peer: self.remote.peer, stream: self.id, job, advert });
+        }
+    }
+
+    fn send_eager(&mut self, job: Job, floor: u64, cx: &mut Context<'_>) {
+        self.spent += eager_cost(job.buffer.len());
+        let frame = Frame::Eager { stream: self.remote.stream, tag: job.tag, floor, len: job.buffer.len() as u16 };
+        cx.tell_device(DeviceMsg::Eager(self.remote.peer, frame, job));
+    }
+
+    pub(super) fn revoke(&mut self, lease: Arc<Lease>, cx: &mut Context<'_>) {
+        if self.queued.iter().any(|job| job.buffer.is_of(&lease)) {
+            self.end(revoked(), cx);
+        } else if self.transfers > 0 {
+            cx.tell_scheduler(SchedulerMsg::Revoke(self.id, lease));
+        }
+    }
+
+    pub(super) fn end(&mut self, error: Error, cx: &mut Context<'_>) {
+        if self.ended.is_some() {
+            return;
+        }
+        self.queued.drain(..).for_each(|job| job.fail(&error));
+        if self.transfers > 0 {
+            cx.tell_scheduler(SchedulerMsg::Cancel(self.id, error.clone()));
+        }
+        self.ended = Some(error);
+        self.waiting.set(self.id, false, cx);
+        self.close_if_settled(cx);
+    }
+
+    /// The receiver frees its buffers on `Close`, so no stripe may be under way by then.
+    fn close_if_settled(&mut self, cx: &mut Context<'_>) {
+        if self.ended.is_some() && self.transfers == 0 {
+            cx.tell_device(DeviceMsg::Close { stream: self.id, exposed: false });
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! A device that is open: its actors, and the ways to call them and wait.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::{Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use slog::info;
+
+use super::exit;
+use super::raw::Registration;
+use crate::actors::{DeviceMsg, Identity, Msg, Stage, Surroundings};
+use crate::config::{Config, Placement};
+use crate::error::{Error, ErrorKind, Result};
+use crate::executor::Executor;
+use crate::memory::Cache;
+use crate::platform::{self, DevicePlan};
+use crate::slot::{Promise, Slot};
+use crate::wire::{Incarnation, Invitation, Process, RegionId};
+
+/// How long a waiting caller spins before it sleeps. Waking costs about 17 µs, twice.
+const SPIN: Duration = Duration::from_micros(200);
+/// How long the actors get to stop. They need no peer for that, so only a wedged provider uses it up.
+const STOP_PATIENCE: Duration = Duration::from_secs(5);
+
+pub(super) struct Engine {
+    pub(super) executor: Executor<Stage>,
+    pub(super) identity: Identity,
+    pub(super) provider: String,
+    pub(super) family: u8,
+    pub(super) cache: Mutex<Cache<Arc<Registration>>>,
+    last_region: AtomicU64,
+    pid: u32,
+}
+
+impl Engine {
+    pub(super) fn start(plan: &DevicePlan, config: &Config, around: &Surroundings) -> Result<Arc<Self>> {
+        let names = || plan.info.rails.iter().map(|rail| rail.name.clone());
+        let rails: Vec<_> = names().zip(plan.open_rails()?).collect();
+        let (host, pid) = (rustix::system::uname(), std::process::id());
+        let identity = Identity::new(Incarnation(random()?), Process::new(host.nodename().to_bytes(), pid), &rails)?;
+        let (placement, cores) = platform::place(config.placement, plan, &around.log);
+        let fabrics = rails.into_iter().map(|(_, fabric)| fabric).collect();
+        let stages = Stage::build(identity.clone(), fabrics, placement == Placement::Dedicated, around);
+        let engine = Arc::new(Self {
+            executor: Executor::start(stages, cores, placement == Placement::Caller, around.log.clone())?,
+            identity,
+            provider: plan.info.provider.clone(),
+            family: Invitation::family_of(plan.family()),
+            cache: Mutex::default(),
+            last_region: AtomicU64::new(0),
+            pid,
+        });
+        exit::enlist(&engine);
+        let (info, rails) = (&plan.info, names().collect::<Vec<_>>().join(", "));
+        info!(
+            around.log,
+            "device {} is open: {} over {}, on {rails}, placement {placement}", info.name, info.protocol, info.provider
+        );
+        Ok(engine)
+    }
+
+    pub(super) fn new_region_id(&self) -> RegionId {
+        RegionId(self.last_region.fetch_add(1, Ordering::Relaxed) + 1)
+    }
+
+    /// False in a forked child, which has this engine's descriptors but not its threads.
+    pub(super) fn is_ours(&self) -> bool {
+        self.pid == std::process::id()
+    }
+
+    /// Sends the device a request.
+    pub(super) fn ask<T: Default>(&self, request: impl FnOnce(Promise<T>) -> DeviceMsg) -> Slot<T> {
+        let slot = Slot::new();
+        self.executor.send(Msg::Device(request(slot.promise())));
+        slot
+    }
+
+    /// For a request that the device answers within a bounded time.
+    pub(super) fn call<T: Default>(&self, request: impl FnOnce(Promise<T>) -> DeviceMsg) -> Result<T> {
+        if !self.is_ours() {
+            return Err(Error::new(ErrorKind::Stopped, "a forked child cannot use its parent's multirail runtime"));
+        }
+        let slot = self.ask(request);
+        self.wait(&slot, None);
+        slot.read(std::mem::take)
+    }
+
+    /// For a request made by a drop, which may happen anywhere, so it waits only where it can.
+    pub(super) fn call_from_drop(&self, request: impl FnOnce(Promise<()>) -> DeviceMsg) {
+        if !self.executor.is_inside() {
+            _ = self.call(request);
+        } else {
+            self.ask(request);
+        }
+    }
+
+    /// Makes progress, and says whether the request is done.
+    pub(super) fn test<T>(&self, slot: &Slot<T>) -> bool {
+        slot.is_done() || {
+            self.executor.assist();
+            slot.is_done()
+        }
+    }
+
+    /// Like [`Self::test`], but has `waker` woken once the request is done.
+    pub(super) fn poll<T>(&self, slot: &Slot<T>, waker: &Waker) -> bool {
+        self.test(slot) || slot.is_done_or_wake(waker) || {
+            self.executor.hand_over();
+            false
+        }
+    }
+
+    /// Returns false if `limit` passed first.
+    pub(super) fn wait<T>(&self, slot: &Slot<T>, limit: Option<Duration>) -> bool {
+        let (start, limit) = (Instant::now(), limit.unwrap_or(Duration::MAX));
+        while !self.test(slot) {
+            let waited = start.elapsed();
+            if waited >= limit {
+                return false;
+            } else if waited < SPIN {
+                thread::yield_now();
+            } else if !self.poll(slot, &Arc::new(Unpark(thread::current())).into()) {
+                thread::park_timeout(limit - waited);
+            }
+        }
+        true
+    }
+
+    /// The engines wait side by side, so that together they take one linger time.
+    pub(super) fn flush<'a>(engines: impl Iterator<Item = &'a Arc<Self>>) {
+        let usable = engines.filter(|engine| engine.is_ours() && !engine.executor.is_inside());
+        let flushes: Vec<_> = usable.map(|engine| (engine, engine.ask(DeviceMsg::Flush))).collect();
+        flushes.iter().for_each(|(engine, slot)| _ = engine.wait(slot, None));
+    }
+
+    pub(super) fn shut_down(engines: &[Arc<Self>], join: bool) {
+        Self::flush(engines.iter());
+        for engine in engines.iter().filter(|engine| engine.is_ours()) {
+            engine.call_from_drop(DeviceMsg::Farewell);
+            let patience = if engine.executor.is_inside() { Duration::ZERO } else { STOP_PATIENCE };
+            if engine.executor.stop(patience) && join && !patience.is_zero() {
+                engine.executor.join();
+            }
+        }
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+pub(super) fn random() -> Result<[u8; 8]> {
+    let failed = |error| Error::new(ErrorKind::Fabric, format!("cannot get random bytes from the system: {error}"));
+    getrandom::u64().map(u64::to_ne_bytes).map_err(failed)
+}

@@ -1,0 +1,99 @@
+//! Registering memory that the caller goes on owning.
+
+use std::sync::atomic::{Ordering, fence};
+use std::sync::{Arc, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use super::Device;
+use super::engine::Engine;
+use crate::actors::{DeviceMsg, Msg};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Cache, CacheKey, Lease, Memory, Slice};
+
+/// Memory that is registered on every rail, until this is dropped.
+pub(super) struct Registration {
+    engine: Arc<Engine>,
+    memory: Arc<Memory>,
+}
+
+impl Registration {
+    pub(super) fn new(engine: &Arc<Engine>, memory: Arc<Memory>) -> Result<Self> {
+        // Providers refuse an empty range, and nothing can be moved to or from one.
+        if memory.len() > 0 {
+            engine.call(|done| DeviceMsg::Register(memory.clone(), done))?;
+        }
+        Ok(Self { engine: engine.clone(), memory })
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.engine.call_from_drop(|done| DeviceMsg::Deregister(self.memory.id(), done));
+    }
+}
+
+impl Engine {
+    fn cache(&self) -> MutexGuard<'_, Cache<Arc<Registration>>> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Device {
+    /// Registers a range on every rail, or shares a registration that covers it.
+    ///
+    /// # Safety
+    /// The range must stay readable and writable until the region is dropped. While a request is
+    /// open, nothing else may write what it sends, or touch what it receives into.
+    pub(crate) unsafe fn register_raw(&self, start: *mut u8, len: usize) -> Result<RawRegion> {
+        let engine = self.engine()?.clone();
+        let Some(end) = start.addr().checked_add(len).filter(|_| len == 0 || !start.is_null()) else {
+            return Err(Error::new(ErrorKind::InvalidInput, format!("cannot register {len} bytes at {start:p}")));
+        };
+        let cached = engine.cache().find(start.addr(), end).cloned();
+        let registration = match cached {
+            Some(registration) => registration,
+            None => Arc::new(Registration::new(&engine, Memory::foreign(engine.new_region_id(), start, len))?),
+        };
+        let key = engine.cache().insert(start.addr(), end, registration.clone());
+        // SAFETY: the caller vouches for the range until the region's drop, which outlasts all slices.
+        let lease = unsafe { Lease::new(registration.memory.clone(), start, len, Some(Box::new(registration))) };
+        Ok(RawRegion { engine, key, lease })
+    }
+}
+
+/// Dropping it aborts the streams that have requests on it, and waits until nothing can touch it.
+pub(crate) struct RawRegion {
+    engine: Arc<Engine>,
+    key: CacheKey,
+    lease: Arc<Lease>,
+}
+
+impl RawRegion {
+    pub(crate) fn slice_at(&self, start: *mut u8, len: usize) -> Result<Slice> {
+        let slice = start.addr().checked_sub(self.lease.start()).and_then(|offset| self.lease.slice(offset, len));
+        slice.ok_or_else(|| {
+            let (base, size) = (self.lease.start(), self.lease.len());
+            let message = format!("{len} bytes at {start:p} lie outside the {size} bytes registered at {base:#x}");
+            Error::new(ErrorKind::InvalidInput, message)
+        })
+    }
+}
+
+impl Drop for RawRegion {
+    fn drop(&mut self) {
+        if !self.engine.is_ours() {
+            return;
+        }
+        self.engine.cache().remove(self.key);
+        if Arc::strong_count(&self.lease) > 1 {
+            self.engine.executor.send(Msg::Device(DeviceMsg::Revoke(self.lease.clone())));
+        }
+        // This needs no peer: if the stripes do not drain within the path timeout, the rails fence.
+        while Arc::strong_count(&self.lease) > 1 {
+            self.engine.executor.hand_over();
+            thread::sleep(Duration::from_micros(100));
+        }
+        fence(Ordering::Acquire);
+    }
+}

@@ -1,0 +1,134 @@
+//! Waking a thread only if it sleeps, so that a busy one costs its senders no system call.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use crate::sync::atomic::{AtomicBool, Ordering, fence};
+
+/// A wake-up that is remembered until the sleeper has seen it.
+pub(super) trait Chime {
+    fn strike(&self);
+}
+
+pub(super) struct Bell<C> {
+    sleeping: AtomicBool,
+    pub(super) chime: C,
+}
+
+impl<C: Chime> Bell<C> {
+    pub(super) fn new(chime: C) -> Self {
+        Self { sleeping: AtomicBool::new(false), chime }
+    }
+
+    /// Call after making work for the sleeper.
+    pub(super) fn ring(&self) {
+        // With the fence in `sleep_unless`: either it sees the work, or this sees it sleeping.
+        fence(Ordering::SeqCst);
+        if self.sleeping.load(Ordering::Relaxed) && self.sleeping.swap(false, Ordering::Relaxed) {
+            self.chime.strike();
+        }
+    }
+
+    /// Also ends a wait on the chime that the bell was not told of.
+    pub(super) fn ring_loudly(&self) {
+        self.chime.strike();
+    }
+
+    /// Runs `sleep`, which must end when the chime is struck, unless there is work.
+    pub(super) fn sleep_unless(&self, has_work: impl FnOnce() -> bool, sleep: impl FnOnce(&C)) {
+        self.sleeping.store(true, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        if !has_work() {
+            sleep(&self.chime);
+        }
+        self.sleeping.store(false, Ordering::Relaxed);
+    }
+}
+
+/// A chime that can be waited for together with the rails' descriptors.
+pub(super) struct EventFd(OwnedFd);
+
+impl EventFd {
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    /// Returns when struck, when one of `others` is readable, on a signal, or after `limit`.
+    ///
+    /// # Safety
+    /// `others` must stay open until it returns.
+    pub(super) unsafe fn wait(&self, others: &[RawFd], limit: Option<Duration>) {
+        let mut fds: [_; 1 + crate::wire::RAILS_MAX] = std::array::from_fn(|_| PollFd::new(&self.0, PollFlags::IN));
+        for (place, &fd) in fds[1..].iter_mut().zip(others) {
+            // SAFETY: the caller keeps it open.
+            *place = PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd) }, PollFlags::IN);
+        }
+        let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
+        // Whatever the outcome, the thread takes a turn and so finds out.
+        _ = poll(&mut fds[..=others.len()], limit.as_ref());
+        if !fds[0].revents().is_empty() {
+            _ = rustix::io::read(&self.0, &mut [0; 8]);
+        }
+    }
+}
+
+impl Chime for EventFd {
+    fn strike(&self) {
+        // It fails only if the count is already at its maximum, which wakes the sleeper too.
+        _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+}
+
+#[cfg(all(test, multirail_loom))]
+mod loom_tests {
+    use loom::sync::{Arc, Condvar, Mutex};
+
+    use super::*;
+    use crate::sync::atomic::AtomicUsize;
+
+    #[derive(Default)]
+    struct Latch(Mutex<bool>, Condvar);
+
+    impl Chime for Latch {
+        fn strike(&self) {
+            *self.0.lock().unwrap() = true;
+            self.1.notify_one();
+        }
+    }
+
+    impl Latch {
+        fn wait(&self) {
+            let mut struck = self.0.lock().unwrap();
+            while !std::mem::take(&mut *struck) {
+                struck = self.1.wait(struck).unwrap();
+            }
+        }
+    }
+
+    /// A lost wake-up shows as a deadlock.
+    #[test]
+    fn the_sleeper_never_misses_work() {
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = Some(4);
+        model.check(|| {
+            let shared = Arc::new((Bell::new(Latch::default()), AtomicUsize::new(0)));
+            for _ in 0..2 {
+                let shared = shared.clone();
+                loom::thread::spawn(move || {
+                    shared.1.fetch_add(1, Ordering::Relaxed);
+                    shared.0.ring();
+                });
+            }
+            let (bell, work) = &*shared;
+            let mut done = 0;
+            while done < 2 {
+                bell.sleep_unless(|| work.load(Ordering::Relaxed) > done, Latch::wait);
+                done = work.load(Ordering::Relaxed);
+            }
+            assert_eq!(done, 2);
+        });
+    }
+}

@@ -1,0 +1,94 @@
+//! The loop of a seat's own thread: spin while there is work, and sleep when there is none.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::{Actors, Rest, Shared, hold};
+use crate::platform::Core;
+
+/// How long a thread with a core of its own spins after its last work. Waking costs about 17 µs.
+const SPIN: Duration = Duration::from_micros(500);
+/// How often the thread of a borrowed seat looks whether callers are still coming.
+const STAND_BACK: Duration = Duration::from_millis(1);
+/// Callers who take fewer turns than this in that time would starve the rails.
+const VISITS_MIN: u64 = 4;
+/// With a rail that has no descriptor, a sleep is this share of the idle time so far, up to a limit.
+const BLIND_SHARE: u32 = 8;
+const BLIND_SLEEP_MAX: Duration = Duration::from_millis(10);
+
+struct Worker<'a, A: Actors> {
+    shared: &'a Shared<A>,
+    index: usize,
+    fds: Vec<RawFd>,
+    blind: bool,
+    visits_seen: u64,
+    worked_at: Instant,
+}
+
+pub(super) fn run<A: Actors>(shared: &Shared<A>, index: usize, core: &Core) {
+    /// Whatever ends the loop, the other threads stop too and the requests fail.
+    struct Leave<'a, A: Actors>(&'a Shared<A>);
+    impl<A: Actors> Drop for Leave<'_, A> {
+        fn drop(&mut self) {
+            self.0.request_stop();
+            self.0.leave();
+        }
+    }
+    let _leave = Leave(shared);
+
+    core.enter();
+    let sources = hold(&shared.seats[index].occupant).as_ref().map(|it| it.actors.wait_fds()).unwrap_or_default();
+    let (fds, blind) = (sources.iter().flatten().copied().collect(), sources.contains(&None));
+    let mut worker = Worker { shared, index, fds, blind, visits_seen: 0, worked_at: Instant::now() };
+    while !shared.stopping.load(Ordering::SeqCst) {
+        worker.step();
+    }
+}
+
+impl<A: Actors> Worker<'_, A> {
+    fn step(&mut self) {
+        let (shared, seat) = (self.shared, &self.shared.seats[self.index]);
+        let visits = shared.visits.load(Ordering::Relaxed);
+        let callers_active = visits - std::mem::replace(&mut self.visits_seen, visits) >= VISITS_MIN;
+        let mut occupant = match shared.borrowable {
+            true if shared.handed_over.swap(false, Ordering::SeqCst) => hold(&seat.occupant),
+            true => match (!callers_active).then(|| seat.occupant.try_lock().ok()).flatten() {
+                Some(occupant) => occupant,
+                None => return self.stand_back(),
+            },
+            false => hold(&seat.occupant),
+        };
+        if shared.turn(self.index, &mut occupant) {
+            self.worked_at = Instant::now();
+            drop(occupant);
+            // A caller on this core has to run to see what the turn did.
+            return if shared.borrowable {
+                thread::yield_now()
+            } else {
+            };
+        }
+        let idle = self.worked_at.elapsed();
+        let spin = if shared.borrowable { Duration::ZERO } else { SPIN };
+        let rest = occupant.as_mut().filter(|_| idle >= spin).map_or(Rest::Busy, |it| it.actors.rest());
+        drop(occupant);
+
+        let blind_limit = self.blind.then(|| (idle / BLIND_SHARE).min(BLIND_SLEEP_MAX));
+        let limit = match rest {
+            // Two threads that spin on one core without yielding take 8 ms to exchange a message.
+            Rest::Busy => return thread::yield_now(),
+            Rest::For(limit) => Some(blind_limit.map_or(limit, |blind| blind.min(limit))),
+            Rest::UntilWoken => blind_limit,
+        };
+        let has_work = || !seat.mailbox.is_empty() || shared.visits.load(Ordering::Relaxed) != visits;
+        // SAFETY: the rails own these descriptors, and are dropped only after this thread has left.
+        seat.mailbox.bell.sleep_unless(has_work, |chime| unsafe { chime.wait(&self.fds, limit) });
+    }
+
+    fn stand_back(&mut self) {
+        // SAFETY: there are no other descriptors.
+        unsafe { self.shared.seats[self.index].mailbox.bell.chime.wait(&[], Some(STAND_BACK)) };
+        self.worked_at = Instant::now();
+    }
+}
