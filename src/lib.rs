@@ -12,12 +12,17 @@ mod executor;
 
 mod fabric;
 
+#[doc(hidden)]
+pub mod ffi;
+
 mod memory;
 
 mod platform;
 mod slot;
 
 mod sync;
+
+mod telemetry;
 
 mod wire;
 

@@ -1,1 +1,22 @@
 //! multirail as an NCCL net plugin.
+//!
+//! The symbols live in a crate of their own so that Rust programs that use `multirail` do not export them.
+
+use multirail::ffi::nccl::{self, Table};
+
+macro_rules! export {
+    ($($symbol:ident = $table:ident),*) => {$(
+        #[unsafe(no_mangle)]
+        static $symbol: Table = nccl::$table;
+    )*};
+}
+
+export! {
+    ncclNetPlugin_v6 = V6,
+    ncclNetPlugin_v7 = V7,
+    ncclNetPlugin_v8 = V8,
+    ncclNetPlugin_v9 = V9,
+    ncclNetPlugin_v10 = V10,
+    ncclNetPlugin_v11 = V11,
+    ncclNetPlugin_v12 = V12
+}

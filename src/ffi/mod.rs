@@ -1,0 +1,3 @@
+//! The C fronts. They call the Rust API and hold no protocol. Not part of the Rust API.
+
+pub mod nccl;

@@ -1,0 +1,124 @@
+//! What NCCL holds as `sendComm`, `recvComm` and `request`.
+
+use std::ptr::{self, NonNull};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::status::{Failure, Outcome};
+use crate::api::{Device, GROUP_MAX, Pending, Receiver, Sender};
+use crate::error::{Error, Result};
+
+/// NCCL's own limit: 32 receives, each of which may take a whole group of sends.
+const REQUESTS_MAX: usize = 32 * GROUP_MAX;
+
+pub(super) enum End {
+    Send(Sender),
+    Receive(Receiver),
+}
+
+/// One end of a connection, with its requests.
+pub(super) struct Comm {
+    // First, so that the stream has closed by the time that leftover requests are freed.
+    pub(super) end: End,
+    /// Only the data path takes this lock, and NCCL drives that from one thread. `regMr` and
+    /// `deregMr`, which come from another, never do.
+    pool: Mutex<Pool>,
+}
+
+pub(super) struct Request {
+    comm: *const Comm,
+    /// `None` while the request is free.
+    pending: Option<Pending>,
+}
+
+/// Grows to the most requests that the comm has had at once, and after that allocates nothing.
+#[derive(Default)]
+struct Pool {
+    /// Boxes, kept as pointers because NCCL holds copies.
+    all: Vec<NonNull<Request>>,
+    free: Vec<NonNull<Request>>,
+    /// A broken connection fails every request with the same words, which are worth logging once.
+    last_failure: Option<String>,
+}
+
+impl Comm {
+    /// `Box::from_raw` closes it.
+    pub(super) fn open(end: End) -> *mut Self {
+        Box::into_raw(Box::new(Self { end, pool: Mutex::default() }))
+    }
+
+    /// # Safety
+    /// `comm` is NULL, or came from [`Self::open`] and stays open for `'a`.
+    pub(super) unsafe fn from_raw<'a>(comm: *const Self) -> Outcome<&'a Self> {
+        // SAFETY: the caller's promise.
+        unsafe { comm.as_ref() }.ok_or_else(|| Failure::null("comm"))
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        match &self.end {
+            End::Send(sender) => sender.device(),
+            End::Receive(receiver) => receiver.device(),
+        }
+    }
+
+    /// Wraps what `post` starts in a request. NULL is back-pressure.
+    pub(super) fn start(&self, post: impl FnOnce() -> Result<Option<Pending>>) -> Outcome<*mut Request> {
+        let mut pool = self.pool();
+        if pool.free.is_empty() && pool.all.len() == REQUESTS_MAX {
+            // The caller holds requests, and testing them makes the progress that a refusal owes.
+            return Ok(ptr::null_mut());
+        }
+        let Some(pending) = post().map_err(|error| pool.failure(error))? else { return Ok(ptr::null_mut()) };
+        let request = pool.free.pop().unwrap_or_else(|| pool.grow(self)).as_ptr();
+        // SAFETY: the pool keeps the request alive, and nobody else uses a free one.
+        unsafe { (*request).pending = Some(pending) };
+        Ok(request)
+    }
+
+    fn pool(&self) -> MutexGuard<'_, Pool> {
+        self.pool.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Request {
+    /// If the request has succeeded, shows it to `done` and frees it. One that has failed stays
+    /// with the caller until the comm closes, and fails again if it is tested again.
+    ///
+    /// # Safety
+    /// `request` came from [`Comm::start`] on a comm that is still open, and no other thread uses it.
+    pub(super) unsafe fn test(request: NonNull<Self>, done: impl FnOnce(&Pending)) -> Outcome {
+        // SAFETY: the caller's promise.
+        let (comm, slot) = unsafe { (&*(*request.as_ptr()).comm, &mut (*request.as_ptr()).pending) };
+        let pending = slot.as_ref().ok_or_else(|| Failure::usage("the request has already been reported done"))?;
+        if let Some(result) = pending.test() {
+            result.map_err(|error| comm.pool().failure(error))?;
+            done(pending);
+            *slot = None;
+            comm.pool().free.push(request);
+        }
+        Ok(())
+    }
+}
+
+impl Pool {
+    #[cold]
+    fn grow(&mut self, comm: &Comm) -> NonNull<Request> {
+        let request = NonNull::from(Box::leak(Box::new(Request { comm, pending: None })));
+        self.all.push(request);
+        self.free.reserve(self.all.len());
+        request
+    }
+
+    #[cold]
+    fn failure(&mut self, error: Error) -> Failure {
+        Failure::from(error).unless_repeated(&mut self.last_failure)
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        for request in self.all.drain(..) {
+            // SAFETY: `grow` leaked it, and NCCL uses no request after closing its comm.
+            drop(unsafe { Box::from_raw(request.as_ptr()) });
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! `listen`, `connect`, `accept` and the three closes.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use super::comm::{Comm, End};
+use super::lifecycle::Plugin;
+use super::setup::{ATTEMPTS, Attempt, Id, LISTENERS};
+use super::status::{Failure, Status, entry, put};
+use crate::api::Handle;
+
+/// The 128 bytes that NCCL carries from `listen` to `connect`, at any alignment.
+#[repr(C, packed)]
+pub(super) struct NetHandle {
+    listener: [u8; Handle::LEN],
+    /// Set on the connecting side, between one call of `connect` and the next.
+    attempt: Id,
+}
+
+const _: () = assert!(size_of::<NetHandle>() == 128);
+
+pub(super) unsafe extern "C" fn listen_v11(context: Id, index: c_int, handle: *mut NetHandle, out: *mut Id) -> Status {
+    entry("listen", || {
+        // SAFETY: NCCL's contract.
+        unsafe { put("listenComm", out, Id::NONE)? };
+        let listener = Plugin::get()?.device(index)?.0.listen()?;
+        let id = Id::fresh();
+        // SAFETY: NCCL's contract; `out` was written above.
+        unsafe {
+            put("handle", handle, NetHandle { listener: listener.handle().to_bytes(), attempt: Id::NONE })?;
+            out.write(id);
+        }
+        LISTENERS.insert(id, context, Arc::new(listener));
+        Ok(())
+    })
+}
+
+pub(super) unsafe extern "C" fn connect_v11(
+    context: Id,
+    index: c_int,
+    handle: *mut NetHandle,
+    out: *mut *mut Comm,
+    _device_handle: *mut c_void,
+) -> Status {
+    entry("connect", || {
+        // SAFETY: NCCL's contract.
+        let handle = unsafe {
+            put("sendComm", out, ptr::null_mut())?;
+            handle.as_mut().ok_or_else(|| Failure::null("handle"))?
+        };
+        let mut id = handle.attempt;
+        let mut attempt = if id == Id::NONE {
+            let connecting = Plugin::get()?.device(index)?.0.connect(&Handle::from_bytes(&handle.listener)?)?;
+            id = Id::fresh();
+            Attempt { handle: handle.listener, connecting }
+        } else {
+            ATTEMPTS.remove_if(id, |attempt| attempt.handle == handle.listener).ok_or_else(|| {
+                Failure::argument("the handle is damaged: it names a connection that this process is not making")
+            })?
+        };
+        handle.attempt = Id::NONE;
+        match attempt.connecting.try_finish()? {
+            // SAFETY: `out` was written above.
+            Some(sender) => unsafe { out.write(Comm::open(End::Send(sender))) },
+            None => {
+                ATTEMPTS.insert(id, context, attempt);
+                handle.attempt = id;
+            }
+        }
+        Ok(())
+    })
+}
+
+pub(super) unsafe extern "C" fn accept_v6(listener: Id, out: *mut *mut Comm) -> Status {
+    entry("accept", || {
+        // SAFETY: NCCL's contract.
+        unsafe { put("recvComm", out, ptr::null_mut())? };
+        let listener =
+            LISTENERS.get(listener).ok_or_else(|| Failure::argument("`listenComm` is not an open listener"))?;
+        if let Some(receiver) = listener.try_accept()? {
+            // SAFETY: `out` was written above.
+            unsafe { out.write(Comm::open(End::Receive(receiver))) };
+        }
+        Ok(())
+    })
+}
+
+/// `closeSend` and `closeRecv`. Any error would make NCCL leak its other connections.
+pub(super) unsafe extern "C" fn close(comm: *mut Comm) -> Status {
+    entry("close", || {
+        if !comm.is_null() {
+            // SAFETY: by NCCL's contract this came from `Comm::open`, and is not used again.
+            drop(unsafe { Box::from_raw(comm) });
+        }
+        Ok(())
+    })
+}
+
+pub(super) extern "C" fn close_listen(listener: Id) -> Status {
+    entry("closeListen", || {
+        drop(LISTENERS.remove_if(listener, |_| true));
+        Ok(())
+    })
+}
+
+pub(super) unsafe extern "C" fn listen_v6(index: c_int, handle: *mut NetHandle, out: *mut Id) -> Status {
+    // SAFETY: the same contract.
+    unsafe { listen_v11(Id::NONE, index, handle, out) }
+}
+
+pub(super) unsafe extern "C" fn connect_v6(index: c_int, handle: *mut NetHandle, out: *mut *mut Comm) -> Status {
+    // SAFETY: the same contract.
+    unsafe { connect_v11(Id::NONE, index, handle, out, ptr::null_mut()) }
+}
+
+pub(super) unsafe extern "C" fn connect_v7(
+    index: c_int,
+    handle: *mut NetHandle,
+    out: *mut *mut Comm,
+    _device_handle: *mut c_void,
+) -> Status {
+    // SAFETY: the same contract.
+    unsafe { connect_v6(index, handle, out) }
+}
+
+pub(super) unsafe extern "C" fn connect_v10(
+    index: c_int,
+    _config: *const c_void,
+    handle: *mut NetHandle,
+    out: *mut *mut Comm,
+    _device_handle: *mut c_void,
+) -> Status {
+    // SAFETY: the same contract.
+    unsafe { connect_v6(index, handle, out) }
+}
+
+pub(super) unsafe extern "C" fn accept_v7(listener: Id, out: *mut *mut Comm, _device_handle: *mut c_void) -> Status {
+    // SAFETY: the same contract.
+    unsafe { accept_v6(listener, out) }
+}

@@ -1,0 +1,22 @@
+//! NCCL's net plugin ABI, versions 6 to 12. `docs/nccl.md` says how it behaves.
+//!
+//! A function with a `_vN` suffix has the signature that the entry has from version N on.
+//!
+//! # Safety
+//! Every `unsafe extern` function here asks the same of its caller, and calls that *NCCL's contract*:
+//! each pointer is NULL or valid as NCCL's header describes it; a comm, registration or request
+//! came from this plugin and has not been closed, deregistered or reported done; no two calls use
+//! one request or one handle at once; and no call on a comm overlaps its close.
+
+mod comm;
+mod connection;
+mod lifecycle;
+mod logger;
+mod memory;
+mod properties;
+mod setup;
+mod status;
+mod table;
+mod transfer;
+
+pub use table::{Table, V6, V7, V8, V9, V10, V11, V12};

@@ -1,0 +1,177 @@
+//! `devices` and `getProperties`. The properties have a different layout in almost every version.
+
+use std::ffi::{c_char, c_int};
+use std::mem::offset_of;
+use std::ptr;
+
+use super::lifecycle::Plugin;
+use super::memory::POINTER_HOST;
+use super::status::{Status, entry, put};
+use crate::api::{GROUP_MAX, STREAMS_MAX};
+
+/// The size that NCCL is asked to keep its messages to. It is also the most that NCCL ever sends.
+const MESSAGE_BYTES: usize = 1 << 30;
+
+/// The fields that every version begins with.
+#[repr(C)]
+pub(super) struct Identity {
+    name: *const c_char,
+    pci_path: *const c_char,
+    guid: u64,
+}
+
+#[repr(C)]
+pub(super) struct Link {
+    speed_mbps: c_int,
+    port: c_int,
+    latency_us: f32,
+    max_comms: c_int,
+    max_recvs: c_int,
+}
+
+/// `netDeviceType` and `netDeviceVersion`. Zeros mean that the host drives the network.
+#[derive(Default)]
+#[repr(C)]
+struct Offload([c_int; 2]);
+
+#[repr(C)]
+pub(super) struct V6 {
+    identity: Identity,
+    ptr_support: c_int,
+    link: Link,
+}
+
+#[repr(C)]
+pub(super) struct V7 {
+    base: V6,
+    offload: Offload,
+}
+
+#[repr(C)]
+pub(super) struct V8 {
+    identity: Identity,
+    ptr_support: c_int,
+    reg_is_global: c_int,
+    link: Link,
+    offload: Offload,
+}
+
+/// Also v10's, and the start of the later ones. A virtual device has room for `MEMBERS` devices.
+#[repr(C)]
+pub(super) struct V9<const MEMBERS: usize = 4> {
+    identity: Identity,
+    ptr_support: c_int,
+    reg_is_global: c_int,
+    force_flush: c_int,
+    link: Link,
+    offload: Offload,
+    member_count: c_int,
+    members: [c_int; MEMBERS],
+    max_p2p_bytes: usize,
+    max_coll_bytes: usize,
+}
+
+#[repr(C)]
+pub(super) struct V11 {
+    base: V9,
+    max_multi_request_size: c_int,
+}
+
+#[repr(C)]
+pub(super) struct V12 {
+    base: V9<8>,
+    max_multi_request_size: c_int,
+    rail_id: i16,
+    plane_id: i16,
+}
+
+const _: () = {
+    assert!(size_of::<V6>() == 48 && offset_of!(V6, link) == 28);
+    assert!(size_of::<V7>() == 56 && offset_of!(V7, offload) == 48);
+    assert!(size_of::<V8>() == 64 && offset_of!(V8, offload) == 52);
+    assert!(size_of::<V9>() == 104 && offset_of!(V9, member_count) == 64 && offset_of!(V9, max_p2p_bytes) == 88);
+    assert!(size_of::<V11>() == 112 && offset_of!(V11, max_multi_request_size) == 104);
+    assert!(size_of::<V12>() == 128 && offset_of!(V12, rail_id) == 124);
+};
+
+/// One version's `ncclNetProperties`.
+pub(super) trait Layout {
+    fn new(index: c_int, identity: Identity, link: Link) -> Self;
+}
+
+impl Layout for V6 {
+    fn new(_: c_int, identity: Identity, link: Link) -> Self {
+        Self { identity, ptr_support: POINTER_HOST, link }
+    }
+}
+
+impl Layout for V7 {
+    fn new(index: c_int, identity: Identity, link: Link) -> Self {
+        Self { base: V6::new(index, identity, link), offload: Offload::default() }
+    }
+}
+
+impl Layout for V8 {
+    fn new(_: c_int, identity: Identity, link: Link) -> Self {
+        Self { identity, ptr_support: POINTER_HOST, reg_is_global: 1, link, offload: Offload::default() }
+    }
+}
+
+impl<const MEMBERS: usize> Layout for V9<MEMBERS> {
+    fn new(index: c_int, identity: Identity, link: Link) -> Self {
+        let V8 { identity, ptr_support, reg_is_global, link, offload } = V8::new(index, identity, link);
+        let mut members = [0; MEMBERS];
+        members[0] = index;
+        Self {
+            identity,
+            ptr_support,
+            reg_is_global,
+            force_flush: 0,
+            link,
+            offload,
+            member_count: 1,
+            members,
+            max_p2p_bytes: MESSAGE_BYTES,
+            max_coll_bytes: MESSAGE_BYTES,
+        }
+    }
+}
+
+impl Layout for V11 {
+    fn new(index: c_int, identity: Identity, link: Link) -> Self {
+        Self { base: V9::new(index, identity, link), max_multi_request_size: 1 }
+    }
+}
+
+impl Layout for V12 {
+    fn new(index: c_int, identity: Identity, link: Link) -> Self {
+        const UNKNOWN: i16 = -1;
+        Self { base: V9::new(index, identity, link), max_multi_request_size: 1, rail_id: UNKNOWN, plane_id: UNKNOWN }
+    }
+}
+
+pub(super) unsafe extern "C" fn devices(count: *mut c_int) -> Status {
+    // SAFETY: NCCL's contract.
+    entry("devices", || unsafe { put("ndev", count, Plugin::get()?.device_count() as c_int) })
+}
+
+pub(super) unsafe extern "C" fn get_properties<P: Layout>(index: c_int, properties: *mut P) -> Status {
+    entry("getProperties", || {
+        let (device, labels) = Plugin::get()?.device(index)?;
+        let info = device.info();
+        let identity = Identity {
+            name: labels.name.as_ptr(),
+            pci_path: labels.pci_path.as_ref().map_or(ptr::null(), |path| path.as_ptr()),
+            guid: info.guid,
+        };
+        let link = Link {
+            speed_mbps: info.speed_mbps.try_into().unwrap_or(c_int::MAX),
+            port: 1,
+            latency_us: info.latency_us,
+            max_comms: STREAMS_MAX as c_int,
+            max_recvs: GROUP_MAX as c_int,
+        };
+        // SAFETY: NCCL's contract; each table names the layout of its version.
+        unsafe { put("props", properties, P::new(index, identity, link)) }
+    })
+}

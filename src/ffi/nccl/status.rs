@@ -1,0 +1,131 @@
+//! The edge of every call: result codes, output arguments, and stopping panics.
+
+use std::any::Any;
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::logger::LOG;
+use crate::error::{Error, ErrorKind};
+
+/// `ncclResult_t`. It lacks `ncclInProgress`, which most of NCCL takes for success.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i32)]
+pub(super) enum Status {
+    Success = 0,
+    SystemError = 2,
+    InternalError = 3,
+    InvalidArgument = 4,
+    InvalidUsage = 5,
+    RemoteError = 6,
+}
+
+pub(super) type Outcome<T = ()> = Result<T, Failure>;
+
+/// Why a call fails.
+pub(super) struct Failure {
+    status: Status,
+    /// `None` if the log has it already.
+    message: Option<String>,
+}
+
+impl Failure {
+    pub(super) fn argument(message: impl Into<String>) -> Self {
+        Self { status: Status::InvalidArgument, message: Some(message.into()) }
+    }
+
+    pub(super) fn usage(message: impl Into<String>) -> Self {
+        Self { status: Status::InvalidUsage, message: Some(message.into()) }
+    }
+
+    pub(super) fn null(name: &str) -> Self {
+        Self::argument(format!("`{name}` is NULL"))
+    }
+
+    /// Keeps the failure out of the log if it says the same as `last`, which it then replaces.
+    pub(super) fn unless_repeated(mut self, last: &mut Option<String>) -> Self {
+        if self.message == *last {
+            self.message = None;
+        } else {
+            last.clone_from(&self.message);
+        }
+        self
+    }
+
+    fn panicked(payload: &(dyn Any + Send)) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+        let message = format!("this is a bug in multirail: {}", text.unwrap_or("a panic with no message"));
+        Self { status: Status::InternalError, message: Some(message) }
+    }
+}
+
+impl From<Error> for Failure {
+    #[cold]
+    fn from(error: Error) -> Self {
+        let status = match error.kind() {
+            ErrorKind::PeerLost | ErrorKind::Closed | ErrorKind::Refused => Status::RemoteError,
+            ErrorKind::InvalidInput => Status::InvalidArgument,
+            ErrorKind::Config => Status::InvalidUsage,
+            ErrorKind::Unavailable | ErrorKind::Fabric | ErrorKind::Limit => Status::SystemError,
+            ErrorKind::Cancelled | ErrorKind::Stopped => Status::InternalError,
+        };
+        Self { status, message: Some(error.to_string()) }
+    }
+}
+
+/// Runs the body of the entry that NCCL calls `name`. This is the one place that logs a failure.
+#[inline]
+pub(super) fn entry(name: &str, body: impl FnOnce() -> Outcome) -> Status {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => Status::Success,
+        Ok(Err(failure)) => report(name, failure),
+        Err(payload) => report(name, Failure::panicked(&*payload)),
+    }
+}
+
+#[cold]
+fn report(name: &str, failure: Failure) -> Status {
+    if let Some(message) = failure.message {
+        slog::warn!(LOG, "{} failed: {}", name, message);
+    }
+    failure.status
+}
+
+/// Writes an output argument, which may hold anything beforehand.
+///
+/// # Safety
+/// `out` is NULL or valid for a write.
+pub(super) unsafe fn put<T>(name: &str, out: *mut T, value: T) -> Outcome {
+    if out.is_null() {
+        return Err(Failure::null(name));
+    }
+    // SAFETY: the caller's promise, and the check above.
+    unsafe { out.write(value) };
+    Ok(())
+}
+
+/// A size argument: `int` in the older versions, `size_t` in the newer.
+pub(super) trait Size: Copy + Display + TryInto<usize> {
+    fn bytes(self) -> Outcome<usize> {
+        self.try_into().map_err(|_| Failure::argument(format!("the size {self} is negative")))
+    }
+}
+
+impl Size for i32 {}
+impl Size for usize {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_internal_error() {
+        assert_eq!(entry("test", || panic!("on purpose")), Status::InternalError);
+    }
+
+    #[test]
+    fn only_the_first_of_equal_failures_keeps_its_message() {
+        let mut last = None;
+        let logged = ["a", "a", "b"].map(|text| Failure::usage(text).unless_repeated(&mut last).message.is_some());
+        assert_eq!(logged, [true, false, true]);
+    }
+}
