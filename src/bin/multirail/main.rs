@@ -1,6 +1,8 @@
 //! The `multirail` command.
 
+mod bench;
 mod console;
+mod info;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -9,7 +11,8 @@ use clap::{Parser, Subcommand};
 use multirail::Config;
 
 /// A failure is only ever shown, so its message is all there is to it.
-type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+type Result<T, E = Failure> = std::result::Result<T, E>;
 
 /// Inspects and measures the multirail transport.
 #[derive(Parser)]
@@ -21,16 +24,26 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// List the devices and rails that a job would get with the present settings
+    Info {
+        /// Print JSON in place of text
+        #[arg(long)]
+        json: bool,
+    },
     /// Print the effective settings as TOML, with the source of each
     Config {
         /// Read this file in place of the one that MULTIRAIL_CONFIG names
         file: Option<PathBuf>,
     },
+    /// Measure latency and bandwidth with verified messages, over loopback or between two hosts
+    Bench(bench::Options),
 }
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
+        Command::Info { json } => info::run(json),
         Command::Config { file } => show_config(file),
+        Command::Bench(options) => bench::run(&options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
