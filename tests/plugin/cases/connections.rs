@@ -1,0 +1,160 @@
+//! Making connections, and failing to.
+
+use std::fs;
+use std::time::Duration;
+
+use super::{MIXED, PLACEMENT, PLACEMENTS, PROTOCOL, PROTOCOLS, exchange, expect_no_warning, expect_warning};
+use crate::harness::{
+    Case, Handle, INVALID_ARGUMENT, KIB, Lane, Link, REMOTE_ERROR, Rank, Shape, drive, pause, wait_for,
+};
+
+pub(super) fn cases() -> Vec<Case> {
+    let mut cases = vec![
+        case!(one_listener_accepts_many),
+        case!(connecting_to_a_closed_listener_fails),
+        case!(damaged_handles_are_refused_and_harm_nothing).alone(),
+        case!(finalize_reclaims_what_its_context_abandoned_and_nothing_else),
+    ];
+    for protocol in PROTOCOLS {
+        cases.push(case!(peers_with_different_protocols_understand_each_other, protocol));
+        cases.push(case!(descriptors_and_threads_stay_flat_under_churn).variant(PROTOCOL, protocol));
+    }
+    cases.extend(PLACEMENTS.map(|name| case!(one_thread_connects_to_itself).alone().variant(PLACEMENT, name)));
+    cases
+}
+
+fn one_thread_connects_to_itself(rank: &Rank) {
+    let net = rank.init();
+    let (listener, mut handle) = net.listen().unwrap();
+    let (original, mut sender, mut receiver) = (handle.bytes, None, None);
+    let (sender, receiver) = wait_for("both ends", || {
+        sender = sender.or_else(|| net.connect(&mut handle).unwrap());
+        receiver = receiver.or_else(|| net.accept(listener).unwrap());
+        sender.zip(receiver)
+    });
+    assert_eq!(handle.bytes, original, "a finished connect leaves nothing in the handle");
+
+    let links = [Link::new(&net, sender, true), Link::new(&net, receiver, false)];
+    let mut lanes = links.map(|link| Lane::new(link, MIXED));
+    lanes.iter_mut().for_each(|lane| lane.goal = 100);
+    drive(&mut lanes.each_mut()).unwrap();
+    lanes.into_iter().for_each(Lane::finish);
+    links.into_iter().for_each(Link::close);
+    net.close_listen(listener).unwrap();
+    expect_no_warning();
+}
+
+fn one_listener_accepts_many(rank: &Rank) {
+    let net = rank.init();
+    let (handle, listener) =
+        if rank.sends() { (Some(rank.invitation()), None) } else { (None, Some(rank.invite(&net))) };
+    let links = [(); 5].map(|()| {
+        let link = match listener {
+            Some(listener) => Link::accept(&net, listener),
+            None => Link::connect(&net, &mut handle.clone().unwrap()).unwrap(),
+        };
+        // Keeps the order of the connections the same at both ends.
+        rank.barrier();
+        link
+    });
+    if let Some(listener) = listener {
+        assert_eq!(net.accept(listener), Ok(None));
+        net.close_listen(listener).unwrap();
+    }
+    // One tag for all, so that only the connection keeps the messages apart.
+    let mut lanes = [0, 1, 2, 3, 4].map(|index| Lane::new(links[index], Shape::varied(100 * KIB + index)));
+    lanes.iter_mut().for_each(|lane| lane.goal = 40);
+    drive(&mut lanes.each_mut()).unwrap();
+    lanes.into_iter().for_each(Lane::finish);
+    links.into_iter().for_each(Link::close);
+}
+
+fn connecting_to_a_closed_listener_fails(rank: &Rank) {
+    let net = rank.init();
+    if rank.sends() {
+        let mut handle = rank.invitation();
+        let peer = rank.peer_pid();
+        assert_eq!(Link::connect(&net, &mut handle).err(), Some(REMOTE_ERROR));
+        expect_warning(&["connect", "listen", &format!("pid {peer}")]);
+    } else {
+        net.close_listen(rank.invite(&net)).unwrap();
+        rank.peer_pid();
+    }
+    exchange(rank, &net, MIXED, 10);
+}
+
+fn damaged_handles_are_refused_and_harm_nothing(rank: &Rank) {
+    const VERSION_AT: usize = 4;
+    let net = rank.init();
+    let (listener, mut good) = net.listen().unwrap();
+    for bit in 0..128 * 8 {
+        let mut handle = good.clone();
+        handle.bytes[bit / 8] ^= 1 << (bit % 8);
+        // Another wire version may put its checksum elsewhere, so that byte is taken at its word.
+        let (code, word) = if bit / 8 == VERSION_AT { (REMOTE_ERROR, "version") } else { (INVALID_ARGUMENT, "handle") };
+        assert_eq!(net.connect(&mut handle), Err(code), "bit {bit}");
+        expect_warning(&[word]);
+    }
+    let mut random = fastrand::Rng::with_seed(7);
+    let noise = (0..200).map(|round| {
+        let mut bytes = [0; 128];
+        random.fill(&mut bytes[..if round % 2 == 0 { 120 } else { 128 }]);
+        bytes
+    });
+    for bytes in noise.chain([[0; 128], [0xff; 128]]) {
+        assert_eq!(net.connect(&mut Handle::new(bytes)), Err(INVALID_ARGUMENT));
+        expect_warning(&["handle"]);
+    }
+
+    assert_eq!(net.accept(listener), Ok(None));
+    wait_for("the good handle", || {
+        net.accept(listener).unwrap();
+        net.connect(&mut good).unwrap()
+    });
+}
+
+fn finalize_reclaims_what_its_context_abandoned_and_nothing_else(rank: &Rank) {
+    let (aborted, spared) = (rank.init(), rank.init());
+    if rank.sends() {
+        let [mut abandoned, mut half_made, mut wanted] = [(); 3].map(|()| rank.invitation());
+        // A stopped peer cannot answer, so both connections are certain to stay half made.
+        let mut helper = pause(&[rank.peer_pid()], Duration::from_secs(1));
+        assert_eq!((aborted.connect(&mut half_made), spared.connect(&mut wanted)), (Ok(None), Ok(None)));
+        aborted.finalize();
+        assert_eq!(spared.connect(&mut half_made), Err(INVALID_ARGUMENT));
+        helper.wait().unwrap();
+        assert_eq!(Link::connect(&spared, &mut abandoned).err(), Some(REMOTE_ERROR));
+        Link::connect(&spared, &mut wanted).unwrap().transfer(MIXED, 20);
+    } else {
+        let [abandoned, _, wanted] = [&aborted, &spared, &spared].map(|net| rank.invite(net));
+        aborted.finalize();
+        assert_eq!(spared.accept(abandoned), Err(INVALID_ARGUMENT));
+        rank.peer_pid();
+        Link::accept(&spared, wanted).transfer(MIXED, 20);
+    }
+    spared.finalize();
+}
+
+fn peers_with_different_protocols_understand_each_other(rank: &Rank, first: &str) {
+    let second = PROTOCOLS.into_iter().find(|&protocol| protocol != first).unwrap();
+    rank.set_variable(PROTOCOL, [first, second][rank.index]);
+    exchange(rank, &rank.init(), MIXED, 100);
+}
+
+fn descriptors_and_threads_stay_flat_under_churn(rank: &Rank) {
+    let churn = |rounds| {
+        for _ in 0..rounds {
+            let net = rank.init();
+            exchange(rank, &net, Shape { window: 2, ..Shape::fixed(100 * KIB) }, 2);
+            net.finalize();
+        }
+        // Neither rank may exit while the other counts its sockets.
+        let counts = ["fd", "task"].map(|name| fs::read_dir(format!("/proc/self/{name}")).unwrap().count());
+        rank.barrier();
+        counts
+    };
+    let ([descriptors, threads], [descriptors_after, threads_after]) = (churn(10), churn(200));
+    assert!(descriptors_after <= descriptors, "{descriptors} descriptors became {descriptors_after}");
+    assert_eq!(threads_after, threads);
+    expect_no_warning();
+}

@@ -1,0 +1,177 @@
+//! Rails and peers that fail. Each case has network namespaces of its own, and none judges speed.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+use std::{process, thread};
+
+use rustix::process::{Signal, getpid, kill_process};
+
+use super::{PROTOCOL, PROTOCOLS};
+use crate::harness::{Case, KIB, Lane, Link, MIB, REMOTE_ERROR, Rank, Shape, lines, pause, wait_for, warnings};
+
+const RAILS: usize = 4;
+const PEER_TIMEOUT: &str = "MULTIRAIL_PEER_TIMEOUT";
+
+/// Eager messages among striped ones, so that a fault catches both kinds on their way.
+const STREAM: Shape = Shape { window: 16, ..Shape::varied(8 * MIB) };
+
+pub(super) fn cases() -> Vec<Case> {
+    let mut cases = vec![
+        case!(a_connection_is_made_while_the_first_rail_is_cut),
+        case!(a_peer_stopped_for_less_than_the_timeout_is_not_dead).variable(PEER_TIMEOUT, "6s"),
+        case!(a_job_suspended_for_longer_than_the_timeout_resumes).variable(PEER_TIMEOUT, "2s"),
+        case!(peers_with_different_interfaces_use_those_that_they_share),
+    ];
+    for protocol in PROTOCOLS {
+        let mut all = vec![case!(every_rail_carries_data), case!(an_outage_of_every_rail_loses_nothing)];
+        for (fault, rail) in [("cut", 0), ("cut", 2), ("unplug", 0), ("unplug", 3)] {
+            all.push(case!(a_rail_fails_and_returns_and_nothing_is_lost, fault, rail));
+        }
+        for (victim, survivor) in [(1, "sender"), (0, "receiver")] {
+            let case = case!(a_killed_peer_is_named_in_a_remote_error, survivor);
+            all.push(case.victim(victim).variable(PEER_TIMEOUT, "2s"));
+        }
+        cases.extend(all.into_iter().map(|case| case.variant(PROTOCOL, protocol)));
+    }
+    cases.into_iter().map(|case| case.on_bed(RAILS)).collect()
+}
+
+/// How many sends have completed.
+struct Progress(AtomicUsize);
+
+impl Progress {
+    /// Waits for several windows of messages, which cannot all have been on their way already.
+    #[track_caller]
+    fn await_more(&self) {
+        let goal = self.0.load(Ordering::Relaxed) + 4 * STREAM.window;
+        wait_for("more messages", || (self.0.load(Ordering::Relaxed) >= goal).then_some(()));
+    }
+}
+
+/// Streams verified messages without a break for as long as `script` runs, on a thread of the sender.
+fn stream_during(rank: &Rank, link: Link, script: impl FnOnce(&Progress) + Send) {
+    let mut lane = Lane::new(link, STREAM);
+    lane.goal = usize::MAX;
+    let progress = Progress(AtomicUsize::new(0));
+    thread::scope(|scope| {
+        let script = rank.sends().then(|| scope.spawn(|| script(&progress)));
+        while lane.done < lane.goal {
+            if lane.goal == usize::MAX && script.as_ref().is_some_and(|script| script.is_finished()) {
+                // The receiver cannot have posted further than this, and hears of it before it could.
+                lane.goal = lane.posted() + STREAM.window;
+                rank.tell(lane.goal as u64);
+            } else if let Some(goal) = rank.try_hear() {
+                lane.goal = goal as usize;
+            }
+            wait_for("the stream to move", || lane.step().expect("the stream").then_some(()));
+            progress.0.store(lane.done, Ordering::Relaxed);
+        }
+    });
+    lane.finish();
+    link.close();
+}
+
+fn every_rail_carries_data(rank: &Rank) {
+    stream_during(rank, rank.link(&rank.init(), 0), |_| rank.bed().await_data(0..RAILS));
+}
+
+fn a_rail_fails_and_returns_and_nothing_is_lost(rank: &Rank, fault: &str, rail: usize) {
+    let (bed, peer, name) = (rank.bed(), format!("pid {}", rank.peer_pid()), format!("rail{rail}"));
+    let expect_one_line = |change: &str| {
+        let mut seen = Vec::new();
+        wait_for("a line in the log", || {
+            seen.extend(lines().into_iter().filter(|line| line.contains(&name)));
+            seen.first().map(drop)
+        });
+        assert!(
+            seen.len() == 1 && seen[0].contains(&peer),
+            "after the {change}, expected one line with {peer}: {seen:#?}"
+        );
+    };
+    stream_during(rank, rank.link(&rank.init(), 0), |progress| {
+        bed.await_data(0..RAILS);
+        lines();
+        bed.apply(fault, rail);
+        progress.await_more();
+        bed.await_data((0..RAILS).filter(|&other| other != rail));
+        expect_one_line(fault);
+        bed.apply("mend", rail);
+        bed.await_data([rail]);
+        expect_one_line("mend");
+    });
+}
+
+fn a_connection_is_made_while_the_first_rail_is_cut(rank: &Rank) {
+    let (net, bed) = (rank.init(), rank.bed());
+    if rank.sends() {
+        bed.apply("cut", 0);
+    }
+    rank.barrier();
+    stream_during(rank, rank.link(&net, 0), |_| {
+        bed.await_data(1..RAILS);
+        bed.apply("mend", 0);
+        bed.await_data([0]);
+    });
+}
+
+fn an_outage_of_every_rail_loses_nothing(rank: &Rank) {
+    let bed = rank.bed();
+    stream_during(rank, rank.link(&rank.init(), 0), |progress| {
+        bed.await_data(0..RAILS);
+        (0..RAILS).for_each(|rail| bed.apply("cut", rail));
+        thread::sleep(Duration::from_millis(1500));
+        (0..RAILS).for_each(|rail| bed.apply("mend", rail));
+        progress.await_more();
+        bed.await_data(0..RAILS);
+    });
+}
+
+fn a_killed_peer_is_named_in_a_remote_error(rank: &Rank, survivor: &str) {
+    let net = rank.init();
+    let (link, peer) = (rank.link(&net, 0), rank.peer_pid());
+    let mut lane = Lane::new(link, Shape::fixed(MIB));
+    if rank.sends() != (survivor == "sender") {
+        lane.goal = usize::MAX;
+        while lane.done < 20 {
+            wait_for("the stream to move", || lane.step().unwrap().then_some(()));
+        }
+        kill_process(getpid(), Signal::KILL).unwrap();
+    }
+    assert_eq!(lane.run_to_failure(), REMOTE_ERROR);
+    assert!(lane.done >= 10, "the failure came after {} messages, before the kill", lane.done);
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let last = warnings().pop().expect("a warning");
+    let host = host.split('.').next().unwrap();
+    assert!(last.contains(host) && last.contains(&format!("pid {peer}")), "{last}");
+    lane.abort();
+    link.close();
+    net.finalize();
+}
+
+/// Streams across a stop of the receiver, and perhaps of the sender too.
+fn stream_across_pause(rank: &Rank, both: bool, length: Duration) {
+    let pids = [rank.peer_pid(), process::id()];
+    stream_during(rank, rank.link(&rank.init(), 0), |progress| {
+        progress.await_more();
+        assert!(pause(&pids[..=usize::from(both)], length).wait().unwrap().success());
+        progress.await_more();
+        rank.bed().await_data(0..RAILS);
+    });
+}
+
+fn a_peer_stopped_for_less_than_the_timeout_is_not_dead(rank: &Rank) {
+    stream_across_pause(rank, false, Duration::from_secs(3));
+}
+
+fn a_job_suspended_for_longer_than_the_timeout_resumes(rank: &Rank) {
+    stream_across_pause(rank, true, Duration::from_secs(4));
+}
+
+fn peers_with_different_interfaces_use_those_that_they_share(rank: &Rank) {
+    rank.set_variable("MULTIRAIL_INTERFACES", ["rail0,rail1,rail3", "rail1,rail2,rail3"][rank.index]);
+    let bed = rank.bed();
+    stream_during(rank, rank.link(&rank.init(), 0), |_| bed.await_data([1, 3]));
+    for rail in [0, 2] {
+        assert!(bed.bytes_sent(rail) < 256 * KIB, "rail{rail} carried {} bytes", bed.bytes_sent(rail));
+    }
+}

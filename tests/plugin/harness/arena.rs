@@ -1,0 +1,121 @@
+//! Message buffers with guards between them, and the bytes that messages hold.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::LazyLock;
+use std::{ptr, slice};
+
+use super::{KIB, MIB, Pointer};
+
+/// Odd, so that slots come at every alignment.
+const GUARD: usize = 131;
+const PAGE: usize = 4 * KIB;
+static BLANK: [u8; PAGE] = [0xe1; PAGE];
+
+/// Each page of a message is its own window on this, so that filling and checking run at the speed of a copy.
+static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut noise = vec![0; MIB + PAGE];
+    fastrand::Rng::with_seed(1).fill(&mut noise);
+    noise
+});
+
+/// The same in every rank.
+pub(super) fn hash(value: impl Hash) -> usize {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish() as usize
+}
+
+fn content(seed: usize, page: usize, len: usize) -> &'static [u8] {
+    &NOISE[hash((seed, page)) % MIB..][..len]
+}
+
+fn is_blank(bytes: &[u8]) -> bool {
+    bytes.chunks(PAGE).all(|page| page == &BLANK[..page.len()])
+}
+
+fn blank(bytes: &mut [u8]) {
+    bytes.fill(BLANK[0]);
+}
+
+/// A mapping of equal slots. Whatever holds no message is blank, so a stray or late write shows.
+pub(crate) struct Arena {
+    pub(crate) start: Pointer,
+    pub(crate) len: usize,
+    room: usize,
+}
+
+impl Arena {
+    pub(crate) fn new(slots: usize, room: usize) -> Self {
+        let len = slots * (room + GUARD) + GUARD;
+        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: a new mapping, wherever there is room.
+        let start = unsafe { libc::mmap(ptr::null_mut(), len, access, flags, -1, 0) };
+        assert_ne!(start, libc::MAP_FAILED, "cannot map {len} bytes");
+        let mut arena = Self { start: Pointer(start as usize), len, room };
+        arena.blank_all();
+        arena
+    }
+
+    pub(crate) fn slot(&self, slot: usize) -> Pointer {
+        Pointer(self.start.0 + GUARD + slot * (self.room + GUARD))
+    }
+
+    pub(super) fn fill(&mut self, slot: usize, len: usize, seed: usize) {
+        for (page, bytes) in self.bytes(self.slot(slot), len).chunks_mut(PAGE).enumerate() {
+            bytes.copy_from_slice(content(seed, page, bytes.len()));
+        }
+    }
+
+    /// Checks that the slot holds exactly this message, between intact guards.
+    pub(super) fn check(&mut self, slot: usize, len: usize, seed: usize) -> Result<(), String> {
+        let bytes = self.bytes(Pointer(self.slot(slot).0 - GUARD), self.room + 2 * GUARD);
+        let (before, rest) = bytes.split_at(GUARD);
+        let (message, after) = rest.split_at(len);
+        for (page, bytes) in message.chunks(PAGE).enumerate() {
+            let expected = content(seed, page, bytes.len());
+            if bytes != expected {
+                let good = bytes.iter().zip(expected).take_while(|(a, b)| a == b).count();
+                return Err(format!("is wrong at byte {} of {len}", page * PAGE + good));
+            }
+        }
+        (is_blank(before) && is_blank(after)).then_some(()).ok_or_else(|| format!("overran its {len} bytes"))
+    }
+
+    pub(super) fn blank(&mut self, slot: usize, len: usize) {
+        blank(self.bytes(self.slot(slot), len));
+    }
+
+    pub(super) fn slot_is_blank(&mut self, slot: usize) -> bool {
+        is_blank(self.bytes(self.slot(slot), self.room))
+    }
+
+    pub(crate) fn blank_all(&mut self) {
+        blank(self.bytes(self.start, self.len));
+    }
+
+    pub(crate) fn is_blank(&mut self) -> bool {
+        is_blank(self.bytes(self.start, self.len))
+    }
+
+    /// From now on, touching the arena is a crash.
+    pub(crate) fn forbid(&mut self) {
+        // SAFETY: the mapping is ours.
+        assert_eq!(unsafe { libc::mprotect(self.start.0 as _, self.len, libc::PROT_NONE) }, 0);
+    }
+
+    fn bytes(&mut self, start: Pointer, len: usize) -> &mut [u8] {
+        assert!(start.0 >= self.start.0 && start.0 + len <= self.start.0 + self.len);
+        // SAFETY: the range is in the mapping, and callers keep off the slots that the plugin has.
+        unsafe { slice::from_raw_parts_mut(start.0 as *mut u8, len) }
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        // A failed assertion leaves requests in flight, and a crash would hide its message.
+        if !std::thread::panicking() {
+            // SAFETY: the mapping is ours, and has been deregistered.
+            unsafe { libc::munmap(self.start.0 as _, self.len) };
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! What the cases are written with.
+
+mod abi;
+mod arena;
+mod bed;
+mod lane;
+mod log;
+mod rank;
+mod supervisor;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+
+pub(crate) use abi::{Buffer, Code, Handle, INVALID_ARGUMENT, INVALID_USAGE, Net, Pointer, REMOTE_ERROR, SYSTEM_ERROR};
+pub(crate) use arena::Arena;
+pub(crate) use bed::Bed;
+pub(crate) use lane::{Lane, Link, Shape, drive};
+pub(crate) use log::{lines, warnings};
+pub(crate) use rank::{Rank, pause, wait_for};
+
+pub(crate) const KIB: usize = 1024;
+pub(crate) const MIB: usize = 1024 * KIB;
+
+/// A test: a function that every rank runs, and the surroundings that it runs in.
+pub(crate) struct Case {
+    name: String,
+    body: Box<dyn Fn(&Rank) + Send>,
+    version: u32,
+    variables: Vec<(&'static str, &'static str)>,
+    ranks: usize,
+    /// 0 for loopback.
+    rails: usize,
+    victim: Option<usize>,
+}
+
+impl Case {
+    /// Two ranks over loopback, with the newest ABI.
+    pub(crate) fn new(name: impl Into<String>, body: impl Fn(&Rank) + Send + 'static) -> Self {
+        let (name, body) = (name.into(), Box::new(body));
+        Self { name, body, version: 12, variables: Vec::new(), ranks: 2, rails: 0, victim: None }
+    }
+
+    pub(crate) fn version(self, version: u32) -> Self {
+        Self { name: format!("{}::v{version}", self.name), version, ..self }
+    }
+
+    pub(crate) fn variable(mut self, name: &'static str, value: &'static str) -> Self {
+        self.variables.push((name, value));
+        self
+    }
+
+    /// Like [`Self::variable`], and the value tells this case from its siblings.
+    pub(crate) fn variant(self, name: &'static str, value: &'static str) -> Self {
+        Self { name: format!("{}::{value}", self.name), ..self }.variable(name, value)
+    }
+
+    pub(crate) fn alone(self) -> Self {
+        Self { ranks: 1, ..self }
+    }
+
+    /// Puts the ranks in two network namespaces joined by rails. Needs root.
+    pub(crate) fn on_bed(self, rails: usize) -> Self {
+        Self { rails, ..self }
+    }
+
+    /// This rank must end by SIGKILL.
+    pub(crate) fn victim(self, rank: usize) -> Self {
+        Self { victim: Some(rank), ..self }
+    }
+}
+
+pub(crate) fn main(cases: Vec<Case>) -> ExitCode {
+    if let Some(role) = rank::Role::inherited() {
+        let case = cases.iter().find(|case| case.name == role.case).expect("the supervisor named a case");
+        (case.body)(&Rank::new(role, case.version));
+        return ExitCode::SUCCESS;
+    }
+    let arguments = Arguments::from_args();
+    let obstacle = Bed::obstacle();
+    let skipped = cases.iter().filter(|case| case.rails > 0 && obstacle.is_some()).count();
+    let trials = cases.into_iter().map(|case| {
+        let ignored = case.rails > 0 && obstacle.is_some();
+        Trial::test(case.name.clone(), move || Ok(supervisor::run(&case)?)).with_ignored_flag(ignored)
+    });
+    let conclusion = libtest_mimic::run(&arguments, trials.collect());
+    if let Some(obstacle) = obstacle.filter(|_| !arguments.list) {
+        eprintln!(
+            "*** SKIPPED: {skipped} tests, those of faults among them, which need root and network namespaces: {obstacle} ***\n"
+        );
+    }
+    conclusion.exit_code()
+}

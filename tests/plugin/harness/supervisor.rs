@@ -1,0 +1,118 @@
+//! Builds the plugin, starts a case's ranks, and makes sure that they end.
+
+use std::fs::{self, File};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use super::rank::Role;
+use super::{Bed, Case};
+
+/// Only a hang gets near this.
+const CASE_TIME_MAX: Duration = Duration::from_secs(150);
+const OUTPUT_LINES_MAX: usize = 60;
+
+static LIBRARY: LazyLock<Result<PathBuf, String>> = LazyLock::new(build_library);
+
+/// `cargo test` does not build a cdylib, so this does, with the profile of this binary.
+fn build_library() -> Result<PathBuf, String> {
+    let program = env::current_exe().unwrap();
+    let profile_directory = program.ancestors().nth(2).and_then(Path::file_name).unwrap().to_str().unwrap();
+    let profile = if profile_directory == "debug" { "dev" } else { profile_directory };
+    // Naming this test too gives dependencies the features that they were just built with.
+    let output = Command::new(env!("CARGO"))
+        .args(["build", "--workspace", "--lib", "--test=plugin", "--profile", profile])
+        .arg("--message-format=json-render-diagnostics")
+        .arg("--target-dir")
+        .arg(program.ancestors().nth(3).unwrap())
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .output()
+        .map_err(|error| format!("cannot run cargo: {error}"))?;
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
+    let library = messages.map_while(Result::ok).find(|message| message["target"]["kind"][0] == "cdylib");
+    library
+        .filter(|_| output.status.success())
+        .and_then(|message| message["filenames"][0].as_str().map(PathBuf::from))
+        .ok_or_else(|| format!("cannot build the plugin:\n{}", String::from_utf8_lossy(&output.stderr)))
+}
+
+/// Kills the rank if it is still there.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub(super) fn run(case: &Case) -> Result<(), String> {
+    // Before the build, which may replace the file that this process runs from.
+    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| env::current_exe().unwrap());
+    let (program, library) = (&*PROGRAM, LIBRARY.clone()?);
+    let scratch = tempfile::tempdir().unwrap();
+    let bed = (case.rails > 0).then(|| Bed::up(case.rails)).transpose()?;
+    let output_path = |index: usize| scratch.path().join(format!("rank{index}.log"));
+
+    let sockets: [UnixStream; 2] = UnixStream::pair().unwrap().into();
+    let mut ranks = Vec::new();
+    for (index, socket) in sockets.into_iter().enumerate().take(case.ranks) {
+        let mut command = bed.as_ref().map_or_else(|| Command::new(program), |bed| bed.command(index, program));
+        let settings = env::vars_os().map(|(name, _)| name);
+        for name in settings.filter(|name| is_setting(&name.to_string_lossy())) {
+            command.env_remove(name);
+        }
+        if bed.is_none() {
+            command.env("MULTIRAIL_INTERFACES", "=lo");
+        }
+        let bed = bed.as_deref().cloned();
+        Role { case: case.name.clone(), index, library: library.clone(), bed }.hand_to(&mut command);
+        let output = File::create(output_path(index)).unwrap();
+        // A backtrace would push the rank's log out of the report.
+        command.env("RUST_BACKTRACE", "0");
+        command.envs(case.variables.iter().copied()).current_dir(&scratch);
+        command.stdin(OwnedFd::from(socket)).stdout(output.try_clone().unwrap()).stderr(output);
+        ranks.push(Running(command.spawn().map_err(|error| format!("cannot start rank {index}: {error}"))?));
+    }
+
+    let verdict = watch(&mut ranks, case.victim);
+    drop(ranks);
+    verdict.map_err(|cause| {
+        (0..case.ranks).fold(cause, |text, index| format!("{text}\n--- rank {index}\n{}", tail(&output_path(index))))
+    })
+}
+
+fn is_setting(variable: &str) -> bool {
+    ["MULTIRAIL_", "NCCL_", "OFI_NCCL_", "FI_"].iter().any(|prefix| variable.starts_with(prefix))
+}
+
+fn watch(ranks: &mut [Running], victim: Option<usize>) -> Result<(), String> {
+    let deadline = Instant::now() + CASE_TIME_MAX;
+    while Instant::now() < deadline {
+        let mut running = false;
+        for (index, rank) in ranks.iter_mut().enumerate() {
+            match rank.0.try_wait().unwrap() {
+                None => running = true,
+                Some(status) if victim == Some(index) && status.signal() == Some(libc::SIGKILL) => {}
+                Some(status) if victim != Some(index) && status.success() => {}
+                Some(status) => return Err(format!("rank {index} ended with {status}")),
+            }
+        }
+        if !running {
+            return Ok(());
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+    Err(format!("still running after {CASE_TIME_MAX:?}"))
+}
+
+fn tail(path: &Path) -> String {
+    let text = String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned();
+    let lines: Vec<&str> = text.lines().collect();
+    lines[lines.len().saturating_sub(OUTPUT_LINES_MAX)..].join("\n")
+}
