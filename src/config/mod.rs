@@ -173,7 +173,8 @@ impl Config {
             (min_source, max_source) => {
                 let (min, max) = (units::format_size(stripe_min), units::format_size(stripe_max));
                 return Err(invalid(format!(
-                    "{min_source}: {STRIPE_MIN} is {min}, but must not exceed {STRIPE_MAX}, which is {max} ({max_source})"
+                    "{min_source}: {STRIPE_MIN} is {min}, but must not exceed {STRIPE_MAX}, \
+                     which is {max} ({max_source})"
                 )));
             }
         }

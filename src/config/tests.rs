@@ -205,7 +205,8 @@ fn a_default_stripe_bound_gives_way_but_a_chosen_one_does_not() {
     let crossed = "[transport]\nstripe_min = '8K'\nstripe_max = '4K'";
     assert_eq!(
         fault(crossed),
-        "site.toml:2: transport.stripe_min is 8KiB, but must not exceed transport.stripe_max, which is 4KiB (site.toml:3)"
+        "site.toml:2: transport.stripe_min is 8KiB, but must not exceed transport.stripe_max, \
+         which is 4KiB (site.toml:3)"
     );
     assert_eq!(bounds(from_both(crossed, &[("MULTIRAIL_STRIPE_MAX", "16K")]).unwrap()), (8192, 16384));
 }

@@ -77,11 +77,12 @@ static int init(FROM_11(void **ctx, uint64_t id, int *config,) logger *log FROM_
     FROM_10(assert(!profiler);)
     puts("mock chatter on stdout");
     fflush(stdout);
-    log(INFO, 1, __FILE__, __LINE__, "pid %d on %s and %s", getpid(), getenv("FI_TCP_IFACE"), getenv("MULTIRAIL_INTERFACES"));
+    log(INFO, 1, __FILE__, __LINE__, "pid %d on %s and %s", getpid(),
+        getenv("FI_TCP_IFACE"), getenv("MULTIRAIL_INTERFACES"));
     if (!fault("init")) return 0;
     /* More arguments of each class than there are registers for. */
-    log(WARN, ~0ul, __FILE__, __LINE__, "%s %d %d %d %zu %g %g %g %g %g %g %g %g %g %s\033", "no fabric", 1, 2, 3, (size_t)1 << 40,
-        .5, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 7.5, 8.5, "end");
+    log(WARN, ~0ul, __FILE__, __LINE__, "%s %d %d %d %zu %g %g %g %g %g %g %g %g %g %s\033",
+        "no fabric", 1, 2, 3, (size_t)1 << 40, .5, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 7.5, 8.5, "end");
     return SYSTEM_ERROR;
 }
 
@@ -97,7 +98,8 @@ static int listen_(FROM_11(void *ctx,) int device, struct handle *handle, struct
     return *comm = new_comm(fd, 0), 0;
 }
 
-static int connect_(FROM_11(void *ctx,) int device, ONLY_10(int *config,) void *bytes, struct comm **comm FROM_7(, void **offload)) {
+static int connect_(FROM_11(void *ctx,) int device, ONLY_10(int *config,) void *bytes,
+                    struct comm **comm FROM_7(, void **offload)) {
     FROM_11(assert(ctx == &context);)
     ONLY_10(assert(*config == -1);)
     FROM_7(assert(!*offload);)
@@ -162,7 +164,8 @@ static int test(struct request *request, int *done, int *size) {
     char *next = request->data + request->moved;
     size_t left = request->size - request->moved;
     if (left) {
-        ssize_t moved = comm->sends ? send(comm->fd, next, left, MSG_DONTWAIT | MSG_NOSIGNAL) : recv(comm->fd, next, left, MSG_DONTWAIT);
+        ssize_t moved = comm->sends ? send(comm->fd, next, left, MSG_DONTWAIT | MSG_NOSIGNAL)
+                                    : recv(comm->fd, next, left, MSG_DONTWAIT);
         if (moved > 0) request->moved += moved;
         else if (moved == 0 || errno != EAGAIN) return REMOTE_ERROR;
     }
@@ -186,6 +189,7 @@ static int finalize(void *ctx) {
 #define PASTE(version) ncclNetPlugin_v##version
 #define TABLE(version) PASTE(version)
 const void *TABLE(ABI)[] = {"mock", init, devices, properties, listen_, connect_, accept_, register_, NULL, deregister,
-                            isend, irecv, NULL, test, close_, close_, close_, FROM_11(NULL, NULL, NULL, finalize, NULL)};
+                            isend, irecv, NULL, test, close_, close_, close_,
+                            FROM_11(NULL, NULL, NULL, finalize, NULL)};
 /* An older table, which must be passed over. */
 FROM_7(const void *ncclNetPlugin_v6[17] = {"old"};)

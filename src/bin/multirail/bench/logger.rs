@@ -50,7 +50,7 @@ unsafe extern "C" fn receive(
     console::note(format_args!("{} {severity}: {}", SPEAKER.get().unwrap_or(&"plugin"), text.trim_end()));
 }
 
-/// System V ABI, section 3.5.7. The frame holds the `va_list` at 0, the integer registers at 32 and the vector ones at 80.
+/// System V ABI, section 3.5.7. The frame holds the `va_list` at 0, integer registers at 32, vector ones at 80.
 #[cfg(target_arch = "x86_64")]
 // SAFETY: it keeps the stack aligned, touches only scratch registers, and leaves the five named arguments in place.
 #[unsafe(naked)]
@@ -75,7 +75,7 @@ unsafe extern "C" fn entry() {
     )
 }
 
-/// AAPCS64, "Variable argument lists". The frame holds the `va_list` at 16, x5 to x7 at 56 and the vector registers at 80.
+/// AAPCS64, "Variable argument lists". The frame holds the `va_list` at 16, x5 to x7 at 56, vector registers at 80.
 #[cfg(target_arch = "aarch64")]
 // SAFETY: it keeps the stack aligned, touches only scratch registers, and leaves the five named arguments in place.
 #[unsafe(naked)]

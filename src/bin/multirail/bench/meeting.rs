@@ -75,7 +75,9 @@ impl SecondProcess {
             std::thread::sleep(EXIT_GRACE / 50);
         }
         match self.0.try_wait() {
-            Ok(Some(status)) if status.signal().is_some() => format!("{error}; the second process was killed by {status}").into(),
+            Ok(Some(status)) if status.signal().is_some() => {
+                format!("{error}; the second process was killed by {status}").into()
+            }
             _ => error,
         }
     }

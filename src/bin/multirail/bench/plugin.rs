@@ -1,6 +1,6 @@
 //! Any NCCL net plugin, ABI v6 to v12, behind one set of calls.
 //!
-//! Nothing here closes on drop. After a failure the plugin may be the thing that is stuck, and the process is about to end.
+//! Nothing here closes on drop. After a failure the plugin may be stuck, and the process is about to end.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::Path;
@@ -38,7 +38,7 @@ mod entry {
     pub(super) const FINALIZE: Entry = ("finalize", 20);
 }
 
-/// Calls an entry as a C function of exactly the given types. The caller vouches that they are those of the ABI version.
+/// Calls an entry as a C function of exactly the given types. The caller vouches that they fit the ABI version.
 macro_rules! call {
     ($plugin:expr, $entry:expr $(, $argument:expr => $type:ty)*) => {
         $plugin.function($entry).and_then(|function| {
@@ -90,7 +90,7 @@ impl Plugin {
 
     fn init(&mut self, log: *const c_void) -> Result<()> {
         let (mut context, mut traffic_class) = (null_mut(), -1);
-        // SAFETY: each arm has its version's signature. A null profiler is never called, as no request has a handle for it.
+        // SAFETY: each arm has its version's signature. No request has a profiler handle, so none is called.
         unsafe {
             match self.abi {
                 ..=9 => call!(self, entry::INIT, log => *const c_void),
@@ -179,8 +179,8 @@ impl Plugin {
         unsafe {
             match self.abi {
                 ..=7 => {
-                    call!(self, entry::REGISTER, comm => Pointer, start => *mut u8, c_int::try_from(arena.len())? => c_int,
-                    HOST_MEMORY => c_int, &mut registration => *mut Pointer)
+                    call!(self, entry::REGISTER, comm => Pointer, start => *mut u8,
+                    c_int::try_from(arena.len())? => c_int, HOST_MEMORY => c_int, &mut registration => *mut Pointer)
                 }
                 _ => call!(self, entry::REGISTER, comm => Pointer, start => *mut u8, arena.len() => usize,
                     HOST_MEMORY => c_int, &mut registration => *mut Pointer),
