@@ -1,0 +1,75 @@
+//! multirail, driven through its NCCL table.
+
+use crate::Result;
+use crate::arena::Arena;
+use crate::exchange::{Link, WINDOW, check_size};
+use crate::plugin::{Comm, HANDLE_BYTES, Plugin, Request};
+use crate::processes::{Channel, Side};
+
+/// One connection each way.
+pub(crate) struct Nccl {
+    plugin: Plugin,
+    pub(crate) outbound: Comm,
+    pub(crate) inbound: Comm,
+    sends: [Option<Request>; WINDOW],
+    receives: [Option<Request>; WINDOW],
+}
+
+impl Nccl {
+    /// Each direction gets an arena for a window of messages of up to `room` bytes.
+    pub(crate) fn connect(channel: &Channel, side: Side, room: usize) -> Result<Self> {
+        let plugin = Plugin::open(None, 0, side.name())?;
+        let mut handle = [0; HANDLE_BYTES];
+        let listener = plugin.listen(&mut handle)?;
+        let theirs = channel.trade(&handle.to_vec(), || Ok(()))?;
+        let mut handle = theirs[..].try_into()?;
+        let (mut outbound, mut inbound) = (None, None);
+        let (outbound, inbound) = loop {
+            (outbound, inbound) = match (outbound, inbound) {
+                (Some(outbound), Some(inbound)) => break (outbound, inbound),
+                (outbound, inbound) => (
+                    outbound.map_or_else(|| plugin.try_connect(&mut handle), |comm| Ok(Some(comm)))?,
+                    inbound.map_or_else(|| plugin.try_accept(&listener), |comm| Ok(Some(comm)))?,
+                ),
+            };
+        };
+        plugin.close_listener(listener)?;
+        let outbound = plugin.register(outbound, Arena::new(WINDOW * room)?)?;
+        let inbound = plugin.register(inbound, Arena::new(WINDOW * room)?)?;
+        Ok(Self { plugin, outbound, inbound, sends: Default::default(), receives: Default::default() })
+    }
+
+    pub(crate) fn close(self) -> Result<()> {
+        self.plugin.close(self.outbound, self.inbound)
+    }
+}
+
+impl Link for Nccl {
+    fn try_send(&mut self, number: usize, size: usize) -> Result<bool> {
+        let slot = number % WINDOW;
+        self.sends[slot] = self.plugin.try_send(&self.outbound, size, slot)?;
+        Ok(self.sends[slot].is_some())
+    }
+
+    fn try_receive(&mut self, number: usize, room: usize) -> Result<bool> {
+        let slot = number % WINDOW;
+        self.receives[slot] = self.plugin.try_receive(&self.inbound, room, slot)?;
+        Ok(self.receives[slot].is_some())
+    }
+
+    fn sent(&mut self, number: usize) -> Result<bool> {
+        let request = self.sends[number % WINDOW].as_ref().expect("only a posted send is tested");
+        Ok(self.plugin.test(request)?.is_some())
+    }
+
+    fn received(&mut self, number: usize, size: usize) -> Result<bool> {
+        let request = self.receives[number % WINDOW].as_ref().expect("only a posted receive is tested");
+        let Some(seen) = self.plugin.test(request)? else { return Ok(false) };
+        check_size(seen.try_into()?, size).map(|()| true)
+    }
+
+    /// NCCL makes no call without a request either.
+    fn idle(&mut self) -> Result<()> {
+        Ok(())
+    }
+}

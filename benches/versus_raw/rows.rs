@@ -1,0 +1,100 @@
+//! What is measured, and how the figures are summed up.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+
+use crate::exchange::{Exchange, Shape};
+use crate::raw::Verb;
+
+pub(crate) const HEADING: &str = "row            unit  baseline   multirail        raw   ratio  range of ratios\n";
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Row {
+    #[value(name = "lat-8")]
+    Latency,
+    #[value(name = "lat-8-in-128k")]
+    LatencyInLargeReceives,
+    #[value(name = "rate-8")]
+    Rate,
+    #[value(name = "bw-128k")]
+    Bandwidth128K,
+    #[value(name = "bw-1m")]
+    Bandwidth1M,
+    #[value(name = "bw-16m")]
+    Bandwidth16M,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Measure {
+    Latency,
+    Rate,
+    Bandwidth,
+}
+
+impl Row {
+    pub(crate) fn name(self) -> String {
+        self.to_possible_value().expect("no row is hidden").get_name().into()
+    }
+
+    pub(crate) fn shape(self) -> Shape {
+        let filling = |size| Shape { size, room: size };
+        match self {
+            Self::Latency | Self::Rate => filling(8),
+            Self::LatencyInLargeReceives => Shape { size: 8, room: 128 << 10 },
+            Self::Bandwidth128K => filling(128 << 10),
+            Self::Bandwidth1M => filling(1 << 20),
+            Self::Bandwidth16M => filling(16 << 20),
+        }
+    }
+
+    pub(crate) fn measure(self) -> Measure {
+        match self {
+            Self::Latency | Self::LatencyInLargeReceives => Measure::Latency,
+            Self::Rate => Measure::Rate,
+            Self::Bandwidth128K | Self::Bandwidth1M | Self::Bandwidth16M => Measure::Bandwidth,
+        }
+    }
+
+    pub(crate) fn exchange(self) -> Exchange {
+        if self.measure() == Measure::Latency { Exchange::PingPong } else { Exchange::Stream }
+    }
+
+    pub(crate) fn baselines(self) -> &'static [Verb] {
+        if self.measure() == Measure::Bandwidth { &[Verb::Tagged, Verb::Writedata] } else { &[Verb::Tagged] }
+    }
+
+    /// The result of a run of `count` messages, in the row's unit.
+    pub(crate) fn figure(self, count: usize, elapsed: Duration) -> f64 {
+        let per_second = count as f64 / elapsed.as_secs_f64();
+        match self.measure() {
+            Measure::Latency => 1e6 / per_second / 2.0,
+            Measure::Rate => per_second / 1e3,
+            Measure::Bandwidth => per_second * self.shape().size as f64 / 1e9,
+        }
+    }
+
+    /// A line under [`HEADING`]. The figures at one index are a pair.
+    pub(crate) fn line(self, baseline: Verb, ours: &[f64], raw: &[f64]) -> String {
+        let unit = match self.measure() {
+            Measure::Latency => "us",
+            Measure::Rate => "k/s",
+            Measure::Bandwidth => "GB/s",
+        };
+        let ratios = sorted(ours.iter().zip(raw).map(|(ours, raw)| ours / raw).collect());
+        let (least, most) = (ratios[0], ratios[ratios.len() - 1]);
+        let [ours, raw, ratio] = [ours, raw, &ratios].map(median);
+        let (name, baseline) = (self.name(), baseline.name());
+        format!("{name:<14} {unit:<5} {baseline:<9} {ours:>10.3} {raw:>10.3} {ratio:>7.3}  {least:.2} to {most:.2}\n")
+    }
+}
+
+fn sorted(mut figures: Vec<f64>) -> Vec<f64> {
+    figures.sort_by(f64::total_cmp);
+    figures
+}
+
+fn median(figures: &[f64]) -> f64 {
+    let figures = sorted(figures.to_vec());
+    figures[(figures.len() - 1) / 2].midpoint(figures[figures.len() / 2])
+}
