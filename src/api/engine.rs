@@ -39,7 +39,9 @@ impl Engine {
         let names = || plan.info.rails.iter().map(|rail| rail.name.clone());
         let rails: Vec<_> = names().zip(plan.open_rails()?).collect();
         let (host, pid) = (rustix::system::uname(), std::process::id());
-        let identity = Identity::new(Incarnation(random()?), Process::new(host.nodename().to_bytes(), pid), &rails)?;
+        let mut identity =
+            Identity::new(Incarnation(random()?), Process::new(host.nodename().to_bytes(), pid), &rails)?;
+        identity.other_subnets = plan.other_subnets();
         let (placement, cores) = platform::place(config.placement, plan, &around.log);
         let fabrics = rails.into_iter().map(|(_, fabric)| fabric).collect();
         let stages = Stage::build(identity.clone(), fabrics, placement == Placement::Dedicated, around);

@@ -9,7 +9,7 @@ use super::providers::Provider;
 use crate::error::{Error, Result};
 use crate::fabric::Fabric;
 use crate::fabric::ofi::Offer;
-use crate::wire::Address;
+use crate::wire::{Address, Subnet};
 
 /// A group of rails that carries messages as one.
 #[derive(Clone, Debug, Serialize)]
@@ -70,6 +70,11 @@ impl DevicePlan {
             })
         };
         self.rails.iter().map(open).collect()
+    }
+
+    /// The subnets that this host reaches through interfaces other than the device's rails.
+    pub(crate) fn other_subnets(&self) -> Vec<Subnet> {
+        super::interfaces::other_subnets(&self.info.rails)
     }
 
     /// The provider, under one name for all releases of libfabric.

@@ -1,6 +1,6 @@
 //! Picks a provider, and groups its interfaces into devices.
 
-use if_addrs::{IfAddr, Interface};
+use if_addrs::Interface;
 use slog::{Logger, debug, warn};
 
 use super::cores::Budget;
@@ -138,10 +138,7 @@ fn plan_rail(offer: &Offer, candidate: &Candidate, on_host: Option<&Interface>) 
             speed_mbps: speed_mbps.or_else(|| sysfs::speed_mbps(candidate.interface())).unwrap_or(SPEED_DEFAULT_MBPS),
         },
         offer: offer.clone(),
-        subnet_mask: on_host.map_or(Address::NONE, |interface| match &interface.addr {
-            IfAddr::V4(address) => interfaces::subnet_mask(address.netmask.into()),
-            IfAddr::V6(address) => interfaces::subnet_mask(address.netmask.into()),
-        }),
+        subnet_mask: on_host.map(interfaces::netmask).map_or(Address::NONE, interfaces::subnet_mask),
         pci_path: sysfs::pci_path(offer.pci_address().as_deref(), candidate.interface()),
     }
 }

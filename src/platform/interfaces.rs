@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use if_addrs::{IfAddr, Interface};
+
+use super::RailInfo;
 use crate::config::Interfaces;
-use crate::wire::Address;
+use crate::wire::{Address, Subnet};
 
 /// Name prefixes of bridges and dummies that lead only to containers and guests on this host.
 const HOST_INTERNAL: [&str; 15] = [
@@ -104,12 +107,33 @@ fn natural_key(name: &str) -> Vec<(usize, &[u8])> {
 
 /// Lays `netmask` over the bytes of a socket address: the family counts, and the port does not.
 pub(super) fn subnet_mask(netmask: IpAddr) -> Address {
-    let family_and_port = [0xff, 0xff, 0, 0];
-    let bytes = match netmask {
-        IpAddr::V4(mask) => [&family_and_port[..], &mask.octets(), &[0; 8]].concat(),
-        IpAddr::V6(mask) => [&family_and_port[..], &[0; 4], &mask.octets(), &[0; 4]].concat(),
+    socket_address(u16::MAX, netmask)
+}
+
+fn socket_address(family: u16, ip: IpAddr) -> Address {
+    let bytes = match ip {
+        IpAddr::V4(ip) => [&family.to_ne_bytes()[..], &[0; 2], &ip.octets(), &[0; 8]].concat(),
+        IpAddr::V6(ip) => [&family.to_ne_bytes()[..], &[0; 6], &ip.octets(), &[0; 4]].concat(),
     };
     Address::new(&bytes).unwrap_or(Address::NONE)
+}
+
+/// The subnets of this host's interfaces that are not among `rails`.
+pub(super) fn other_subnets(rails: &[RailInfo]) -> Vec<Subnet> {
+    let host = if_addrs::get_if_addrs().unwrap_or_default();
+    let others = host.iter().filter(|interface| rails.iter().all(|rail| rail.name != interface.name));
+    let subnet = |interface: &Interface| {
+        let family = if interface.ip().is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u16;
+        Subnet { address: socket_address(family, interface.ip()), mask: subnet_mask(netmask(interface)) }
+    };
+    others.map(subnet).collect()
+}
+
+pub(super) fn netmask(interface: &Interface) -> IpAddr {
+    match &interface.addr {
+        IfAddr::V4(address) => address.netmask.into(),
+        IfAddr::V6(address) => address.netmask.into(),
+    }
 }
 
 #[cfg(test)]

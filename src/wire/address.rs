@@ -35,6 +35,13 @@ impl Address {
     }
 }
 
+/// The addresses that match `address` under `mask`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Subnet {
+    pub(crate) address: Address,
+    pub(crate) mask: Address,
+}
+
 impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.as_bytes().iter().try_for_each(|byte| write!(f, "{byte:02x}"))

@@ -10,7 +10,7 @@ mod packet;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use address::Address;
+pub(crate) use address::{Address, Subnet};
 pub(crate) use frame::{Advert, Frame, Frames, Refusal};
 pub(crate) use handle::Invitation;
 pub(crate) use ids::{Epoch, Incarnation, ListenerId, Notice, PeerId, RailId, RegionId, RemoteKey, StreamId, Tag};

@@ -41,7 +41,7 @@ use crate::memory::{Lease, Memory};
 use crate::slot::{Promise, Slot};
 use crate::wire::{
     Address, Advert, Epoch, Frame, Header, Incarnation, Invitation, ListenerId, Modes, Notice, PACKET_MAX, PACKET_MIN,
-    PeerId, Process, Profile, RailId, RegionId, RemoteKey, StreamId, VERSION,
+    PeerId, Process, Profile, RailId, RegionId, RemoteKey, StreamId, Subnet, VERSION,
 };
 
 /// What the device can be told.
@@ -130,6 +130,8 @@ pub(crate) struct Identity {
     incarnation: Incarnation,
     profile: Profile,
     rails: Vec<RailIdentity>,
+    /// Traffic to these would leave through an interface that is not a rail.
+    pub(crate) other_subnets: Vec<Subnet>,
 }
 
 #[derive(Clone, Debug)]
@@ -162,7 +164,7 @@ impl Identity {
             subnet_mask: fabric.abilities().subnet_mask,
             inbound: fabric.inbound_address(),
         });
-        Ok(Self { incarnation, profile, rails: rails.collect() })
+        Ok(Self { incarnation, profile, rails: rails.collect(), other_subnets: Vec::new() })
     }
 
     /// What a peer needs to reach `listener`.

@@ -10,13 +10,19 @@ use crate::wire::{Address, RailId};
 /// interface has the destination's subnet. So rails that share a subnet pair only with each other,
 /// and the rails that share none form one more group. Within a group they pair off in order, the
 /// shorter side going round again, so that every rail has a path and both peers prefer the same.
+/// A remote rail on the subnet of an interface that was left out is used only if all of them are.
 pub(super) fn candidates(own: &Identity, theirs: &[Address]) -> Vec<(PathId, bool)> {
     let (locals, remotes) = (RailId::first(own.rails.len()), RailId::first(theirs.len()));
     let near = |local: RailId, remote: RailId| {
         own.profile.rails[local.index()].matches(&theirs[remote.index()], &own.rails[local.index()].subnet_mask)
     };
     let neighbours = |local| remotes.clone().filter(|&remote| near(local, remote)).collect::<Vec<_>>();
-    let far: Vec<_> = remotes.clone().filter(|&remote| !locals.clone().any(|local| near(local, remote))).collect();
+    let mut far: Vec<_> = remotes.clone().filter(|&remote| !locals.clone().any(|local| near(local, remote))).collect();
+    let detours =
+        |remote: &RailId| own.other_subnets.iter().any(|it| it.address.matches(&theirs[remote.index()], &it.mask));
+    if far.iter().filter(|remote| detours(remote)).count() < theirs.len() {
+        far.retain(|remote| !detours(remote));
+    }
 
     let mut paths = Vec::new();
     for local in locals.clone() {
@@ -35,7 +41,9 @@ pub(super) fn candidates(own: &Identity, theirs: &[Address]) -> Vec<(PathId, boo
 mod tests {
     use super::*;
     use crate::actors::device::RailIdentity;
-    use crate::wire::{Incarnation, Modes, Process, Profile};
+    use crate::wire::{Incarnation, Modes, Process, Profile, Subnet};
+
+    const LEFT_OUT: u8 = 77;
 
     /// Each rail is given as its subnet. Returns the preferred pairs, and the count of all.
     fn pair(own: &[u8], theirs: &[u8]) -> (Vec<(usize, usize)>, usize) {
@@ -44,8 +52,9 @@ mod tests {
         let rails = vec![RailIdentity { name: String::new(), subnet_mask, inbound: Address::NONE }; own.len()];
         let (modes, process) = (Modes::TAGGED, Process::new(b"", 0));
         let profile = Profile { modes, packet_max: 0, operation_max: 0, process, rails: addresses(own, 1) };
+        let other_subnets = vec![Subnet { address: Address::new(&[LEFT_OUT, 1]).unwrap(), mask: subnet_mask }];
         let theirs: Vec<Address> = addresses(theirs, 2);
-        let all = candidates(&Identity { incarnation: Incarnation::default(), profile, rails }, &theirs);
+        let all = candidates(&Identity { incarnation: Incarnation::default(), profile, rails, other_subnets }, &theirs);
         (all.iter().filter(|it| it.1).map(|(path, _)| (path.local.index(), path.remote.index())).collect(), all.len())
     }
 
@@ -58,6 +67,12 @@ mod tests {
     fn one_subnet_uses_every_rail_of_both_sides() {
         assert_eq!(pair(&[1, 1], &[1, 1, 1]), (vec![(0, 0), (0, 2), (1, 1)], 6));
         assert_eq!(pair(&[1, 1, 1], &[1, 1]), (vec![(0, 0), (1, 1), (2, 0)], 6));
+    }
+
+    #[test]
+    fn nothing_goes_through_an_interface_that_was_left_out_unless_it_must() {
+        assert_eq!(pair(&[1, 2], &[2, LEFT_OUT]), (vec![(1, 0)], 1));
+        assert_eq!(pair(&[1], &[LEFT_OUT]), (vec![(0, 0)], 1));
     }
 
     #[test]
