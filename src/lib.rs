@@ -18,6 +18,8 @@ pub mod ffi;
 mod memory;
 
 mod platform;
+#[cfg(all(test, not(multirail_loom)))]
+mod simulation;
 mod slot;
 
 mod sync;

@@ -15,6 +15,9 @@
 
 pub(crate) mod ofi;
 
+#[cfg(test)]
+pub(crate) mod sim;
+
 use std::os::fd::RawFd;
 use std::sync::Arc;
 

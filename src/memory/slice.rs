@@ -25,6 +25,13 @@ impl Memory {
         Arc::new(Self { id, start: start.expose_provenance(), len, _owner: None })
     }
 
+    /// A lease on all of it, for the simulated fabric, which reaches memory as a NIC does: by key.
+    #[cfg(test)]
+    pub(crate) fn lease(self: &Arc<Self>) -> Arc<Lease> {
+        assert!(self._owner.is_some(), "only memory that it keeps alive is safe to reach");
+        Arc::new(Lease { memory: self.clone(), start: self.start, len: self.len, _registration: None })
+    }
+
     pub(crate) fn id(&self) -> RegionId {
         self.id
     }
@@ -125,11 +132,6 @@ impl Slice {
             start: self.start + offset,
             len,
         })
-    }
-
-    /// Shortens the slice to at most `len` bytes.
-    pub(crate) fn truncate(&mut self, len: usize) {
-        self.len = self.len.min(len);
     }
 
     /// Copies the slice to the end of `out`.

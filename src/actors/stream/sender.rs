@@ -61,7 +61,7 @@ impl Sender {
         match (msg, &self.ended) {
             (SenderMsg::Settled, _) => {
                 self.transfers -= 1;
-                self.close_if_settled(cx);
+                return self.take_stock(cx);
             }
             (SenderMsg::Send(job), Some(error)) => job.fail(error),
             (_, Some(_)) => {}
@@ -73,7 +73,9 @@ impl Sender {
                 self.send_queued_blind(cx);
             }
         }
-        self.waiting.set(self.id, self.ended.is_none() && self.queued.len() + self.transfers > 0, cx);
+        if self.ended.is_none() {
+            self.take_stock(cx);
+        }
     }
 
     fn send(&mut self, job: Job, cx: &mut Context<'_>) {
@@ -169,12 +171,13 @@ impl Sender {
             cx.tell_scheduler(SchedulerMsg::Cancel(self.id, error.clone()));
         }
         self.ended = Some(error);
-        self.waiting.set(self.id, false, cx);
-        self.close_if_settled(cx);
+        self.take_stock(cx);
     }
 
-    /// The receiver frees its buffers on `Close`, so no stripe may be under way by then.
-    fn close_if_settled(&mut self, cx: &mut Context<'_>) {
+    /// The receiver frees its buffers on `Close`, so no stripe may be under way by then. Until
+    /// then even a cancelled transfer counts as waiting: only pings can find that its path has died.
+    fn take_stock(&mut self, cx: &mut Context<'_>) {
+        self.waiting.set(self.id, self.queued.len() + self.transfers > 0, cx);
         if self.ended.is_some() && self.transfers == 0 {
             cx.tell_device(DeviceMsg::Close { stream: self.id, exposed: false });
         }

@@ -1,0 +1,263 @@
+//! A fabric in memory: seeded, in virtual time, and strict. A breach of the trait's rules panics.
+#![forbid(unsafe_code)]
+
+mod network;
+
+use std::os::fd::RawFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use slab::Slab;
+
+pub(crate) use self::network::{Cable, Faults, Network};
+
+use self::network::{Aim, Cargo, Flight, Port, Report, Stripe};
+use super::{Abilities, Destination, Endpoint, Event, Fabric, OpId, Operation, Refusal, Route};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Memory;
+use crate::wire::{Address, RegionId, RemoteKey};
+
+/// The most events that one poll reports.
+const BATCH_MAX: usize = 8;
+
+#[derive(Clone)]
+pub(crate) struct SharedNetwork(Arc<Mutex<Network>>);
+
+impl SharedNetwork {
+    pub(crate) fn new(seed: u64) -> Self {
+        Self(Arc::new(Mutex::new(Network::new(seed))))
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Network> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(crate) struct SimFabric {
+    network: SharedNetwork,
+    pub(crate) nic: usize,
+    abilities: Abilities,
+    control: usize,
+    /// By [`Endpoint`]: its latest port, open or not.
+    ports: [Option<usize>; 3],
+    destinations: Slab<Address>,
+}
+
+impl SimFabric {
+    /// The first byte of its addresses is `plane`, which `abilities` may or may not give as the subnet.
+    pub(crate) fn new(network: &SharedNetwork, plane: u8, rate: f64, abilities: Abilities) -> Self {
+        let mut net = network.lock();
+        let nic = net.add_nic(plane, rate);
+        let [control, outbound, inbound] = [(); 3].map(|()| open_port(&mut net, nic, None));
+        let ports = [None, Some(outbound), Some(inbound)];
+        Self { network: network.clone(), nic, abilities, control, ports, destinations: Slab::new() }
+    }
+
+    fn port(&self, net: &Network, endpoint: Endpoint) -> Option<usize> {
+        self.ports[endpoint as usize].filter(|&port| net.ports[port].open)
+    }
+
+    /// A connection to an endpoint that is not there is never made.
+    fn connect(&self, net: &mut Network, to: Destination) -> Result<usize, Refusal> {
+        let port = net.addresses.get(&self.destinations[to.0 as usize]).copied();
+        let refused = net.chance(net.faults.again);
+        port.filter(|&port| !refused && (net.ports[port].open || net.rng.bool())).ok_or(Refusal::Again)
+    }
+
+    fn take_reports(&self, most: usize, sink: &mut dyn FnMut(Event<'_>)) {
+        for _ in 0..most {
+            let Some(report) = self.network.lock().nics[self.nic].reports.pop_front() else { break };
+            match report {
+                Report::Packet(bytes) => sink(Event::Packet(&bytes)),
+                Report::Landed(notice) => sink(Event::Landed(notice)),
+                Report::Completed(op, true) => sink(Event::Completed(op, Ok(()))),
+                Report::Completed(op, false) => sink(Event::Completed(op, Err(failure()))),
+            }
+        }
+    }
+}
+
+fn failure() -> Error {
+    Error::new(ErrorKind::Fabric, "a simulated failure")
+}
+
+fn open_port(net: &mut Network, nic: usize, reuse: Option<Address>) -> usize {
+    let port = net.ports.len();
+    let fresh = Address::new(&[&[net.nics[nic].plane][..], &(port as u32).to_le_bytes()].concat());
+    let address = reuse.or(fresh).unwrap_or(Address::NONE);
+    net.ports.push(Port { nic, address, open: true, reused: reuse.is_some() });
+    net.addresses.insert(address, port);
+    port
+}
+
+fn new_key(net: &mut Network) -> RemoteKey {
+    RemoteKey { key: net.rng.u64(..), base: net.rng.u64(..1 << 47) }
+}
+
+impl Fabric for SimFabric {
+    fn abilities(&self) -> Abilities {
+        self.abilities
+    }
+
+    fn control_address(&self) -> Address {
+        self.network.lock().ports[self.control].address
+    }
+
+    fn inbound_address(&self) -> Address {
+        let net = self.network.lock();
+        self.port(&net, Endpoint::Inbound).map_or(Address::NONE, |port| net.ports[port].address)
+    }
+
+    fn resolve(&mut self, address: &Address) -> Result<Destination> {
+        self.network.lock().nics[self.nic].destinations += 1;
+        Ok(Destination(self.destinations.insert(*address) as u64))
+    }
+
+    fn forget(&mut self, destination: Destination) {
+        self.network.lock().nics[self.nic].destinations -= 1;
+        self.destinations.remove(destination.0 as usize);
+    }
+
+    fn register(&mut self, memory: &Arc<Memory>) -> Result<()> {
+        let mut net = self.network.lock();
+        let key = new_key(&mut net);
+        assert!(net.nics[self.nic].regions.insert(memory.id(), (memory.clone(), key)).is_none());
+        Ok(())
+    }
+
+    fn key(&self, region: RegionId) -> Option<RemoteKey> {
+        let net = self.network.lock();
+        self.port(&net, Endpoint::Inbound).filter(|_| self.abilities.write)?;
+        net.nics[self.nic].regions.get(&region).map(|&(_, key)| key)
+    }
+
+    fn deregister(&mut self, region: RegionId) {
+        let nic = &mut self.network.lock().nics[self.nic];
+        let mut in_flight = nic.sends.values().map(|it| &it.1).chain(nic.receives.values().map(|it| &it.1));
+        assert!(in_flight.all(|slice| slice.place().0 != region), "a region was deregistered under an operation");
+        nic.regions.remove(&region);
+    }
+
+    fn send_packet(&mut self, route: Route, to: Destination, head: &[u8], body: &[u8]) -> Result<(), Refusal> {
+        let net = &mut *self.network.lock();
+        assert!(head.len() + body.len() <= self.abilities.packet_max, "a packet is too large");
+        let from = match route {
+            Route::Control => self.control,
+            Route::Spare => self.port(net, Endpoint::Spare).expect("the spare endpoint is open"),
+        };
+        let to = self.connect(net, to)?;
+        net.packets_sent += 1;
+        for _ in 0..usize::from(!net.chance(net.faults.loss)) + usize::from(net.chance(net.faults.duplication)) {
+            net.launch(Flight { from, to, cargo: Cargo::Packet([head, body].concat()) }, net.now);
+        }
+        Ok(())
+    }
+
+    fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal> {
+        let net = &mut *self.network.lock();
+        let (Operation::Write { source: slice, .. }
+        | Operation::Send { source: slice, .. }
+        | Operation::Receive { target: slice, .. }) = operation;
+        assert!((1..=self.abilities.operation_max).contains(&slice.len()), "an operation of {} bytes", slice.len());
+        assert!(net.nics[self.nic].regions.contains_key(&slice.place().0), "a buffer is not registered");
+        let (to, aim, able) = match *operation {
+            Operation::Write { to, target, notice: None, .. } => (to, Aim::Write(target, None), self.abilities.write),
+            Operation::Write { to, target, notice, .. } => {
+                (to, Aim::Write(target, notice), self.abilities.write_notice)
+            }
+            Operation::Send { to, tag, .. } => (to, Aim::Tag(tag), self.abilities.tagged),
+            Operation::Receive { tag, .. } => {
+                assert!(self.abilities.tagged && tag >> 48 == 0 && self.port(net, Endpoint::Inbound).is_some());
+                if net.chance(net.faults.again) {
+                    return Err(Refusal::Again);
+                }
+                assert!(
+                    net.nics[self.nic].receives.insert(tag, (id, slice.clone())).is_none(),
+                    "a tag is in use twice"
+                );
+                return Ok(());
+            }
+        };
+        assert!(able, "the provider cannot do {operation:?}");
+        let from = self.port(net, Endpoint::Outbound).expect("the outbound endpoint is open");
+        let to = self.connect(net, to)?;
+
+        // As into a socket's buffer: the bytes then land even if the sender gives up.
+        let bytes = net.rng.bool().then(|| network::read(&net.lent, slice));
+        let completes_early = bytes.is_some() && !matches!(aim, Aim::Write(_, None)) && net.rng.bool();
+        let nic = &mut net.nics[self.nic];
+        nic.bytes_sent += slice.len() as u64;
+        nic.free_at = nic.free_at.max(net.now) + Duration::from_secs_f64(slice.len() as f64 / nic.rate);
+        let (leaves, cargo) = (nic.free_at, Cargo::Stripe(Stripe { op: Some(id), aim, bytes, target: None }));
+        let flight = net.launch(Flight { from, to, cargo }, leaves);
+        assert!(net.nics[self.nic].sends.insert(id, (flight, slice.clone())).is_none());
+        let fails = net.chance(net.faults.cq_error);
+        if fails || completes_early {
+            net.complete_send(self.nic, id, !fails);
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
+        self.take_reports(BATCH_MAX, sink);
+    }
+
+    fn close(&mut self, endpoint: Endpoint, sink: &mut dyn FnMut(Event<'_>)) -> Result<()> {
+        let mut net = self.network.lock();
+        let Some(port) = self.port(&net, endpoint) else { return Ok(()) };
+        net.ports[port].open = false;
+        let nic = &mut net.nics[self.nic];
+        match endpoint {
+            Endpoint::Spare => {}
+            Endpoint::Inbound => {
+                // A provider may drop the notices of writes that have landed.
+                nic.reports.retain(|report| !matches!(report, Report::Landed(notice) if notice % 2 == 0));
+                nic.reports.extend(nic.receives.drain().map(|(_, (op, _))| Report::Completed(op, false)));
+            }
+            Endpoint::Outbound => {
+                let ops: Vec<_> = nic.sends.keys().copied().collect();
+                ops.into_iter().for_each(|op| net.complete_send(self.nic, op, false));
+            }
+        }
+        drop(net);
+        self.take_reports(usize::MAX, sink);
+        Ok(())
+    }
+
+    fn open(&mut self, endpoint: Endpoint) -> Result<()> {
+        let net = &mut *self.network.lock();
+        assert!(self.port(net, endpoint).is_none(), "the {endpoint:?} endpoint is already open");
+        if net.chance(net.faults.open_failure) {
+            return Err(failure());
+        }
+        let old = self.ports[endpoint as usize].map(|port| net.ports[port].address);
+        let reuse = old.filter(|_| net.chance(net.faults.address_reuse));
+        self.ports[endpoint as usize] = Some(open_port(net, self.nic, reuse));
+        if endpoint == Endpoint::Inbound {
+            let mut regions = std::mem::take(&mut net.nics[self.nic].regions);
+            regions.values_mut().for_each(|(_, key)| *key = new_key(net));
+            net.nics[self.nic].regions = regions;
+        }
+        Ok(())
+    }
+
+    fn wait_fd(&self) -> Option<RawFd> {
+        None
+    }
+
+    fn may_sleep(&mut self) -> bool {
+        self.network.lock().nics[self.nic].reports.is_empty()
+    }
+}
+
+impl Drop for SimFabric {
+    fn drop(&mut self) {
+        for endpoint in [Endpoint::Spare, Endpoint::Outbound, Endpoint::Inbound] {
+            _ = self.close(endpoint, &mut |_| {});
+        }
+        let mut net = self.network.lock();
+        net.ports[self.control].open = false;
+        net.nics[self.nic].regions.clear();
+        net.nics[self.nic].destinations = 0;
+    }
+}

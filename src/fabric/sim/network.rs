@@ -1,0 +1,320 @@
+//! The simulated network: NICs, the things in flight between them, and what goes wrong.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use crate::fabric::OpId;
+use crate::memory::{Memory, Slice};
+use crate::wire::{Address, RegionId, RemoteKey};
+
+const BACKOFF_MIN: Duration = Duration::from_millis(200);
+const BACKOFF_MAX: Duration = Duration::from_secs(120);
+
+/// Chances, each per packet or operation, and the most extra delay.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Faults {
+    pub(crate) loss: f64,
+    pub(crate) duplication: f64,
+    pub(crate) again: f64,
+    /// The operation reports an error, and its bytes may land all the same.
+    pub(crate) cq_error: f64,
+    pub(crate) open_failure: f64,
+    /// A new endpoint gets the address of the one that it replaces.
+    pub(crate) address_reuse: f64,
+    /// Unequal delays are what reorders.
+    pub(crate) delay_max: Duration,
+}
+
+/// What a NIC's cable passes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cable {
+    Whole,
+    Cut,
+    Deaf,
+    Mute,
+    /// Packets pass and stripes do not, as with a wrong MTU.
+    PacketsOnly,
+}
+
+pub(super) enum Report {
+    Packet(Vec<u8>),
+    Landed(u32),
+    Completed(OpId, bool),
+}
+
+pub(crate) struct Nic {
+    pub(crate) cable: Cable,
+    /// Bytes per second, for stripes that leave it.
+    pub(crate) rate: f64,
+    pub(crate) bytes_sent: u64,
+    pub(crate) destinations: usize,
+    /// NICs reach each other only within one plane.
+    pub(super) plane: u8,
+    pub(super) free_at: Duration,
+    pub(super) reports: VecDeque<Report>,
+    pub(super) regions: FxHashMap<RegionId, (Arc<Memory>, RemoteKey)>,
+    /// Outbound operations that have not completed, each with its flight.
+    pub(super) sends: FxHashMap<OpId, (usize, Slice)>,
+    pub(super) receives: FxHashMap<u64, (OpId, Slice)>,
+}
+
+impl Nic {
+    pub(crate) fn holds_nothing(&self) -> bool {
+        self.regions.is_empty() && self.sends.is_empty() && self.receives.is_empty() && self.destinations == 0
+    }
+}
+
+/// One life of an endpoint.
+pub(super) struct Port {
+    pub(super) nic: usize,
+    pub(super) address: Address,
+    pub(super) open: bool,
+    /// Its address was another's, so stale stripes may come to it.
+    pub(super) reused: bool,
+}
+
+pub(super) struct Flight {
+    pub(super) from: usize,
+    pub(super) to: usize,
+    pub(super) cargo: Cargo,
+}
+
+pub(super) enum Cargo {
+    Packet(Vec<u8>),
+    Stripe(Stripe),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Aim {
+    Write(RemoteKey, Option<u32>),
+    Tag(u64),
+}
+
+/// It lands in two halves, so that a fault can catch it part-way.
+pub(super) struct Stripe {
+    /// Until it has completed at the sender.
+    pub(super) op: Option<OpId>,
+    pub(super) aim: Aim,
+    /// Read from the source when it is posted, or else as late as can be.
+    pub(super) bytes: Option<Vec<u8>>,
+    /// Found when the first half lands. Deregistering does not stop the second.
+    pub(super) target: Option<Slice>,
+}
+
+/// Everything is decided by one seed.
+pub(crate) struct Network {
+    pub(crate) now: Duration,
+    pub(crate) rng: Rng,
+    pub(crate) faults: Faults,
+    /// As on tcp: what a cut holds up is retried ever more rarely, and blocks its connection.
+    /// Otherwise packets are lost in a cut.
+    pub(crate) backs_off: bool,
+    pub(crate) nics: Vec<Nic>,
+    /// NICs that have new reports.
+    pub(crate) stirred: Vec<usize>,
+    /// The parts of each region that belong to open requests. Touching any other is a failure.
+    pub(crate) lent: FxHashMap<RegionId, Vec<Range<u64>>>,
+    pub(crate) packets_sent: u64,
+    pub(super) ports: Vec<Port>,
+    pub(super) addresses: FxHashMap<Address, usize>,
+    pub(super) flights: Slab<Flight>,
+    arrivals: BinaryHeap<Reverse<(Duration, usize)>>,
+    /// By pair of ports: when it is next retried, and the pause before that.
+    stuck: FxHashMap<(usize, usize), (Duration, Duration)>,
+}
+
+impl Network {
+    pub(crate) fn new(seed: u64) -> Self {
+        let (now, faults, backs_off, nics, stirred, lent, packets_sent) = Default::default();
+        let (rng, (ports, addresses, flights, arrivals, stuck)) = (Rng::with_seed(seed), Default::default());
+        Self {
+            now,
+            rng,
+            faults,
+            backs_off,
+            nics,
+            stirred,
+            lent,
+            packets_sent,
+            ports,
+            addresses,
+            flights,
+            arrivals,
+            stuck,
+        }
+    }
+
+    pub(super) fn add_nic(&mut self, plane: u8, rate: f64) -> usize {
+        let (bytes_sent, destinations, free_at, reports, regions, sends, receives) = Default::default();
+        let cable = Cable::Whole;
+        self.nics.push(Nic {
+            cable,
+            rate,
+            bytes_sent,
+            destinations,
+            plane,
+            free_at,
+            reports,
+            regions,
+            sends,
+            receives,
+        });
+        self.nics.len() - 1
+    }
+
+    pub(crate) fn chance(&mut self, probability: f64) -> bool {
+        probability > 0.0 && self.rng.f64() < probability
+    }
+
+    /// Hands a NIC a packet from nowhere.
+    pub(crate) fn inject(&mut self, nic: usize, packet: Vec<u8>) {
+        self.report(nic, Report::Packet(packet));
+    }
+
+    pub(super) fn report(&mut self, nic: usize, report: Report) {
+        self.nics[nic].reports.push_back(report);
+        self.stirred.push(nic);
+    }
+
+    pub(super) fn launch(&mut self, flight: Flight, leaves: Duration) -> usize {
+        let id = self.flights.insert(flight);
+        self.schedule(id, leaves + Duration::from_micros(20));
+        id
+    }
+
+    fn schedule(&mut self, flight: usize, earliest: Duration) {
+        // Mostly short and now and then long, so that both near and far overtaking happen.
+        let delay = self.faults.delay_max.mul_f64(self.rng.f64().powi(6));
+        self.arrivals.push(Reverse((earliest + delay, flight)));
+    }
+
+    pub(crate) fn next_arrival(&self) -> Option<Duration> {
+        self.arrivals.peek().map(|next| next.0.0)
+    }
+
+    pub(crate) fn deliver_next(&mut self) {
+        let Some(Reverse((_, id))) = self.arrivals.pop() else { return };
+        let Flight { from, to, ref cargo } = self.flights[id];
+        let is_packet = matches!(cargo, Cargo::Packet(_));
+        let (source, target) = (&self.nics[self.ports[from].nic], &self.nics[self.ports[to].nic]);
+        let passes =
+            |cable, one_way| cable == Cable::Whole || cable == one_way || (is_packet && cable == Cable::PacketsOnly);
+        let joined = source.plane == target.plane;
+        let passes = joined && passes(source.cable, Cable::Deaf) && passes(target.cable, Cable::Mute);
+        let stuck = self.stuck.get(&(from, to)).copied();
+
+        if !joined || !self.ports[to].open {
+            // Some providers tell the writer, and some leave it waiting.
+            let told = self.chance(0.7);
+            self.drop_flight(id, told);
+        } else if let Some((retry, _)) = stuck.filter(|&(retry, _)| self.now < retry) {
+            self.schedule(id, retry);
+        } else if !passes && is_packet && !self.backs_off {
+            self.flights.remove(id);
+        } else if !passes {
+            let pause = stuck.filter(|_| self.backs_off).map_or(BACKOFF_MIN, |(_, pause)| (2 * pause).min(BACKOFF_MAX));
+            self.stuck.insert((from, to), (self.now + pause, pause));
+            self.schedule(id, self.now + pause);
+        } else {
+            self.stuck.remove(&(from, to));
+            self.arrive(id);
+        }
+    }
+
+    fn drop_flight(&mut self, id: usize, tell_sender: bool) {
+        let Flight { from, cargo, .. } = self.flights.remove(id);
+        if let Cargo::Stripe(Stripe { op: Some(op), .. }) = cargo {
+            let nic = self.ports[from].nic;
+            self.nics[nic].sends.entry(op).and_modify(|send| send.0 = usize::MAX);
+            if tell_sender {
+                self.complete_send(nic, op, false);
+            }
+        }
+    }
+
+    pub(super) fn complete_send(&mut self, nic: usize, op: OpId, succeeded: bool) {
+        let (flight, _) = self.nics[nic].sends.remove(&op).expect("an operation completes once");
+        if let Some(Flight { cargo: Cargo::Stripe(stripe), .. }) = self.flights.get_mut(flight) {
+            stripe.op = None;
+        }
+        self.report(nic, Report::Completed(op, succeeded));
+    }
+
+    fn arrive(&mut self, id: usize) {
+        let Flight { from, to, cargo } = &mut self.flights[id];
+        let (sender, nic, reused) = (self.ports[*from].nic, self.ports[*to].nic, self.ports[*to].reused);
+        let stripe = match cargo {
+            Cargo::Stripe(stripe) => stripe,
+            Cargo::Packet(bytes) => {
+                let packet = Report::Packet(std::mem::take(bytes));
+                self.flights.remove(id);
+                return self.report(nic, packet);
+            }
+        };
+        if let (None, Some(op)) = (&stripe.bytes, stripe.op) {
+            stripe.bytes = Some(read(&self.lent, &self.nics[sender].sends[&op].1));
+        }
+        let Some(bytes) = &stripe.bytes else { return self.drop_flight(id, false) };
+        let (op, aim, half) = (stripe.op, stripe.aim, bytes.len() / 2);
+
+        let Some(target) = &stripe.target else {
+            let Some(target) = find_target(&self.nics[nic], aim, bytes.len()) else {
+                assert!(reused, "a stripe came to memory that was not ready for it");
+                return self.drop_flight(id, true);
+            };
+            write(&self.lent, &target, half, &bytes[half..]);
+            stripe.target = Some(target);
+            return self.schedule(id, self.now);
+        };
+        write(&self.lent, target, 0, &bytes[..half]);
+        match aim {
+            Aim::Write(_, notice) => notice.into_iter().for_each(|notice| self.report(nic, Report::Landed(notice))),
+            Aim::Tag(tag) => {
+                let (op, _) = self.nics[nic].receives.remove(&tag).expect("a receive is filled once");
+                let succeeded = !self.chance(self.faults.cq_error);
+                self.report(nic, Report::Completed(op, succeeded));
+            }
+        }
+        if let Some(op) = op {
+            let succeeded = !self.chance(self.faults.cq_error);
+            self.complete_send(sender, op, succeeded);
+        }
+        self.flights.remove(id);
+    }
+}
+
+fn find_target(nic: &Nic, aim: Aim, len: usize) -> Option<Slice> {
+    match aim {
+        Aim::Tag(tag) => nic.receives.get(&tag).map(|(_, target)| target.clone()).filter(|target| target.len() == len),
+        Aim::Write(at, _) => {
+            let (memory, key) = nic.regions.values().find(|(_, key)| key.key == at.key)?;
+            memory.lease().slice(at.base.checked_sub(key.base)? as usize, len)
+        }
+    }
+}
+
+fn check_lent(lent: &FxHashMap<RegionId, Vec<Range<u64>>>, slice: &Slice, access: &str) {
+    let (region, start) = slice.place();
+    let covers = |range: &Range<u64>| range.start <= start && start + slice.len() as u64 <= range.end;
+    let is_lent = lent.get(&region).is_some_and(|ranges| ranges.iter().any(covers));
+    assert!(is_lent, "the fabric {access} a buffer that was given back: {slice:?}");
+}
+
+pub(super) fn read(lent: &FxHashMap<RegionId, Vec<Range<u64>>>, source: &Slice) -> Vec<u8> {
+    check_lent(lent, source, "read");
+    let mut bytes = Vec::new();
+    source.append_to(&mut bytes);
+    bytes
+}
+
+fn write(lent: &FxHashMap<RegionId, Vec<Range<u64>>>, target: &Slice, offset: usize, bytes: &[u8]) {
+    check_lent(lent, target, "wrote to");
+    target.part(offset, bytes.len()).expect("a stripe fits its target").fill_from(bytes);
+}

@@ -1,0 +1,230 @@
+//! Devices on a simulated network, and the event loop that stands in for their threads.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use fastrand::Rng;
+use slog::{Drain, Level, Logger};
+
+use crate::actors::{Counters, DeviceMsg, Identity, Msg, Stage, Surroundings};
+use crate::config::Tunables;
+use crate::executor::{Actors, Rest};
+use crate::fabric::sim::{SharedNetwork, SimFabric};
+use crate::fabric::{Abilities, Fabric};
+use crate::slot::{Promise, Slot};
+use crate::wire::{Address, Incarnation, Process};
+
+/// What a turn takes, so that time passes even for a stage that is never idle.
+const TURN: Duration = Duration::from_micros(1);
+
+/// Prints the log, and the messages that come to each stage from outside it.
+static TRACE: LazyLock<bool> = LazyLock::new(|| std::env::var_os("MULTIRAIL_TEST_TRACE").is_some());
+
+#[derive(Clone, Debug)]
+pub(crate) struct NodeSpec {
+    /// Each rail's plane, and its rate in bytes per second.
+    pub(crate) rails: Vec<(u8, f64)>,
+    pub(crate) abilities: Abilities,
+    /// Each rail has a stage of its own, as in the dedicated placement.
+    pub(crate) apart: bool,
+    pub(crate) tunables: Tunables,
+}
+
+impl NodeSpec {
+    /// Rails that can do everything, each on a subnet of its own.
+    pub(crate) fn plain(rates: &[f64]) -> Self {
+        let subnet_mask = Address::new(&[255]).unwrap();
+        let (packet_max, operation_max) = (16 * 1024, usize::MAX);
+        let abilities =
+            Abilities { packet_max, operation_max, write: true, write_notice: true, tagged: true, subnet_mask };
+        Self {
+            rails: (0..).zip(rates.iter().copied()).collect(),
+            abilities,
+            apart: false,
+            tunables: Tunables::default(),
+        }
+    }
+}
+
+struct Seat {
+    stage: Stage,
+    mailbox: VecDeque<Msg>,
+    wake_at: Option<Duration>,
+}
+
+pub(crate) struct Node {
+    /// Empty once it has crashed or exited.
+    seats: Vec<Seat>,
+    pub(crate) identity: Identity,
+    pub(crate) nics: Vec<usize>,
+    pub(crate) paused_until: Duration,
+}
+
+pub(crate) struct Cluster {
+    pub(crate) network: SharedNetwork,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) now: Duration,
+    pub(crate) rng: Rng,
+    /// The most that a thread may take to notice work.
+    pub(crate) sloth: Duration,
+    /// The lines logged at info level or above.
+    pub(crate) log: Arc<Mutex<Vec<String>>>,
+    /// By NIC: its node and seat.
+    owners: Vec<(usize, usize)>,
+    wakes: BinaryHeap<Reverse<(Duration, usize, usize)>>,
+}
+
+impl Cluster {
+    pub(crate) fn new(seed: u64) -> Self {
+        let (nodes, now, sloth, log, owners, wakes) = Default::default();
+        Self { network: SharedNetwork::new(seed), nodes, now, rng: Rng::with_seed(!seed), sloth, log, owners, wakes }
+    }
+
+    pub(crate) fn add_node(&mut self, spec: &NodeSpec) -> usize {
+        let (index, first_nic) = (self.nodes.len(), self.owners.len());
+        let mut rails = Vec::new();
+        for (rail, &(plane, rate)) in spec.rails.iter().enumerate() {
+            let fabric: Box<dyn Fabric> = Box::new(SimFabric::new(&self.network, plane, rate, spec.abilities));
+            rails.push((format!("rail{rail}"), fabric));
+            self.owners.push((index, if spec.apart { 1 + rail } else { 0 }));
+        }
+        let process = Process::new(format!("node{index}").as_bytes(), 1000 + index as u32);
+        let identity = Identity::new(Incarnation(self.rng.u64(..).to_le_bytes()), process, &rails).unwrap();
+        let log = Logger::root(Recorder(self.log.clone(), index), slog::o!());
+        let around = Surroundings { tunables: Arc::new(ArcSwap::from_pointee(spec.tunables)), log };
+        let stages =
+            Stage::build(identity.clone(), rails.into_iter().map(|rail| rail.1).collect(), spec.apart, &around);
+        let seats = stages.into_iter().map(|stage| Seat { stage, mailbox: VecDeque::new(), wake_at: None }).collect();
+        let nics = (first_nic..self.owners.len()).collect();
+        self.nodes.push(Node { seats, identity, nics, paused_until: Duration::ZERO });
+        index
+    }
+
+    pub(crate) fn is_alive(&self, node: usize) -> bool {
+        !self.nodes[node].seats.is_empty()
+    }
+
+    pub(crate) fn crash(&mut self, node: usize) {
+        self.nodes[node].seats.iter_mut().for_each(|seat| seat.stage.halt());
+        self.nodes[node].seats.clear();
+    }
+
+    pub(crate) fn send(&mut self, node: usize, msg: Msg) {
+        self.send_to_seat(node, 0, msg);
+    }
+
+    pub(crate) fn ask<T: Default>(&mut self, node: usize, request: impl FnOnce(Promise<T>) -> DeviceMsg) -> Slot<T> {
+        let slot = Slot::new();
+        self.send(node, Msg::Device(request(slot.promise())));
+        slot
+    }
+
+    /// For when no traffic needs tending meanwhile.
+    pub(crate) fn call<T: Default>(&mut self, node: usize, request: impl FnOnce(Promise<T>) -> DeviceMsg) -> T {
+        let slot = self.ask(node, request);
+        let until = self.now + Duration::from_secs(600);
+        while !slot.is_done() {
+            assert!(self.step(until).is_some(), "node {node} did not answer a call");
+        }
+        slot.read(std::mem::take).unwrap()
+    }
+
+    pub(crate) fn count(&mut self, node: usize) -> Counters {
+        self.call(node, DeviceMsg::Count)
+    }
+
+    fn send_to_seat(&mut self, node: usize, seat: usize, msg: Msg) {
+        if let Some(place) = self.nodes[node].seats.get_mut(seat) {
+            place.mailbox.push_back(msg);
+            self.stir(node, seat);
+        }
+    }
+
+    fn stir(&mut self, node: usize, seat: usize) {
+        let at = self.now + self.sloth.mul_f64(self.rng.f64().powi(4));
+        self.wake(node, seat, at);
+    }
+
+    fn wake(&mut self, node: usize, seat: usize, at: Duration) {
+        if let Some(place) = self.nodes[node].seats.get_mut(seat).filter(|it| it.wake_at.is_none_or(|old| at < old)) {
+            place.wake_at = Some(at);
+            self.wakes.push(Reverse((at, node, seat)));
+        }
+    }
+
+    /// Runs until some node has taken a turn, and returns it; or until `until`. A stage gets a turn
+    /// only for a message, an event or its own deadline, so a forgotten timer shows as a hang.
+    pub(crate) fn step(&mut self, until: Duration) -> Option<usize> {
+        loop {
+            let network = self.network.clone();
+            let mut net = network.lock();
+            for nic in net.stirred.drain(..) {
+                self.stir(self.owners[nic].0, self.owners[nic].1);
+            }
+            let wake = self.wakes.peek().map_or(Duration::MAX, |wake| wake.0.0);
+            let arrival = net.next_arrival().unwrap_or(Duration::MAX);
+            self.now = self.now.max(wake.min(arrival).min(until));
+            net.now = self.now;
+            if wake.min(arrival) > until {
+                return None;
+            } else if arrival <= wake {
+                net.deliver_next();
+                continue;
+            }
+            drop(net);
+            let Reverse((at, node, seat)) = self.wakes.pop()?;
+            let due = self.nodes[node].seats.get_mut(seat).and_then(|it| it.wake_at.take_if(|wake| *wake == at));
+            if due.is_some() && self.now < self.nodes[node].paused_until {
+                self.wake(node, seat, self.nodes[node].paused_until);
+            } else if due.is_some() {
+                self.turn(node, seat);
+                return Some(node);
+            }
+        }
+    }
+
+    pub(crate) fn idle_for(&mut self, span: Duration) {
+        let until = self.now + span;
+        while self.step(until).is_some() {}
+    }
+
+    fn turn(&mut self, node: usize, seat: usize) {
+        let Seat { stage, mailbox, .. } = &mut self.nodes[node].seats[seat];
+        if *TRACE {
+            mailbox.iter().for_each(|msg| eprintln!("{:?} node{node}: {msg:?}", self.now));
+        }
+        mailbox.drain(..).for_each(|msg| stage.post(msg));
+        let mut outgoing = Vec::new();
+        stage.turn(self.now, &mut |to, msg| outgoing.push((to, msg)));
+        match stage.rest() {
+            Rest::Busy => self.wake(node, seat, self.now + TURN),
+            Rest::For(span) => self.wake(node, seat, self.now + span.max(TURN)),
+            Rest::UntilWoken => {}
+        }
+        outgoing.into_iter().for_each(|(to, msg)| self.send_to_seat(node, to, msg));
+    }
+
+    pub(crate) fn logged(&self, text: &str) -> Vec<String> {
+        self.log.lock().unwrap().iter().filter(|line| line.contains(text)).cloned().collect()
+    }
+}
+
+struct Recorder(Arc<Mutex<Vec<String>>>, usize);
+
+impl Drain for Recorder {
+    type Ok = ();
+    type Err = slog::Never;
+
+    fn log(&self, record: &slog::Record<'_>, _: &slog::OwnedKVList) -> Result<(), slog::Never> {
+        if *TRACE {
+            eprintln!("node{}: {}", self.1, record.msg());
+        }
+        if record.level().is_at_least(Level::Info) {
+            self.0.lock().unwrap().push(format!("node{}: {}", self.1, record.msg()));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,67 @@
+//! The real actors on a simulated network, in virtual time. One seed decides a whole run.
+//!
+//! `MULTIRAIL_TEST_SEEDS=FIRST..END cargo test --lib random_faults` runs a range, or replays one.
+
+mod cluster;
+mod flow;
+mod heap;
+mod scenario;
+mod tests;
+
+use std::time::Duration;
+
+use self::cluster::Cluster;
+use self::flow::Flow;
+
+/// A cluster, and the applications on it.
+struct World {
+    cluster: Cluster,
+    flows: Vec<Flow>,
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        Self { cluster: Cluster::new(seed), flows: Vec::new() }
+    }
+
+    fn tend(&mut self, node: usize) {
+        self.flows.iter_mut().for_each(|flow| flow.tend(&mut self.cluster, node));
+    }
+
+    /// Runs for at most `span`. Returns whether `done` came true first.
+    fn run(&mut self, span: Duration, done: impl Fn(&Self) -> bool) -> bool {
+        let until = self.cluster.now + span;
+        (0..self.cluster.nodes.len()).for_each(|node| self.tend(node));
+        while !done(self) {
+            let Some(node) = self.cluster.step(until) else { return false };
+            self.tend(node);
+        }
+        true
+    }
+
+    fn run_for(&mut self, span: Duration) {
+        self.run(span, |_| false);
+    }
+
+    fn is_over(&self) -> bool {
+        self.flows
+            .iter()
+            .all(|flow| (0..2).all(|side| flow.is_over(side) || !self.cluster.is_alive(flow.sides[side].node)))
+    }
+
+    /// Closes everything, and checks that in time nothing at all is left.
+    fn wind_up(&mut self) {
+        for flow in &mut self.flows {
+            assert!(flow.close(&mut self.cluster, 0) && flow.close(&mut self.cluster, 1));
+        }
+        let closed = |world: &Self| world.flows.iter().all(|flow| flow.is_closed(0) && flow.is_closed(1));
+        assert!(self.run(Duration::from_secs(600), closed), "closing hung");
+        self.cluster.idle_for(Duration::from_secs(1300));
+        self.flows.iter().for_each(Flow::check_released);
+        for node in (0..self.cluster.nodes.len()).filter(|&node| self.cluster.is_alive(node)).collect::<Vec<_>>() {
+            let counters = self.cluster.count(node);
+            assert_eq!((counters.streams, counters.peers), (0, 0), "node {node} has streams or peers left");
+        }
+        assert!(self.cluster.network.lock().nics.iter().all(|nic| nic.holds_nothing()), "a rail has something left");
+    }
+}

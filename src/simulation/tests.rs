@@ -1,0 +1,318 @@
+use std::ops::Range;
+use std::panic::catch_unwind;
+use std::time::Duration;
+
+use super::cluster::NodeSpec;
+use super::flow::{Flow, Message};
+use super::{World, heap, scenario};
+use crate::ErrorKind;
+use crate::actors::{DeviceMsg, REMOVED, Safeguard};
+use crate::fabric::sim::Cable;
+use crate::wire::Address;
+
+const MS: Duration = Duration::from_millis(1);
+const SECOND: Duration = Duration::from_secs(1);
+/// Bytes per second. Rates and sizes here are a hundredth of a real rail's, which keeps the times.
+const RAIL: f64 = 1.25e6;
+const MESSAGE: usize = 10 * 1024;
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("MULTIRAIL_TEST_SEEDS") else { return 0..2000 };
+    let number = |text: &str| text.parse::<u64>().expect("MULTIRAIL_TEST_SEEDS is SEED or FIRST..END");
+    text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(first, end)| number(first)..number(end))
+}
+
+#[test]
+fn random_faults_break_no_guarantee() {
+    let breaks = |&seed: &u64| {
+        let run = || {
+            let peak = heap::peak_of(|| _ = scenario::run(seed));
+            assert!(peak < 16 << 20, "the run needed {peak} bytes");
+        };
+        catch_unwind(run).inspect_err(|_| eprintln!("seed {seed} failed")).is_err()
+    };
+    let failed: Vec<_> = seeds().filter(breaks).take(8).collect();
+    assert!(failed.is_empty(), "replay one with MULTIRAIL_TEST_SEEDS: {failed:?}");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    assert!((0..20).all(|seed| scenario::run(seed) == scenario::run(seed)));
+    assert_ne!(scenario::run(1), scenario::run(2));
+}
+
+fn is_caught(removed: Safeguard, complaint: &str) -> bool {
+    REMOVED.set(Some(removed));
+    let mut panics = (0..300).filter_map(|seed| catch_unwind(|| scenario::run(seed)).err());
+    panics.any(|panic| panic.downcast_ref::<String>().is_some_and(|text| text.contains(complaint)))
+}
+
+#[test]
+fn the_simulation_catches_a_removed_fence() {
+    assert!(is_caught(Safeguard::Fence, "wrote to a buffer that was given back"));
+}
+
+#[test]
+fn the_simulation_catches_a_removed_duplicate_check() {
+    assert!(is_caught(Safeguard::DuplicateCheck, "wrong"));
+}
+
+fn spec(rates: &[f64]) -> NodeSpec {
+    let mut spec = NodeSpec::plain(rates);
+    (spec.tunables.stripe_min, spec.tunables.eager_limit) = (640, 80);
+    spec
+}
+
+/// Node 0 streams to node 1 for longer than any test runs.
+fn streaming(specs: [&NodeSpec; 2]) -> World {
+    let mut world = World::new(1);
+    let nodes = specs.map(|spec| world.cluster.add_node(spec));
+    world.cluster.network.lock().backs_off = true;
+    let messages = vec![Message { tag: 0, len: MESSAGE, room: MESSAGE, grouped: false }; 200_000];
+    world.flows.push(Flow::open(&mut world.cluster, nodes, [8, 8], messages));
+    world.run_for(SECOND);
+    world
+}
+
+impl World {
+    /// Runs for `span`. Returns the stream's speed in rails, and its longest stall.
+    fn measure(&mut self, span: Duration) -> (f64, Duration) {
+        let (end, before, mut stall) = (self.cluster.now + span, self.flows[0].bytes_received, Duration::ZERO);
+        while self.cluster.now < end {
+            let (since, bytes) = (self.cluster.now, self.flows[0].bytes_received);
+            self.run(end - since, |world| world.flows[0].bytes_received > bytes);
+            stall = stall.max(self.cluster.now - since);
+        }
+        ((self.flows[0].bytes_received - before) as f64 / span.as_secs_f64() / RAIL, stall)
+    }
+
+    fn set_cable(&mut self, nics: Range<usize>, cable: Cable) {
+        self.cluster.network.lock().nics[nics].iter_mut().for_each(|nic| nic.cable = cable);
+    }
+
+    fn finish_whole(mut self) {
+        self.flows[0].wind_down();
+        assert!(self.run(60 * SECOND, World::is_over) && self.flows[0].is_whole());
+        self.wind_up();
+    }
+}
+
+#[test]
+fn any_rail_can_fail_in_any_way_and_comes_back_despite_tcp_backoff() {
+    let mut sendrecv = spec(&[RAIL; 4]);
+    (sendrecv.abilities.write, sendrecv.abilities.write_notice) = (false, false);
+    for (nic, cable, spec) in
+        [(0, Cable::Cut, &spec(&[RAIL; 4])), (1, Cable::Mute, &sendrecv), (7, Cable::Deaf, &spec(&[RAIL; 4]))]
+    {
+        let mut world = streaming([spec, spec]);
+        world.set_cable(nic..nic + 1, cable);
+        let ((_, stall), (degraded, _)) = (world.measure(SECOND), world.measure(13 * SECOND));
+        world.set_cable(nic..nic + 1, Cable::Whole);
+        world.run_for(3 * SECOND);
+        let (mended, _) = world.measure(SECOND);
+        assert!(stall <= 500 * MS && degraded > 2.8 && mended > 3.7, "{cable:?}: {stall:?} {degraded} {mended}");
+        let path = format!("node0: rail{} to peer node1 (pid 1001) is", nic % 4);
+        assert_eq!(
+            [" down", " up again", ""].map(|news| world.cluster.logged(&(path.clone() + news)).len()),
+            [1, 1, 2]
+        );
+        world.finish_whole();
+    }
+}
+
+#[test]
+fn a_rail_that_passes_only_pings_is_left_out() {
+    let mut world = streaming([&spec(&[RAIL; 3]); 2]);
+    world.set_cable(1..2, Cable::PacketsOnly);
+    world.run_for(20 * SECOND);
+    let (speed, _) = world.measure(20 * SECOND);
+    assert!(speed > 1.6, "{speed}");
+    world.set_cable(1..2, Cable::Whole);
+    world.finish_whole();
+}
+
+#[test]
+fn a_flapping_rail_is_held_back() {
+    let mut world = streaming([&spec(&[RAIL; 2]); 2]);
+    let flap = |world: &mut World| {
+        let before = world.cluster.network.lock().nics[1].bytes_sent;
+        for (cable, span) in [(Cable::Cut, 500 * MS), (Cable::Whole, 2500 * MS)] {
+            world.set_cable(1..2, cable);
+            world.run_for(span);
+        }
+        world.cluster.network.lock().nics[1].bytes_sent - before
+    };
+    let carried: Vec<_> = (0..8).map(|_| flap(&mut world)).collect();
+    assert!(carried[0] > 0 && carried[7] == 0, "{carried:?}");
+    world.run_for(33 * SECOND);
+    assert!(world.measure(SECOND).0 > 1.85);
+    world.finish_whole();
+}
+
+#[test]
+fn striping_matches_unequal_rails_and_follows_a_change_within_a_second() {
+    let rates = [2.0, 1.0, 0.5, 0.25].map(|rate| rate * RAIL);
+    let mut world = streaming([&spec(&rates); 2]);
+    let (before, _) = world.measure(SECOND);
+    (0..4).for_each(|nic| world.cluster.network.lock().nics[nic].rate = rates[3 - nic]);
+    world.run_for(SECOND);
+    let (after, _) = world.measure(SECOND);
+    assert!(before.min(after) > 0.95 * 3.75, "{before} {after}");
+}
+
+#[test]
+fn rails_in_another_order_with_no_subnets_to_go_by_find_each_other() {
+    let (mut ours, mut theirs) = (spec(&[RAIL; 4]), spec(&[RAIL; 3]));
+    theirs.rails = vec![(2, RAIL), (9, RAIL), (0, RAIL)];
+    (ours.abilities.subnet_mask, theirs.abilities.subnet_mask) = (Address::NONE, Address::NONE);
+    let mut world = streaming([&ours, &theirs]);
+    let (speed, _) = world.measure(SECOND);
+    assert!(speed > 1.85 && world.cluster.count(0).paths_up == 2, "{speed}");
+}
+
+#[test]
+fn an_outage_a_stop_and_a_suspension_are_all_survived() {
+    let mut world = streaming([&spec(&[RAIL; 2]); 2]);
+    world.set_cable(0..2, Cable::Cut);
+    world.run_for(55 * SECOND);
+    world.set_cable(0..2, Cable::Whole);
+    world.run_for(10 * SECOND);
+    assert!(world.measure(SECOND).0 > 1.85);
+
+    let failures = world.cluster.count(0).path_failures;
+    for (nodes, span) in [(1..2, 59 * SECOND), (0..2, 3600 * SECOND)] {
+        let until = world.cluster.now + span;
+        world.cluster.nodes[nodes].iter_mut().for_each(|node| node.paused_until = until);
+        world.run_for(span + SECOND);
+        assert!(world.measure(SECOND).0 > 1.85);
+    }
+    assert_eq!(world.cluster.count(0).path_failures, failures);
+    world.finish_whole();
+}
+
+#[test]
+fn a_live_peer_that_posts_nothing_for_an_hour_is_not_dead() {
+    for late_side in 0..2 {
+        let mut world = World::new(1);
+        let nodes = [(); 2].map(|()| world.cluster.add_node(&spec(&[RAIL; 2])));
+        let messages = vec![Message { tag: 0, len: MESSAGE, room: MESSAGE, grouped: false }];
+        world.flows.push(Flow::open(&mut world.cluster, nodes, [1, 1], messages));
+        world.flows[0].starts[late_side] = 3600 * SECOND;
+        world.run_for(3600 * SECOND);
+        assert!(world.run(SECOND, World::is_over) && world.flows[0].is_whole());
+        assert_eq!(world.cluster.logged(""), [""; 0]);
+    }
+}
+
+#[test]
+fn a_dead_peer_is_warned_of_then_named_and_harms_no_other() {
+    for (dead, waiting) in [(1, "sends on 1 connection"), (0, "receives on 1 connection")] {
+        let mut world = streaming([&spec(&[RAIL; 2]); 2]);
+        let (alive, third) = (1 - dead, world.cluster.add_node(&spec(&[RAIL; 2])));
+        let messages = world.flows[0].messages.clone();
+        world.flows.push(Flow::open(&mut world.cluster, [third, alive], [8, 8], messages));
+        world.cluster.crash(dead);
+        world.run_for(5200 * MS);
+        let peer = format!("node{dead} (pid 100{dead})");
+        assert_eq!(world.cluster.logged(&format!("{peer} has not answered on rail0 or rail1 for 5 s")).len(), 1);
+        assert!(!world.run(54 * SECOND, |world| world.flows[0].is_over(alive)));
+        assert!(world.run(SECOND, |world| world.flows[0].is_over(alive)));
+        let error = world.flows[0].sides[alive].error.clone().unwrap();
+        assert_eq!((error.kind(), error.peer(), error.rails().len()), (ErrorKind::PeerLost, Some(&*peer), 2));
+        assert!(error.to_string().contains("for 60 s") && error.to_string().contains(waiting), "{error}");
+        world.flows.swap(0, 1);
+        assert!(world.measure(SECOND).0 > 1.85);
+        world.flows[0].wind_down();
+        assert!(world.run(SECOND, World::is_over) && world.flows[0].is_whole());
+    }
+}
+
+#[test]
+fn a_connect_to_a_dead_peer_fails_unless_the_timeout_is_off() {
+    for timeout in [Some(2 * SECOND), None] {
+        let (mut world, mut spec) = (World::new(1), spec(&[RAIL]));
+        spec.tunables.peer_timeout = timeout;
+        let nodes = [(); 2].map(|()| world.cluster.add_node(&spec));
+        world.cluster.crash(1);
+        let messages = vec![Message { tag: 0, len: 1, room: 1, grouped: false }];
+        world.flows.push(Flow::open(&mut world.cluster, nodes, [1, 1], messages));
+        assert_eq!(world.run(timeout.map_or(600 * SECOND, |it| it + 100 * MS), World::is_over), timeout.is_some());
+        assert!(!world.cluster.logged("node1 (pid 1001) has not answered on rail0").is_empty());
+        assert!(!world.cluster.logged("connects on 1 connection").is_empty());
+    }
+}
+
+#[test]
+fn peers_with_no_protocol_in_common_refuse_clearly() {
+    let (mut writes, mut tagged) = (spec(&[RAIL]), spec(&[RAIL]));
+    (writes.abilities.tagged, tagged.abilities.write, tagged.abilities.write_notice) = (false, false, false);
+    let error = streaming([&writes, &tagged]).flows[0].sides[0].error.clone().unwrap();
+    assert!(error.kind() == ErrorKind::Refused && error.to_string().contains("MULTIRAIL_PROTOCOL"), "{error}");
+}
+
+#[test]
+fn stray_packets_and_another_version_are_counted_and_harm_nothing() {
+    let mut world = streaming([&spec(&[RAIL; 2]); 2]);
+    let before = world.cluster.count(1).strays;
+    for packet in
+        [&b""[..], b"noise", b"MRAL\x01\x01", b"MRAL\x07", b"MRAL\x07", &[b"MRAL\x01\x01\0", &[0; 40][..]].concat()]
+    {
+        world.cluster.network.lock().inject(2, packet.to_vec());
+    }
+    world.run_for(SECOND);
+    assert_eq!((before, world.cluster.count(1).strays, world.cluster.logged("wire version 7").len()), (0, 6, 1));
+    world.finish_whole();
+}
+
+#[test]
+fn a_long_stream_under_repeated_cuts_holds_no_more_memory_at_the_end() {
+    let mut world = streaming([&spec(&[RAIL; 2]); 2]);
+    let mut rounds = |count| {
+        for round in 0..count {
+            world.set_cable(round % 2..round % 2 + 1, Cable::Cut);
+            world.run_for(SECOND);
+            world.set_cable(0..2, Cable::Whole);
+            world.run_for(3 * SECOND);
+        }
+        world.cluster.log.lock().unwrap().clear();
+        heap::live()
+    };
+    let (early, late) = (rounds(10), rounds(30));
+    assert!(late - early < 128 * 1024, "{early} then {late}");
+}
+
+#[test]
+fn ten_thousand_peers_take_linear_memory_and_are_silent_when_idle() {
+    let (mut world, spec) = (World::new(1), spec(&[RAIL; 2]));
+    let centre = world.cluster.add_node(&spec);
+    let message = Message { tag: 0, len: 1000, room: 1000, grouped: false };
+    let mut heap_at = Vec::new();
+    for peer in 0..10_000 {
+        if peer % 2500 == 0 {
+            heap_at.push(heap::live());
+        }
+        let node = world.cluster.add_node(&spec);
+        let mut flow = Flow::open(&mut world.cluster, [node, centre], [1, 1], vec![message]);
+        while !flow.is_whole() {
+            let node = world.cluster.step(Duration::MAX).unwrap();
+            flow.tend(&mut world.cluster, node);
+        }
+        world.flows.push(flow);
+    }
+    heap_at.push(heap::live());
+    let quarters: Vec<_> = heap_at.windows(2).map(|pair| (pair[1] - pair[0]) / 2500).collect();
+    assert!(quarters[3] < 2 * quarters[0], "bytes for each peer and its node, by quarter: {quarters:?}");
+
+    world.cluster.idle_for(SECOND);
+    let packets = world.cluster.network.lock().packets_sent;
+    world.cluster.idle_for(3600 * SECOND);
+    assert_eq!(world.cluster.network.lock().packets_sent, packets);
+    assert_eq!(world.cluster.count(centre).peers, 10_000);
+
+    let before = heap::live();
+    world.cluster.call(centre, DeviceMsg::Flush);
+    world.cluster.crash(centre);
+    let each = (before - heap::live()) / 10_000;
+    eprintln!("the device held {each} bytes for each peer; by quarter, with the peers' own: {quarters:?}");
+    assert!(each < 8 * 1024, "{each}");
+}
