@@ -22,6 +22,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(a_job_suspended_for_longer_than_the_timeout_resumes).variable(PEER_TIMEOUT, "2s"),
         case!(peers_with_different_interfaces_use_those_that_they_share),
     ];
+    cases.extend([0, 1].map(|rail| case!(a_sender_that_exits_just_after_a_cut_loses_nothing, rail)));
     for protocol in PROTOCOLS {
         let mut all = vec![case!(every_rail_carries_data), case!(an_outage_of_every_rail_loses_nothing)];
         for (fault, rail) in [("cut", 0), ("cut", 2), ("unplug", 0), ("unplug", 3)] {
@@ -124,6 +125,23 @@ fn an_outage_of_every_rail_loses_nothing(rank: &Rank) {
         progress.await_more();
         bed.await_data(0..RAILS);
     });
+}
+
+/// Small sends complete at once, and vanish if their rail is the one that is cut. The kernel cannot
+/// deliver them, so they arrive only if `exit` waits while the plugin sends them again on the other.
+fn a_sender_that_exits_just_after_a_cut_loses_nothing(rank: &Rank, rail: usize) {
+    rank.set_variable("MULTIRAIL_INTERFACES", "rail0,rail1");
+    let mut lane = Lane::new(rank.link(&rank.init(), 0), Shape::fixed(KIB));
+    lane.transfer(8).unwrap();
+    if rank.sends() {
+        rank.bed().apply("cut", rail);
+    }
+    rank.barrier();
+    lane.transfer(8).unwrap();
+    if rank.sends() {
+        process::exit(0);
+    }
+    lane.finish();
 }
 
 fn a_killed_peer_is_named_in_a_remote_error(rank: &Rank, survivor: &str) {
