@@ -23,6 +23,10 @@ struct Answer<T> {
     waker: Option<Waker>,
 }
 
+/// Tells requests apart for as long as their slots live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RequestId(usize);
+
 /// The caller's side of a request.
 pub(crate) struct Slot<T>(Arc<Shared<T>>);
 
@@ -45,6 +49,10 @@ impl<T> Slot<T> {
     pub(crate) fn promise(&self) -> Promise<T> {
         self.0.open.fetch_add(1, Ordering::Relaxed);
         Promise(Some(self.0.clone()))
+    }
+
+    pub(crate) fn request(&self) -> RequestId {
+        RequestId(Arc::as_ptr(&self.0).addr())
     }
 
     pub(crate) fn is_done(&self) -> bool {
@@ -75,6 +83,22 @@ impl<T> Slot<T> {
 pub(crate) struct Promise<T>(Option<Arc<Shared<T>>>);
 
 impl<T> Promise<T> {
+    /// A promise that nobody waits for.
+    pub(crate) fn unheeded() -> Self {
+        Self(None)
+    }
+
+    pub(crate) fn request(&self) -> RequestId {
+        RequestId(self.0.as_ref().map_or(0, |shared| Arc::as_ptr(shared).addr()))
+    }
+
+    pub(crate) fn answer(self, result: Result<T>) {
+        match result {
+            Ok(value) => self.keep(value),
+            Err(error) => self.fail(error),
+        }
+    }
+
     /// Another part of the same request.
     pub(crate) fn split(&self) -> Self {
         self.0.iter().for_each(|shared| _ = shared.open.fetch_add(1, Ordering::Relaxed));

@@ -1,17 +1,25 @@
-//! A send or receive, from the caller's hand to its completion.
+//! A send or receive, from its owner's hand to its completion.
 
 use std::sync::Arc;
 
+use super::service::{News, Service};
+use super::{Context, DeviceMsg, Msg};
 use crate::error::Error;
-use crate::memory::Slice;
-use crate::slot::Promise;
-use crate::wire::Tag;
+use crate::memory::{Lease, Slice};
+use crate::slot::{Promise, RequestId};
+use crate::wire::{RegionId, StreamId, Tag};
 
 /// The most buffers in one grouped receive.
 pub(crate) const GROUP_MAX: usize = 8;
 
-/// What each part of a request moved.
-pub(crate) type Sizes = [Size; GROUP_MAX];
+/// What a request moved.
+#[derive(Debug, Default)]
+pub(crate) struct Moved {
+    /// By part.
+    pub(crate) sizes: [Size; GROUP_MAX],
+    /// The buffer that was made for a receive of unknown size.
+    pub(crate) made: Slice,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Size {
@@ -27,30 +35,87 @@ pub(crate) struct Size {
 pub(crate) struct Job {
     pub(crate) buffer: Slice,
     pub(crate) tag: Tag,
-    /// The caller counts the clones of this to know how many jobs its stream has.
-    pub(crate) ticket: Arc<()>,
-    pub(crate) part: u8,
-    pub(crate) promise: Promise<Sizes>,
+    pub(crate) backing: Backing,
+    pub(crate) reply: Reply,
+}
+
+/// Where a job's memory stands with the rails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Backing {
+    /// Its owner has registered it.
+    Registered,
+    /// Its whole `Memory` is this job's alone, and the stream registers that if it needs to.
+    Loose,
+    /// The stream has done so, and undoes it when the job ends.
+    Adopted,
+    /// A receive with no buffer yet. It gets one as long as its message, or none if that is over `limit`.
+    Unsized { region: RegionId, limit: usize },
+}
+
+/// Who hears how a job ended.
+#[derive(Debug)]
+pub(crate) enum Reply {
+    /// The caller counts the clones of `ticket` to know how many jobs its stream has.
+    Caller { ticket: Arc<()>, part: u8, made: bool, promise: Promise<Moved> },
+    /// It gets [`News::Done`] with this token.
+    Service(Service, u64),
 }
 
 impl Job {
+    pub(super) fn is_part_of(&self, request: RequestId) -> bool {
+        matches!(&self.reply, Reply::Caller { promise, .. } if promise.request() == request)
+    }
+
+    /// Has loose memory registered. If that fails, the stream ends with the cause.
+    pub(super) fn adopt(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+        if let Some(memory) = self.buffer.memory().filter(|it| self.backing == Backing::Loose && it.len() > 0) {
+            cx.tell_device(DeviceMsg::Adopt(memory.clone(), stream));
+            self.backing = Backing::Adopted;
+        }
+    }
+
+    /// Gives an unsized receive its buffer, for a message of `total` bytes.
+    pub(super) fn size_for(&mut self, total: usize) {
+        if let Backing::Unsized { region, limit } = self.backing {
+            self.buffer = Lease::owned(region, vec![0; if total <= limit { total } else { 0 }]).whole();
+            self.backing = Backing::Loose;
+        }
+    }
+
     /// Completes a receive of a message of `total` bytes.
-    pub(super) fn received(self, total: usize) {
-        let (part, size) = (usize::from(self.part), Size { len: total.min(self.buffer.len()), total });
-        self.release().keep_with(|sizes| sizes[part] = size);
+    pub(super) fn received(self, total: usize, cx: &mut Context<'_>) {
+        let size = Size { len: total.min(self.buffer.len()), total };
+        self.finish(Ok(size), cx);
     }
 
-    pub(super) fn sent(self) {
+    pub(super) fn sent(self, cx: &mut Context<'_>) {
         let total = self.buffer.len();
-        self.received(total);
+        self.received(total, cx);
     }
 
-    pub(super) fn fail(self, error: &Error) {
-        self.release().fail(error.clone());
+    pub(super) fn fail(self, error: &Error, cx: &mut Context<'_>) {
+        self.finish(Err(error.clone()), cx);
     }
 
-    fn release(self) -> Promise<Sizes> {
-        drop((self.buffer, self.ticket));
-        self.promise
+    fn finish(self, result: Result<Size, Error>, cx: &mut Context<'_>) {
+        if self.backing == Backing::Adopted {
+            cx.tell_device(DeviceMsg::Deregister(self.buffer.place().0, Promise::unheeded()));
+        }
+        match self.reply {
+            Reply::Service(service, token) => {
+                drop(self.buffer);
+                cx.send(Msg::Service(service, News::Done { token, result }));
+            }
+            Reply::Caller { ticket, part, made, promise } => {
+                let buffer = Some(self.buffer).filter(|_| made).unwrap_or_default();
+                drop(ticket);
+                match result {
+                    Ok(size) => {
+                        promise.keep_with(|moved| (moved.sizes[usize::from(part)], moved.made) = (size, buffer))
+                    }
+                    Err(error) => promise.fail(error),
+                }
+            }
+        }
     }
 }

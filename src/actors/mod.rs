@@ -8,9 +8,11 @@
 
 mod buffer;
 mod device;
+pub(crate) mod group;
 mod job;
 mod rail;
 mod scheduler;
+mod service;
 mod stage;
 mod stream;
 mod time;
@@ -20,12 +22,14 @@ use std::collections::VecDeque;
 use slog::Logger;
 
 pub(crate) use device::{Counters, DeviceMsg, Identity, STREAMS_MAX};
-pub(crate) use job::{GROUP_MAX, Job, Sizes};
+pub(crate) use job::{Backing, GROUP_MAX, Job, Moved, Reply};
 pub(crate) use stage::{Stage, Surroundings};
 pub(crate) use stream::{ReceiverMsg, SenderMsg};
 
+use self::group::GroupMsg;
 use self::rail::RailMsg;
 use self::scheduler::SchedulerMsg;
+use self::service::{News, Service};
 use self::stream::StreamMsg;
 use self::time::Time;
 use crate::config::Tunables;
@@ -40,6 +44,8 @@ pub(crate) enum Msg {
     Stream(StreamId, StreamMsg),
     Sender(StreamId, SenderMsg),
     Receiver(StreamId, ReceiverMsg),
+    Service(Service, News),
+    Group(GroupMsg),
 }
 
 /// A local rail and a rail of the peer.

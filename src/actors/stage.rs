@@ -9,8 +9,10 @@ use arc_swap::{ArcSwap, Cache};
 use slog::Logger;
 
 use super::device::Device;
+use super::group::Groups;
 use super::rail::Rail;
 use super::scheduler::Scheduler;
+use super::service::Service;
 use super::stream::Stream;
 use super::time::Clock;
 use super::{Context, Identity, Msg, Time};
@@ -31,6 +33,7 @@ struct Hub {
     device: Device,
     scheduler: Scheduler,
     streams: Vec<Option<Stream>>,
+    groups: Groups,
 }
 
 struct Cast {
@@ -63,8 +66,12 @@ impl Stage {
             log: around.log.clone(),
         };
         let mut stages: Vec<_> = (0..=if apart { count } else { 0 }).map(empty).collect();
-        stages[0].cast.hub =
-            Some(Hub { device: Device::new(own), scheduler: Scheduler::default(), streams: Vec::new() });
+        stages[0].cast.hub = Some(Hub {
+            device: Device::new(own),
+            scheduler: Scheduler::default(),
+            streams: Vec::new(),
+            groups: Groups::default(),
+        });
         for (id, fabric) in RailId::first(count).zip(fabrics) {
             stages[if apart { 1 + id.index() } else { 0 }].cast.rails[id.index()] = Some(Rail::new(id, fabric));
         }
@@ -151,6 +158,9 @@ impl Cast {
             (msg, None) => elsewhere(0, msg),
             (Msg::Device(msg), Some(hub)) => hub.device.handle(msg, cx),
             (Msg::Scheduler(msg), Some(hub)) => hub.scheduler.handle(msg, cx),
+            (Msg::Group(msg), Some(hub)) => hub.groups.handle(msg, cx),
+            (Msg::Service(Service::Group(id), news), Some(hub)) => hub.groups.hear(id, news, cx),
+            (Msg::Service(Service::Access, _), Some(_)) => {}
             (Msg::Stream(id, msg), Some(hub)) => Stream::handle(hub.stream(id), id, msg, cx),
             (Msg::Sender(id, msg), Some(hub)) => {
                 if let Some(Stream::Sender(sender)) = hub.stream(id) {

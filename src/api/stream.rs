@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::engine::Engine;
 use super::{Device, GROUP_MAX};
-use crate::actors::{DeviceMsg, Job, Msg, ReceiverMsg, SenderMsg, Sizes};
+use crate::actors::{Backing, DeviceMsg, Job, Moved, Msg, ReceiverMsg, Reply, SenderMsg};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Slice;
 use crate::slot::Slot;
@@ -17,7 +17,7 @@ const JOBS_MAX: usize = Notice::SLOTS;
 struct Shared {
     engine: Arc<Engine>,
     /// Slots of finished requests, so that steady traffic allocates none.
-    spare: Mutex<Vec<Slot<Sizes>>>,
+    spare: Mutex<Vec<Slot<Moved>>>,
 }
 
 /// Either end. Dropping it closes the stream.
@@ -53,7 +53,8 @@ impl End {
         let spare = self.shared.spare.try_lock().ok().and_then(|mut spare| spare.pop());
         let slot = spare.and_then(|mut slot| slot.recycle().then_some(slot)).unwrap_or_else(Slot::new);
         for (part, (buffer, tag)) in (0..).zip(parts) {
-            let job = Job { buffer, tag: Tag(tag), ticket: self.tickets.clone(), part, promise: slot.promise() };
+            let reply = Reply::Caller { ticket: self.tickets.clone(), part, made: false, promise: slot.promise() };
+            let job = Job { buffer, tag: Tag(tag), backing: Backing::Registered, reply };
             self.engine().executor.send(wrap(self.id, job));
         }
         Some(Pending { shared: self.shared.clone(), slot: Some(slot), parts: count })
@@ -102,7 +103,7 @@ impl Receiver {
 pub(crate) struct Pending {
     shared: Arc<Shared>,
     /// `None` only while dropping.
-    slot: Option<Slot<Sizes>>,
+    slot: Option<Slot<Moved>>,
     parts: usize,
 }
 
@@ -114,7 +115,7 @@ impl Pending {
 
     /// The bytes that one part moved, once the request has succeeded.
     pub(crate) fn size(&self, part: usize) -> usize {
-        self.slot.as_ref().and_then(|slot| slot.read(|sizes| sizes[part].len).ok()).unwrap_or(0)
+        self.slot.as_ref().and_then(|slot| slot.read(|moved| moved.sizes[part].len).ok()).unwrap_or(0)
     }
 
     pub(crate) fn parts(&self) -> usize {

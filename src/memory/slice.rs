@@ -67,7 +67,6 @@ impl Lease {
     }
 
     /// A lease on `bytes`, which are freed once the lease and every rail have let go.
-    #[cfg(test)]
     pub(crate) fn owned(id: RegionId, mut bytes: Vec<u8>) -> Arc<Self> {
         let (start, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
         let memory = Arc::new(Memory { id, start, len, _owner: Some(Box::new(bytes)) });
@@ -84,6 +83,10 @@ impl Lease {
 
     pub(crate) fn len(&self) -> usize {
         self.len
+    }
+
+    pub(crate) fn whole(self: Arc<Self>) -> Slice {
+        Slice { start: self.start, len: self.len, lease: Some(self) }
     }
 
     /// Returns `None` if the range does not lie within the lease.
@@ -119,6 +122,10 @@ impl Slice {
             Some(lease) => (lease.memory.id, (self.start - lease.memory.start) as u64),
             None => Default::default(),
         }
+    }
+
+    pub(crate) fn memory(&self) -> Option<&Arc<Memory>> {
+        self.lease.as_deref().map(Lease::memory)
     }
 
     pub(crate) fn is_of(&self, lease: &Arc<Lease>) -> bool {

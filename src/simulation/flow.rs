@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cluster::Cluster;
-use crate::actors::{DeviceMsg, Job, Msg, ReceiverMsg, SenderMsg, Sizes};
+use crate::actors::{Backing, DeviceMsg, Job, Moved, Msg, ReceiverMsg, Reply, SenderMsg};
 use crate::error::Error;
 use crate::memory::{Lease, Slice};
 use crate::slot::Slot;
@@ -25,7 +25,7 @@ pub(crate) struct Message {
 
 /// A request, and each of its messages with the buffer that it has.
 struct Request {
-    slot: Slot<Sizes>,
+    slot: Slot<Moved>,
     parts: Vec<(usize, usize)>,
 }
 
@@ -143,7 +143,8 @@ impl Flow {
             }
             let (region, start) = buffer.place();
             cluster.network.lock().lent.entry(region).or_default().push(start..start + buffer.len() as u64);
-            let job = Job { buffer, tag: Tag(tag), ticket: Arc::default(), part, promise: slot.promise() };
+            let reply = Reply::Caller { ticket: Arc::default(), part, made: false, promise: slot.promise() };
+            let job = Job { buffer, tag: Tag(tag), backing: Backing::Registered, reply };
             let msg = if side == 0 {
                 Msg::Sender(id, SenderMsg::Send(job))
             } else {
@@ -156,7 +157,7 @@ impl Flow {
     }
 
     fn check(&mut self, cluster: &mut Cluster, side: usize, request: Request) {
-        let outcome = request.slot.read(|sizes| *sizes);
+        let outcome = request.slot.read(|moved| moved.sizes);
         for (part, &(message, buffer)) in request.parts.iter().enumerate() {
             let Message { len, room, .. } = self.messages[message];
             let whole = self.buffer(side, buffer, self.stride);

@@ -20,6 +20,11 @@ pub(crate) struct Advert {
 }
 fields!(Advert { tag, slot, region, offset, len, arrived, released });
 
+impl Advert {
+    /// The `len` of a receive whose buffer will be made to fit its message.
+    pub(crate) const UNSIZED: u64 = u64::MAX;
+}
+
 /// Why a connection was turned down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Refusal(u8);
@@ -101,14 +106,24 @@ frames! {
     15 Key { region: RegionId, rail: RailId, key: RemoteKey }
     /// `region` is no longer registered.
     16 Forget { region: RegionId }
+
+    /// Asks for an advert back. There is no answer if a message has taken it.
+    17 Withdraw { stream: StreamId, slot: Notice }
+    18 Withdrawn { slot: Notice }
+    /// A large message has taken an unsized advert, and waits for `Place`.
+    19 Length { slot: Notice, total: u64 }
+    /// That receive's buffer is the start of `region`.
+    20 Place { stream: StreamId, slot: Notice, region: RegionId, len: u64 }
+    /// `len` bytes follow, for the service that owns the stream.
+    21 Note { stream: StreamId, len: u16 }
 }
 
 impl Frame {
-    /// No frame is longer than this, not counting an eager message's bytes.
+    /// No frame is longer than this, not counting the bytes that follow it.
     pub(crate) const LEN_MAX: usize = 80;
 }
 
-/// Reads the frames of a packet. Each comes with the place of its eager bytes, if it has any.
+/// Reads the frames of a packet. Each comes with the place of the bytes that follow it, if any do.
 pub(crate) struct Frames<'a> {
     body: &'a [u8],
     rest: &'a [u8],
@@ -132,7 +147,7 @@ impl Iterator for Frames<'_> {
         let mut rest = self.rest;
         let frame = Frame::decode(&mut rest)?;
         let start = self.body.len() - rest.len();
-        let len = if let Frame::Eager { len, .. } = frame { usize::from(len) } else { 0 };
+        let len = if let Frame::Eager { len, .. } | Frame::Note { len, .. } = frame { usize::from(len) } else { 0 };
         self.rest = rest.get(len..)?;
         Some((frame, start..start + len))
     }

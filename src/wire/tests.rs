@@ -46,6 +46,11 @@ fn every_frame([a, b, c, d, e]: [u64; 5], small: u32, rail: RailId, address: Add
         Frame::Inbound { rail, epoch, address },
         Frame::Key { region, rail, key: RemoteKey { key: b, base: c } },
         Frame::Forget { region },
+        Frame::Withdraw { stream, slot: stripe },
+        Frame::Withdrawn { slot: stripe },
+        Frame::Length { slot: stripe, total: a },
+        Frame::Place { stream, slot: stripe, region, len: b },
+        Frame::Note { stream, len: 3 },
     ]
 }
 
@@ -55,7 +60,7 @@ fn body_of(frames: &[Frame]) -> Vec<u8> {
         let before = body.len();
         frame.encode(&mut body);
         assert!(body.len() - before <= Frame::LEN_MAX);
-        if matches!(frame, Frame::Eager { .. }) {
+        if matches!(frame, Frame::Eager { .. } | Frame::Note { .. }) {
             body.extend(b"abc");
         }
     }

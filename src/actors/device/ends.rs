@@ -1,46 +1,51 @@
-//! The life of a stream: listening, connecting, and the closing handshake.
+//! Open streams, and how they close.
 //!
 //! Each end sends one `Close`, as its last frame. An id is free once both have, or the peer is
-//! lost, and the caller has dropped its handle.
+//! lost, and its owner has let go of it.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Device;
+use super::connect::{Asker, Connecting};
 use super::fence::Exposure;
-use super::liveness::PEERS_MAX;
-use crate::actors::stream::{Remote, StreamMsg};
-use crate::actors::{Context, Msg, SenderMsg};
+use super::session::Payload;
+use crate::actors::buffer::Chunk;
+use crate::actors::service::{News, Service};
+use crate::actors::stream::StreamMsg;
+use crate::actors::{Context, Msg};
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
-use crate::slot::{Promise, Slot};
-use crate::wire::{Frame, Invitation, ListenerId, PeerId, Refusal, StreamId};
+use crate::slot::Promise;
+use crate::wire::{Frame, PeerId, StreamId};
 
 /// The most stream ends that a device may have.
 pub(crate) const STREAMS_MAX: usize = 1 << 16;
-/// The most connections that may wait on one listener.
-const BACKLOG_MAX: usize = 16 * 1024;
-
-#[derive(Default)]
-pub(super) struct Listener {
-    backlog: VecDeque<StreamId>,
-    acceptor: Option<Promise<StreamId>>,
-}
 
 /// The device's record of one end of a stream.
 #[derive(Default)]
 pub(super) struct End {
-    sends: bool,
+    pub(super) sends: bool,
     /// `None` once nothing more can pass between the ends.
     pub(super) peer: Option<PeerId>,
     /// `None` until the peer has accepted.
-    remote: Option<StreamId>,
-    connecting: Option<(ListenerId, Promise<()>)>,
-    waiting: bool,
-    closed: bool,
-    peer_closed: bool,
-    dropped: bool,
+    pub(super) remote: Option<StreamId>,
+    pub(super) connecting: Option<Connecting>,
+    /// Its owner, if that is a service and has not been told that it has ended.
+    pub(super) service: Option<Service>,
+    /// It has jobs, or is connecting.
+    pub(super) waiting: bool,
+    /// Its service expects something of the peer.
+    pub(super) wanted: bool,
+    pub(super) closed: bool,
+    pub(super) peer_closed: bool,
+    pub(super) dropped: bool,
     pub(super) exposure: Exposure,
+}
+
+impl End {
+    fn is_waiting(&self) -> bool {
+        self.waiting || self.wanted
+    }
 }
 
 impl Device {
@@ -72,7 +77,7 @@ impl Device {
 
     /// Says what depends on `peer`, for a person.
     pub(super) fn describe_waiting(&self, peer: PeerId) -> String {
-        let waiting = || self.ends.iter().map(|(_, end)| end).filter(|end| end.peer == Some(peer) && end.waiting);
+        let waiting = || self.ends.iter().map(|(_, end)| end).filter(|end| end.peer == Some(peer) && end.is_waiting());
         let kinds = [
             (waiting().filter(|end| end.connecting.is_some()).count(), "connects"),
             (waiting().filter(|end| end.sends && end.connecting.is_none()).count(), "sends"),
@@ -88,141 +93,25 @@ impl Device {
         }
     }
 
-    pub(super) fn listen(&mut self, id: ListenerId, done: Promise<()>) {
-        self.listeners.insert(id, Listener::default());
-        done.keep(());
-    }
-
-    pub(super) fn unlisten(
-        &mut self,
-        id: ListenerId,
-        accepting: Option<Slot<StreamId>>,
-        done: Promise<()>,
-        cx: &mut Context<'_>,
-    ) {
-        let untaken = accepting.filter(Slot::is_done).and_then(|slot| slot.read(|stream| *stream).ok());
-        for stream in self.listeners.remove(&id).unwrap_or_default().backlog.into_iter().chain(untaken) {
-            self.abandon(stream, cx);
-        }
-        done.keep(());
-    }
-
-    pub(super) fn accept(&mut self, id: ListenerId, accepted: Promise<StreamId>) {
-        let Some(listener) = self.listeners.get_mut(&id) else { return };
-        match listener.backlog.pop_front() {
-            Some(stream) => accepted.keep(stream),
-            None => listener.acceptor = Some(accepted),
+    /// Does nothing once the stream has ended.
+    pub(super) fn send_note(&mut self, stream: StreamId, bytes: &[u8], cx: &mut Context<'_>) {
+        if let End { peer: Some(peer), remote: Some(remote), closed: false, .. } = *self.end(stream) {
+            let frame = Frame::Note { stream: remote, len: bytes.len() as u16 };
+            self.push_with(peer, &frame, Payload::Bytes(bytes), cx);
         }
     }
 
-    pub(super) fn connect(
-        &mut self,
-        to: Invitation,
-        opened: Promise<StreamId>,
-        accepted: Promise<()>,
-        cx: &mut Context<'_>,
-    ) {
-        let known = self.by_incarnation.get(&to.incarnation).copied();
-        let peer = known.or_else(|| self.add_peer(to.incarnation, to.process, cx));
-        let Some(peer) = peer.filter(|_| self.ends.len() < STREAMS_MAX) else {
-            let message = format!("a device takes at most {STREAMS_MAX} connections and {PEERS_MAX} peers");
-            return opened.fail(Error::new(ErrorKind::Limit, message));
-        };
-        let stream = StreamId(self.ends.insert(End { sends: true, ..End::default() }) as u16);
-        cx.send(Msg::Stream(stream, StreamMsg::StartSender));
-        self.peers.get_mut(&peer).into_iter().for_each(|peer| peer.learn_rails(&self.own, to.rails.clone()));
-        self.request_stream(stream, peer, (to.listener, accepted), cx);
-        opened.keep(stream);
-    }
-
-    fn request_stream(
-        &mut self,
-        stream: StreamId,
-        peer: PeerId,
-        connecting: (ListenerId, Promise<()>),
-        cx: &mut Context<'_>,
-    ) {
-        self.push(peer, &Frame::Connect { listener: connecting.0, sender: stream }, cx);
-        self.end(stream).connecting = Some(connecting);
-        self.attach(stream, peer);
-        self.set_waiting(stream, true, cx);
-        self.probe(peer, cx);
-    }
-
-    /// Takes the connects that are under way from a peer's record, so that they outlive it.
-    pub(super) fn take_connects(
-        &mut self,
-        peer: PeerId,
-        cx: &mut Context<'_>,
-    ) -> Vec<(StreamId, (ListenerId, Promise<()>))> {
-        let streams = self.streams_of(peer).into_iter();
-        let connects: Vec<_> =
-            streams.filter_map(|stream| Some((stream, self.end(stream).connecting.take()?))).collect();
-        connects.iter().for_each(|&(stream, _)| self.detach(stream, cx));
-        connects
-    }
-
-    pub(super) fn resume_connects(
-        &mut self,
-        peer: PeerId,
-        connects: Vec<(StreamId, (ListenerId, Promise<()>))>,
-        cx: &mut Context<'_>,
-    ) {
-        connects.into_iter().for_each(|(stream, connecting)| self.request_stream(stream, peer, connecting, cx));
-    }
-
-    pub(super) fn take_connect(&mut self, peer: PeerId, listener: ListenerId, sender: StreamId, cx: &mut Context<'_>) {
-        let reason = match self.listeners.get_mut(&listener) {
-            None => Refusal::NO_LISTENER,
-            Some(listener) if listener.backlog.len() == BACKLOG_MAX => Refusal::BACKLOG_FULL,
-            Some(_) if self.ends.len() == STREAMS_MAX => Refusal::STREAMS_FULL,
-            Some(listener) => {
-                let stream = StreamId(self.ends.insert(End { remote: Some(sender), ..End::default() }) as u16);
-                cx.send(Msg::Stream(stream, StreamMsg::StartReceiver(Remote { peer, stream: sender })));
-                match listener.acceptor.take() {
-                    Some(accepted) => accepted.keep(stream),
-                    None => listener.backlog.push_back(stream),
-                }
-                self.attach(stream, peer);
-                return self.push(peer, &Frame::Accept { stream: sender, receiver: stream }, cx);
-            }
-        };
-        self.push(peer, &Frame::Refuse { stream: sender, reason }, cx);
-    }
-
-    fn unaccepted(&mut self, peer: PeerId, stream: StreamId) -> Option<&mut End> {
-        self.ends.get_mut(usize::from(stream.0)).filter(|end| end.peer == Some(peer) && end.remote.is_none())
-    }
-
-    pub(super) fn take_accept(
+    pub(super) fn take_note(
         &mut self,
         peer: PeerId,
         stream: StreamId,
-        receiver: StreamId,
+        bytes: Chunk,
         cx: &mut Context<'_>,
     ) -> Option<()> {
-        let eager_max = self.peers.get(&peer)?.session.eager_max();
-        let end = self.unaccepted(peer, stream)?;
-        end.remote = Some(receiver);
-        cx.send(Msg::Sender(stream, SenderMsg::Accepted { remote: Remote { peer, stream: receiver }, eager_max }));
-        end.connecting.take().into_iter().for_each(|(_, accepted)| accepted.keep(()));
-        if end.closed {
-            self.push(peer, &Frame::Close { stream: receiver }, cx);
+        self.sender(peer, stream).or(self.receiver(peer, stream))?;
+        if let Some(service) = self.end(stream).service {
+            cx.send(Msg::Service(service, News::Note { stream, bytes }));
         }
-        self.set_waiting(stream, false, cx);
-        Some(())
-    }
-
-    pub(super) fn take_refusal(
-        &mut self,
-        peer: PeerId,
-        stream: StreamId,
-        reason: Refusal,
-        cx: &mut Context<'_>,
-    ) -> Option<()> {
-        self.unaccepted(peer, stream)?;
-        let error = self.peers.get(&peer)?.error(&self.own, &format!("refused the connection: {}", reason.describe()));
-        self.sever(stream, &error.with_kind(ErrorKind::Refused), cx);
         Some(())
     }
 
@@ -234,10 +123,21 @@ impl Device {
         self.free_if_done(stream, cx);
     }
 
-    fn fail(&mut self, stream: StreamId, error: Error, cx: &mut Context<'_>) {
-        if let Some((_, accepted)) = self.end(stream).connecting.take() {
-            accepted.fail(error.clone());
+    /// Tells the end's owner, and has its actor wind up.
+    pub(super) fn fail(&mut self, stream: StreamId, error: Error, cx: &mut Context<'_>) {
+        self.set_wanted(stream, false, cx);
+        if let Some(service) = self.end(stream).service.take() {
+            cx.send(Msg::Service(service, News::Ended { stream, error: error.clone() }));
+        }
+        if let Some(connecting) = self.end(stream).connecting.take() {
             self.set_waiting(stream, false, cx);
+            match connecting.asker {
+                Asker::Caller(accepted) => accepted.fail(error.clone()),
+                Asker::Service(service, token) => {
+                    self.end(stream).dropped = true;
+                    cx.send(Msg::Service(service, News::Refused { token, error: error.clone() }));
+                }
+            }
         }
         cx.send(Msg::Stream(stream, StreamMsg::End(error)));
     }
@@ -288,8 +188,9 @@ impl Device {
         flushed.keep(());
     }
 
-    fn abandon(&mut self, stream: StreamId, cx: &mut Context<'_>) {
-        self.end(stream).dropped = true;
+    pub(super) fn abandon(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+        let end = self.end(stream);
+        (end.dropped, end.service) = (true, None);
         self.fail(stream, Error::new(ErrorKind::Cancelled, "the connection was closed with the request in flight"), cx);
         self.free_if_done(stream, cx);
     }
@@ -309,9 +210,21 @@ impl Device {
     }
 
     pub(super) fn set_waiting(&mut self, stream: StreamId, waiting: bool, cx: &mut Context<'_>) {
+        self.set_reasons(stream, |end| end.waiting = waiting, cx);
+    }
+
+    pub(super) fn set_wanted(&mut self, stream: StreamId, wanted: bool, cx: &mut Context<'_>) {
+        self.set_reasons(stream, |end| end.wanted = wanted && end.service.is_some(), cx);
+    }
+
+    /// Changes an end's reasons to wait on its peer, and keeps the peer's count of such ends.
+    fn set_reasons(&mut self, stream: StreamId, change: impl FnOnce(&mut End), cx: &mut Context<'_>) {
         let end = &mut self.ends[usize::from(stream.0)];
+        let before = end.is_waiting();
+        change(end);
+        let waiting = end.is_waiting();
         let Some(peer) = end.peer.and_then(|id| self.peers.get_mut(&id)) else { return };
-        peer.waiting = peer.waiting + usize::from(waiting) - usize::from(std::mem::replace(&mut end.waiting, waiting));
+        peer.waiting = peer.waiting + usize::from(waiting) - usize::from(before);
         let id = peer.id;
         if !waiting {
             self.touch(id);
@@ -320,13 +233,13 @@ impl Device {
         }
     }
 
-    fn attach(&mut self, stream: StreamId, peer: PeerId) {
+    pub(super) fn attach(&mut self, stream: StreamId, peer: PeerId) {
         self.end(stream).peer = Some(peer);
         self.peers.get_mut(&peer).into_iter().for_each(|peer| peer.streams += 1);
     }
 
-    fn detach(&mut self, stream: StreamId, cx: &mut Context<'_>) {
-        self.set_waiting(stream, false, cx);
+    pub(super) fn detach(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+        self.set_reasons(stream, |end| (end.waiting, end.wanted) = (false, false), cx);
         let end = &mut self.ends[usize::from(stream.0)];
         if let Some(peer) = end.peer.take().and_then(|id| self.peers.get_mut(&id)) {
             peer.streams -= 1;

@@ -168,6 +168,19 @@ impl Device {
                 let expect = ReceiverMsg::Expect { rail, awaited, offset, len };
                 cx.send(Msg::Receiver(self.receiver(peer, stripe.stream())?, expect));
             }
+            Frame::Note { stream, .. } => self.take_note(peer, stream, bytes(), cx)?,
+            Frame::Withdraw { stream, slot } => {
+                cx.send(Msg::Sender(self.sender(peer, stream)?, SenderMsg::Withdraw(slot)))
+            }
+            Frame::Withdrawn { slot } => {
+                cx.send(Msg::Receiver(self.receiver(peer, slot.stream())?, ReceiverMsg::Withdrawn(slot)))
+            }
+            Frame::Length { slot, total } => {
+                cx.send(Msg::Receiver(self.receiver(peer, slot.stream())?, ReceiverMsg::Length { slot, total }))
+            }
+            Frame::Place { stream, slot, region, len } => {
+                cx.send(Msg::Sender(self.sender(peer, stream)?, SenderMsg::Place { slot, region, len }))
+            }
             Frame::Fence { rail, epoch } => self.fence(rail, epoch, cx),
             Frame::Got { .. }
             | Frame::Ready { .. }

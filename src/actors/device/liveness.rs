@@ -53,7 +53,7 @@ impl Device {
         self.lose(id, &error, cx);
         let id = self.insert_peer(incarnation, process, cx);
         self.peers.get_mut(&id).into_iter().for_each(|peer| peer.learn_rails(&self.own, rails.clone()));
-        self.resume_connects(id, connects, cx);
+        connects.into_iter().for_each(|(stream, connecting)| self.request_stream(stream, id, connecting, cx));
         id
     }
 

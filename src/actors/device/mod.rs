@@ -2,6 +2,7 @@
 //!
 //! Its state is here, and each of its duties is an `impl` in a file of its own.
 
+mod connect;
 mod ends;
 mod fence;
 mod intake;
@@ -26,22 +27,23 @@ pub(crate) use self::ends::STREAMS_MAX;
 pub(crate) use self::fence::Reopened;
 pub(super) use self::regions::REGIONS_MAX;
 
-use self::ends::{End, Listener};
+use self::connect::{Asker, Listener};
+use self::ends::End;
 use self::fence::Inbound;
 use self::output::Linger;
 use self::peer::Peer;
-use self::regions::Region;
-use super::buffer::{Chunk, Pool};
+use self::regions::{Region, Registrant};
+use super::buffer::{Buffer, Chunk, Pool};
 use super::rail::Awaited;
-use super::stream::Remote;
-use super::{Context, Job, Time};
+use super::service::{Callee, News, Service};
+use super::{Context, Job, Msg, Time};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::Fabric;
 use crate::memory::{Lease, Memory};
 use crate::slot::{Promise, Slot};
 use crate::wire::{
-    Address, Advert, Epoch, Frame, Header, Incarnation, Invitation, ListenerId, Modes, Notice, PACKET_MAX, PACKET_MIN,
-    PeerId, Process, Profile, RailId, RegionId, RemoteKey, StreamId, Subnet, VERSION,
+    Address, Epoch, Frame, Header, Incarnation, Invitation, ListenerId, Modes, Notice, PACKET_MAX, PACKET_MIN, PeerId,
+    Process, Profile, RailId, RegionId, RemoteKey, StreamId, Subnet, VERSION,
 };
 
 /// What the device can be told.
@@ -75,10 +77,26 @@ pub(crate) enum DeviceMsg {
     Farewell(Promise<()>),
     Count(Promise<Counters>),
 
+    // From services, which `service.rs` explains.
+    Serve(ListenerId, Service),
+    Unserve(ListenerId),
+    Dial {
+        service: Service,
+        token: u64,
+        to: Callee,
+    },
+    /// At most the stream's `note_max` bytes.
+    Note(StreamId, Buffer),
+    Want(StreamId, bool),
+    Release(StreamId),
+
     // From streams and the scheduler.
     Frame(PeerId, Frame),
     Eager(PeerId, Frame, Job),
-    Advertise(Remote, Advert),
+    /// Sends the frame, after the keys of the region that it names.
+    Advertise(PeerId, RegionId, Frame),
+    /// Registers the memory of one of the stream's jobs, and ends the stream if that fails.
+    Adopt(Arc<Memory>, StreamId),
     Waiting {
         stream: StreamId,
         waiting: bool,
@@ -235,21 +253,41 @@ impl Device {
 
     pub(super) fn handle(&mut self, msg: DeviceMsg, cx: &mut Context<'_>) {
         match msg {
-            DeviceMsg::Listen(id, done) => self.listen(id, done),
-            DeviceMsg::Unlisten { listener, accepting, done } => self.unlisten(listener, accepting, done, cx),
+            DeviceMsg::Listen(id, done) => {
+                self.listen(id, None);
+                done.keep(());
+            }
+            DeviceMsg::Unlisten { listener, accepting, done } => {
+                self.unlisten(listener, accepting, cx);
+                done.keep(());
+            }
             DeviceMsg::Accept(id, accepted) => self.accept(id, accepted),
-            DeviceMsg::Connect { to, opened, accepted } => self.connect(*to, opened, accepted, cx),
+            DeviceMsg::Connect { to, opened, accepted } => {
+                opened.answer(self.connect(Callee::Invited(to), Asker::Caller(accepted), cx));
+            }
             DeviceMsg::Drop(stream, flushed) => self.drop_stream(stream, flushed, cx),
-            DeviceMsg::Register(memory, done) => self.register(&memory, done, cx),
+            DeviceMsg::Register(memory, done) => self.register(&memory, Registrant::Caller(done), cx),
             DeviceMsg::Deregister(region, done) => self.deregister(region, done, cx),
             DeviceMsg::Revoke(lease) => self.revoke(&lease, cx),
             DeviceMsg::Flush(flushed) => self.linger_for_all(flushed, cx),
             DeviceMsg::Farewell(done) => self.bid_farewell(done, cx),
             DeviceMsg::Count(counted) => counted.keep(self.count()),
 
+            DeviceMsg::Serve(id, service) => self.listen(id, Some(service)),
+            DeviceMsg::Unserve(id) => self.unlisten(id, None, cx),
+            DeviceMsg::Dial { service, token, to } => {
+                if let Err(error) = self.connect(to, Asker::Service(service, token), cx) {
+                    cx.send(Msg::Service(service, News::Refused { token, error }));
+                }
+            }
+            DeviceMsg::Note(stream, bytes) => self.send_note(stream, &bytes, cx),
+            DeviceMsg::Want(stream, wanted) => self.set_wanted(stream, wanted, cx),
+            DeviceMsg::Release(stream) => self.abandon(stream, cx),
+
             DeviceMsg::Frame(peer, frame) => self.push(peer, &frame, cx),
             DeviceMsg::Eager(peer, frame, job) => self.push_eager(peer, &frame, job, cx),
-            DeviceMsg::Advertise(remote, advert) => self.advertise(remote, advert, cx),
+            DeviceMsg::Advertise(peer, region, frame) => self.advertise(peer, region, &frame, cx),
+            DeviceMsg::Adopt(memory, stream) => self.register(&memory, Registrant::Stream(stream), cx),
             DeviceMsg::Waiting { stream, waiting } => self.set_waiting(stream, waiting, cx),
             DeviceMsg::Close { stream, exposed } => self.close(stream, exposed, cx),
             DeviceMsg::Breach(peer, how) => self.give_up(peer, &format!("broke the protocol: {how}"), cx),

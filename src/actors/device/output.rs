@@ -10,10 +10,10 @@ use slog::warn;
 
 use super::Device;
 use super::path::Health;
+use super::session::Payload;
 use crate::actors::rail::RailMsg;
 use crate::actors::{Context, Job, Time};
 use crate::error::{Error, ErrorKind};
-use crate::memory::Slice;
 use crate::slot::Promise;
 use crate::wire::{Frame, Kind, PeerId};
 
@@ -31,26 +31,26 @@ pub(super) struct Linger {
 
 impl Device {
     pub(super) fn push(&mut self, peer: PeerId, frame: &Frame, cx: &mut Context<'_>) {
-        self.push_with(peer, frame, None, cx);
+        self.push_with(peer, frame, Payload::Bytes(&[]), cx);
     }
 
     /// The send is complete once it has been copied: the session keeps the copy until it is acked.
     pub(super) fn push_eager(&mut self, peer: PeerId, frame: &Frame, job: Job, cx: &mut Context<'_>) {
-        match self.push_with(peer, frame, Some(&job.buffer), cx) {
-            true => job.sent(),
-            false => job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began")),
+        match self.push_with(peer, frame, Payload::User(&job.buffer), cx) {
+            true => job.sent(cx),
+            false => job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx),
         }
     }
 
     /// Returns false if the peer is gone.
-    fn push_with(&mut self, id: PeerId, frame: &Frame, bytes: Option<&Slice>, cx: &mut Context<'_>) -> bool {
+    pub(super) fn push_with(&mut self, id: PeerId, frame: &Frame, payload: Payload<'_>, cx: &mut Context<'_>) -> bool {
         let Some(peer) = self.peers.get_mut(&id) else { return false };
         let delay = match frame {
             Frame::Got { .. } => GOT_DELAY,
             Frame::Forget { .. } => FORGET_DELAY,
             _ => Duration::ZERO,
         };
-        peer.session.push(frame, bytes, cx.now + delay, &mut self.pool);
+        peer.session.push(frame, payload, cx.now + delay, &mut self.pool);
         peer.used_at = cx.now;
         if !peer.watched {
             self.watch(id, cx);

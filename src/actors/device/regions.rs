@@ -5,11 +5,10 @@ use std::sync::Arc;
 use super::Device;
 use crate::actors::Context;
 use crate::actors::rail::RailMsg;
-use crate::actors::stream::Remote;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Memory;
 use crate::slot::Promise;
-use crate::wire::{Advert, Frame, Modes, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey};
+use crate::wire::{Frame, Modes, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey, StreamId};
 
 /// The most registrations that a device may have.
 pub(in crate::actors) const REGIONS_MAX: usize = 1 << 20;
@@ -25,15 +24,22 @@ pub(super) struct Region {
 struct Pending {
     rails: usize,
     error: Option<Error>,
-    done: Promise<()>,
+    by: Registrant,
+}
+
+pub(super) enum Registrant {
+    Caller(Promise<()>),
+    /// It does not wait, and deregisters even if this failed.
+    Stream(StreamId),
 }
 
 impl Device {
-    pub(super) fn register(&mut self, memory: &Arc<Memory>, done: Promise<()>, cx: &mut Context<'_>) {
+    pub(super) fn register(&mut self, memory: &Arc<Memory>, by: Registrant, cx: &mut Context<'_>) {
         if self.regions.len() == REGIONS_MAX {
-            return done.fail(Error::new(ErrorKind::Limit, format!("a device takes {REGIONS_MAX} registrations")));
+            let error = Error::new(ErrorKind::Limit, format!("a device takes {REGIONS_MAX} registrations"));
+            return self.answer(memory.id(), by, Some(error), cx);
         }
-        let pending = Some(Pending { rails: self.own.rails.len(), error: None, done });
+        let pending = Some(Pending { rails: self.own.rails.len(), error: None, by });
         self.regions.insert(memory.id(), Region { pending, ..Region::default() });
         self.own.rail_ids().for_each(|rail| cx.tell_rail(rail, RailMsg::Register(memory.clone())));
     }
@@ -45,19 +51,25 @@ impl Device {
         key: Result<Option<RemoteKey>>,
         cx: &mut Context<'_>,
     ) {
-        let Some(Region { keys, pending: Some(pending), .. }) = self.regions.get_mut(&id) else { return };
+        let Some(Region { pending: Some(pending), .. }) = self.regions.get_mut(&id) else { return };
+        pending.rails -= 1;
         match key {
-            Ok(key) => keys[rail.index()] = key,
+            Ok(key) => self.rekey(rail, id, key, cx),
             Err(error) => _ = pending.error.get_or_insert(error),
         }
-        pending.rails -= 1;
-        match self.regions.get_mut(&id).and_then(|region| region.pending.take_if(|pending| pending.rails == 0)) {
-            Some(Pending { error: Some(error), done, .. }) => {
+        let done = self.regions.get_mut(&id).and_then(|region| region.pending.take_if(|pending| pending.rails == 0));
+        done.into_iter().for_each(|pending| self.answer(id, pending.by, pending.error, cx));
+    }
+
+    fn answer(&mut self, id: RegionId, by: Registrant, error: Option<Error>, cx: &mut Context<'_>) {
+        match (by, error) {
+            (Registrant::Caller(done), None) => done.keep(()),
+            (Registrant::Caller(done), Some(error)) => {
                 self.deregister(id, done.split(), cx);
                 done.fail(error);
             }
-            Some(Pending { done, .. }) => done.keep(()),
-            None => {}
+            (Registrant::Stream(_), None) => {}
+            (Registrant::Stream(stream), Some(error)) => self.fail(stream, error, cx),
         }
     }
 
@@ -71,23 +83,23 @@ impl Device {
     }
 
     /// Keys go to a peer once, ahead of the first advert that needs them, which keeps adverts small.
-    pub(super) fn advertise(&mut self, to: Remote, advert: Advert, cx: &mut Context<'_>) {
-        let Some(peer) = self.peers.get_mut(&to.peer) else { return };
+    pub(super) fn advertise(&mut self, to: PeerId, id: RegionId, frame: &Frame, cx: &mut Context<'_>) {
+        let Some(peer) = self.peers.get_mut(&to) else { return };
         let writes = peer.bound.is_some_and(|(_, mode)| mode != Modes::TAGGED);
         if writes
-            && !peer.regions.contains(&advert.region)
-            && let Some(region) = self.regions.get_mut(&advert.region)
+            && !peer.regions.contains(&id)
+            && let Some(region) = self.regions.get_mut(&id)
         {
-            peer.regions.insert(advert.region);
-            region.peers.push(to.peer);
+            peer.regions.insert(id);
+            region.peers.push(to);
             for (rail, key) in self.own.rail_ids().zip(region.keys) {
-                key.inspect(|&key| self.push(to.peer, &Frame::Key { region: advert.region, rail, key }, cx));
+                key.inspect(|&key| self.push(to, &Frame::Key { region: id, rail, key }, cx));
             }
         }
-        self.push(to.peer, &Frame::Advert { stream: to.stream, advert }, cx);
+        self.push(to, frame, cx);
     }
 
-    /// Passes on a region's key for a rail's new epoch.
+    /// Passes on a region's key for a rail, which is new or has a new epoch.
     pub(super) fn rekey(&mut self, rail: RailId, id: RegionId, key: Option<RemoteKey>, cx: &mut Context<'_>) {
         let Some(region) = self.regions.get_mut(&id) else { return };
         region.keys[rail.index()] = key;

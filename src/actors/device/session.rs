@@ -14,6 +14,13 @@ const ACK_DELAY: Duration = Duration::from_millis(2);
 /// The most packets that may wait for a peer that is not taking them.
 const BACKLOG_MAX: usize = 1 << 16;
 
+/// The bytes that follow a frame.
+#[derive(Clone, Copy)]
+pub(super) enum Payload<'a> {
+    Bytes(&'a [u8]),
+    User(&'a Slice),
+}
+
 struct Outgoing {
     body: Buffer,
     sent_at: Time,
@@ -50,17 +57,24 @@ impl Session {
         self.body_max - Frame::LEN_MAX
     }
 
-    /// Queues a frame, and the bytes of an eager message after it. They leave by `flush_at`.
-    pub(super) fn push(&mut self, frame: &Frame, bytes: Option<&Slice>, flush_at: Time, pool: &mut Pool) {
-        let len_max = Frame::LEN_MAX + bytes.map_or(0, Slice::len);
+    /// Queues a frame, and its payload. They leave by `flush_at`.
+    pub(super) fn push(&mut self, frame: &Frame, payload: Payload<'_>, flush_at: Time, pool: &mut Pool) {
+        let len_max = Frame::LEN_MAX
+            + match payload {
+                Payload::Bytes(bytes) => bytes.len(),
+                Payload::User(slice) => slice.len(),
+            };
         if !self.outgoing.back().is_some_and(|last| self.has_unsent() && last.body.len() + len_max <= self.body_max) {
             self.outgoing.push_back(Outgoing { body: pool.take(), sent_at: Time::NEVER });
         }
         let last = self.outgoing.len() - 1;
         let body = Arc::make_mut(&mut self.outgoing[last].body);
         frame.encode(body);
-        bytes.inspect(|bytes| bytes.append_to(body));
-        if matches!(frame, Frame::Eager { .. } | Frame::Sent { .. } | Frame::Got { .. }) {
+        match payload {
+            Payload::Bytes(bytes) => body.extend_from_slice(bytes),
+            Payload::User(slice) => slice.append_to(body),
+        }
+        if matches!(frame, Frame::Eager { .. } | Frame::Note { .. } | Frame::Sent { .. } | Frame::Got { .. }) {
             self.owed = self.acked + self.outgoing.len() as u64;
         }
         self.flush_at = self.flush_at.min(flush_at);

@@ -137,7 +137,7 @@ impl Scheduler {
 
     fn admit(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Advert, cx: &mut Context<'_>) {
         let Some(link) = self.links.get_mut(&peer) else {
-            job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"));
+            job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx);
             return cx.send(Msg::Sender(stream, SenderMsg::Settled));
         };
         let transfer = Transfer::new(peer, stream, job, advert, self.spare_lists.pop().unwrap_or_default());
@@ -152,7 +152,7 @@ impl Scheduler {
     fn review(&mut self, id: usize, cx: &mut Context<'_>) {
         let transfer = &mut self.transfers[id];
         let mut link = self.links.get_mut(&transfer.peer);
-        transfer.answer();
+        transfer.answer(cx);
         if transfer.job.is_none() && transfer.unconfirmed.is_empty() {
             let transfer = self.transfers.remove(id);
             if let Some(link) = link {

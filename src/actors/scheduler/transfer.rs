@@ -1,6 +1,6 @@
 //! One large message on its way, and its stripes.
 
-use crate::actors::{Job, Time};
+use crate::actors::{Context, Job, Time};
 use crate::error::Error;
 use crate::wire::{Advert, Epoch, Notice, PeerId, StreamId};
 
@@ -97,13 +97,13 @@ impl Transfer {
     }
 
     /// Gives the caller its answer, if that is known and the buffer is free.
-    pub(super) fn answer(&mut self) {
+    pub(super) fn answer(&mut self, cx: &mut Context<'_>) {
         if (self.error.is_none() && !self.is_delivered()) || self.needs_buffer() {
             return;
         }
         match (self.job.take(), &self.error) {
-            (Some(job), Some(error)) => job.fail(error),
-            (Some(job), None) => job.sent(),
+            (Some(job), Some(error)) => job.fail(error, cx),
+            (Some(job), None) => job.sent(cx),
             (None, _) => {}
         }
     }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::{Remote, Waiting, revoked};
+use super::{Remote, Waiting, cancelled, revoked};
 use crate::actors::buffer::Chunk;
 use crate::actors::rail::{Awaited, RailMsg};
-use crate::actors::{Context, DeviceMsg, Job};
+use crate::actors::{Backing, Context, DeviceMsg, Job};
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
+use crate::slot::RequestId;
 use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, RailId, StreamId, Tag, eager_cost};
 
 /// What the receiving end can be told.
@@ -28,6 +29,13 @@ pub(crate) enum ReceiverMsg {
         stripes: u64,
     },
     Landed(Notice),
+    /// Fails the request's receive, if the sender gives its advert back unused.
+    Cancel(RequestId),
+    Withdrawn(Notice),
+    Length {
+        slot: Notice,
+        total: u64,
+    },
     Expect {
         rail: RailId,
         awaited: Awaited,
@@ -82,10 +90,18 @@ impl Receiver {
                 Some(())
             }
             ReceiverMsg::Eager { tag, floor, bytes } => self.take_eager(tag, floor, bytes.bytes(), cx),
-            ReceiverMsg::Sent { slot, total, stripes } => self.take_sent(slot, total, stripes),
-            ReceiverMsg::Landed(stripe) => self.count_stripe(stripe),
+            ReceiverMsg::Sent { slot, total, stripes } => self.take_sent(slot, total, stripes, cx),
+            ReceiverMsg::Landed(stripe) => self.count_stripe(stripe, cx),
+            ReceiverMsg::Cancel(request) => {
+                self.withdraw(request, cx);
+                Some(())
+            }
+            ReceiverMsg::Withdrawn(slot) => {
+                self.slot(slot).map(drop).map(|()| self.vacate(slot.slot()).fail(&cancelled(), cx))
+            }
+            ReceiverMsg::Length { slot, total } => self.place(slot, total, cx),
             ReceiverMsg::Expect { rail, awaited, offset, len } => self.expect(rail, awaited, offset, len, cx),
-            ReceiverMsg::Fenced => self.give_back(),
+            ReceiverMsg::Fenced => self.give_back(cx),
         };
         // After the end, the sender may still speak of slots that a fence has freed.
         if self.ended.is_none() {
@@ -101,29 +117,59 @@ impl Receiver {
         // Messages that were sent before an orderly close are still delivered after it.
         let early = self.early.iter().position(|(tag, _)| *tag == job.tag);
         if let Some((_, bytes)) = early.and_then(|at| self.early.remove(at)) {
-            self.deliver(job, &bytes);
+            self.deliver(job, &bytes, cx);
         } else if let Some(error) = &self.ended {
-            job.fail(error);
+            job.fail(error, cx);
         } else if self.slots.len() < Notice::SLOTS {
             self.advertise(job, cx);
         } else {
-            job.fail(&Error::new(ErrorKind::Limit, format!("a connection takes {} receives at once", Notice::SLOTS)));
+            job.fail(
+                &Error::new(ErrorKind::Limit, format!("a connection takes {} receives at once", Notice::SLOTS)),
+                cx,
+            );
         }
     }
 
-    fn advertise(&mut self, job: Job, cx: &mut Context<'_>) {
+    fn advertise(&mut self, mut job: Job, cx: &mut Context<'_>) {
+        job.adopt(self.id, cx);
         let index = self.slots.vacant_key();
         self.generations.resize(self.generations.len().max(index + 1), 0);
         self.generations[index] = self.generations[index].wrapping_add(1);
         let name = Notice::new(self.id, index as u8, self.generations[index]);
-        let ((region, offset), len) = (job.buffer.place(), job.buffer.len() as u64);
+        let (region, offset) = job.buffer.place();
+        let len =
+            if matches!(job.backing, Backing::Unsized { .. }) { Advert::UNSIZED } else { job.buffer.len() as u64 };
         let (arrived, released) = (self.arrived, self.released);
         let advert = Advert { tag: job.tag, slot: name, region, offset, len, arrived, released };
-        cx.tell_device(DeviceMsg::Advertise(self.remote, advert));
+        cx.tell_device(DeviceMsg::Advertise(
+            self.remote.peer,
+            region,
+            Frame::Advert { stream: self.remote.stream, advert },
+        ));
         self.released_told = released;
         self.slots.insert(Slot { job, name, number: self.adverts_sent, landed: 0, landed_ahead: 0, sent: None });
         self.order.push_back(index as u8);
         self.adverts_sent += 1;
+    }
+
+    fn withdraw(&mut self, request: RequestId, cx: &mut Context<'_>) {
+        for (_, slot) in self.slots.iter().filter(|(_, slot)| self.ended.is_none() && slot.job.is_part_of(request)) {
+            cx.tell_peer(self.remote.peer, Frame::Withdraw { stream: self.remote.stream, slot: slot.name });
+        }
+    }
+
+    fn place(&mut self, slot: Notice, total: u64, cx: &mut Context<'_>) -> Option<()> {
+        let (id, remote, open) = (self.id, self.remote, self.ended.is_none());
+        let job = &mut self.slot(slot).filter(|it| open && matches!(it.job.backing, Backing::Unsized { .. }))?.job;
+        job.size_for(total as usize);
+        job.adopt(id, cx);
+        let (region, len) = (job.buffer.place().0, job.buffer.len() as u64);
+        cx.tell_device(DeviceMsg::Advertise(
+            remote.peer,
+            region,
+            Frame::Place { stream: remote.stream, slot, region, len },
+        ));
+        Some(())
     }
 
     fn take_eager(&mut self, tag: Tag, floor: u64, bytes: &[u8], cx: &mut Context<'_>) -> Option<()> {
@@ -131,7 +177,7 @@ impl Receiver {
         let fits = |index: &usize| self.slots[*index].job.tag == tag && self.slots[*index].number >= floor;
         if let Some(index) = self.order.iter().map(|&index| usize::from(index)).find(fits) {
             let job = self.vacate(index);
-            self.deliver(job, bytes);
+            self.deliver(job, bytes, cx);
         } else if self.ended.is_some() {
             return None;
         } else if self.arrived - self.released <= EAGER_CREDIT {
@@ -143,10 +189,11 @@ impl Receiver {
         Some(())
     }
 
-    fn deliver(&mut self, job: Job, bytes: &[u8]) {
+    fn deliver(&mut self, mut job: Job, bytes: &[u8], cx: &mut Context<'_>) {
+        job.size_for(bytes.len());
         self.released += eager_cost(bytes.len());
         job.buffer.fill_from(bytes);
-        job.received(bytes.len());
+        job.received(bytes.len(), cx);
     }
 
     /// Adverts carry credit too, so this frame is needed only while the sender runs ahead.
@@ -162,13 +209,13 @@ impl Receiver {
         self.slots.get_mut(notice.slot()).filter(|slot| slot.name == notice.with_stripe(0))
     }
 
-    fn take_sent(&mut self, name: Notice, total: u64, stripes: u64) -> Option<()> {
+    fn take_sent(&mut self, name: Notice, total: u64, stripes: u64, cx: &mut Context<'_>) -> Option<()> {
         self.slot(name)?.sent = Some((total, stripes));
-        self.complete_if_whole(name.slot());
+        self.complete_if_whole(name.slot(), cx);
         Some(())
     }
 
-    fn count_stripe(&mut self, stripe: Notice) -> Option<()> {
+    fn count_stripe(&mut self, stripe: Notice, cx: &mut Context<'_>) -> Option<()> {
         let slot = self.slot(stripe)?;
         let bit = 1u32.checked_shl(stripe.stripes_after(slot.landed) as u32)?;
         if slot.landed_ahead & bit != 0 {
@@ -178,14 +225,14 @@ impl Receiver {
         let run = slot.landed_ahead.trailing_ones();
         slot.landed += u64::from(run);
         slot.landed_ahead = slot.landed_ahead.unbounded_shr(run);
-        self.complete_if_whole(stripe.slot());
+        self.complete_if_whole(stripe.slot(), cx);
         Some(())
     }
 
-    fn complete_if_whole(&mut self, index: usize) {
+    fn complete_if_whole(&mut self, index: usize, cx: &mut Context<'_>) {
         let slot = &self.slots[index];
         if let Some((total, _)) = slot.sent.filter(|&(_, stripes)| stripes == slot.landed) {
-            self.vacate(index).received(total as usize);
+            self.vacate(index).received(total as usize, cx);
         }
     }
 
@@ -216,14 +263,14 @@ impl Receiver {
         }
     }
 
-    fn give_back(&mut self) -> Option<()> {
+    fn give_back(&mut self, cx: &mut Context<'_>) -> Option<()> {
         let error = self.ended.as_ref()?;
         if !self.slots.is_empty() {
             // These may have come after a message that is now lost, and must not take its place.
             self.early.clear();
         }
         self.order.clear();
-        self.slots.drain().for_each(|slot| slot.job.fail(error));
+        self.slots.drain().for_each(|slot| slot.job.fail(error, cx));
         Some(())
     }
 }

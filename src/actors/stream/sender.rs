@@ -7,12 +7,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Remote, Waiting, revoked};
+use super::{Remote, Waiting, cancelled, revoked};
 use crate::actors::scheduler::SchedulerMsg;
 use crate::actors::{Context, DeviceMsg, Job};
 use crate::error::Error;
 use crate::memory::Lease;
-use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, StreamId, Tag, eager_cost};
+use crate::slot::RequestId;
+use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, RegionId, StreamId, Tag, eager_cost};
 
 /// What the sending end can be told.
 #[derive(Debug)]
@@ -27,6 +28,14 @@ pub(crate) enum SenderMsg {
     Credit {
         arrived: u64,
         released: u64,
+    },
+    /// Fails the request's send, unless that has begun.
+    Cancel(RequestId),
+    Withdraw(Notice),
+    Place {
+        slot: Notice,
+        region: RegionId,
+        len: u64,
     },
     /// A transfer is over, and has no stripe left that could still land.
     Settled,
@@ -46,6 +55,8 @@ pub(in crate::actors) struct Sender {
     blind: VecDeque<(Tag, u64)>,
     spent: u64,
     released: u64,
+    /// Large sends that have taken an unsized advert, and wait for its buffer.
+    unplaced: Vec<(Job, Advert)>,
     /// How many the scheduler has.
     transfers: usize,
     ended: Option<Error>,
@@ -63,10 +74,27 @@ impl Sender {
                 self.transfers -= 1;
                 return self.take_stock(cx);
             }
-            (SenderMsg::Send(job), Some(error)) => job.fail(error),
+            (SenderMsg::Send(job), Some(error)) => job.fail(error, cx),
             (_, Some(_)) => {}
             (SenderMsg::Send(job), None) => self.send(job, cx),
             (SenderMsg::Accepted { remote, eager_max }, None) => (self.remote, self.eager_max) = (remote, eager_max),
+            (SenderMsg::Cancel(request), None) => {
+                let queued = self.queued.iter().position(|job| job.is_part_of(request));
+                queued.and_then(|at| self.queued.remove(at)).into_iter().for_each(|job| job.fail(&cancelled(), cx));
+                self.send_queued_blind(cx);
+            }
+            (SenderMsg::Withdraw(slot), None) => {
+                if let Some(at) = self.adverts.iter().position(|(_, advert)| advert.slot == slot) {
+                    self.adverts.remove(at);
+                    cx.tell_peer(self.remote.peer, Frame::Withdrawn { slot });
+                }
+            }
+            (SenderMsg::Place { slot, region, len }, None) => {
+                if let Some(at) = self.unplaced.iter().position(|(_, advert)| advert.slot == slot) {
+                    let (job, advert) = self.unplaced.swap_remove(at);
+                    self.transfer(job, Advert { region, offset: 0, len, ..advert }, cx);
+                }
+            }
             (SenderMsg::Advert(advert), None) => self.take_advert(advert, cx),
             (SenderMsg::Credit { arrived, released }, None) => {
                 self.take_credit(arrived, released);
@@ -142,10 +170,18 @@ impl Sender {
     fn send_into(&mut self, job: Job, number: u64, advert: Advert, cx: &mut Context<'_>) {
         if self.is_small(&job, cx) {
             self.send_eager(job, number, cx);
+        } else if advert.len == Advert::UNSIZED {
+            cx.tell_peer(self.remote.peer, Frame::Length { slot: advert.slot, total: job.buffer.len() as u64 });
+            self.unplaced.push((job, advert));
         } else {
-            self.transfers += 1;
-            cx.tell_scheduler(SchedulerMsg::Transfer { peer: self.remote.peer, stream: self.id, job, advert });
+            self.transfer(job, advert, cx);
         }
+    }
+
+    fn transfer(&mut self, mut job: Job, advert: Advert, cx: &mut Context<'_>) {
+        job.adopt(self.id, cx);
+        self.transfers += 1;
+        cx.tell_scheduler(SchedulerMsg::Transfer { peer: self.remote.peer, stream: self.id, job, advert });
     }
 
     fn send_eager(&mut self, job: Job, floor: u64, cx: &mut Context<'_>) {
@@ -155,7 +191,7 @@ impl Sender {
     }
 
     pub(super) fn revoke(&mut self, lease: Arc<Lease>, cx: &mut Context<'_>) {
-        if self.queued.iter().any(|job| job.buffer.is_of(&lease)) {
+        if self.queued.iter().chain(self.unplaced.iter().map(|(job, _)| job)).any(|job| job.buffer.is_of(&lease)) {
             self.end(revoked(), cx);
         } else if self.transfers > 0 {
             cx.tell_scheduler(SchedulerMsg::Revoke(self.id, lease));
@@ -166,7 +202,7 @@ impl Sender {
         if self.ended.is_some() {
             return;
         }
-        self.queued.drain(..).for_each(|job| job.fail(&error));
+        self.queued.drain(..).chain(self.unplaced.drain(..).map(|(job, _)| job)).for_each(|job| job.fail(&error, cx));
         if self.transfers > 0 {
             cx.tell_scheduler(SchedulerMsg::Cancel(self.id, error.clone()));
         }
@@ -177,7 +213,7 @@ impl Sender {
     /// The receiver frees its buffers on `Close`, so no stripe may be under way by then. Until
     /// then even a cancelled transfer counts as waiting: only pings can find that its path has died.
     fn take_stock(&mut self, cx: &mut Context<'_>) {
-        self.waiting.set(self.id, self.queued.len() + self.transfers > 0, cx);
+        self.waiting.set(self.id, self.queued.len() + self.unplaced.len() + self.transfers > 0, cx);
         if self.ended.is_some() && self.transfers == 0 {
             cx.tell_device(DeviceMsg::Close { stream: self.id, exposed: false });
         }

@@ -1,0 +1,165 @@
+//! How streams begin: listening, accepting and connecting.
+
+use std::collections::VecDeque;
+
+use super::Device;
+use super::ends::{End, STREAMS_MAX};
+use super::liveness::PEERS_MAX;
+use crate::actors::service::{Callee, News, Service};
+use crate::actors::stream::{Remote, StreamMsg};
+use crate::actors::{Context, Msg, SenderMsg};
+use crate::error::{Error, ErrorKind, Result};
+use crate::slot::{Promise, Slot};
+use crate::wire::{Frame, ListenerId, PeerId, Refusal, StreamId};
+
+/// The most connections that may wait on one listener.
+const BACKLOG_MAX: usize = 16 * 1024;
+
+#[derive(Default)]
+pub(super) struct Listener {
+    /// If it has one, that gets every stream at once.
+    service: Option<Service>,
+    backlog: VecDeque<StreamId>,
+    acceptor: Option<Promise<StreamId>>,
+}
+
+/// A connect that the peer has not answered.
+pub(super) struct Connecting {
+    listener: ListenerId,
+    pub(super) asker: Asker,
+}
+
+pub(super) enum Asker {
+    Caller(Promise<()>),
+    Service(Service, u64),
+}
+
+impl Device {
+    pub(super) fn listen(&mut self, id: ListenerId, service: Option<Service>) {
+        self.listeners.insert(id, Listener { service, ..Listener::default() });
+    }
+
+    pub(super) fn unlisten(&mut self, id: ListenerId, accepting: Option<Slot<StreamId>>, cx: &mut Context<'_>) {
+        let untaken = accepting.filter(Slot::is_done).and_then(|slot| slot.read(|stream| *stream).ok());
+        for stream in self.listeners.remove(&id).unwrap_or_default().backlog.into_iter().chain(untaken) {
+            self.abandon(stream, cx);
+        }
+    }
+
+    pub(super) fn accept(&mut self, id: ListenerId, accepted: Promise<StreamId>) {
+        let Some(listener) = self.listeners.get_mut(&id) else { return };
+        match listener.backlog.pop_front() {
+            Some(stream) => accepted.keep(stream),
+            None => listener.acceptor = Some(accepted),
+        }
+    }
+
+    pub(super) fn connect(&mut self, to: Callee, asker: Asker, cx: &mut Context<'_>) -> Result<StreamId> {
+        let full =
+            || Error::new(ErrorKind::Limit, format!("a device takes {STREAMS_MAX} connections and {PEERS_MAX} peers"));
+        if self.ends.len() == STREAMS_MAX {
+            return Err(full());
+        }
+        let (peer, listener) = match to {
+            Callee::Known(peer, listener) if self.peers.contains_key(&peer) => (peer, listener),
+            Callee::Known(..) => return Err(Error::new(ErrorKind::PeerLost, "the peer was lost as the connect began")),
+            Callee::Invited(to) => {
+                let known = self.by_incarnation.get(&to.incarnation).copied();
+                let peer = known.or_else(|| self.add_peer(to.incarnation, to.process.clone(), cx)).ok_or_else(full)?;
+                self.peers.get_mut(&peer).into_iter().for_each(|peer| peer.learn_rails(&self.own, to.rails.clone()));
+                (peer, to.listener)
+            }
+        };
+        let stream = StreamId(self.ends.insert(End { sends: true, ..End::default() }) as u16);
+        cx.send(Msg::Stream(stream, StreamMsg::StartSender));
+        self.request_stream(stream, peer, Connecting { listener, asker }, cx);
+        Ok(stream)
+    }
+
+    pub(super) fn request_stream(
+        &mut self,
+        stream: StreamId,
+        peer: PeerId,
+        connecting: Connecting,
+        cx: &mut Context<'_>,
+    ) {
+        self.push(peer, &Frame::Connect { listener: connecting.listener, sender: stream }, cx);
+        self.end(stream).connecting = Some(connecting);
+        self.attach(stream, peer);
+        self.set_waiting(stream, true, cx);
+        self.probe(peer, cx);
+    }
+
+    /// Takes the connects that are under way from a peer's record, so that they outlive it.
+    pub(super) fn take_connects(&mut self, peer: PeerId, cx: &mut Context<'_>) -> Vec<(StreamId, Connecting)> {
+        let streams = self.streams_of(peer).into_iter();
+        let connects: Vec<_> =
+            streams.filter_map(|stream| Some((stream, self.end(stream).connecting.take()?))).collect();
+        connects.iter().for_each(|&(stream, _)| self.detach(stream, cx));
+        connects
+    }
+
+    pub(super) fn take_connect(&mut self, peer: PeerId, listener: ListenerId, sender: StreamId, cx: &mut Context<'_>) {
+        let reason = match self.listeners.get_mut(&listener) {
+            None => Refusal::NO_LISTENER,
+            Some(listener) if listener.backlog.len() == BACKLOG_MAX => Refusal::BACKLOG_FULL,
+            Some(_) if self.ends.len() == STREAMS_MAX => Refusal::STREAMS_FULL,
+            Some(listener) => {
+                let stream = StreamId(self.ends.insert(End { remote: Some(sender), ..End::default() }) as u16);
+                cx.send(Msg::Stream(stream, StreamMsg::StartReceiver(Remote { peer, stream: sender })));
+                match (listener.service, listener.acceptor.take()) {
+                    (Some(service), _) => self.give_to(service, None, stream, peer, cx),
+                    (None, Some(accepted)) => accepted.keep(stream),
+                    (None, None) => listener.backlog.push_back(stream),
+                }
+                self.attach(stream, peer);
+                return self.push(peer, &Frame::Accept { stream: sender, receiver: stream }, cx);
+            }
+        };
+        self.push(peer, &Frame::Refuse { stream: sender, reason }, cx);
+    }
+
+    fn give_to(&mut self, service: Service, token: Option<u64>, stream: StreamId, peer: PeerId, cx: &mut Context<'_>) {
+        self.end(stream).service = Some(service);
+        let (process, note_max) = (self.peers[&peer].process.clone(), self.peers[&peer].session.eager_max());
+        cx.send(Msg::Service(service, News::Opened { token, stream, peer, process, note_max }));
+    }
+
+    fn unaccepted(&mut self, peer: PeerId, stream: StreamId) -> Option<&mut End> {
+        self.ends.get_mut(usize::from(stream.0)).filter(|end| end.peer == Some(peer) && end.remote.is_none())
+    }
+
+    pub(super) fn take_accept(
+        &mut self,
+        peer: PeerId,
+        stream: StreamId,
+        receiver: StreamId,
+        cx: &mut Context<'_>,
+    ) -> Option<()> {
+        let eager_max = self.peers.get(&peer)?.session.eager_max();
+        let end = self.unaccepted(peer, stream)?;
+        end.remote = Some(receiver);
+        cx.send(Msg::Sender(stream, SenderMsg::Accepted { remote: Remote { peer, stream: receiver }, eager_max }));
+        match (end.connecting.take().map(|connecting| connecting.asker), end.closed) {
+            (Some(Asker::Caller(accepted)), _) => accepted.keep(()),
+            (Some(Asker::Service(service, token)), _) => self.give_to(service, Some(token), stream, peer, cx),
+            (None, true) => self.push(peer, &Frame::Close { stream: receiver }, cx),
+            (None, false) => {}
+        }
+        self.set_waiting(stream, false, cx);
+        Some(())
+    }
+
+    pub(super) fn take_refusal(
+        &mut self,
+        peer: PeerId,
+        stream: StreamId,
+        reason: Refusal,
+        cx: &mut Context<'_>,
+    ) -> Option<()> {
+        self.unaccepted(peer, stream)?;
+        let error = self.peers.get(&peer)?.error(&self.own, &format!("refused the connection: {}", reason.describe()));
+        self.sever(stream, &error.with_kind(ErrorKind::Refused), cx);
+        Some(())
+    }
+}
