@@ -4,6 +4,7 @@
 mod address;
 mod codec;
 mod frame;
+mod group;
 mod handle;
 mod ids;
 mod packet;
@@ -12,6 +13,7 @@ mod tests;
 
 pub(crate) use address::{Address, Subnet};
 pub(crate) use frame::{Advert, Frame, Frames, Refusal};
+pub(crate) use group::{Envelope, Note};
 pub(crate) use handle::Invitation;
 pub(crate) use ids::{Epoch, Incarnation, ListenerId, Notice, PeerId, RailId, RegionId, RemoteKey, StreamId, Tag};
 pub(crate) use packet::{BadPacket, Header, Kind, Modes, Ping, Process, Profile};

@@ -1,20 +1,188 @@
-//! Tagged messaging among a group of ranks.
+//! Tagged messaging among a group of ranks, as a service on streams. `docs/tagged.md` has the protocol.
+//!
+//! Every envelope from one rank to another is a note on one stream, so none overtakes another, and
+//! a message is matched when its envelope arrives, wherever its bytes are. A group's state is here,
+//! and each of its duties is an `impl` in a file of its own.
 
-use super::Context;
-use super::service::News;
+mod links;
+mod matching;
+mod peer;
+mod receiving;
+mod request;
+mod sending;
 
-/// What the groups can be told by callers.
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+pub(crate) use self::matching::Pattern;
+pub use self::request::Status;
+pub(crate) use self::request::{Incoming, Loan, Outgoing};
+
+use self::matching::{Posted, Unexpected};
+use self::peer::{Link, Peer, Transfer};
+use self::receiving::Arrival;
+use super::buffer::Pool;
+use super::service::{News, Service};
+use super::stream::cancelled;
+use super::{Context, DeviceMsg};
+use crate::error::{Error, ErrorKind};
+use crate::slot::{Promise, RequestId};
+use crate::wire::{Invitation, ListenerId, StreamId};
+
+/// A call, and the group that it is for. No two groups of a device ever have the same number.
 #[derive(Debug)]
-pub(crate) enum GroupMsg {}
+pub(crate) struct GroupMsg(pub(crate) u32, pub(crate) Call);
+
+/// What a group can be told by callers.
+#[derive(Debug)]
+pub(crate) enum Call {
+    /// Starts the group, which takes messages from then on.
+    Open(ListenerId, Promise<()>),
+    /// Gives it its own rank. Comes before any send, receive or probe.
+    Join(u32),
+    /// Comes before any call that names this rank as a peer.
+    Introduce(u32, Box<Invitation>),
+    Send(Outgoing),
+    Receive(Incoming),
+    /// With `claim`, the message leaves the queues, and waits for `ReceiveClaimed`.
+    Probe {
+        pattern: Pattern,
+        claim: bool,
+        found: Promise<Option<(Status, Option<Claim>)>>,
+    },
+    ReceiveClaimed(Claim, Loan),
+    /// Fails the request, unless it has been matched.
+    Cancel(RequestId),
+    /// Answered when every request is over, and peers have the completed sends or the linger time is up.
+    Leave(Promise<()>),
+}
+
+/// Names a claimed message.
+#[derive(Debug)]
+pub(crate) struct Claim(usize);
 
 /// All of a device's groups.
 #[derive(Default)]
-pub(super) struct Groups {}
+pub(super) struct Groups(FxHashMap<u32, Group>);
 
 impl Groups {
-    pub(super) fn handle(&mut self, msg: GroupMsg, _cx: &mut Context<'_>) {
-        match msg {}
+    pub(super) fn handle(&mut self, GroupMsg(id, call): GroupMsg, cx: &mut Context<'_>) {
+        if matches!(call, Call::Open(..)) {
+            self.0.insert(id, Group { id, ..Group::default() });
+        }
+        self.visit(id, |group| group.handle(call, cx));
     }
 
-    pub(super) fn hear(&mut self, _group: u32, _news: News, _cx: &mut Context<'_>) {}
+    pub(super) fn hear(&mut self, id: u32, news: News, cx: &mut Context<'_>) {
+        match news {
+            News::Opened { stream, .. } if self.0.get(&id).is_none_or(|group| group.leaving.is_some()) => {
+                cx.tell_device(DeviceMsg::Release(stream));
+            }
+            news => self.visit(id, |group| group.hear(news, cx)),
+        }
+    }
+
+    fn visit(&mut self, id: u32, work: impl FnOnce(&mut Group)) {
+        let Some(group) = self.0.get_mut(&id) else { return };
+        work(group);
+        if let Some(left) = group.leaving.take_if(|_| group.transfers.is_empty()) {
+            self.0.remove(&id);
+            left.keep(());
+        }
+    }
+}
+
+/// Where a request that can still be cancelled is.
+#[derive(Clone, Copy, Debug)]
+enum Place {
+    Posted(usize),
+    /// A send to this rank itself, among the unexpected messages.
+    Unexpected(usize),
+    /// A send that waits for the stream to a rank.
+    Queued(u32),
+    Offered(u32, u64),
+}
+
+#[derive(Default)]
+struct Group {
+    id: u32,
+    listener: ListenerId,
+    rank: u32,
+
+    posted: Posted<Incoming>,
+    unexpected: Unexpected<Arrival>,
+    claimed: Slab<Arrival>,
+    places: FxHashMap<RequestId, Place>,
+    /// The cost of the copies that this rank has sent to itself, and not yet received.
+    own_cost: u64,
+    /// How many of its sends to itself wait for a match.
+    own_waiting: usize,
+
+    peers: FxHashMap<u32, Peer>,
+    ranks: FxHashMap<StreamId, u32>,
+    /// Streams that have come to the listener, and not yet said whose they are.
+    strangers: FxHashMap<StreamId, Link>,
+    /// The requests that streams have jobs for, by token.
+    transfers: Slab<Transfer>,
+    pool: Pool,
+    leaving: Option<Promise<()>>,
+}
+
+impl Group {
+    fn service(&self) -> Service {
+        Service::Group(self.id)
+    }
+
+    fn handle(&mut self, call: Call, cx: &mut Context<'_>) {
+        match call {
+            Call::Open(listener, opened) => {
+                self.listener = listener;
+                cx.tell_device(DeviceMsg::Serve(listener, self.service()));
+                opened.keep(());
+            }
+            Call::Join(rank) => self.rank = rank,
+            Call::Introduce(rank, address) => self.peers.entry(rank).or_default().address = Some(address),
+            Call::Send(send) => self.send(send, cx),
+            Call::Receive(receive) => self.receive(receive, cx),
+            Call::Probe { pattern, claim, found } => found.answer(self.probe(&pattern, claim, cx)),
+            Call::ReceiveClaimed(Claim(at), loan) => match self.claimed.try_remove(at) {
+                Some(arrival) => self.deliver(arrival, loan, cx),
+                None => loan.finish(Err(dropped())),
+            },
+            Call::Cancel(request) => self.cancel(request, cx),
+            Call::Leave(left) => self.leave(left, cx),
+        }
+    }
+
+    fn cancel(&mut self, request: RequestId, cx: &mut Context<'_>) {
+        match self.places.remove(&request) {
+            Some(Place::Posted(at)) => self.unpost(at, cx).finish(Err(cancelled())),
+            Some(Place::Unexpected(at)) => self.take_unexpected(at).abandon(cancelled()),
+            Some(Place::Queued(rank)) => self.unqueue(rank, request),
+            Some(Place::Offered(rank, id)) => self.retract(rank, id, cx),
+            None => {}
+        }
+    }
+
+    fn leave(&mut self, left: Promise<()>, cx: &mut Context<'_>) {
+        let error = dropped();
+        cx.tell_device(DeviceMsg::Unserve(self.listener));
+        self.strangers.drain().for_each(|(stream, _)| cx.tell_device(DeviceMsg::Release(stream)));
+        for at in self.posted.places(|_| true) {
+            self.unpost(at, cx).finish(Err(error.clone()));
+        }
+        for at in self.unexpected.places(|_| true) {
+            self.take_unexpected(at).abandon(error.clone());
+        }
+        self.claimed.drain().for_each(|arrival| arrival.abandon(error.clone()));
+        for rank in self.peers.keys().copied().collect::<Vec<_>>() {
+            self.part_with(rank, &error, &left, cx);
+        }
+        debug_assert!(self.places.is_empty(), "a finished request could still be cancelled");
+        self.leaving = Some(left);
+    }
+}
+
+fn dropped() -> Error {
+    Error::new(ErrorKind::Closed, "the group was dropped with the request open")
 }

@@ -1,0 +1,111 @@
+//! A send, from the caller's hand to its match.
+
+use super::peer::Matched;
+use super::receiving::{Arrival, Body};
+use super::{Group, Outgoing, Place};
+use crate::actors::Context;
+use crate::actors::stream::cancelled;
+use crate::error::{Error, ErrorKind};
+use crate::slot::RequestId;
+use crate::wire::Note;
+
+impl Group {
+    pub(super) fn send(&mut self, send: Outgoing, cx: &mut Context<'_>) {
+        let (service, rank, envelope, len) = (self.service(), send.to, send.envelope, send.loan.buffer.len());
+        if rank == self.rank {
+            return self.send_to_self(send, cx);
+        }
+        let peer = self.peers.entry(rank).or_default();
+        if let Some(error) = &peer.failure {
+            return send.loan.finish(Err(error.clone()));
+        } else if peer.queued.len() + peer.offers.len() == Note::OFFERS_MAX {
+            return send.loan.finish(Err(too_many(rank)));
+        }
+        let Some(link) = &peer.outbound else {
+            self.places.insert(send.loan.request(), Place::Queued(rank));
+            peer.queued.push_back(send);
+            return peer.dial(rank, service, cx);
+        };
+
+        // With no credit the envelope still goes, since a posted receive may be waiting for it.
+        let copied = len <= link.message_max && is_eager(len, peer.spent, cx);
+        peer.spent += if copied { Note::cost(len) } else { 0 };
+        let id = peer.last_id + 1;
+        match (copied, send.synchronous) {
+            (true, false) => {
+                link.tell_with(Note::Message { envelope }, &send.loan.buffer, &mut self.pool, cx);
+                return send.complete();
+            }
+            (true, true) => link.tell_with(Note::Synchronous { envelope, id }, &send.loan.buffer, &mut self.pool, cx),
+            (false, _) => link.tell(Note::Offer { envelope, id, total: len as u64 }, &mut self.pool, cx),
+        }
+        peer.last_id = id;
+        self.places.insert(send.loan.request(), Place::Offered(rank, id));
+        peer.offers.insert(id, send);
+        peer.review(cx);
+    }
+
+    fn send_to_self(&mut self, send: Outgoing, cx: &mut Context<'_>) {
+        let (envelope, len) = (send.envelope, send.loan.buffer.len());
+        let body = if self.posted.find(envelope).is_some() {
+            Body::Own(send)
+        } else if !send.synchronous && is_eager(len, self.own_cost, cx) {
+            let mut bytes = Vec::with_capacity(len);
+            send.loan.buffer.append_to(&mut bytes);
+            self.own_cost += Note::cost(len);
+            send.complete();
+            Body::OwnCopy(bytes.into())
+        } else if self.own_waiting < Note::OFFERS_MAX {
+            Body::Own(send)
+        } else {
+            return send.loan.finish(Err(too_many(self.rank)));
+        };
+        self.arrive(Arrival { envelope, body }, cx);
+    }
+
+    /// Returns `None` if there is no such offer, or it is shorter than `len`.
+    pub(super) fn go(&mut self, rank: u32, id: u64, len: usize, cx: &mut Context<'_>) -> Option<()> {
+        let (service, peer) = (self.service(), self.peers.get_mut(&rank)?);
+        let wanted = peer.offers.get(&id)?.loan.buffer.part(0, len)?;
+        let (link, send) = (peer.outbound.as_mut()?, peer.offers.remove(&id)?);
+        self.places.remove(&send.loan.request());
+        if len > Note::PAYLOAD_MAX {
+            link.backlog.push_back(Matched { rank, status: send.status(), loan: send.loan, go: None });
+            link.post(service, &mut self.transfers, &mut self.pool, cx);
+            return Some(());
+        } else if len > 0 {
+            link.tell_with(Note::Payload, &wanted, &mut self.pool, cx);
+        }
+        drop(wanted);
+        send.complete();
+        Some(())
+    }
+
+    pub(super) fn unqueue(&mut self, rank: u32, request: RequestId) {
+        let queued = &mut self.peers.entry(rank).or_default().queued;
+        if let Some(send) = queued.iter().position(|it| it.loan.request() == request).and_then(|at| queued.remove(at)) {
+            send.loan.finish(Err(cancelled()));
+        }
+    }
+
+    pub(super) fn retract(&mut self, rank: u32, id: u64, cx: &mut Context<'_>) {
+        if let Some(link) = &self.peers[&rank].outbound {
+            link.tell(Note::Retract { id }, &mut self.pool, cx);
+        }
+    }
+
+    pub(super) fn retracted(&mut self, rank: u32, id: u64) -> Option<()> {
+        let send = self.peers.get_mut(&rank)?.offers.remove(&id)?;
+        self.places.remove(&send.loan.request());
+        send.loan.finish(Err(cancelled()));
+        Some(())
+    }
+}
+
+fn is_eager(len: usize, spent: u64, cx: &Context<'_>) -> bool {
+    len <= cx.tunables.eager_limit && spent + Note::cost(len) <= Note::CREDIT
+}
+
+fn too_many(rank: u32) -> Error {
+    Error::new(ErrorKind::Limit, format!("{} sends are already waiting for a match at rank {rank}", Note::OFFERS_MAX))
+}

@@ -1,0 +1,215 @@
+//! Tagged messaging: making a group, and the calls that all of its fronts share.
+
+mod raw;
+#[cfg(all(test, not(multirail_loom)))]
+mod tests;
+
+use std::fmt;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+
+use rustc_hash::FxHashSet;
+
+pub(crate) use self::raw::RawRequest;
+
+use super::engine::{Engine, random};
+use super::{Device, Handle};
+use crate::actors::group::{Call, Claim, GroupMsg, Loan, Pattern, Status};
+use crate::actors::{Backing, Msg};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Lease, Slice};
+use crate::slot::{Promise, Slot};
+use crate::wire::ListenerId;
+
+/// Finds the handle of a rank.
+type Lookup = Box<dyn Fn(u32) -> Result<Handle> + Send + Sync>;
+
+/// What a group shares with its requests and claimed messages, which may outlive it.
+struct Shared {
+    engine: Arc<Engine>,
+    id: u32,
+    /// Slots of finished requests, so that steady traffic allocates none.
+    spare: Mutex<Vec<Slot<Status>>>,
+}
+
+impl Shared {
+    fn tell(&self, call: Call) {
+        self.engine.executor.send(Msg::Group(GroupMsg(self.id, call)));
+    }
+
+    /// For a call that the group answers within a bounded time.
+    fn call<T: Default>(&self, call: impl FnOnce(Promise<T>) -> Call) -> Result<T> {
+        let slot = Slot::new();
+        self.tell(call(slot.promise()));
+        self.engine.wait(&slot, None);
+        slot.read(std::mem::take)
+    }
+}
+
+impl Device {
+    /// Makes one rank of a group for tagged messaging.
+    pub fn member(&self) -> Result<Member> {
+        static LAST_ID: AtomicU32 = AtomicU32::new(0);
+        let (engine, listener) = (self.engine()?.clone(), ListenerId(random()?));
+        if !engine.is_ours() {
+            return Err(Error::new(ErrorKind::Stopped, "a forked child cannot join a group on its parent's runtime"));
+        }
+        let shared = Arc::new(Shared { engine, id: LAST_ID.fetch_add(1, Ordering::Relaxed), spare: Mutex::default() });
+        shared.call(|opened| Call::Open(listener, opened))?;
+        Ok(Member { device: self.clone(), shared, listener })
+    }
+}
+
+/// A rank that has yet to learn who the others are. Messages that come meanwhile are kept for it.
+pub struct Member {
+    device: Device,
+    shared: Arc<Shared>,
+    listener: ListenerId,
+}
+
+impl Member {
+    /// What the other ranks need in their tables.
+    pub fn handle(&self) -> Handle {
+        let engine = &self.shared.engine;
+        Handle(engine.identity.invitation(self.listener, engine.family))
+    }
+
+    /// `lookup` runs on the calling thread, when a rank is first used.
+    pub(crate) fn join_lazily(self, rank: u32, size: u32, lookup: Lookup) -> Group {
+        self.shared.tell(Call::Join(rank));
+        let anywhere = raw::anywhere();
+        Group { member: self, rank, size, lookup, introduced: RwLock::new([rank].into_iter().collect()), anywhere }
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        match &self.shared.engine {
+            engine if !engine.is_ours() => {}
+            engine if engine.executor.is_inside() => self.shared.tell(Call::Leave(Promise::unheeded())),
+            _ => _ = self.shared.call(Call::Leave),
+        }
+    }
+}
+
+impl fmt::Debug for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Member").field(&self.device).finish()
+    }
+}
+
+/// One rank of a group, which sends and receives by context, source and tag, under MPI's rules.
+///
+/// Threads may share it. Dropping it fails the requests that are open, and waits, for at most the
+/// linger time, until the other ranks have the sends that completed.
+pub struct Group {
+    member: Member,
+    rank: u32,
+    size: u32,
+    lookup: Lookup,
+    /// The ranks whose handles the actor has.
+    introduced: RwLock<FxHashSet<u32>>,
+    anywhere: Arc<Lease>,
+}
+
+impl Group {
+    /// This rank's place in the table.
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> u32 {
+        self.size
+    }
+
+    fn shared(&self) -> &Arc<Shared> {
+        &self.member.shared
+    }
+
+    /// Makes sure that the actor can reach `rank`.
+    fn introduce(&self, rank: u32) -> Result<()> {
+        if self.introduced.read().unwrap_or_else(PoisonError::into_inner).contains(&rank) {
+            return Ok(());
+        } else if rank >= self.size {
+            return Err(Error::new(ErrorKind::InvalidInput, format!("a group of {} has no rank {rank}", self.size)));
+        }
+        let (Handle(address), engine) = ((self.lookup)(rank)?, &self.shared().engine);
+        if address.family != engine.family {
+            let (peer, provider) = (&address.process, &engine.provider);
+            let message = format!(
+                "rank {rank}: peer {peer} does not use the provider {provider}; set MULTIRAIL_PROVIDER alike on all ranks"
+            );
+            return Err(Error::new(ErrorKind::Refused, message));
+        }
+        self.shared().tell(Call::Introduce(rank, Box::new(address)));
+        self.introduced.write().unwrap_or_else(PoisonError::into_inner).insert(rank);
+        Ok(())
+    }
+
+    fn introduce_source(&self, pattern: &Pattern) -> Result<()> {
+        pattern.peer.map_or(Ok(()), |rank| self.introduce(rank))
+    }
+
+    /// Runs the actors, if the placement leaves that to callers.
+    pub(crate) fn progress(&self) {
+        self.shared().engine.executor.assist();
+    }
+
+    /// Describes the message that a receive would take. Makes progress.
+    pub(crate) fn probe_now(&self, pattern: Pattern) -> Result<Option<Status>> {
+        Ok(self.look(pattern, false)?.map(|(status, _)| status))
+    }
+
+    /// Like [`Self::probe_now`], but keeps the message from every other receive.
+    pub(crate) fn claim_now(&self, pattern: Pattern) -> Result<Option<(Status, Claimed)>> {
+        let claimed = |(status, claim)| (status, Claimed { shared: self.shared().clone(), claim, status });
+        Ok(self.look(pattern, true)?.map(claimed))
+    }
+
+    fn look(&self, pattern: Pattern, claim: bool) -> Result<Option<(Status, Option<Claim>)>> {
+        self.introduce_source(&pattern)?;
+        self.shared().call(|found| Call::Probe { pattern, claim, found })
+    }
+
+    fn redeem(&self, mut claimed: Claimed) -> Result<Claim> {
+        let claim = claimed.claim.take_if(|_| Arc::ptr_eq(&claimed.shared, self.shared()));
+        claim.ok_or_else(|| Error::new(ErrorKind::InvalidInput, "the message was claimed from another group"))
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group").field("rank", &self.rank).field("size", &self.size).finish_non_exhaustive()
+    }
+}
+
+/// A message that no other receive can take. Dropping it discards the message, and completes its send.
+pub struct Claimed {
+    shared: Arc<Shared>,
+    /// `None` once it has been received.
+    claim: Option<Claim>,
+    status: Status,
+}
+
+impl Claimed {
+    /// Its source, tag and length.
+    pub fn status(&self) -> Status {
+        self.status
+    }
+}
+
+impl Drop for Claimed {
+    fn drop(&mut self) {
+        if let Some(claim) = self.claim.take() {
+            let nowhere = Loan { buffer: Slice::default(), backing: Backing::Registered, promise: Promise::unheeded() };
+            self.shared.tell(Call::ReceiveClaimed(claim, nowhere));
+        }
+    }
+}
+
+impl fmt::Debug for Claimed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Claimed").field(&self.status).finish()
+    }
+}

@@ -1,0 +1,159 @@
+//! The notes that the ranks of a group exchange. `docs/tagged.md` gives the layouts.
+
+use super::codec::{Field, fields};
+
+/// What a receive is matched against.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Envelope {
+    pub(crate) context: u64,
+    /// The sender's rank within the context, as the sender gives it.
+    pub(crate) source: u32,
+    pub(crate) tag: i32,
+}
+fields!(Envelope { context, source, tag });
+
+impl Field for i32 {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.cast_unsigned().put(out);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        u32::take(input).map(u32::cast_signed)
+    }
+}
+
+/// A stream carries one rank's messages to another. `Go`, `Retracted` and `Credit` come back on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Note {
+    /// The first note on a stream.
+    Hello {
+        rank: u32,
+    },
+    /// The message follows, on credit.
+    Message {
+        envelope: Envelope,
+    },
+    /// The same, but its sender waits for `Go`.
+    Synchronous {
+        envelope: Envelope,
+        id: u64,
+    },
+    /// The message stays with its sender until `Go`.
+    Offer {
+        envelope: Envelope,
+        id: u64,
+        total: u64,
+    },
+    /// A receive has the message, and needs `len` bytes of it. Up to [`Note::PAYLOAD_MAX`] come as
+    /// `Payload`. More come as a job, and both ends post their jobs in the order of these notes.
+    Go {
+        id: u64,
+        len: u64,
+    },
+    /// The bytes for the oldest `Go` that asked for a payload follow.
+    Payload,
+    /// Asks for a message back. There is no answer if it has been matched.
+    Retract {
+        id: u64,
+    },
+    Retracted {
+        id: u64,
+    },
+    /// Gives back this much credit.
+    Credit {
+        cost: u64,
+    },
+}
+
+impl Note {
+    /// No note is longer than this, not counting the bytes that follow it.
+    pub(crate) const LEN_MAX: usize = 40;
+
+    /// Fits a note on every rail.
+    pub(crate) const PAYLOAD_MAX: usize = 512;
+
+    /// How much one rank may send another unasked, each message counted as [`Self::cost`].
+    pub(crate) const CREDIT: u64 = 1 << 20;
+
+    /// The most sends that one rank may have waiting for a match at another.
+    pub(crate) const OFFERS_MAX: usize = 1 << 20;
+
+    /// Charges for the message's place in the queues too.
+    pub(crate) fn cost(len: usize) -> u64 {
+        len as u64 + 256
+    }
+
+    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+        let mut put = |code: u8, envelope: Option<Envelope>, numbers: &[u64]| {
+            out.push(code);
+            envelope.iter().for_each(|envelope| envelope.put(out));
+            numbers.iter().for_each(|number| number.put(out));
+        };
+        match *self {
+            Self::Hello { rank } => put(1, None, &[rank.into()]),
+            Self::Message { envelope } => put(2, Some(envelope), &[]),
+            Self::Synchronous { envelope, id } => put(3, Some(envelope), &[id]),
+            Self::Offer { envelope, id, total } => put(4, Some(envelope), &[id, total]),
+            Self::Go { id, len } => put(5, None, &[id, len]),
+            Self::Payload => put(6, None, &[]),
+            Self::Retract { id } => put(7, None, &[id]),
+            Self::Retracted { id } => put(8, None, &[id]),
+            Self::Credit { cost } => put(9, None, &[cost]),
+        }
+    }
+
+    /// Gives the note and the bytes that follow it.
+    pub(crate) fn decode(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let input = &mut bytes;
+        let note = match u8::take(input)? {
+            1 => Self::Hello { rank: u64::take(input)?.try_into().ok()? },
+            2 => Self::Message { envelope: Field::take(input)? },
+            3 => Self::Synchronous { envelope: Field::take(input)?, id: Field::take(input)? },
+            4 => Self::Offer { envelope: Field::take(input)?, id: Field::take(input)?, total: Field::take(input)? },
+            5 => Self::Go { id: Field::take(input)?, len: Field::take(input)? },
+            6 => Self::Payload,
+            7 => Self::Retract { id: Field::take(input)? },
+            8 => Self::Retracted { id: Field::take(input)? },
+            9 => Self::Credit { cost: Field::take(input)? },
+            _ => return None,
+        };
+        let carries = matches!(note, Self::Message { .. } | Self::Synchronous { .. } | Self::Payload);
+        (carries || bytes.is_empty()).then_some((note, bytes))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::{Frame, Header, PACKET_MIN};
+
+    #[test]
+    fn the_widest_notes_come_back_whole_and_no_part_of_one_is_a_note() {
+        let (envelope, id) = (Envelope { context: u64::MAX, source: u32::MAX, tag: i32::MIN }, u64::MAX);
+        for note in [
+            Note::Hello { rank: u32::MAX },
+            Note::Message { envelope },
+            Note::Synchronous { envelope, id },
+            Note::Offer { envelope, id, total: id - 1 },
+            Note::Go { id, len: id - 1 },
+            Note::Payload,
+            Note::Retract { id },
+            Note::Retracted { id },
+            Note::Credit { cost: id },
+        ] {
+            let mut bytes = Vec::new();
+            note.encode(&mut bytes);
+            assert!(bytes.len() <= Note::LEN_MAX);
+            assert_eq!(Note::decode(&bytes), Some((note, &[][..])));
+            assert!((0..bytes.len()).all(|len| Note::decode(&bytes[..len]).is_none()));
+        }
+        const { assert!(Header::LEN_MAX + Frame::LEN_MAX + Note::LEN_MAX + Note::PAYLOAD_MAX <= PACKET_MIN) };
+    }
+
+    #[test]
+    fn a_message_has_the_documented_layout() {
+        let envelope = Envelope { context: 300, source: 1, tag: -2 };
+        let bytes = [2, 0xac, 2, 1, 0, 0, 0, 0xfe, 0xff, 0xff, 0xff, b'h', b'i'];
+        assert_eq!(Note::decode(&bytes), Some((Note::Message { envelope }, &b"hi"[..])));
+    }
+}
