@@ -44,9 +44,12 @@ constants! {
     FI_ADDR_UNSPEC: u64 = u64::MAX;
     FI_ADDR_NOTAVAIL: u64 = u64::MAX;
 
+    FI_AV_MAP: c_int = 1;
+    FI_AV_TABLE: c_int = 2;
     FI_BUS_PCI: c_int = 1;
     FI_CQ_FORMAT_DATA: c_int = 3;
     FI_EP_RDM: c_int = 3;
+    FI_PROGRESS_AUTO: c_int = 1;
     FI_PROGRESS_MANUAL: c_int = 2;
     FI_RM_ENABLED: c_int = 2;
     FI_THREAD_DOMAIN: c_int = 3;

@@ -33,7 +33,7 @@ pub(super) fn read(config: &mut Config, text: &str, name: &str) -> Result<()> {
 pub(super) fn write(config: &Config) -> String {
     let assignment = |setting: &Setting| {
         let value = (setting.show)(config);
-        let value = if setting.shape == Shape::Boolean { value } else { toml::Value::String(value).to_string() };
+        let value = if setting.shape == Shape::Bare { value } else { toml::Value::String(value).to_string() };
         format!("{} = {value}", setting.section_and_name().1)
     };
     let width = SETTINGS.iter().map(|setting| assignment(setting).len()).max().unwrap_or(0).min(40);

@@ -19,8 +19,8 @@ use std::path::Path;
 
 use environment::Environment;
 pub(crate) use interfaces::Interfaces;
-pub(crate) use schema::{Placement, Protocol, Tunables};
-use settings::{SETTINGS, STRIPE_MAX, STRIPE_MIN, Setting};
+pub(crate) use schema::{AvType, FabricOptions, Placement, Progress, Protocol, Tunables};
+use settings::{LOG_LEVEL, SETTINGS, STRIPE_MAX, STRIPE_MIN, Setting};
 use wording::{closest_setting, echo, list, lookalike, printable};
 
 use crate::{Error, ErrorKind, Result};
@@ -39,7 +39,7 @@ use crate::{Error, ErrorKind, Result};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// In lower case. `None` picks the best provider of this host.
+    /// Names in lower case with commas between, after a `^` if they are to be left out. `None` picks the best.
     pub(crate) provider: Option<String>,
     pub(crate) protocol: Protocol,
     pub(crate) interfaces: Interfaces,
@@ -47,6 +47,11 @@ pub struct Config {
     /// Whether progress threads are bound to one core each.
     pub(crate) pin: bool,
     pub(crate) tunables: Tunables,
+    pub(crate) fabric: FabricOptions,
+    /// How many times the Open MPI component opens its device.
+    pub(crate) mpi_contexts: usize,
+    /// Not a setting: this process is an MPI rank. It gets one device, chosen with the host's other ranks in mind.
+    pub(crate) is_mpi_rank: bool,
     /// By key. A setting that is absent has its default.
     pub(crate) sources: BTreeMap<&'static str, Source>,
     pub(crate) warnings: Vec<String>,
@@ -75,6 +80,9 @@ impl Default for Config {
             placement: Placement::default(),
             pin: true,
             tunables: Tunables::default(),
+            fabric: FabricOptions::default(),
+            mpi_contexts: 1,
+            is_mpi_rank: false,
             sources: BTreeMap::new(),
             warnings: Vec::new(),
         }
@@ -116,6 +124,14 @@ impl Config {
         changed.assign(setting, value, Source::Program)?;
         *self = changed.reconciled()?;
         Ok(())
+    }
+
+    /// These settings as an MPI rank uses them. Its log goes to the job's terminal, so the default level is lower.
+    pub(crate) fn for_mpi_rank(mut self) -> Self {
+        if matches!(self.source(LOG_LEVEL), Source::Default) {
+            self.tunables.log_level = slog::FilterLevel::Warning;
+        }
+        Self { is_mpi_rank: true, ..self }
     }
 
     /// The defaults, overridden by `text` alone. `name` stands for the file in messages.

@@ -35,6 +35,53 @@ impl Placement {
         &[("auto", Self::Auto), ("dedicated", Self::Dedicated), ("shared", Self::Shared), ("caller", Self::Caller)];
 }
 
+/// Who moves data inside the provider.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Progress {
+    /// Only our calls do.
+    #[default]
+    Manual,
+    /// The provider may run a thread of its own.
+    Auto,
+}
+
+impl Progress {
+    pub(super) const NAMES: &[(&str, Self)] = &[("manual", Self::Manual), ("auto", Self::Auto)];
+}
+
+/// The kind of address vector.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum AvType {
+    /// Whichever the provider prefers.
+    #[default]
+    Auto,
+    Map,
+    Table,
+}
+
+impl AvType {
+    pub(super) const NAMES: &[(&str, Self)] = &[("auto", Self::Auto), ("map", Self::Map), ("table", Self::Table)];
+}
+
+/// The settings that are passed on to libfabric.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct FabricOptions {
+    pub(crate) progress: Progress,
+    pub(crate) av_type: AvType,
+    /// The most completions that one read of a queue takes.
+    pub(crate) cq_batch: usize,
+}
+
+impl FabricOptions {
+    pub(crate) const CQ_BATCH_MAX: usize = 256;
+}
+
+impl Default for FabricOptions {
+    fn default() -> Self {
+        Self { progress: Progress::default(), av_type: AvType::default(), cq_batch: 64 }
+    }
+}
+
 /// The first of `names` that stands for `value`.
 pub(super) fn name_of<T: PartialEq>(names: &[(&'static str, T)], value: &T) -> &'static str {
     names.iter().find(|(_, named)| named == value).expect("every value that can be set has a name").0

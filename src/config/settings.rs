@@ -7,7 +7,7 @@ use slog::FilterLevel;
 
 use super::schema::name_of;
 use super::units::{format_duration, format_size, parse_duration, parse_size};
-use super::{Config, Placement, Protocol};
+use super::{AvType, Config, FabricOptions, Placement, Progress, Protocol};
 
 /// One setting: its names, and how its value is read and shown.
 pub(super) struct Setting {
@@ -26,7 +26,8 @@ pub(super) struct Setting {
 pub(super) enum Shape {
     Text,
     List,
-    Boolean,
+    /// A boolean or a number, which needs no quotes.
+    Bare,
 }
 
 impl Setting {
@@ -37,6 +38,9 @@ impl Setting {
 
 pub(super) const STRIPE_MIN: &str = "transport.stripe_min";
 pub(super) const STRIPE_MAX: &str = "transport.stripe_max";
+pub(super) const LOG_LEVEL: &str = "log.level";
+const PROVIDERS_MAX: usize = 16;
+const CONTEXTS_MAX: usize = 64;
 const STRIPE_SIZES: RangeInclusive<usize> = 128..=1 << 30;
 
 /// Entries of one section stay together, because they are printed in this order.
@@ -44,8 +48,8 @@ pub(super) const SETTINGS: &[Setting] = &[
     Setting {
         key: "transport.provider",
         variable: "MULTIRAIL_PROVIDER",
-        shape: Shape::Text,
-        read: |config, text| provider(text).map(|value| config.provider = value),
+        shape: Shape::List,
+        read: |config, text| providers(text).map(|value| config.provider = value),
         show: |config| config.provider.as_deref().unwrap_or("auto").into(),
     },
     Setting {
@@ -93,7 +97,7 @@ pub(super) const SETTINGS: &[Setting] = &[
     Setting {
         key: "runtime.pin",
         variable: "MULTIRAIL_PIN",
-        shape: Shape::Boolean,
+        shape: Shape::Bare,
         read: |config, text| choice(text, BOOLEANS).map(|value| config.pin = value),
         show: |config| config.pin.to_string(),
     },
@@ -119,7 +123,35 @@ pub(super) const SETTINGS: &[Setting] = &[
         show: |config| format_duration(config.tunables.linger),
     },
     Setting {
-        key: "log.level",
+        key: "fabric.progress",
+        variable: "MULTIRAIL_PROGRESS",
+        shape: Shape::Text,
+        read: |config, text| choice(text, Progress::NAMES).map(|value| config.fabric.progress = value),
+        show: |config| name_of(Progress::NAMES, &config.fabric.progress).into(),
+    },
+    Setting {
+        key: "fabric.av_type",
+        variable: "MULTIRAIL_AV_TYPE",
+        shape: Shape::Text,
+        read: |config, text| choice(text, AvType::NAMES).map(|value| config.fabric.av_type = value),
+        show: |config| name_of(AvType::NAMES, &config.fabric.av_type).into(),
+    },
+    Setting {
+        key: "fabric.cq_batch",
+        variable: "MULTIRAIL_CQ_BATCH",
+        shape: Shape::Bare,
+        read: |config, text| count(text, FabricOptions::CQ_BATCH_MAX).map(|value| config.fabric.cq_batch = value),
+        show: |config| config.fabric.cq_batch.to_string(),
+    },
+    Setting {
+        key: "mpi.contexts",
+        variable: "MULTIRAIL_MPI_CONTEXTS",
+        shape: Shape::Bare,
+        read: |config, text| count(text, CONTEXTS_MAX).map(|value| config.mpi_contexts = value),
+        show: |config| config.mpi_contexts.to_string(),
+    },
+    Setting {
+        key: LOG_LEVEL,
         variable: "MULTIRAIL_LOG_LEVEL",
         shape: Shape::Text,
         read: |config, text| log_level(text).map(|value| config.tunables.log_level = value),
@@ -158,13 +190,28 @@ fn choice<T: Copy>(text: &str, names: &[(&str, T)]) -> Result<T, String> {
     }
 }
 
-/// Only libfabric knows which providers exist, so only the form of the name is checked here.
-fn provider(text: &str) -> Result<Option<String>, String> {
-    let is_name = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    if text.len() > 64 || !text.split(';').all(is_name) {
-        return Err("expected auto, or one libfabric provider such as efa, cxi, verbs, tcp or `tcp;ofi_rxm`".into());
+fn count(text: &str, most: usize) -> Result<usize, String> {
+    let number = text.parse().ok().filter(|number| (1..=most).contains(number));
+    number.ok_or_else(|| format!("expected a whole number from 1 to {most}"))
+}
+
+/// Only libfabric knows which providers exist, so only the form of the names is checked here.
+fn providers(text: &str) -> Result<Option<String>, String> {
+    let text = text.to_ascii_lowercase();
+    if text == "auto" {
+        return Ok(None);
     }
-    Ok(Some(text.to_ascii_lowercase()).filter(|name| name != "auto"))
+    let (sign, list) = text.split_at(usize::from(text.starts_with('^')));
+    let names: Vec<_> = list.split(',').map(str::trim).collect();
+    let is_part = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    let is_name = |name: &&str| name.len() <= 64 && *name != "auto" && name.split(';').all(is_part);
+    if names.len() > PROVIDERS_MAX || !names.iter().all(is_name) {
+        return Err(format!(
+            "expected auto, or up to {PROVIDERS_MAX} libfabric providers with commas between, such as efa, cxi, verbs, \
+             tcp or `tcp;ofi_rxm`; a `^` before the first leaves them out"
+        ));
+    }
+    Ok(Some(format!("{sign}{}", names.join(","))))
 }
 
 fn peer_timeout(text: &str) -> Result<Option<Duration>, String> {

@@ -45,6 +45,10 @@ fn every_variable_reaches_its_field() {
         ("MULTIRAIL_PEER_TIMEOUT", "Off"),
         ("MULTIRAIL_PATH_TIMEOUT", "500ms"),
         ("MULTIRAIL_LINGER", "2"),
+        ("MULTIRAIL_PROGRESS", "Auto"),
+        ("MULTIRAIL_AV_TYPE", "table"),
+        ("MULTIRAIL_CQ_BATCH", "7"),
+        ("MULTIRAIL_MPI_CONTEXTS", "3"),
         ("MULTIRAIL_LOG_LEVEL", "WARNING"),
     ];
     assert_eq!(variables.len(), SETTINGS.len());
@@ -62,6 +66,8 @@ fn every_variable_reaches_its_field() {
         log_level: slog::FilterLevel::Warning,
     };
     assert_eq!(config.tunables, expected);
+    assert_eq!(config.fabric, FabricOptions { progress: Progress::Auto, av_type: AvType::Table, cq_batch: 7 });
+    assert_eq!(config.mpi_contexts, 3);
     assert!(config.warnings().is_empty());
     assert_eq!(values(&Config::from_toml(&config.to_string(), "printed").unwrap()), values(&config));
 }
@@ -74,6 +80,23 @@ fn variables_override_the_file_which_overrides_defaults() {
     assert_eq!(config.source("transport.provider").to_string(), "MULTIRAIL_PROVIDER");
     assert!(config.source("transport.protocol").to_string().ends_with(":2"));
     assert_eq!(config.source("log.level").to_string(), "default");
+}
+
+#[test]
+fn providers_are_a_list_to_take_or_to_leave_out() {
+    let read = |value| Config::from_toml(&format!("transport.provider = {value}"), "site.toml").map(|it| it.provider);
+    assert_eq!(read("['EFA', 'tcp;ofi_rxm']").unwrap().as_deref(), Some("efa,tcp;ofi_rxm"));
+    assert_eq!(read("'^efa, verbs'").unwrap().as_deref(), Some("^efa,verbs"));
+    for wrong in ["'^'", "'efa,'", "'efa,auto'", "'^auto'", "[]", "'efa tcp'"] {
+        assert!(read(wrong).is_err(), "{wrong}");
+    }
+}
+
+#[test]
+fn an_mpi_rank_logs_only_warnings_unless_told_otherwise() {
+    let level = |variables| from_variables(variables).unwrap().for_mpi_rank().tunables.log_level;
+    assert_eq!(level(&[]), slog::FilterLevel::Warning);
+    assert_eq!(level(&[("MULTIRAIL_LOG_LEVEL", "info")]), slog::FilterLevel::Info);
 }
 
 #[test]
@@ -217,7 +240,7 @@ fn a_refused_set_changes_nothing() {
     config.set("transport.stripe_max", "128K").unwrap();
     let before = config.to_string();
     assert!(config.set("transport.stripe_min", "1M").is_err());
-    assert!(config.set("transport.provider", "efa,tcp").is_err());
+    assert!(config.set("transport.provider", "efa,^tcp").is_err());
     let unknown = config.set("provider", "tcp").unwrap_err().to_string();
     assert!(unknown.starts_with("unknown setting `provider`; did you mean `transport.provider`?"), "{unknown}");
     assert_eq!(config.to_string(), before);

@@ -30,7 +30,7 @@ const LOCAL_RANKS_VARIABLES: [&str; 8] = [
 /// its own threads later, and new threads would inherit that.
 #[derive(Clone)]
 pub(super) struct Budget {
-    allowed: Vec<usize>,
+    pub(super) allowed: Vec<usize>,
     /// How many cores' worth of time is this rank's.
     share: usize,
     /// How many devices draw on the share.
@@ -97,10 +97,12 @@ struct Claim {
 }
 
 fn claim_first(scope: &str, cores: &[usize]) -> Option<Claim> {
-    cores.iter().find_map(|&core| {
-        let name = SocketAddr::from_abstract_name(format!("{scope}-{core}")).ok()?;
-        Some(Claim { core, _name: UnixDatagram::bind_addr(&name).ok()? })
-    })
+    cores.iter().find_map(|&core| Some(Claim { core, _name: claim_name(&format!("{scope}-{core}"))? }))
+}
+
+/// Holds `name` against the other processes of this host, if none of them has it.
+pub(super) fn claim_name(name: &str) -> Option<UnixDatagram> {
+    UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()
 }
 
 impl Core {

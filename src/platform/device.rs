@@ -1,6 +1,8 @@
 //! A device that has been found, and not yet opened.
 
+use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::Serialize;
 
@@ -58,6 +60,8 @@ pub(crate) struct DevicePlan {
     pub(super) provider: Provider,
     pub(super) rails: Vec<RailPlan>,
     pub(super) budget: Budget,
+    /// An MPI rank's claim on its first rail.
+    pub(super) _seat: Option<Arc<UnixDatagram>>,
 }
 
 impl DevicePlan {

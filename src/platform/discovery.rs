@@ -1,5 +1,7 @@
 //! Picks a provider, and groups its interfaces into devices.
 
+use std::sync::Arc;
+
 use if_addrs::Interface;
 use slog::{Logger, debug, warn};
 
@@ -7,8 +9,8 @@ use super::cores::Budget;
 use super::device::{DeviceInfo, DevicePlan, RailInfo, RailPlan};
 use super::interfaces::{self, Candidate};
 use super::providers::{self, Provider};
-use super::sysfs;
-use crate::config::{Config, Interfaces, Protocol};
+use super::{spread, sysfs};
+use crate::config::{Config, FabricOptions, Interfaces, Protocol};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::ofi::{self, Needs, Offer};
 use crate::wire::{Address, RAILS_MAX};
@@ -34,7 +36,9 @@ pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>>
                 for reason in unfit {
                     warn!(log, "using provider {name}, because {reason}");
                 }
-                if name == "tcp;ofi_rxm" && config.provider.as_ref() != Some(&name) {
+                if name == "tcp;ofi_rxm"
+                    && !config.provider.iter().flat_map(|list| list.split(',')).any(|it| it == name)
+                {
                     let hint =
                         if filter.is_some() { "; FI_PROVIDER may be hiding it, as 1.17 calls it `net`" } else { "" };
                     warn!(log, "using provider {name}, which needs far more memory than native tcp{hint}");
@@ -54,20 +58,24 @@ pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>>
     if !config.interfaces.is_default() {
         unfit.push(format!("the interfaces setting (MULTIRAIL_INTERFACES) is `{}`", config.interfaces));
     }
+    let excluded = config.provider.as_ref().and_then(|list| list.strip_prefix('^'));
+    unfit.extend(excluded.map(|list| format!("the provider setting (MULTIRAIL_PROVIDER) leaves out {list}")));
     unfit.extend(filter.map(|list| format!("FI_PROVIDER={list} limits what libfabric offers")));
-    let subject = config.provider.as_ref().map_or("no provider can".into(), |name| format!("provider {name} cannot"));
+    let named = config.provider.as_ref().filter(|_| excluded.is_none());
+    let subject = named.map_or("no provider can".into(), |name| format!("provider {name} cannot"));
     Err(Error::new(ErrorKind::Unavailable, format!("{subject} be used: {}", unfit.join("; "))))
 }
 
 fn survey(name: &str, config: &Config) -> Result<Vec<DevicePlan>, Rejection> {
     let provider = Provider::named(name);
-    let (needs, offers) = best_offers(name, provider, config.protocol)?;
+    let (needs, offers) = best_offers(name, provider, config)?;
     let filter = if provider.host_only { &Interfaces::default() } else { &config.interfaces };
-    let rails =
+    let mut rails =
         plan_rails(offers, filter).map_err(|why| Rejection::Unfit(format!("has no usable interface ({why})")))?;
 
-    let sizes = device_sizes(rails.len());
-    let budget = Budget::of_this_thread(sizes.len(), config.pin);
+    let sizes = if config.is_mpi_rank { vec![rails.len().min(RAILS_MAX)] } else { device_sizes(rails.len()) };
+    let budget = Budget::of_this_thread(if config.is_mpi_rank { config.mpi_contexts } else { sizes.len() }, config.pin);
+    let seat = config.is_mpi_rank.then(|| spread::arrange(&mut rails, &budget.allowed)).flatten().map(Arc::new);
     let mut rest = rails.into_iter();
     let device = |size| {
         let rails: Vec<_> = rest.by_ref().take(size).collect();
@@ -82,30 +90,37 @@ fn survey(name: &str, config: &Config) -> Result<Vec<DevicePlan>, Rejection> {
             latency_us: provider.latency_us,
             rails: rails.iter().map(|rail| rail.info.clone()).collect(),
         };
-        DevicePlan { info, provider, rails, budget: budget.clone() }
+        DevicePlan { info, provider, rails, budget: budget.clone(), _seat: seat.clone() }
     };
     Ok(sizes.into_iter().map(device).collect())
 }
 
-/// The most that `protocol` can use of what the provider has.
-fn best_offers(name: &str, provider: Provider, protocol: Protocol) -> Result<(Needs, Vec<Offer>), Rejection> {
-    let ask = |needs| {
-        let mut offers = ofi::offers(name, needs, provider.quirks)
+/// The most that the chosen protocol can use of what the provider has.
+fn best_offers(name: &str, provider: Provider, config: &Config) -> Result<(Needs, Vec<Offer>), Rejection> {
+    let ask = |needs, options| {
+        let mut offers = ofi::offers(name, needs, provider.quirks, options)
             .map_err(|cause| Rejection::Unfit(format!("did not answer ({cause})")))?;
         offers.retain(|offer| provider.unfit_fabric != Some(&offer.fabric_name()));
         Ok(offers)
     };
-    if ask(Needs { write: false, tagged: false })?.is_empty() {
+    let least = Needs { write: false, tagged: false };
+    if ask(least, FabricOptions::default())?.is_empty() {
         return Err(Rejection::Absent);
     }
-    let (choices, lack): (&[_], _) = match protocol {
+    if !provider.quirks.allow(config.fabric.progress) {
+        return Err(Rejection::Unfit("cannot reset a rail safely while fabric.progress is auto".into()));
+    }
+    if config.fabric != FabricOptions::default() && ask(least, config.fabric)?.is_empty() {
+        return Err(Rejection::Unfit("does not have the fabric.progress or fabric.av_type that is set".into()));
+    }
+    let (choices, lack): (&[_], _) = match config.protocol {
         Protocol::Auto => (&[(true, true), (true, false), (false, true)], "has neither RMA nor 48-bit tags"),
         Protocol::Rdma => (&[(true, true), (true, false)], "has no RMA, which protocol rdma needs"),
         Protocol::SendRecv => (&[(false, true)], "has no 48-bit tags, which protocol sendrecv needs"),
     };
     for &(write, tagged) in choices {
         let needs = Needs { write, tagged };
-        let offers = ask(needs)?;
+        let offers = ask(needs, config.fabric)?;
         if !offers.is_empty() {
             return Ok((needs, offers));
         }
@@ -196,6 +211,27 @@ mod tests {
         assert!(error.to_string().contains("finds no device for pigeon"), "{error}");
         let text = failure(None, "absent7").to_string();
         assert!(text.contains("left out by the interfaces setting") && text.contains("`absent7`"), "{text}");
+    }
+
+    fn found_with(settings: &[(&str, &str)]) -> Result<Vec<DevicePlan>> {
+        let mut config = Config { interfaces: "lo".parse().unwrap(), ..Config::default() };
+        settings.iter().for_each(|(key, value)| config.set(key, value).unwrap());
+        discover(&config, &Logger::root(slog::Discard, slog::o!()))
+    }
+
+    #[test]
+    fn a_list_gives_its_first_provider_that_is_there() {
+        let devices = found_with(&[("transport.provider", "pigeon,tcp;ofi_rxm,tcp")]).unwrap();
+        assert_eq!(devices[0].family(), "tcp;ofi_rxm");
+        let text = found_with(&[("transport.provider", "^efa,cxi,verbs,tcp")]).err().unwrap().to_string();
+        assert!(text.starts_with("no provider can") && text.contains("leaves out efa,cxi,verbs,tcp"), "{text}");
+    }
+
+    #[test]
+    fn automatic_progress_is_refused_where_it_would_break_the_fence() {
+        let with = |provider| found_with(&[("transport.provider", provider), ("fabric.progress", "auto")]);
+        assert_eq!(with("tcp").unwrap()[0].open_rails().unwrap().len(), 1);
+        assert!(with("tcp;ofi_rxm").err().unwrap().to_string().contains("while fabric.progress is auto"));
     }
 
     #[test]

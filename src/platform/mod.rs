@@ -6,6 +6,7 @@ mod device;
 mod discovery;
 mod interfaces;
 mod providers;
+mod spread;
 mod sysfs;
 
 pub(crate) use cores::{Core, place};

@@ -79,18 +79,26 @@ impl Provider {
 
 /// The providers to try, in order. `filter` is the value of `FI_PROVIDER`.
 pub(super) fn candidates(wanted: Option<&str>, filter: Option<&str>) -> Vec<String> {
-    if let Some(name) = wanted {
-        return meanings(name);
-    }
+    let named = |list: &str| list.split(',').flat_map(meanings).collect::<Vec<_>>();
+    let mut names = match wanted.filter(|list| !list.starts_with('^')) {
+        Some(list) => named(list),
+        None => automatic(filter),
+    };
+    let mut passed = wanted.and_then(|list| list.strip_prefix('^')).map(named).unwrap_or_default();
+    names.retain(|name| {
+        let is_new = !passed.contains(name);
+        passed.push(name.clone());
+        is_new
+    });
+    names
+}
+
+fn automatic(filter: Option<&str>) -> Vec<String> {
     let mut names: Vec<_> =
         PROVIDERS.iter().filter(|provider| provider.automatic).map(|provider| provider.name.to_owned()).collect();
     // libfabric applies the filter itself. What it lists has been asked for by name.
     let listed = filter.filter(|list| !list.starts_with('^')).unwrap_or_default().split(',').map(str::trim);
-    for name in listed.filter(|name| !name.is_empty() && !name.starts_with("ofi_")).flat_map(meanings) {
-        if !names.contains(&name) {
-            names.push(name);
-        }
-    }
+    names.extend(listed.filter(|name| !name.is_empty() && !name.starts_with("ofi_")).flat_map(meanings));
     names
 }
 
@@ -128,6 +136,13 @@ mod tests {
         assert_eq!(candidates(Some("efa"), Some("tcp")), ["efa"]);
         assert_eq!(candidates(Some("tcp;ofi_rxm"), None), ["tcp;ofi_rxm"]);
         assert_eq!(candidates(Some("NET"), None), candidates(Some("tcp"), None));
+    }
+
+    #[test]
+    fn a_list_is_tried_in_its_own_order_or_left_out() {
+        assert_eq!(candidates(Some("net,verbs,tcp"), None), ["tcp", "net", "tcp;ofi_rxm", "verbs;ofi_rxm"]);
+        assert_eq!(candidates(Some("^efa,tcp"), None), ["cxi", "verbs;ofi_rxm"]);
+        assert_eq!(candidates(Some("^tcp;ofi_rxm,shm"), Some("shm")), AUTOMATIC[..5]);
     }
 
     #[test]

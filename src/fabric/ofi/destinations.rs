@@ -70,9 +70,10 @@ impl Spelling {
 impl Destinations {
     pub(super) fn open(domain: &Domain) -> Result<Self> {
         let parent = domain.object.as_ptr();
+        let type_ = domain.offer.options.av_type.code().unwrap_or(domain.offer.domain().av_type);
         // SAFETY: zeroes leave every choice to the provider. The domain is open, and outlives this.
         let object = unsafe {
-            let mut attributes = sys::fi_av_attr { type_: domain.offer.domain().av_type, ..std::mem::zeroed() };
+            let mut attributes = sys::fi_av_attr { type_, ..std::mem::zeroed() };
             Object::open("fi_av_open", |out| ((*(*parent).ops).av_open)(parent, &mut attributes, out, ptr::null_mut()))?
         };
         let spelling = match domain.offer.info().addr_format {

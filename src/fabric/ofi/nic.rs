@@ -92,7 +92,7 @@ impl Nic {
             receive_pool: Pool::default(),
             trap_room,
             send_pools: Default::default(),
-            descriptors: Descriptors::new(queues.wait_fd()),
+            descriptors: Descriptors::new(queues.wait_fd().filter(|_| !quirks.runs_alone(offer.options.progress))),
             destinations,
             queues,
             domain,

@@ -9,6 +9,7 @@ use libfabric_sys::{self as sys, Library, fi_info};
 
 use super::nic::Nic;
 use super::object::{check, failure, text};
+use crate::config::{AvType, FabricOptions, Progress};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{Abilities, Fabric};
 use crate::wire::{Address, PACKET_MAX};
@@ -39,6 +40,29 @@ pub(crate) struct Quirks {
     pub(crate) native_tcp: bool,
 }
 
+impl Quirks {
+    /// Whether the provider may open and close its sockets on a thread of its own. The native tcp
+    /// provider starts none for a domain that one thread at a time calls.
+    pub(super) fn runs_alone(self, progress: Progress) -> bool {
+        progress == Progress::Auto && !self.native_tcp
+    }
+
+    /// Hanging up needs the provider's sockets to hold still.
+    pub(crate) fn allow(self, progress: Progress) -> bool {
+        !(self.hang_up_first && self.runs_alone(progress))
+    }
+}
+
+impl AvType {
+    pub(super) fn code(self) -> Option<c_int> {
+        match self {
+            Self::Auto => None,
+            Self::Map => Some(sys::FI_AV_MAP),
+            Self::Table => Some(sys::FI_AV_TABLE),
+        }
+    }
+}
+
 /// A list that libfabric allocated.
 struct InfoList {
     library: &'static Library,
@@ -59,6 +83,7 @@ pub(crate) struct Offer {
     list: Arc<InfoList>,
     info: NonNull<fi_info>,
     needs: Needs,
+    pub(super) options: FabricOptions,
 }
 
 // SAFETY: the list is plain data that nothing writes once `offers` has returned it.
@@ -83,7 +108,7 @@ pub(crate) fn release() -> Result<String> {
 }
 
 /// What the provider with exactly this name offers. Empty if it is absent or cannot meet `needs`.
-pub(crate) fn offers(provider: &str, needs: Needs, quirks: Quirks) -> Result<Vec<Offer>> {
+pub(crate) fn offers(provider: &str, needs: Needs, quirks: Quirks, options: FabricOptions) -> Result<Vec<Offer>> {
     let library = library()?;
     let Ok(name) = CString::new(provider) else { return Ok(Vec::new()) };
     // SAFETY: given null, `fi_dupinfo` allocates an empty entry.
@@ -100,8 +125,12 @@ pub(crate) fn offers(provider: &str, needs: Needs, quirks: Quirks) -> Result<Vec
         (*hints.fabric_attr).prov_name = libc::strdup(name.as_ptr());
         let domain = &mut *hints.domain_attr;
         domain.threading = sys::FI_THREAD_DOMAIN;
-        domain.control_progress = sys::FI_PROGRESS_MANUAL;
-        domain.data_progress = sys::FI_PROGRESS_MANUAL;
+        domain.data_progress = match options.progress {
+            Progress::Manual => sys::FI_PROGRESS_MANUAL,
+            Progress::Auto => sys::FI_PROGRESS_AUTO,
+        };
+        domain.control_progress = domain.data_progress;
+        domain.av_type = options.av_type.code().unwrap_or_default();
         domain.resource_mgmt = sys::FI_RM_ENABLED;
         domain.mr_mode = sys::FI_MR_LOCAL | sys::FI_MR_ALLOCATED | sys::FI_MR_PROV_KEY | sys::FI_MR_ENDPOINT;
         if !quirks.offsets_only {
@@ -118,7 +147,7 @@ pub(crate) fn offers(provider: &str, needs: Needs, quirks: Quirks) -> Result<Vec
     let entries = std::iter::successors(Some(head), |info| NonNull::new(unsafe { info.as_ref() }.next));
     // Asking for `tcp` also yields `tcp;ofi_rxm`, and the like.
     Ok(entries
-        .map(|info| Offer { list: list.clone(), info, needs })
+        .map(|info| Offer { list: list.clone(), info, needs, options })
         .filter(|offer| offer.provider().eq_ignore_ascii_case(provider) && (!needs.tagged || offer.has_wide_tags()))
         .collect())
 }

@@ -10,10 +10,11 @@ use libfabric_sys::{self as sys, fi_cq_data_entry, fi_cq_err_entry, fid, fid_cq,
 use super::domain::Domain;
 use super::object::{Object, failure};
 use super::offer::Quirks;
+use crate::config::FabricOptions;
 use crate::error::Error;
 
 /// The most completions that one poll reports.
-pub(super) const BATCH_MAX: usize = 64;
+pub(super) const BATCH_MAX: usize = FabricOptions::CQ_BATCH_MAX;
 
 const DEPTH_MIN: usize = 1024;
 const DEPTH_MAX: usize = 32 * 1024;
@@ -30,6 +31,8 @@ pub(super) struct Queue {
     object: Object<fid_cq>,
     wait_set: Option<Object<fid_wait>>,
     wait_fd: Option<RawFd>,
+    /// At most [`BATCH_MAX`].
+    batch: usize,
 }
 
 impl Queue {
@@ -42,14 +45,15 @@ impl Queue {
             Some(set) => open_queue(domain, sys::FI_WAIT_SET, set.as_ptr()),
             None => open_queue(domain, sys::FI_WAIT_FD, ptr::null_mut()),
         };
+        let batch = domain.offer.options.cq_batch.min(BATCH_MAX);
         let Ok(object) = waitable else {
             let object = open_queue(domain, sys::FI_WAIT_NONE, ptr::null_mut())?;
-            return Ok(Self { object, wait_set: None, wait_fd: None });
+            return Ok(Self { object, wait_set: None, wait_fd: None, batch });
         };
         let mut fd: RawFd = -1;
         // SAFETY: the queue is open, and its wait object is a descriptor.
         let status = unsafe { ((*(*object.fid()).ops).control)(object.fid(), sys::FI_GETWAIT, (&raw mut fd).cast()) };
-        Ok(Self { object, wait_set, wait_fd: (status == 0 && fd >= 0).then_some(fd) })
+        Ok(Self { object, wait_set, wait_fd: (status == 0 && fd >= 0).then_some(fd), batch })
     }
 
     pub(super) fn fid(&self) -> *mut fid {
@@ -65,7 +69,7 @@ impl Queue {
         let (queue, entries) = (self.object.as_ptr(), room.as_mut_ptr().cast::<fi_cq_data_entry>());
         clear_errno();
         // SAFETY: the queue is open with this format of entry, and there is room for the batch.
-        match unsafe { ((*(*queue).ops).read)(queue, entries.cast(), BATCH_MAX) } {
+        match unsafe { ((*(*queue).ops).read)(queue, entries.cast(), self.batch) } {
             // SAFETY: the provider has written that many entries.
             count @ 1.. => Batch::Succeeded(unsafe { std::slice::from_raw_parts(entries, count as usize) }),
             status => match -status as c_int {

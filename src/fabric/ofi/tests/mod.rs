@@ -69,7 +69,8 @@ impl Side {
             _ => &["tcp", "net"],
         };
         let quirks = Provider::named(names[0]).quirks;
-        let offer = (names.iter().flat_map(|name| offers(name, Needs { write: true, tagged: true }, quirks).unwrap()))
+        let needs = Needs { write: true, tagged: true };
+        let offer = (names.iter().flat_map(|name| offers(name, needs, quirks, Default::default()).unwrap()))
             .find(|offer| kind == Kind::Shm || offer.ip() == Some([127, 0, 0, 1].into()))
             .unwrap_or_else(|| panic!("libfabric has no {names:?} on loopback"));
         let modes = match kind {
