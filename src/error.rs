@@ -26,6 +26,15 @@ pub enum ErrorKind {
     Closed,
     /// The peer exited, stopped answering, or broke the protocol.
     PeerLost,
+    /// A message was longer than its receive.
+    TooLarge {
+        /// The message's length in bytes.
+        message: usize,
+        /// The room that the receive had.
+        buffer: usize,
+    },
+    /// The target of a one-sided request turned it down: its token is revoked, or does not allow it.
+    Denied,
     /// This end gave the request up.
     Cancelled,
     /// The runtime has stopped.
@@ -52,6 +61,10 @@ impl Error {
     /// An [`ErrorKind::PeerLost`] that names its peer and the local rails that were tried.
     pub(crate) fn of_peer(peer: String, rails: Vec<String>, message: String) -> Self {
         Self(Arc::new(Details { kind: ErrorKind::PeerLost, message, peer: Some(peer), rails }))
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "the request was cancelled")
     }
 
     pub(crate) fn stopped() -> Self {

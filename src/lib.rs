@@ -28,9 +28,14 @@ mod telemetry;
 
 mod wire;
 
-pub use api::{Device, Runtime};
+pub use api::{
+    Builder, Device, Failure, Grant, Handle, Listener, Page, RailStats, Receiver, Region, Remote, Request, Rights,
+    Runtime, Sender, Stats, Token,
+};
 pub use config::Config;
 #[doc(hidden)]
 pub use config::units;
 pub use error::{Error, ErrorKind, Result};
 pub use platform::{DeviceInfo, RailInfo};
+#[doc(no_inline)]
+pub use {bytes::Bytes, slog};

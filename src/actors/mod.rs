@@ -6,6 +6,7 @@
 //! scheduler starts stripes only when every message on its thread has been handled.
 #![forbid(unsafe_code)]
 
+mod access;
 mod buffer;
 mod device;
 pub(crate) mod group;
@@ -16,12 +17,16 @@ mod service;
 mod stage;
 mod stream;
 mod time;
+mod waitlist;
 
 use std::collections::VecDeque;
 
 use slog::Logger;
 
-pub(crate) use device::{Counters, DeviceMsg, Identity, STREAMS_MAX};
+pub(crate) use access::{AccessMsg, Transaction, Verb};
+pub use access::{Page, Rights};
+pub(crate) use device::{DeviceMsg, Identity, STREAMS_MAX};
+pub use device::{RailStats, Stats};
 pub(crate) use job::{Backing, GROUP_MAX, Job, Moved, Reply};
 pub(crate) use stage::{Stage, Surroundings};
 pub(crate) use stream::{ReceiverMsg, SenderMsg};
@@ -45,6 +50,7 @@ pub(crate) enum Msg {
     Sender(StreamId, SenderMsg),
     Receiver(StreamId, ReceiverMsg),
     Service(Service, News),
+    Access(AccessMsg),
     Group(GroupMsg),
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use arc_swap::{ArcSwap, Cache};
 use slog::Logger;
 
+use super::access::Access;
 use super::device::Device;
 use super::group::Groups;
 use super::rail::Rail;
@@ -15,11 +16,11 @@ use super::scheduler::Scheduler;
 use super::service::Service;
 use super::stream::Stream;
 use super::time::Clock;
-use super::{Context, Identity, Msg, Time};
+use super::{Context, DeviceMsg, Identity, Msg, Time};
 use crate::config::Tunables;
 use crate::executor::{Actors, Rest};
 use crate::fabric::Fabric;
-use crate::wire::{RailId, StreamId};
+use crate::wire::{ACCESS_LISTENER, RailId, StreamId};
 
 /// What every stage of a runtime shares.
 #[derive(Clone)]
@@ -33,6 +34,7 @@ struct Hub {
     device: Device,
     scheduler: Scheduler,
     streams: Vec<Option<Stream>>,
+    access: Access,
     groups: Groups,
 }
 
@@ -70,8 +72,10 @@ impl Stage {
             device: Device::new(own),
             scheduler: Scheduler::default(),
             streams: Vec::new(),
+            access: Access::default(),
             groups: Groups::default(),
         });
+        stages[0].post(Msg::Device(DeviceMsg::Serve(ACCESS_LISTENER, Service::Access)));
         for (id, fabric) in RailId::first(count).zip(fabrics) {
             stages[if apart { 1 + id.index() } else { 0 }].cast.rails[id.index()] = Some(Rail::new(id, fabric));
         }
@@ -160,7 +164,8 @@ impl Cast {
             (Msg::Scheduler(msg), Some(hub)) => hub.scheduler.handle(msg, cx),
             (Msg::Group(msg), Some(hub)) => hub.groups.handle(msg, cx),
             (Msg::Service(Service::Group(id), news), Some(hub)) => hub.groups.hear(id, news, cx),
-            (Msg::Service(Service::Access, _), Some(_)) => {}
+            (Msg::Access(msg), Some(hub)) => hub.access.handle(msg, cx),
+            (Msg::Service(Service::Access, news), Some(hub)) => hub.access.hear(news, cx),
             (Msg::Stream(id, msg), Some(hub)) => Stream::handle(hub.stream(id), id, msg, cx),
             (Msg::Sender(id, msg), Some(hub)) => {
                 if let Some(Stream::Sender(sender)) = hub.stream(id) {

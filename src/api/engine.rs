@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use slog::info;
 
 use super::exit;
-use super::raw::Registration;
+use super::region::Registration;
 use crate::actors::{DeviceMsg, Identity, Msg, Stage, Surroundings};
 use crate::config::{Config, Placement};
 use crate::error::{Error, ErrorKind, Result};
@@ -27,7 +27,7 @@ const STOP_PATIENCE: Duration = Duration::from_secs(5);
 pub(super) struct Engine {
     pub(super) executor: Executor<Stage>,
     pub(super) identity: Identity,
-    pub(super) provider: String,
+    provider: String,
     pub(super) family: u8,
     pub(super) cache: Mutex<Cache<Arc<Registration>>>,
     last_region: AtomicU64,
@@ -67,6 +67,17 @@ impl Engine {
         RegionId(self.last_region.fetch_add(1, Ordering::Relaxed) + 1)
     }
 
+    /// Refuses a peer whose addresses would mean nothing to our provider.
+    pub(super) fn check_provider(&self, peer: &Invitation) -> Result<()> {
+        if peer.family == self.family {
+            return Ok(());
+        }
+        let (peer, provider) = (&peer.process, &self.provider);
+        let message =
+            format!("peer {peer} does not use the provider {provider}; set MULTIRAIL_PROVIDER alike at both ends");
+        Err(Error::new(ErrorKind::Refused, message))
+    }
+
     /// False in a forked child, which has this engine's descriptors but not its threads.
     pub(super) fn is_ours(&self) -> bool {
         self.pid == std::process::id()
@@ -81,10 +92,16 @@ impl Engine {
 
     /// For a request that the device answers within a bounded time.
     pub(super) fn call<T: Default>(&self, request: impl FnOnce(Promise<T>) -> DeviceMsg) -> Result<T> {
+        self.call_with(|promise| Msg::Device(request(promise)))
+    }
+
+    /// The same, for any actor.
+    pub(super) fn call_with<T: Default>(&self, request: impl FnOnce(Promise<T>) -> Msg) -> Result<T> {
         if !self.is_ours() {
             return Err(Error::new(ErrorKind::Stopped, "a forked child cannot use its parent's multirail runtime"));
         }
-        let slot = self.ask(request);
+        let slot = Slot::new();
+        self.executor.send(request(slot.promise()));
         self.wait(&slot, None);
         slot.read(std::mem::take)
     }

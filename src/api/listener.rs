@@ -1,80 +1,90 @@
 //! Making streams: listening, accepting and connecting.
 
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::engine::{Engine, random};
+use super::rendezvous::Publisher;
+use super::request::Stop;
 use super::stream::End;
-use super::{Device, Handle, Receiver, Sender};
-use crate::actors::DeviceMsg;
-use crate::error::{Error, ErrorKind, Result};
+use super::{Device, Handle, Receiver, Request, Sender};
+use crate::actors::{DeviceMsg, Msg};
+use crate::error::Result;
 use crate::slot::Slot;
-use crate::wire::{ListenerId, StreamId};
+use crate::wire::ListenerId;
 
 impl Device {
-    pub(crate) fn listen(&self) -> Result<Listener> {
+    /// Starts taking connections.
+    pub fn listen(&self) -> Result<Listener> {
         let (engine, id) = (self.engine()?.clone(), ListenerId(random()?));
         engine.call(|done| DeviceMsg::Listen(id, done))?;
-        Ok(Listener { device: self.clone(), engine, id, accepting: Mutex::new(None) })
+        let (publishers, accepting) = Default::default();
+        Ok(Listener { device: self.clone(), engine, id, publishers, accepting })
     }
 
-    pub(crate) fn connect(&self, handle: &Handle) -> Result<Connecting> {
-        let engine = self.engine()?;
-        if handle.0.family != engine.family {
-            let (peer, provider) = (&handle.0.process, &engine.provider);
-            let message =
-                format!("peer {peer} does not use the provider {provider}; set MULTIRAIL_PROVIDER alike at both ends");
-            return Err(Error::new(ErrorKind::Refused, message));
-        }
-        let (accepted, to) = (Slot::new(), Box::new(handle.0.clone()));
-        let id = engine.call(|opened| DeviceMsg::Connect { to, opened, accepted: accepted.promise() })?;
-        Ok(Connecting { end: Some(End::new(self.clone(), engine.clone(), id)), accepted })
+    /// Opens a stream to a listener. It succeeds once the peer's runtime has queued the connection.
+    pub fn connect(&self, handle: &Handle) -> Request<Result<Sender>> {
+        let start = || {
+            let engine = self.engine()?;
+            engine.check_provider(&handle.0)?;
+            let (accepted, to) = (Slot::new(), Box::new(handle.0.clone()));
+            let id = engine.call(|opened| DeviceMsg::Connect { to, opened, accepted: accepted.promise() })?;
+            let sender = Sender(End::new(self.clone(), engine.clone(), id, true));
+            Ok(Request::new(engine, accepted, Stop::Now, |result| result.map(|()| sender)))
+        };
+        start().unwrap_or_else(|error| Request::over(Err(error)))
     }
 }
 
 /// Takes connections until it is dropped. Streams that it has given out live on.
-pub(crate) struct Listener {
+pub struct Listener {
     device: Device,
     engine: Arc<Engine>,
     id: ListenerId,
-    /// The request for the next stream. It lives here, so that no caller can walk off with one.
-    accepting: Mutex<Option<Slot<StreamId>>>,
+    publishers: Vec<Publisher>,
+    /// For `try_accept`.
+    accepting: Mutex<Option<Request<Result<Receiver>>>>,
 }
 
 impl Listener {
-    pub(crate) fn handle(&self) -> Handle {
+    /// What others need to connect. It serves any number of them.
+    pub fn handle(&self) -> Handle {
         Handle(self.engine.identity.invitation(self.id, self.engine.family))
+    }
+
+    /// Hands the handle to anyone who connects to this TCP address, as [`Handle::fetch`] does, for
+    /// as long as the listener lives. Returns the address, which tells what a port of 0 became.
+    pub fn publish(&mut self, address: impl ToSocketAddrs) -> Result<SocketAddr> {
+        let (publisher, address) = Publisher::start(address, &self.handle())?;
+        self.publishers.push(publisher);
+        Ok(address)
+    }
+
+    /// Takes the next connection.
+    pub fn accept(&self) -> Request<Result<Receiver>> {
+        let (device, engine, id) = (self.device.clone(), self.engine.clone(), self.id);
+        let slot = engine.ask(|accepted| DeviceMsg::Accept(id, accepted));
+        let give_back = Stop::GiveBack(Box::new(move |slot| Msg::Device(DeviceMsg::Unaccept(id, slot))));
+        Request::new(&self.engine, slot, give_back, |stream| Ok(Receiver(End::new(device, engine, stream?, false))))
     }
 
     pub(crate) fn try_accept(&self) -> Result<Option<Receiver>> {
         let mut accepting = self.accepting.lock().unwrap_or_else(PoisonError::into_inner);
-        accepting.get_or_insert_with(|| self.engine.ask(|accepted| DeviceMsg::Accept(self.id, accepted)));
-        accepting.take_if(|slot| self.engine.test(slot)).map(|slot| self.receiver(&slot)).transpose()
-    }
-
-    fn receiver(&self, accepted: &Slot<StreamId>) -> Result<Receiver> {
-        accepted.read(|id| *id).map(|id| Receiver(End::new(self.device.clone(), self.engine.clone(), id)))
+        let outcome = accepting.get_or_insert_with(|| self.accept()).test();
+        accepting.take_if(|_| outcome.is_some());
+        outcome.transpose()
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let accepting = self.accepting.get_mut().unwrap_or_else(PoisonError::into_inner).take();
-        self.engine.call_from_drop(|done| DeviceMsg::Unlisten { listener: self.id, accepting, done });
+        self.engine.executor.send(Msg::Device(DeviceMsg::Unlisten(self.id)));
     }
 }
 
-/// A connection that the peer has yet to accept. Dropping it gives the attempt up.
-pub(crate) struct Connecting {
-    end: Option<End>,
-    accepted: Slot<()>,
-}
-
-impl Connecting {
-    /// Gives the sender once.
-    pub(crate) fn try_finish(&mut self) -> Result<Option<Sender>> {
-        if !self.end.as_ref().is_some_and(|end| end.engine().test(&self.accepted)) {
-            return Ok(None);
-        }
-        self.accepted.read(|()| self.end.take().map(Sender))
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("device", &self.device).finish_non_exhaustive()
     }
 }

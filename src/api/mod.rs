@@ -1,21 +1,35 @@
 //! What callers use. Each call becomes a message to the actors, and a request slot for the answer.
 
+mod builder;
 mod engine;
 mod exit;
+mod grant;
 mod group;
 mod handle;
 mod listener;
+mod pending;
 mod raw;
+mod region;
+mod remote;
+mod rendezvous;
+mod request;
 mod runtime;
 mod stream;
 
+pub use builder::Builder;
+pub use grant::Grant;
 pub(crate) use group::{Claimed, Group, Member, RawRequest};
-pub(crate) use handle::Handle;
-pub(crate) use listener::{Connecting, Listener};
+pub use handle::{Handle, Token};
+pub use listener::Listener;
+pub(crate) use pending::Pending;
 pub(crate) use raw::RawRegion;
+pub use region::Region;
+pub use remote::Remote;
+pub use request::{Failure, Request};
 pub use runtime::{Device, Runtime};
-pub(crate) use stream::{Pending, Receiver, Sender};
+pub use stream::{Receiver, Sender};
 
 pub(crate) use crate::actors::group::{Pattern, Status};
 pub(crate) use crate::actors::{GROUP_MAX, STREAMS_MAX};
+pub use crate::actors::{Page, RailStats, Rights, Stats};
 pub(crate) use crate::wire::Envelope;

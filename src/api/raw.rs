@@ -7,31 +7,10 @@ use std::time::Duration;
 
 use super::Device;
 use super::engine::Engine;
+use super::region::Registration;
 use crate::actors::{DeviceMsg, Msg};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Cache, CacheKey, Lease, Memory, Slice};
-
-/// Memory that is registered on every rail, until this is dropped.
-pub(super) struct Registration {
-    engine: Arc<Engine>,
-    memory: Arc<Memory>,
-}
-
-impl Registration {
-    pub(super) fn new(engine: &Arc<Engine>, memory: Arc<Memory>) -> Result<Self> {
-        // Providers refuse an empty range, and nothing can be moved to or from one.
-        if memory.len() > 0 {
-            engine.call(|done| DeviceMsg::Register(memory.clone(), done))?;
-        }
-        Ok(Self { engine: engine.clone(), memory })
-    }
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        self.engine.call_from_drop(|done| DeviceMsg::Deregister(self.memory.id(), done));
-    }
-}
 
 impl Engine {
     fn cache(&self) -> MutexGuard<'_, Cache<Arc<Registration>>> {

@@ -9,21 +9,33 @@ use once_cell::sync::OnceCell;
 use slog::{Drain, Logger, warn};
 
 use super::engine::Engine;
-use crate::actors::Surroundings;
-use crate::config::Config;
-use crate::error::{Error, Result};
+use super::{Builder, Stats};
+use crate::actors::{DeviceMsg, Surroundings};
+use crate::config::{Config, Tunables};
+use crate::error::{Error, ErrorKind, Result};
 use crate::platform::{self, DeviceInfo, DevicePlan};
 
 /// A host's devices, and the threads that run them. A process may have several.
 ///
 /// Dropping it waits, for at most the linger time, until completed sends have been acknowledged.
 /// It then stops the threads, and every request that is still open fails.
-#[derive(Debug)]
 pub struct Runtime {
     devices: Vec<Device>,
+    siblings: Siblings,
+    /// As [`Self::set`] has changed it.
+    config: Mutex<Config>,
+    tunables: Arc<ArcSwap<Tunables>>,
 }
 
+/// Devices beyond the listed ones, which stop with the runtime too. `None` once it has stopped.
+type Siblings = Arc<Mutex<Option<Vec<Device>>>>;
+
 impl Runtime {
+    /// For a runtime with the user's settings, a few of the program's own, and a logger or none.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
     /// Finds the devices. Each opens its NICs and starts its threads when it is first used.
     pub fn new(config: Config, log: Logger) -> Result<Self> {
         let tunables = Arc::new(ArcSwap::from_pointee(config.tunables));
@@ -32,12 +44,24 @@ impl Runtime {
             Logger::root(log.filter(move |it| level.load().log_level.accepts(it.level())).ignore_res(), slog::o!());
         config.warnings().iter().for_each(|warning| warn!(log, "{warning}"));
         let plans = platform::discover(&config, &log)?;
-        let (config, around) = (Arc::new(config), Surroundings { tunables, log });
-        let device = |plan| {
-            let (engine, opening, stopped) = Default::default();
-            Device(Arc::new(Parts { plan, config: config.clone(), around: around.clone(), engine, opening, stopped }))
-        };
-        Ok(Self { devices: plans.into_iter().map(device).collect() })
+        let (shared, siblings) = (Arc::new(config.clone()), Arc::new(Mutex::new(Some(Vec::new()))));
+        let around = Surroundings { tunables: tunables.clone(), log };
+        let devices = plans.into_iter().map(|plan| Device::new(Arc::new(plan), &shared, &around, &siblings)).collect();
+        Ok(Self { devices, siblings, config: Mutex::new(config), tunables })
+    }
+
+    /// Changes a setting while traffic runs. That works for those under `timeouts` and `log`, and for
+    /// `transport.eager_limit`, `transport.stripe_min` and `transport.stripe_max`.
+    pub fn set(&self, key: &str, value: &str) -> Result<()> {
+        let mut config = self.config.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut changed = config.clone();
+        changed.set(key, value)?;
+        if !["timeouts.", "log.", "transport.eager_limit", "transport.stripe_"].iter().any(|it| key.starts_with(it)) {
+            return Err(Error::new(ErrorKind::Config, format!("`{key}` cannot be changed while the runtime runs")));
+        }
+        self.tunables.store(Arc::new(changed.tunables));
+        *config = changed;
+        Ok(())
     }
 
     /// Never empty.
@@ -53,8 +77,15 @@ impl Runtime {
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        let engines: Vec<_> = self.devices.iter().filter_map(Device::retire).collect();
+        let siblings = self.siblings.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let engines: Vec<_> = self.devices.iter().chain(siblings.iter().flatten()).filter_map(Device::retire).collect();
         Engine::shut_down(&engines, true);
+    }
+}
+
+impl fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runtime").field("devices", &self.devices).finish_non_exhaustive()
     }
 }
 
@@ -63,7 +94,8 @@ impl Drop for Runtime {
 pub struct Device(Arc<Parts>);
 
 struct Parts {
-    plan: DevicePlan,
+    plan: Arc<DevicePlan>,
+    siblings: Siblings,
     config: Arc<Config>,
     around: Surroundings,
     engine: OnceCell<Arc<Engine>>,
@@ -73,6 +105,28 @@ struct Parts {
 }
 
 impl Device {
+    fn new(plan: Arc<DevicePlan>, config: &Arc<Config>, around: &Surroundings, siblings: &Siblings) -> Self {
+        let (config, around, siblings) = (config.clone(), around.clone(), siblings.clone());
+        let (engine, opening, stopped) = Default::default();
+        Self(Arc::new(Parts { plan, siblings, config, around, engine, opening, stopped }))
+    }
+
+    /// Another device on the same NICs, with endpoints, completion queues and threads of its own.
+    pub(crate) fn sibling(&self) -> Self {
+        let Parts { plan, config, around, siblings, .. } = &*self.0;
+        let sibling = Self::new(plan.clone(), config, around, siblings);
+        match &mut *siblings.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some(siblings) => siblings.push(sibling.clone()),
+            None => _ = sibling.retire(),
+        }
+        sibling
+    }
+
+    /// Its counters and the health of its rails, at this moment. This opens the device.
+    pub fn stats(&self) -> Result<Stats> {
+        self.engine()?.call(DeviceMsg::Count)
+    }
+
     /// Its name, provider and rails.
     pub fn info(&self) -> &DeviceInfo {
         &self.0.plan.info

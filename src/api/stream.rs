@@ -1,132 +1,195 @@
-//! The two ends of a stream, and their requests.
+//! The two ends of a stream.
 
+use std::fmt;
+use std::ops::RangeBounds;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+use bytes::Bytes;
+
 use super::engine::Engine;
-use super::{Device, GROUP_MAX};
+use super::request::Stop;
+use super::{Device, Failure, Region, Request};
 use crate::actors::{Backing, DeviceMsg, Job, Moved, Msg, ReceiverMsg, Reply, SenderMsg};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Slice;
-use crate::slot::Slot;
+use crate::memory::{Exclusive, Lease, Memory, Slice};
+use crate::slot::{Promise, Slot};
 use crate::wire::{Notice, StreamId, Tag};
 
 /// The most buffers that one end may have in flight.
-const JOBS_MAX: usize = Notice::SLOTS;
+pub(super) const JOBS_MAX: usize = Notice::SLOTS;
 
-/// What an end shares with its requests, which may outlive it.
-struct Shared {
-    engine: Arc<Engine>,
-    /// Slots of finished requests, so that steady traffic allocates none.
-    spare: Mutex<Vec<Slot<Moved>>>,
-}
-
-/// Either end. Dropping it closes the stream.
+/// Either end. Its requests share it, and the last holder closes the stream.
 pub(super) struct End {
-    device: Device,
+    pub(super) device: Device,
+    pub(super) engine: Arc<Engine>,
     id: StreamId,
-    shared: Arc<Shared>,
+    sends: bool,
     /// Each job in flight holds a clone.
     tickets: Arc<()>,
+    closed: AtomicBool,
+    /// Slots of finished `Pending`s, so that steady traffic allocates none.
+    pub(super) spare: Mutex<Vec<Slot<Moved>>>,
 }
 
 impl End {
-    pub(super) fn new(device: Device, engine: Arc<Engine>, id: StreamId) -> Self {
-        Self { device, id, shared: Arc::new(Shared { engine, spare: Mutex::default() }), tickets: Arc::default() }
+    pub(super) fn new(device: Device, engine: Arc<Engine>, id: StreamId, sends: bool) -> Arc<Self> {
+        let (tickets, closed, spare) = Default::default();
+        Arc::new(Self { device, engine, id, sends, tickets, closed, spare })
     }
 
-    pub(super) fn engine(&self) -> &Engine {
-        &self.shared.engine
+    pub(super) fn has_room(&self, jobs: usize) -> bool {
+        Arc::strong_count(&self.tickets) - 1 + jobs <= JOBS_MAX
     }
 
-    /// Returns `None`, having taken nothing, if the end has no room.
-    fn post(
-        &self,
-        parts: impl ExactSizeIterator<Item = (Slice, u32)>,
-        wrap: fn(StreamId, Job) -> Msg,
-    ) -> Option<Pending> {
-        let count = parts.len();
-        if Arc::strong_count(&self.tickets) - 1 + count > JOBS_MAX {
-            // NCCL tests nothing while it holds no request.
-            self.engine().executor.assist();
-            return None;
+    pub(super) fn submit(&self, slot: &Slot<Moved>, part: u8, buffer: Slice, tag: Tag, backing: Backing) {
+        let made = matches!(backing, Backing::Unsized { .. });
+        let reply = Reply::Caller { ticket: self.tickets.clone(), part, made, promise: slot.promise() };
+        let job = Job { buffer, tag, backing, reply };
+        self.engine.executor.send(match self.sends {
+            true => Msg::Sender(self.id, SenderMsg::Send(job)),
+            false => Msg::Receiver(self.id, ReceiverMsg::Receive(job)),
+        });
+    }
+
+    fn start<T>(
+        self: &Arc<Self>,
+        buffer: Result<Slice>,
+        backing: Backing,
+        finish: impl FnOnce(Result<Moved>) -> T + Send + Sync + 'static,
+    ) -> Request<T> {
+        let full = || Error::new(ErrorKind::Limit, format!("a stream takes {JOBS_MAX} requests at once"));
+        let buffer = match buffer.and_then(|buffer| self.has_room(1).then_some(buffer).ok_or_else(full)) {
+            Ok(buffer) => buffer,
+            Err(error) => return Request::over(finish(Err(error))),
+        };
+        let (slot, end) = (Slot::new(), self.clone());
+        self.submit(&slot, 0, buffer, Tag(0), backing);
+        let cancel = move |request| match end.sends {
+            true => Msg::Sender(end.id, SenderMsg::Cancel(request)),
+            false => Msg::Receiver(end.id, ReceiverMsg::Cancel(request)),
+        };
+        Request::new(&self.engine, slot, Stop::Ask(Box::new(cancel)), finish)
+    }
+
+    /// Nothing may be posted afterwards, since the id goes to another stream.
+    pub(super) fn close(&self, flushed: Promise<()>) {
+        if !self.closed.swap(true, Ordering::Relaxed) {
+            self.engine.executor.send(Msg::Device(DeviceMsg::Drop(self.id, flushed)));
         }
-        let spare = self.shared.spare.try_lock().ok().and_then(|mut spare| spare.pop());
-        let slot = spare.and_then(|mut slot| slot.recycle().then_some(slot)).unwrap_or_else(Slot::new);
-        for (part, (buffer, tag)) in (0..).zip(parts) {
-            let reply = Reply::Caller { ticket: self.tickets.clone(), part, made: false, promise: slot.promise() };
-            let job = Job { buffer, tag: Tag(tag), backing: Backing::Registered, reply };
-            self.engine().executor.send(wrap(self.id, job));
-        }
-        Some(Pending { shared: self.shared.clone(), slot: Some(slot), parts: count })
+    }
+
+    fn close_request(&self) -> Request<Result<()>> {
+        let slot = Slot::new();
+        self.close(slot.promise());
+        Request::new(&self.engine, slot, Stop::Never, |result| result)
     }
 }
 
 impl Drop for End {
     fn drop(&mut self) {
-        self.engine().call_from_drop(|flushed| DeviceMsg::Drop(self.id, flushed));
+        self.close(Promise::unheeded());
     }
 }
 
-/// The sending end of a stream.
-pub(crate) struct Sender(pub(super) End);
+/// The sending end of a one-way stream. Each send meets the next receive, whichever their kinds.
+///
+/// An end takes 256 requests at once; more fail with [`ErrorKind::Limit`]. The stream closes when
+/// the end and all of its requests have been dropped, which aborts what is still in flight.
+pub struct Sender(pub(super) Arc<End>);
 
 impl Sender {
-    pub(crate) fn device(&self) -> &Device {
-        &self.0.device
+    /// Sends `range` of `region` (`..` for all of it) as one message.
+    ///
+    /// A large message completes when it has landed, so it waits for its receive. A small one
+    /// completes once it is copied, and the runtime then sees it through.
+    pub fn send(&self, region: Region, range: impl RangeBounds<usize>) -> Request<Result<Region, Failure<Region>>> {
+        // SAFETY: the closure keeps the region until the request is done.
+        let buffer = unsafe { region.lend(&self.0.engine, range) };
+        self.0.start(buffer, Backing::Registered, |result| Failure::attach(result, region).map(|(region, _)| region))
     }
 
-    /// `None` is back-pressure: try again.
-    pub(crate) fn post(&self, source: Slice, tag: u32) -> Result<Option<Pending>> {
-        Ok(self.0.post([(source, tag)].into_iter(), |id, job| Msg::Sender(id, SenderMsg::Send(job))))
+    /// Sends a `Vec<u8>`, `Bytes` or the like. A large one is registered for the time that it takes.
+    pub fn send_bytes(&self, bytes: impl Into<Bytes>) -> Request<Result<Bytes, Failure<Bytes>>> {
+        let bytes = bytes.into();
+        let buffer = read_only(&self.0.engine, bytes.clone());
+        self.0.start(Ok(buffer), Backing::Loose, |result| Failure::attach(result, bytes).map(|(bytes, _)| bytes))
+    }
+
+    /// Closes the stream now, failing what is in flight. The request succeeds once the peer has
+    /// acknowledged every send that had completed, and fails if it has not within the linger time.
+    pub fn close(self) -> Request<Result<()>> {
+        self.0.close_request()
     }
 }
 
-/// The receiving end of a stream.
-pub(crate) struct Receiver(pub(super) End);
+/// A slice that is only ever sent.
+pub(super) fn read_only(engine: &Engine, bytes: Bytes) -> Slice {
+    let (start, len) = (bytes.as_ptr().cast_mut(), bytes.len());
+    let memory = Memory::held(engine.new_region_id(), start, len, Box::new(bytes));
+    // SAFETY: the memory holds the bytes, which never change, and nothing is received into them.
+    unsafe { Lease::new(memory, start, len, None) }.whole()
+}
+
+/// The receiving end of a one-way stream. Its limits are those of a [`Sender`].
+///
+/// Once the sender has closed, receives get what it had sent, and then [`ErrorKind::Closed`].
+pub struct Receiver(pub(super) Arc<End>);
 
 impl Receiver {
-    pub(crate) fn device(&self) -> &Device {
-        &self.0.device
+    /// Receives the next message into `range` of `region`, and gives its length.
+    ///
+    /// One that is too long gives [`ErrorKind::TooLarge`]. What fits is kept, and the stream goes on.
+    pub fn recv(
+        &self,
+        region: Region,
+        range: impl RangeBounds<usize>,
+    ) -> Request<Result<(Region, usize), Failure<Region>>> {
+        // SAFETY: the closure keeps the region until the request is done.
+        let buffer = unsafe { region.lend(&self.0.engine, range) };
+        let room = buffer.as_ref().map_or(0, Slice::len);
+        self.0.start(buffer, Backing::Registered, move |result| {
+            Failure::attach(result.and_then(|it| fitted(&it, room)), region)
+        })
     }
 
-    /// One request for all of `parts`. A message is cut to fit. `None` is back-pressure: try again.
-    pub(crate) fn post(&self, parts: impl ExactSizeIterator<Item = (Slice, u32)>) -> Result<Option<Pending>> {
-        if !(1..=GROUP_MAX).contains(&parts.len()) {
-            let message = format!("a receive takes 1 to {GROUP_MAX} buffers, not {}", parts.len());
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+    /// Receives the next message into a new buffer of just its length.
+    ///
+    /// One longer than `limit` is skipped, and gives [`ErrorKind::TooLarge`].
+    pub fn recv_bytes(&self, limit: usize) -> Request<Result<Bytes>> {
+        let backing = Backing::Unsized { region: self.0.engine.new_region_id(), limit };
+        self.0.start(Ok(Slice::default()), backing, move |result| {
+            let moved = result?;
+            fitted(&moved, limit)?;
+            // SAFETY: the buffer was made, zeroed, for this receive, which is over.
+            Ok(Bytes::from_owner(unsafe { Exclusive::new(moved.made) }))
+        })
+    }
+
+    /// Closes the stream now, failing what is in flight. Needs no answer from the peer.
+    pub fn close(self) {
+        self.0.close(Promise::unheeded());
+    }
+}
+
+fn fitted(moved: &Moved, room: usize) -> Result<usize> {
+    match moved.sizes[0] {
+        size if size.len == size.total => Ok(size.len),
+        size => {
+            let message = format!("a message of {} bytes does not fit a buffer of {room} bytes", size.total);
+            Err(Error::new(ErrorKind::TooLarge { message: size.total, buffer: room }, message))
         }
-        Ok(self.0.post(parts, |id, job| Msg::Receiver(id, ReceiverMsg::Receive(job))))
     }
 }
 
-/// A send or receive that has been posted. Dropping it does not stop it.
-pub(crate) struct Pending {
-    shared: Arc<Shared>,
-    /// `None` only while dropping.
-    slot: Option<Slot<Moved>>,
-    parts: usize,
-}
-
-impl Pending {
-    /// Makes progress. `Some` once the request is over and its buffers are free.
-    pub(crate) fn test(&self) -> Option<Result<()>> {
-        self.slot.as_ref().filter(|slot| self.shared.engine.test(slot)).map(|slot| slot.read(|_| ()))
-    }
-
-    /// The bytes that one part moved, once the request has succeeded.
-    pub(crate) fn size(&self, part: usize) -> usize {
-        self.slot.as_ref().and_then(|slot| slot.read(|moved| moved.sizes[part].len).ok()).unwrap_or(0)
-    }
-
-    pub(crate) fn parts(&self) -> usize {
-        self.parts
+impl fmt::Debug for Sender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sender").finish_non_exhaustive()
     }
 }
 
-impl Drop for Pending {
-    fn drop(&mut self) {
-        if let Some(mut spare) = self.shared.spare.try_lock().ok().filter(|spare| spare.len() < JOBS_MAX) {
-            spare.extend(self.slot.take());
-        }
+impl fmt::Debug for Receiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receiver").finish_non_exhaustive()
     }
 }

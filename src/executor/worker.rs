@@ -64,10 +64,10 @@ impl<A: Actors> Worker<'_, A> {
             self.worked_at = Instant::now();
             drop(occupant);
             // A caller on this core has to run to see what the turn did.
-            return if shared.borrowable {
-                thread::yield_now()
-            } else {
-            };
+            if shared.borrowable {
+                thread::yield_now();
+            }
+            return;
         }
         let idle = self.worked_at.elapsed();
         let spin = if shared.borrowable { Duration::ZERO } else { SPIN };

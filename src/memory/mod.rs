@@ -4,9 +4,11 @@
 //! slice keeps its [`Lease`] alive. So a lease with no slices left is safe to give back.
 
 mod cache;
+mod exclusive;
 mod keys;
 mod slice;
 
 pub(crate) use cache::{Cache, CacheKey};
+pub(crate) use exclusive::Exclusive;
 pub(crate) use keys::KeyPool;
 pub(crate) use slice::{Lease, Memory, Slice};

@@ -16,20 +16,29 @@ pub(crate) struct Memory {
     id: RegionId,
     start: usize,
     len: usize,
-    _owner: Option<Held>,
+    owner: Option<Held>,
 }
 
 impl Memory {
     /// Describes the caller's memory. Nothing may touch it without a [`Lease`].
     pub(crate) fn foreign(id: RegionId, start: *mut u8, len: usize) -> Arc<Self> {
-        Arc::new(Self { id, start: start.expose_provenance(), len, _owner: None })
+        Arc::new(Self { id, start: start.expose_provenance(), len, owner: None })
     }
 
     /// A lease on all of it, for the simulated fabric, which reaches memory as a NIC does: by key.
     #[cfg(test)]
     pub(crate) fn lease(self: &Arc<Self>) -> Arc<Lease> {
-        assert!(self._owner.is_some(), "only memory that it keeps alive is safe to reach");
+        assert!(self.is_owned(), "only memory that it keeps alive is safe to reach");
         Arc::new(Lease { memory: self.clone(), start: self.start, len: self.len, _registration: None })
+    }
+
+    /// Describes memory that lasts as long as `owner`.
+    pub(crate) fn held(id: RegionId, start: *mut u8, len: usize, owner: Held) -> Arc<Self> {
+        Arc::new(Self { id, start: start.expose_provenance(), len, owner: Some(owner) })
+    }
+
+    pub(crate) fn is_owned(&self) -> bool {
+        self.owner.is_some()
     }
 
     pub(crate) fn id(&self) -> RegionId {
@@ -58,8 +67,8 @@ impl Lease {
     /// `registration` is dropped with the last slice.
     ///
     /// # Safety
-    /// The range must stay readable and writable for as long as a slice of the lease exists, and
-    /// nothing else may write a part that is being sent, or touch one that is being received into.
+    /// The range must stay valid for as long as a slice of the lease exists, and writable if it is
+    /// received into. Nothing else may write a part that is being sent, or touch one that is being received into.
     pub(crate) unsafe fn new(memory: Arc<Memory>, start: *mut u8, len: usize, registration: Option<Held>) -> Arc<Self> {
         let start = start.expose_provenance();
         assert!(start >= memory.start && len <= memory.len && start - memory.start <= memory.len - len);
@@ -69,7 +78,7 @@ impl Lease {
     /// A lease on `bytes`, which are freed once the lease and every rail have let go.
     pub(crate) fn owned(id: RegionId, mut bytes: Vec<u8>) -> Arc<Self> {
         let (start, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
-        let memory = Arc::new(Memory { id, start, len, _owner: Some(Box::new(bytes)) });
+        let memory = Arc::new(Memory { id, start, len, owner: Some(Box::new(bytes)) });
         Arc::new(Self { memory, start, len, _registration: None })
     }
 

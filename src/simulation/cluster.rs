@@ -9,7 +9,7 @@ use arc_swap::ArcSwap;
 use fastrand::Rng;
 use slog::{Drain, Level, Logger};
 
-use crate::actors::{Counters, DeviceMsg, Identity, Msg, Stage, Surroundings};
+use crate::actors::{DeviceMsg, Identity, Msg, Stage, Stats, Surroundings};
 use crate::config::Tunables;
 use crate::executor::{Actors, Rest};
 use crate::fabric::sim::{SharedNetwork, SimFabric};
@@ -132,7 +132,7 @@ impl Cluster {
         slot.read(std::mem::take).unwrap()
     }
 
-    pub(crate) fn count(&mut self, node: usize) -> Counters {
+    pub(crate) fn count(&mut self, node: usize) -> Stats {
         self.call(node, DeviceMsg::Count)
     }
 

@@ -227,9 +227,10 @@ impl Flow {
             end.dropped = Some(cluster.ask(end.node, |flushed| DeviceMsg::Drop(stream, flushed)));
         }
         if side == 1 {
-            let accepting = end.dropped.is_none().then_some(id);
-            let unlistened = cluster.ask(end.node, |done| DeviceMsg::Unlisten { listener, accepting, done });
-            end.dropped.get_or_insert(unlistened);
+            cluster.send(end.node, Msg::Device(DeviceMsg::Unlisten(listener)));
+            if end.dropped.is_none() {
+                cluster.send(end.node, Msg::Device(DeviceMsg::Unaccept(listener, id)));
+            }
         }
         end.dropped.get_or_insert_with(Slot::new);
         true

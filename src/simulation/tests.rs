@@ -167,7 +167,7 @@ fn rails_in_another_order_with_no_subnets_to_go_by_find_each_other() {
     (ours.abilities.subnet_mask, theirs.abilities.subnet_mask) = (Address::NONE, Address::NONE);
     let mut world = streaming([&ours, &theirs]);
     let (speed, _) = world.measure(SECOND);
-    assert!(speed > 1.85 && world.cluster.count(0).paths_up == 2, "{speed}");
+    assert!(speed > 1.85 && world.cluster.count(0).rails.iter().map(|rail| rail.paths_up).eq([1, 0, 1, 0]), "{speed}");
 }
 
 #[test]
@@ -179,14 +179,14 @@ fn an_outage_a_stop_and_a_suspension_are_all_survived() {
     world.run_for(10 * SECOND);
     assert!(world.measure(SECOND).0 > 1.85);
 
-    let failures = world.cluster.count(0).path_failures;
+    let failures = world.cluster.logged("is down").len();
     for (nodes, span) in [(1..2, 59 * SECOND), (0..2, 3600 * SECOND)] {
         let until = world.cluster.now + span;
         world.cluster.nodes[nodes].iter_mut().for_each(|node| node.paused_until = until);
         world.run_for(span + SECOND);
         assert!(world.measure(SECOND).0 > 1.85);
     }
-    assert_eq!(world.cluster.count(0).path_failures, failures);
+    assert_eq!(world.cluster.logged("is down").len(), failures);
     world.finish_whole();
 }
 

@@ -109,3 +109,37 @@ macro_rules! fields {
     };
 }
 pub(super) use fields;
+
+/// Declares an enum whose variants are laid out as a code byte and then their fields.
+macro_rules! messages {
+    (
+        $(#[$about:meta])* $enum:ident
+        $($(#[$doc:meta])* $code:literal $name:ident { $($field:ident: $type:ty),* })*
+    ) => {
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum $enum {
+            $($(#[$doc])* $name { $($field: $type),* },)*
+        }
+
+        impl $enum {
+            pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+                match self {
+                    $(Self::$name { $($field),* } => {
+                        out.push($code);
+                        $($crate::wire::codec::Field::put($field, out);)*
+                    })*
+                }
+            }
+
+            /// Consumes one from the front of `input`.
+            pub(crate) fn decode(input: &mut &[u8]) -> Option<Self> {
+                match input.split_off_first()? {
+                    $($code => Some(Self::$name { $($field: $crate::wire::codec::Field::take(input)?),* }),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+pub(super) use messages;

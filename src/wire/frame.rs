@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::codec::{Field, fields};
+use super::codec::{fields, messages};
 use super::{Address, Epoch, ListenerId, Notice, RailId, RegionId, RemoteKey, StreamId, Tag};
 
 /// A posted receive, as its sender sees it. The adverts of a stream are numbered from 0.
@@ -45,35 +45,9 @@ impl Refusal {
     }
 }
 
-macro_rules! frames {
-    ($($(#[$doc:meta])* $code:literal $name:ident { $($field:ident: $type:ty),* })*) => {
-        /// A `stream` field is always the id that the frame's recipient chose.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Frame {
-            $($(#[$doc])* $name { $($field: $type),* },)*
-        }
-
-        impl Frame {
-            pub(crate) fn encode(&self, out: &mut Vec<u8>) {
-                match self {
-                    $(Self::$name { $($field),* } => {
-                        out.push($code);
-                        $($field.put(out);)*
-                    })*
-                }
-            }
-
-            fn decode(input: &mut &[u8]) -> Option<Self> {
-                match u8::take(input)? {
-                    $($code => Some(Self::$name { $($field: Field::take(input)?),* }),)*
-                    _ => None,
-                }
-            }
-        }
-    };
-}
-
-frames! {
+messages! {
+    /// A `stream` field is always the id that the frame's recipient chose.
+    Frame
     /// Asks for a stream from `sender` to whoever accepts on `listener`.
     1 Connect { listener: ListenerId, sender: StreamId }
     2 Accept { stream: StreamId, receiver: StreamId }

@@ -19,6 +19,8 @@ ids! {
     PeerId(u32);
     /// Random, so that a handle cannot reach a later listener.
     ListenerId([u8; 8]);
+    /// Random, so that a token cannot be guessed, nor reach a later grant.
+    GrantId([u8; 8]);
     /// One end of a stream. Used again only after both ends have sent `Close`.
     StreamId(u16);
     /// How many times a rail's inbound endpoint has been replaced.

@@ -1,6 +1,7 @@
 //! Every byte that crosses the network. No I/O. `docs/wire.md` gives the layouts.
 #![forbid(unsafe_code)]
 
+mod access;
 mod address;
 mod codec;
 mod frame;
@@ -11,11 +12,14 @@ mod packet;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use access::{ACCESS_LISTENER, AccessNote, Denial, Voucher};
 pub(crate) use address::{Address, Subnet};
 pub(crate) use frame::{Advert, Frame, Frames, Refusal};
 pub(crate) use group::{Envelope, Note};
 pub(crate) use handle::Invitation;
-pub(crate) use ids::{Epoch, Incarnation, ListenerId, Notice, PeerId, RailId, RegionId, RemoteKey, StreamId, Tag};
+pub(crate) use ids::{
+    Epoch, GrantId, Incarnation, ListenerId, Notice, PeerId, RailId, RegionId, RemoteKey, StreamId, Tag,
+};
 pub(crate) use packet::{BadPacket, Header, Kind, Modes, Ping, Process, Profile};
 
 /// Starts every packet and handle, in every version, followed by [`VERSION`].

@@ -1,12 +1,11 @@
 //! How streams begin: listening, accepting and connecting.
 
-use std::collections::VecDeque;
-
 use super::Device;
 use super::ends::{End, STREAMS_MAX};
 use super::liveness::PEERS_MAX;
 use crate::actors::service::{Callee, News, Service};
 use crate::actors::stream::{Remote, StreamMsg};
+use crate::actors::waitlist::Waitlist;
 use crate::actors::{Context, Msg, SenderMsg};
 use crate::error::{Error, ErrorKind, Result};
 use crate::slot::{Promise, Slot};
@@ -19,8 +18,7 @@ const BACKLOG_MAX: usize = 16 * 1024;
 pub(super) struct Listener {
     /// If it has one, that gets every stream at once.
     service: Option<Service>,
-    backlog: VecDeque<StreamId>,
-    acceptor: Option<Promise<StreamId>>,
+    backlog: Waitlist<StreamId>,
 }
 
 /// A connect that the peer has not answered.
@@ -39,18 +37,23 @@ impl Device {
         self.listeners.insert(id, Listener { service, ..Listener::default() });
     }
 
-    pub(super) fn unlisten(&mut self, id: ListenerId, accepting: Option<Slot<StreamId>>, cx: &mut Context<'_>) {
-        let untaken = accepting.filter(Slot::is_done).and_then(|slot| slot.read(|stream| *stream).ok());
-        for stream in self.listeners.remove(&id).unwrap_or_default().backlog.into_iter().chain(untaken) {
+    pub(super) fn unlisten(&mut self, id: ListenerId, cx: &mut Context<'_>) {
+        let closed = Error::new(ErrorKind::Cancelled, "the listener has been closed");
+        for stream in self.listeners.remove(&id).unwrap_or_default().backlog.close(&closed) {
             self.abandon(stream, cx);
         }
     }
 
     pub(super) fn accept(&mut self, id: ListenerId, accepted: Promise<StreamId>) {
-        let Some(listener) = self.listeners.get_mut(&id) else { return };
-        match listener.backlog.pop_front() {
-            Some(stream) => accepted.keep(stream),
-            None => listener.acceptor = Some(accepted),
+        if let Some(listener) = self.listeners.get_mut(&id) {
+            listener.backlog.ask(accepted);
+        }
+    }
+
+    pub(super) fn unaccept(&mut self, id: ListenerId, slot: &Slot<StreamId>, cx: &mut Context<'_>) {
+        match self.listeners.get_mut(&id) {
+            Some(listener) => listener.backlog.take_back(slot),
+            None => slot.read(|stream| *stream).into_iter().for_each(|stream| self.abandon(stream, cx)),
         }
     }
 
@@ -102,15 +105,14 @@ impl Device {
     pub(super) fn take_connect(&mut self, peer: PeerId, listener: ListenerId, sender: StreamId, cx: &mut Context<'_>) {
         let reason = match self.listeners.get_mut(&listener) {
             None => Refusal::NO_LISTENER,
-            Some(listener) if listener.backlog.len() == BACKLOG_MAX => Refusal::BACKLOG_FULL,
+            Some(listener) if listener.backlog.len() >= BACKLOG_MAX => Refusal::BACKLOG_FULL,
             Some(_) if self.ends.len() == STREAMS_MAX => Refusal::STREAMS_FULL,
             Some(listener) => {
                 let stream = StreamId(self.ends.insert(End { remote: Some(sender), ..End::default() }) as u16);
                 cx.send(Msg::Stream(stream, StreamMsg::StartReceiver(Remote { peer, stream: sender })));
-                match (listener.service, listener.acceptor.take()) {
-                    (Some(service), _) => self.give_to(service, None, stream, peer, cx),
-                    (None, Some(accepted)) => accepted.keep(stream),
-                    (None, None) => listener.backlog.push_back(stream),
+                match listener.service {
+                    Some(service) => self.give_to(service, None, stream, peer, cx),
+                    None => listener.backlog.offer(stream),
                 }
                 self.attach(stream, peer);
                 return self.push(peer, &Frame::Accept { stream: sender, receiver: stream }, cx);

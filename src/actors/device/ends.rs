@@ -40,6 +40,8 @@ pub(super) struct End {
     pub(super) peer_closed: bool,
     pub(super) dropped: bool,
     pub(super) exposure: Exposure,
+    /// Why completed sends may not have arrived, if its peer was lost with some not acked.
+    pub(super) unacked: Option<Error>,
 }
 
 impl End {
@@ -184,8 +186,8 @@ impl Device {
         if let Some(peer) = self.end(stream).peer {
             self.linger(peer, &flushed, cx);
         }
+        flushed.answer(self.end(stream).unacked.take().map_or(Ok(()), Err));
         self.abandon(stream, cx);
-        flushed.keep(());
     }
 
     pub(super) fn abandon(&mut self, stream: StreamId, cx: &mut Context<'_>) {

@@ -47,7 +47,7 @@ impl Device {
     pub(super) fn fence(&mut self, rail: RailId, epoch: Epoch, cx: &mut Context<'_>) {
         if let Some(inbound) = self.inbound.get_mut(rail.index()).filter(|it| it.epoch == epoch && !it.resetting) {
             inbound.resetting = true;
-            self.counters.fences += 1;
+            self.counters.rails[rail.index()].fences += 1;
             cx.tell_rail(rail, RailMsg::Reset);
         }
     }

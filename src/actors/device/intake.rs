@@ -1,7 +1,7 @@
 //! Packets that arrive: which session they belong to, and who gets their frames.
 
 use super::Device;
-use super::peer::route_of;
+use super::path::route_of;
 use crate::actors::buffer::Chunk;
 use crate::actors::rail::Awaited;
 use crate::actors::scheduler::{SchedulerMsg, Terms};

@@ -9,7 +9,7 @@ use slog::{debug, info, warn};
 
 use super::Device;
 use super::path::{Health, Pace};
-use super::peer::{Peer, route_of};
+use super::peer::Peer;
 use crate::actors::scheduler::{PathNews, SchedulerMsg};
 use crate::actors::{Context, PathId, Time};
 use crate::error::Error;
@@ -79,10 +79,11 @@ impl Device {
         for region in &peer.regions {
             self.regions.get_mut(region).into_iter().for_each(|region| region.peers.retain(|&other| other != id));
         }
-        if peer.streams > 0 {
-            self.streams_of(id).into_iter().for_each(|stream| self.sever(stream, error, cx));
+        for stream in if peer.streams > 0 { self.streams_of(id) } else { Vec::new() } {
+            self.end(stream).unacked = peer.session.owed().map(|_| error.clone());
+            self.sever(stream, error, cx);
         }
-        self.end_lingers(cx);
+        self.fail_lingers(id, error);
     }
 
     pub(super) fn sweep(&mut self, cx: &mut Context<'_>) {
@@ -169,7 +170,7 @@ impl Device {
             peer.paths[at].health = health;
             cx.tell_scheduler(SchedulerMsg::Path(id, peer.paths[at].id, news));
             if health == Health::Down {
-                self.counters.path_failures += 1;
+                self.counters.rails[peer.paths[at].id.local.index()].path_failures += 1;
                 let path = peer.describe_path(&self.own, peer.paths[at].id);
                 warn!(cx.log, "{path} is down: it has stopped answering, so traffic moves to the other rails");
             }
@@ -204,13 +205,13 @@ impl Device {
     pub(super) fn answered(&mut self, id: PeerId, path: PathId, ping: Ping, cx: &mut Context<'_>) -> Option<()> {
         let (peer, pace) = (self.peers.get_mut(&id)?, Pace::new(cx.tunables));
         let at = peer.path(path)?;
-        peer.paths[at].answered(route_of(ping), &pace, cx.now);
+        let works = peer.paths[at].answered(ping, &pace, cx.now);
         peer.answered_at = Some(cx.now);
         if std::mem::take(&mut peer.silent_for) >= WARN_AFTER {
             info!(cx.log, "peer {} is answering again", peer.process);
         }
         let health = peer.paths[at].health;
-        if health != Health::Up && (peer.paths[at].preferred || peer.needs(at, &pace, cx.now)) {
+        if works && health != Health::Up && (peer.paths[at].preferred || peer.needs(at, &pace, cx.now)) {
             peer.paths[at].health = Health::Up;
             cx.tell_scheduler(SchedulerMsg::Path(id, path, PathNews::Up));
             if health == Health::Down {
@@ -220,7 +221,7 @@ impl Device {
         // A packet that a later ping has overtaken by this much is lost or stuck. Waiting for such
         // proof, rather than for a timer, sends nothing again to a peer that is merely stopped.
         let overtaken = peer.session.oldest_sent_at() + pace.brisk < Time(ping.stamp);
-        if peer.paths[at].health == Health::Up && (overtaken || peer.control.is_none()) {
+        if works && peer.paths[at].health == Health::Up && (overtaken || peer.control.is_none()) {
             peer.reroute(&self.own, Some(at), cx);
         }
         cx.tell_scheduler(SchedulerMsg::Answered(id));

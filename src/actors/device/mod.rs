@@ -13,6 +13,7 @@ mod path;
 mod peer;
 mod regions;
 mod session;
+mod stats;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -26,6 +27,7 @@ use slog::warn;
 pub(crate) use self::ends::STREAMS_MAX;
 pub(crate) use self::fence::Reopened;
 pub(super) use self::regions::REGIONS_MAX;
+pub use self::stats::{RailStats, Stats};
 
 use self::connect::{Asker, Listener};
 use self::ends::End;
@@ -51,13 +53,10 @@ use crate::wire::{
 pub(crate) enum DeviceMsg {
     // From the caller.
     Listen(ListenerId, Promise<()>),
-    /// `accepting` is the caller's last `Accept`, if it has not taken the stream from it.
-    Unlisten {
-        listener: ListenerId,
-        accepting: Option<Slot<StreamId>>,
-        done: Promise<()>,
-    },
+    Unlisten(ListenerId),
     Accept(ListenerId, Promise<StreamId>),
+    /// Undoes an `Accept` whose caller has gone.
+    Unaccept(ListenerId, Slot<StreamId>),
     /// `opened` is answered at once, and `accepted` when the peer has.
     Connect {
         to: Box<Invitation>,
@@ -75,7 +74,7 @@ pub(crate) enum DeviceMsg {
     Flush(Promise<()>),
     /// Tells every peer that this device is closing.
     Farewell(Promise<()>),
-    Count(Promise<Counters>),
+    Count(Promise<Stats>),
 
     // From services, which `service.rs` explains.
     Serve(ListenerId, Service),
@@ -126,20 +125,6 @@ pub(crate) enum DeviceMsg {
         key: Result<Option<RemoteKey>>,
     },
     Reopened(Box<Reopened>),
-}
-
-/// What has happened to a device since it was opened.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Counters {
-    pub(crate) strays: u64,
-    pub(crate) path_failures: u64,
-    pub(crate) fences: u64,
-    pub(crate) stripes_voided: u64,
-    pub(crate) peers_lost: u64,
-    /// These are present counts.
-    pub(crate) peers: usize,
-    pub(crate) streams: usize,
-    pub(crate) paths_up: usize,
 }
 
 /// Who a device is. Fixed for its life.
@@ -198,7 +183,8 @@ impl Identity {
 
 pub(super) struct Device {
     own: Identity,
-    counters: Counters,
+    /// The totals. A snapshot adds the rest.
+    counters: Stats,
 
     peers: FxHashMap<PeerId, Peer>,
     by_incarnation: FxHashMap<Incarnation, PeerId>,
@@ -230,8 +216,8 @@ impl Device {
     pub(super) fn new(own: Identity) -> Self {
         Self {
             inbound: own.rails.iter().map(|rail| Inbound::first(rail.inbound)).collect(),
+            counters: Stats::new(&own),
             own,
-            counters: Counters::default(),
             peers: FxHashMap::default(),
             by_incarnation: FxHashMap::default(),
             last_peer: PeerId(0),
@@ -257,10 +243,8 @@ impl Device {
                 self.listen(id, None);
                 done.keep(());
             }
-            DeviceMsg::Unlisten { listener, accepting, done } => {
-                self.unlisten(listener, accepting, cx);
-                done.keep(());
-            }
+            DeviceMsg::Unlisten(id) | DeviceMsg::Unserve(id) => self.unlisten(id, cx),
+            DeviceMsg::Unaccept(id, slot) => self.unaccept(id, &slot, cx),
             DeviceMsg::Accept(id, accepted) => self.accept(id, accepted),
             DeviceMsg::Connect { to, opened, accepted } => {
                 opened.answer(self.connect(Callee::Invited(to), Asker::Caller(accepted), cx));
@@ -271,10 +255,9 @@ impl Device {
             DeviceMsg::Revoke(lease) => self.revoke(&lease, cx),
             DeviceMsg::Flush(flushed) => self.linger_for_all(flushed, cx),
             DeviceMsg::Farewell(done) => self.bid_farewell(done, cx),
-            DeviceMsg::Count(counted) => counted.keep(self.count()),
+            DeviceMsg::Count(counted) => self.take_stats(counted, cx),
 
             DeviceMsg::Serve(id, service) => self.listen(id, Some(service)),
-            DeviceMsg::Unserve(id) => self.unlisten(id, None, cx),
             DeviceMsg::Dial { service, token, to } => {
                 if let Err(error) = self.connect(to, Asker::Service(service, token), cx) {
                     cx.send(Msg::Service(service, News::Refused { token, error }));
@@ -327,11 +310,5 @@ impl Device {
         if cx.now >= self.sweep_at {
             self.sweep(cx);
         }
-    }
-
-    fn count(&self) -> Counters {
-        let paths = self.peers.values().flat_map(|peer| &peer.paths);
-        let paths_up = paths.filter(|path| path.health == path::Health::Up).count();
-        Counters { peers: self.peers.len(), streams: self.ends.len(), paths_up, ..self.counters.clone() }
     }
 }

@@ -21,6 +21,8 @@ use crate::wire::{Frame, Kind, PeerId};
 const GOT_DELAY: Duration = Duration::from_micros(30);
 const FORGET_DELAY: Duration = Duration::from_millis(2);
 
+const UNACKED: &str = "has not acknowledged the last messages; they may be lost";
+
 /// A caller who waits for a peer's ack.
 pub(super) struct Linger {
     peer: PeerId,
@@ -94,8 +96,10 @@ impl Device {
     pub(super) fn linger(&mut self, id: PeerId, done: &Promise<()>, cx: &mut Context<'_>) {
         let Some(peer) = self.peers.get(&id) else { return };
         let left = cx.tunables.linger.saturating_sub(peer.silent_for);
-        if let Some(owed) = peer.session.owed().filter(|_| !left.is_zero()) {
-            self.lingers.push(Linger { peer: id, owed, until: cx.now + left, done: done.split() });
+        match peer.session.owed() {
+            Some(_) if left.is_zero() => done.split().fail(peer.error(&self.own, UNACKED)),
+            Some(owed) => self.lingers.push(Linger { peer: id, owed, until: cx.now + left, done: done.split() }),
+            None => {}
         }
     }
 
@@ -108,15 +112,21 @@ impl Device {
 
     /// A peer that is owed something is watched, so a tick comes to end a wait that runs out.
     pub(super) fn end_lingers(&mut self, cx: &mut Context<'_>) {
-        let over = |linger: &mut Linger| match self.peers.get(&linger.peer) {
-            Some(peer) if peer.session.acked() < linger.owed && cx.now >= linger.until => {
-                warn!(cx.log, "peer {} has not acknowledged the last messages; they may be lost", peer.process);
-                true
+        let acked =
+            |linger: &Linger| self.peers.get(&linger.peer).is_none_or(|peer| peer.session.acked() >= linger.owed);
+        for linger in self.lingers.extract_if(.., |linger| acked(linger) || cx.now >= linger.until) {
+            if acked(&linger) {
+                linger.done.keep(());
+            } else {
+                let error = self.peers[&linger.peer].error(&self.own, UNACKED);
+                warn!(cx.log, "{error}");
+                linger.done.fail(error);
             }
-            Some(peer) => peer.session.acked() >= linger.owed,
-            None => true,
-        };
-        self.lingers.extract_if(.., over).for_each(|linger| linger.done.keep(()));
+        }
+    }
+
+    pub(super) fn fail_lingers(&mut self, peer: PeerId, error: &Error) {
+        self.lingers.extract_if(.., |linger| linger.peer == peer).for_each(|linger| linger.done.fail(error.clone()));
     }
 
     pub(super) fn bid_farewell(&mut self, done: Promise<()>, cx: &mut Context<'_>) {

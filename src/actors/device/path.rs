@@ -73,12 +73,14 @@ pub(super) struct Path {
     probes: [Probe; 2],
     /// How long it has been silent while another path answered.
     missed: Duration,
+    /// When it last failed or changed its route. Pings from before then prove nothing.
+    judged_at: Time,
 }
 
 impl Path {
     pub(super) fn new(id: PathId, preferred: bool) -> Self {
-        let (taught, probes, missed) = Default::default();
-        Self { id, preferred, health: Health::Untried, route: Route::Control, taught, probes, missed }
+        let (taught, probes, missed, judged_at) = Default::default();
+        Self { id, preferred, health: Health::Untried, route: Route::Control, taught, probes, missed, judged_at }
     }
 
     /// How long its present route has left a ping unanswered.
@@ -105,21 +107,32 @@ impl Path {
         pings.map(move |(_, spare)| Ping { stamp: now.0, spare, renew: spare && lost })
     }
 
-    pub(super) fn answered(&mut self, route: Route, pace: &Pace, now: Time) {
+    /// Takes a pong, and returns whether it shows that the present route works. One that a cut held
+    /// up does not: the other direction may be in its own back-off still.
+    pub(super) fn answered(&mut self, ping: Ping, pace: &Pace, now: Time) -> bool {
+        if Time(ping.stamp) < self.judged_at {
+            return false;
+        }
+        let route = route_of(ping);
         self.probes[route as usize].unanswered_since = None;
         let control_is_stuck = self.probes[Route::Control as usize].silence(now) >= pace.path_timeout;
-        if route == Route::Control || control_is_stuck {
-            self.route = route;
+        if route != self.route && (route == Route::Control || control_is_stuck) {
+            (self.route, self.judged_at) = (route, Time(ping.stamp));
         }
         if route == self.route {
             self.missed = Duration::ZERO;
         }
+        route == self.route
     }
 
     /// Counts `span`, in which the peer answered on some path. True if this one has now failed.
     pub(super) fn miss(&mut self, span: Duration, pace: &Pace, now: Time) -> bool {
         self.missed += span.min(self.silence(now));
-        self.missed >= pace.path_timeout
+        let failed = self.missed >= pace.path_timeout;
+        if failed {
+            self.judged_at = now;
+        }
+        failed
     }
 
     /// The peer has no more work, so its silence from now on means nothing.
@@ -128,5 +141,24 @@ impl Path {
             self.probes[self.route as usize].unanswered_since = None;
             self.missed = Duration::ZERO;
         }
+    }
+}
+
+pub(super) fn route_of(ping: Ping) -> Route {
+    if ping.spare { Route::Spare } else { Route::Control }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pong_that_a_cut_held_up_does_not_revive_the_path() {
+        let (pace, at) = (Pace::new(&Tunables::default()), |ms| Time::default() + Duration::from_millis(ms));
+        let mut path = Path::new(PathId { local: Default::default(), remote: Default::default() }, true);
+        let before = path.pings(pace.brisk, &pace, at(10)).next().unwrap();
+        assert!(path.miss(pace.path_timeout, &pace, at(300)));
+        let after = path.pings(pace.brisk, &pace, at(400)).next().unwrap();
+        assert_eq!([before, after].map(|ping| path.answered(ping, &pace, at(700))), [false, true]);
     }
 }

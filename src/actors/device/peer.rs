@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
-use super::path::{Health, Pace, Path};
+use super::path::{Health, Pace, Path, route_of};
 use super::session::Session;
 use super::{Identity, pairing};
 use crate::actors::buffer::{Buffer, Pool};
@@ -217,8 +217,4 @@ impl Peer {
         }
         text
     }
-}
-
-pub(super) fn route_of(ping: Ping) -> Route {
-    if ping.spare { Route::Spare } else { Route::Control }
 }

@@ -24,10 +24,11 @@ use self::link::Link;
 use self::transfer::{Stripe, Transfer};
 use super::device::REGIONS_MAX;
 use super::stream::{SenderMsg, StreamMsg, revoked};
-use super::{Context, DeviceMsg, Job, Msg, PathId, Time};
+use super::{Context, DeviceMsg, Job, Msg, PathId, Stats, Time};
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
-use crate::wire::{Advert, Epoch, Frame, Modes, Notice, PeerId, RailId, StreamId};
+use crate::slot::Promise;
+use crate::wire::{Advert, Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, StreamId};
 
 /// A transfer with more than this left takes turns with the others. Shorter ones go in order.
 const TURN_MAX: usize = 8 << 20;
@@ -53,6 +54,8 @@ pub(crate) enum SchedulerMsg {
     PeerUp(PeerId, Terms),
     PeerDown(PeerId, Error),
     Path(PeerId, PathId, PathNews),
+    /// Adds the scheduler's counters to the device's.
+    Count(Box<Stats>, Promise<Stats>),
     /// A ping came back.
     Answered(PeerId),
     /// `Got`, `Ready`, `Inbound`, `Key` or `Forget`.
@@ -77,6 +80,8 @@ pub(super) struct Scheduler {
     recalls: VecDeque<(Time, PeerId)>,
     /// The stripe lists of finished transfers, kept for their memory.
     spare_lists: Vec<Vec<Stripe>>,
+    /// By local rail.
+    bytes_sent: [u64; RAILS_MAX],
 }
 
 impl Scheduler {
@@ -94,6 +99,10 @@ impl Scheduler {
             SchedulerMsg::PeerUp(peer, terms) => _ = self.links.insert(peer, Link::new(peer, terms)),
             SchedulerMsg::PeerDown(peer, error) => self.lose_peer(peer, &error, cx),
             SchedulerMsg::Path(peer, path, news) => self.update_path(peer, path, news, cx),
+            SchedulerMsg::Count(mut stats, promise) => {
+                stats.rails.iter_mut().zip(self.bytes_sent).for_each(|(rail, bytes)| rail.bytes_sent = bytes);
+                promise.keep(*stats);
+            }
             SchedulerMsg::Answered(peer) => self.check_progress(peer, cx),
             SchedulerMsg::Frame(peer, frame) => {
                 if self.take_frame(peer, frame, cx).is_none() {
@@ -230,7 +239,9 @@ impl Scheduler {
         let transfer = &mut self.transfers[id];
         let at = transfer.find(notice)?;
         let place = transfer.unconfirmed[at].place?;
-        link.lanes[place.lane].confirm(transfer.unconfirmed.remove(at).len, cx.now);
+        let (lane, len) = (&mut link.lanes[place.lane], transfer.unconfirmed.remove(at).len);
+        lane.confirm(len, cx.now);
+        self.bytes_sent[lane.path.local.index()] += len as u64;
         link.stuck_for = Default::default();
         self.review(id, cx);
         Some(())

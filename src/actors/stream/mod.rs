@@ -62,10 +62,6 @@ impl Stream {
     }
 }
 
-pub(super) fn cancelled() -> Error {
-    Error::new(ErrorKind::Cancelled, "the request was cancelled")
-}
-
 pub(super) fn revoked() -> Error {
     Error::new(ErrorKind::Cancelled, "the connection was aborted: memory was deregistered while a request was using it")
 }

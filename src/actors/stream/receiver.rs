@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::{Remote, Waiting, cancelled, revoked};
+use super::{Remote, Waiting, revoked};
 use crate::actors::buffer::Chunk;
 use crate::actors::rail::{Awaited, RailMsg};
 use crate::actors::{Backing, Context, DeviceMsg, Job};
@@ -97,7 +97,7 @@ impl Receiver {
                 Some(())
             }
             ReceiverMsg::Withdrawn(slot) => {
-                self.slot(slot).map(drop).map(|()| self.vacate(slot.slot()).fail(&cancelled(), cx))
+                self.slot(slot).map(drop).map(|()| self.vacate(slot.slot()).fail(&Error::cancelled(), cx))
             }
             ReceiverMsg::Length { slot, total } => self.place(slot, total, cx),
             ReceiverMsg::Expect { rail, awaited, offset, len } => self.expect(rail, awaited, offset, len, cx),

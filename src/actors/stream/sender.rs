@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Remote, Waiting, cancelled, revoked};
+use super::{Remote, Waiting, revoked};
 use crate::actors::scheduler::SchedulerMsg;
 use crate::actors::{Context, DeviceMsg, Job};
 use crate::error::Error;
@@ -80,7 +80,10 @@ impl Sender {
             (SenderMsg::Accepted { remote, eager_max }, None) => (self.remote, self.eager_max) = (remote, eager_max),
             (SenderMsg::Cancel(request), None) => {
                 let queued = self.queued.iter().position(|job| job.is_part_of(request));
-                queued.and_then(|at| self.queued.remove(at)).into_iter().for_each(|job| job.fail(&cancelled(), cx));
+                queued
+                    .and_then(|at| self.queued.remove(at))
+                    .into_iter()
+                    .for_each(|job| job.fail(&Error::cancelled(), cx));
                 self.send_queued_blind(cx);
             }
             (SenderMsg::Withdraw(slot), None) => {

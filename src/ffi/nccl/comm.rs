@@ -17,7 +17,6 @@ pub(super) enum End {
 
 /// One end of a connection, with its requests.
 pub(super) struct Comm {
-    // First, so that the stream has closed by the time that leftover requests are freed.
     pub(super) end: End,
     /// Only the data path takes this lock, and NCCL drives that from one thread. `regMr` and
     /// `deregMr`, which come from another, never do.
@@ -76,6 +75,15 @@ impl Comm {
 
     fn pool(&self) -> MutexGuard<'_, Pool> {
         self.pool.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Comm {
+    fn drop(&mut self) {
+        match &self.end {
+            End::Send(sender) => sender.close_and_linger(),
+            End::Receive(receiver) => receiver.close_and_linger(),
+        }
     }
 }
 

@@ -51,7 +51,7 @@ pub(super) unsafe extern "C" fn connect_v11(
         };
         let mut id = handle.attempt;
         let mut attempt = if id == Id::NONE {
-            let connecting = Plugin::get()?.device(index)?.0.connect(&Handle::from_bytes(&handle.listener)?)?;
+            let connecting = Plugin::get()?.device(index)?.0.connect(&Handle::from_bytes(&handle.listener)?);
             id = Id::fresh();
             Attempt { handle: handle.listener, connecting }
         } else {
@@ -60,7 +60,7 @@ pub(super) unsafe extern "C" fn connect_v11(
             })?
         };
         handle.attempt = Id::NONE;
-        match attempt.connecting.try_finish()? {
+        match attempt.connecting.test().transpose()? {
             // SAFETY: `out` was written above.
             Some(sender) => unsafe { out.write(Comm::open(End::Send(sender))) },
             None => {

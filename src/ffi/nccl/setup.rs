@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::api::{Connecting, Handle, Listener};
+use crate::api::{Handle, Listener, Request, Sender};
 
 /// Names a context, a listener or a half-made connection. It crosses the ABI as a `void*`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,7 +29,7 @@ impl Id {
 pub(super) struct Attempt {
     /// What the handle said, so that an id in another handle cannot claim this connection.
     pub(super) handle: [u8; Handle::LEN],
-    pub(super) connecting: Connecting,
+    pub(super) connecting: Request<crate::Result<Sender>>,
 }
 
 pub(super) static LISTENERS: Registry<Arc<Listener>> = Registry::new();

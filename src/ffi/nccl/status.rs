@@ -62,8 +62,8 @@ impl From<Error> for Failure {
     #[cold]
     fn from(error: Error) -> Self {
         let status = match error.kind() {
-            ErrorKind::PeerLost | ErrorKind::Closed | ErrorKind::Refused => Status::RemoteError,
-            ErrorKind::InvalidInput => Status::InvalidArgument,
+            ErrorKind::PeerLost | ErrorKind::Closed | ErrorKind::Refused | ErrorKind::Denied => Status::RemoteError,
+            ErrorKind::InvalidInput | ErrorKind::TooLarge { .. } => Status::InvalidArgument,
             ErrorKind::Config => Status::InvalidUsage,
             ErrorKind::Unavailable | ErrorKind::Fabric | ErrorKind::Limit => Status::SystemError,
             ErrorKind::Cancelled | ErrorKind::Stopped => Status::InternalError,

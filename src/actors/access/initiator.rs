@@ -1,0 +1,283 @@
+//! The side that asks for one-sided transfers.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{PAGES_MAX, job, send_note};
+use crate::actors::buffer::Pool;
+use crate::actors::job::Size;
+use crate::actors::service::{Callee, Service};
+use crate::actors::{Context, DeviceMsg, Msg, ReceiverMsg, SenderMsg};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Slice;
+use crate::slot::{Promise, RequestId};
+use crate::wire::{ACCESS_LISTENER, AccessNote, Denial, Invitation, StreamId, Voucher};
+
+/// The most transactions that one link may have.
+const TRANSACTIONS_MAX: usize = 4096;
+
+/// One piece of a one-sided transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Page {
+    pub(crate) local: usize,
+    pub(crate) remote: usize,
+    pub(crate) len: usize,
+}
+
+impl Page {
+    /// `len` bytes, at offset `local` in the caller's region and `remote` in the granted one.
+    pub fn new(local: usize, remote: usize, len: usize) -> Self {
+        Self { local, remote, len }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verb {
+    Write,
+    /// A write from memory that is not registered. Its pages fit any note.
+    Inline,
+    Read,
+}
+
+/// One request. Its pages lie within `buffer`.
+#[derive(Debug)]
+pub(crate) struct Transaction {
+    pub(crate) verb: Verb,
+    pub(crate) buffer: Slice,
+    pub(crate) pages: std::vec::IntoIter<Page>,
+    /// Sent once every page has landed.
+    pub(crate) notice: Option<u64>,
+    pub(crate) done: Promise<()>,
+}
+
+struct Running {
+    work: Transaction,
+    in_flight: usize,
+    error: Option<Error>,
+}
+
+/// A page, or a notice, that the target has been asked for.
+struct Flight {
+    link: u64,
+    transaction: u64,
+    /// Until it is given to a job.
+    buffer: Option<Slice>,
+    reads: bool,
+    job_open: bool,
+    /// The target has nothing more to say of it.
+    answered: bool,
+}
+
+struct Link {
+    to: Arc<Voucher>,
+    /// Its stream, and the most bytes that go inline.
+    stream: Option<(StreamId, usize)>,
+    dialling: bool,
+    /// Transactions with something to start, oldest first.
+    queue: VecDeque<u64>,
+    running: BTreeMap<u64, Running>,
+    in_flight: usize,
+    unlinked: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Initiator {
+    links: FxHashMap<u64, Link>,
+    by_stream: FxHashMap<StreamId, u64>,
+    flights: FxHashMap<u64, Flight>,
+    /// Numbers both transactions and pages.
+    serial: u64,
+    pool: Pool,
+}
+
+impl Initiator {
+    pub(super) fn start(&mut self, id: u64, to: Arc<Voucher>, work: Transaction, cx: &mut Context<'_>) {
+        let link = self.links.entry(id).or_insert_with(|| {
+            let (stream, dialling, queue, running, in_flight, unlinked) = Default::default();
+            Link { to, stream, dialling, queue, running, in_flight, unlinked }
+        });
+        if link.running.len() == TRANSACTIONS_MAX {
+            drop(work.buffer);
+            return work
+                .done
+                .fail(Error::new(ErrorKind::Limit, format!("a remote takes {TRANSACTIONS_MAX} requests at once")));
+        }
+        self.serial += 1;
+        link.running.insert(self.serial, Running { work, in_flight: 0, error: None });
+        link.queue.push_back(self.serial);
+        if link.stream.is_none() && !std::mem::replace(&mut link.dialling, true) {
+            let to = Callee::Invited(Box::new(Invitation { listener: ACCESS_LISTENER, ..link.to.device.clone() }));
+            cx.tell_device(DeviceMsg::Dial { service: Service::Access, token: id, to });
+        }
+        self.advance(id, cx);
+    }
+
+    pub(super) fn opened(&mut self, id: u64, stream: StreamId, note_max: usize, cx: &mut Context<'_>) {
+        let Some(link) = self.links.get_mut(&id) else { return cx.tell_device(DeviceMsg::Release(stream)) };
+        (link.stream, link.dialling) = (Some((stream, note_max - AccessNote::LEN_MAX)), false);
+        self.by_stream.insert(stream, id);
+        self.advance(id, cx);
+    }
+
+    /// Starts what the window allows, and lets the link go if it is finished with.
+    fn advance(&mut self, id: u64, cx: &mut Context<'_>) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        while let (Some((stream, inline_max)), Some(&transaction), ..PAGES_MAX) =
+            (link.stream, link.queue.front(), link.in_flight)
+        {
+            let Some(running) = link.running.get_mut(&transaction).filter(|it| it.error.is_none()) else {
+                link.queue.pop_front();
+                continue;
+            };
+            self.serial += 1;
+            let (page, grant, work) = (self.serial, link.to.grant(), &mut running.work);
+            let (note, inline, buffer) = if let Some(Page { local, remote, len }) = work.pages.next() {
+                let (offset, part) = (remote as u64, work.buffer.part(local, len).expect("pages are checked"));
+                match work.verb {
+                    Verb::Read => {
+                        (AccessNote::Read { page, grant, offset, len: len as u64 }, Slice::default(), Some(part))
+                    }
+                    Verb::Write if len > inline_max.min(cx.tunables.eager_limit) => {
+                        (AccessNote::Write { page, grant, offset, len: len as u64 }, Slice::default(), Some(part))
+                    }
+                    Verb::Write | Verb::Inline => (AccessNote::Inline { page, grant, offset }, part, None),
+                }
+            } else if let Some(value) = work.notice.take_if(|_| running.in_flight == 0) {
+                (AccessNote::Notify { page, grant, value }, Slice::default(), None)
+            } else {
+                link.queue.pop_front();
+                continue;
+            };
+            send_note(&mut self.pool, stream, note, &inline, cx);
+            let reads = matches!(note, AccessNote::Read { .. });
+            self.flights
+                .insert(page, Flight { link: id, transaction, buffer, reads, job_open: false, answered: false });
+            running.in_flight += 1;
+            link.in_flight += 1;
+        }
+        let over = link.unlinked && link.running.is_empty();
+        if let Some((stream, _)) = link.stream {
+            cx.tell_device(if over { DeviceMsg::Release(stream) } else { DeviceMsg::Want(stream, link.in_flight > 0) });
+        }
+        if over && let Some((stream, _)) = self.links.remove(&id).and_then(|link| link.stream) {
+            self.by_stream.remove(&stream);
+        }
+    }
+
+    pub(super) fn take_answer(&mut self, stream: StreamId, note: AccessNote, cx: &mut Context<'_>) -> Option<()> {
+        let (AccessNote::Go { page } | AccessNote::Landed { page } | AccessNote::Denied { page, .. }) = note else {
+            return None;
+        };
+        let link = *self.by_stream.get(&stream)?;
+        let flight = self.flights.get_mut(&page).filter(|flight| flight.link == link && !flight.answered)?;
+        let error = match note {
+            AccessNote::Go { .. } => {
+                let send = SenderMsg::Send(job(flight.buffer.take_if(|_| !flight.reads)?, page, page));
+                flight.job_open = true;
+                cx.send(Msg::Sender(stream, send));
+                return Some(());
+            }
+            AccessNote::Denied { reason, .. } => Some(self.links[&link].denied(reason)),
+            _ if flight.buffer.is_some() => return None,
+            _ => None,
+        };
+        flight.answered = true;
+        self.land(page, error, cx);
+        Some(())
+    }
+
+    /// Posts the receive for a page that is being read. False if it is not wanted any more.
+    pub(super) fn expect(&mut self, page: u64, stream: StreamId, cx: &mut Context<'_>) -> bool {
+        let Some(flight) = self.flights.get_mut(&page).filter(|flight| flight.reads) else { return false };
+        let Some(buffer) = flight.buffer.take() else { return false };
+        (flight.job_open, flight.answered) = (true, true);
+        cx.send(Msg::Receiver(stream, ReceiverMsg::Receive(job(buffer, page, page))));
+        true
+    }
+
+    pub(super) fn job_done(&mut self, page: u64, result: Result<Size>, cx: &mut Context<'_>) {
+        let Some(flight) = self.flights.get_mut(&page) else { return };
+        flight.job_open = false;
+        self.land(page, result.err(), cx);
+    }
+
+    /// Notes a page's error, and retires the page if both its job and the target are done with it.
+    fn land(&mut self, page: u64, error: Option<Error>, cx: &mut Context<'_>) {
+        let Flight { link: id, transaction, job_open, answered, .. } = self.flights[&page];
+        let Some(link) = self.links.get_mut(&id) else { return };
+        let Some(running) = link.running.get_mut(&transaction) else { return };
+        running.error = running.error.take().or(error);
+        if answered && !job_open {
+            self.flights.remove(&page);
+            running.in_flight -= 1;
+            link.in_flight -= 1;
+            link.review(transaction);
+            self.advance(id, cx);
+        }
+    }
+
+    pub(super) fn cancel(&mut self, id: u64, request: RequestId, cx: &mut Context<'_>) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        let found = link.running.iter_mut().find(|(_, running)| running.work.done.request() == request);
+        if let Some((&transaction, running)) =
+            found.filter(|(_, it)| it.work.pages.len() > 0 || it.work.notice.is_some())
+        {
+            running.error.get_or_insert_with(Error::cancelled);
+            link.review(transaction);
+            self.advance(id, cx);
+        }
+    }
+
+    pub(super) fn unlink(&mut self, id: u64, cx: &mut Context<'_>) {
+        self.links.get_mut(&id).into_iter().for_each(|link| link.unlinked = true);
+        self.advance(id, cx);
+    }
+
+    pub(super) fn ended(&mut self, stream: StreamId, error: &Error, cx: &mut Context<'_>) {
+        let Some(id) = self.by_stream.remove(&stream) else { return };
+        cx.tell_device(DeviceMsg::Release(stream));
+        // A target closes the streams of a grant when it revokes that.
+        let revoked = (error.kind() == ErrorKind::Closed).then(|| self.links[&id].denied(Denial::UNKNOWN));
+        self.break_link(id, revoked.as_ref().unwrap_or(error), cx);
+    }
+
+    /// Fails all that the link has. Its next transaction dials again.
+    pub(super) fn break_link(&mut self, id: u64, error: &Error, cx: &mut Context<'_>) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        (link.stream, link.dialling) = (None, false);
+        link.queue.clear();
+        for transaction in link.running.keys().copied().collect::<Vec<_>>() {
+            link.running.entry(transaction).and_modify(|running| running.error = Some(error.clone()));
+            link.review(transaction);
+        }
+        let pages: Vec<_> =
+            self.flights.iter().filter(|(_, flight)| flight.link == id).map(|(&page, _)| page).collect();
+        for page in pages {
+            self.flights.entry(page).and_modify(|flight| flight.answered = true);
+            self.land(page, None, cx);
+        }
+        self.advance(id, cx);
+    }
+}
+
+impl Link {
+    /// Answers a transaction that is over, or queues its notice if only that is left.
+    fn review(&mut self, transaction: u64) {
+        let Some(running) = self.running.get(&transaction).filter(|running| running.in_flight == 0) else { return };
+        if running.error.is_none() && (running.work.pages.len() > 0 || running.work.notice.is_some()) {
+            return self.queue.push_front(transaction);
+        }
+        if let Some(Running { work: Transaction { buffer, done, .. }, error, .. }) = self.running.remove(&transaction) {
+            drop(buffer);
+            done.answer(error.map_or(Ok(()), Err));
+        }
+    }
+
+    fn denied(&self, reason: Denial) -> Error {
+        let peer = self.to.device.process.to_string();
+        let message = format!("peer {peer} refused a one-sided request: {}", reason.describe());
+        Error::of_peer(peer, Vec::new(), message).with_kind(ErrorKind::Denied)
+    }
+}

@@ -1,0 +1,105 @@
+//! Stream requests for the C fronts: borrowed slices, tags and groups, and no allocation.
+
+use std::sync::Arc;
+
+use super::stream::{End, JOBS_MAX};
+use super::{Device, GROUP_MAX, Receiver, Sender};
+use crate::actors::{Backing, Moved};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Slice;
+use crate::slot::Slot;
+use crate::wire::Tag;
+
+impl End {
+    /// Returns `None`, having taken nothing, if the end has no room.
+    fn post(self: &Arc<Self>, parts: impl ExactSizeIterator<Item = (Slice, u32)>) -> Option<Pending> {
+        let count = parts.len();
+        if !self.has_room(count) {
+            // NCCL tests nothing while it holds no request.
+            self.engine.executor.assist();
+            return None;
+        }
+        let spare = self.spare.try_lock().ok().and_then(|mut spare| spare.pop());
+        let slot = spare.and_then(|mut slot| slot.recycle().then_some(slot)).unwrap_or_else(Slot::new);
+        for (part, (buffer, tag)) in (0..).zip(parts) {
+            self.submit(&slot, part, buffer, Tag(tag), Backing::Registered);
+        }
+        Some(Pending { end: self.clone(), slot: Some(slot), parts: count })
+    }
+
+    fn close_and_linger(&self) {
+        if self.engine.is_ours() {
+            let slot = Slot::new();
+            self.close(slot.promise());
+            self.engine.wait(&slot, None);
+        }
+    }
+}
+
+impl Sender {
+    pub(crate) fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// `None` is back-pressure: try again.
+    pub(crate) fn post(&self, source: Slice, tag: u32) -> Result<Option<Pending>> {
+        Ok(self.0.post([(source, tag)].into_iter()))
+    }
+
+    /// Fails what is in flight, and waits a bounded time for the peer's ack. Post nothing after it.
+    pub(crate) fn close_and_linger(&self) {
+        self.0.close_and_linger();
+    }
+}
+
+impl Receiver {
+    pub(crate) fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// One request for all of `parts`. A message is cut to fit. `None` is back-pressure: try again.
+    pub(crate) fn post(&self, parts: impl ExactSizeIterator<Item = (Slice, u32)>) -> Result<Option<Pending>> {
+        if !(1..=GROUP_MAX).contains(&parts.len()) {
+            let message = format!("a receive takes 1 to {GROUP_MAX} buffers, not {}", parts.len());
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        Ok(self.0.post(parts))
+    }
+
+    /// As for a sender: the peer's last sends complete only when our acks have reached it.
+    pub(crate) fn close_and_linger(&self) {
+        self.0.close_and_linger();
+    }
+}
+
+/// A send or receive that has been posted. Dropping it does not stop it.
+pub(crate) struct Pending {
+    end: Arc<End>,
+    /// `None` only while dropping.
+    slot: Option<Slot<Moved>>,
+    parts: usize,
+}
+
+impl Pending {
+    /// Makes progress. `Some` once the request is over and its buffers are free.
+    pub(crate) fn test(&self) -> Option<Result<()>> {
+        self.slot.as_ref().filter(|slot| self.end.engine.test(slot)).map(|slot| slot.read(|_| ()))
+    }
+
+    /// The bytes that one part moved, once the request has succeeded.
+    pub(crate) fn size(&self, part: usize) -> usize {
+        self.slot.as_ref().and_then(|slot| slot.read(|moved| moved.sizes[part].len).ok()).unwrap_or(0)
+    }
+
+    pub(crate) fn parts(&self) -> usize {
+        self.parts
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if let Some(mut spare) = self.end.spare.try_lock().ok().filter(|spare| spare.len() < JOBS_MAX) {
+            spare.extend(self.slot.take());
+        }
+    }
+}

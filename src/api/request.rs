@@ -1,0 +1,211 @@
+//! Requests: polled, waited for, cancelled or awaited.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use super::engine::Engine;
+use crate::actors::Msg;
+use crate::error::{Error, Result};
+use crate::slot::{RequestId, Slot};
+
+/// An operation that has started, and in the end gives a `T`. It runs whether or not it is polled.
+///
+/// It is a [`Future`] that works on any executor. Dropping or forgetting it is safe. A send,
+/// receive or one-sided transfer then carries on unseen, and its buffer is freed when it is over.
+/// A dropped accept, or wait for a notice, takes nothing; a dropped connect is given up.
+#[must_use = "the request runs regardless, but only this tells how it ended"]
+pub struct Request<T>(State<T>);
+
+enum State<T> {
+    Open(Box<dyn Operation<T>>),
+    Over(T),
+    Taken,
+}
+
+/// What cancelling a request does.
+pub(super) enum Stop<V> {
+    /// Nothing: it ends soon in any case.
+    Never,
+    /// The actors are asked, and the request ends when they have stopped it or it has won.
+    Ask(Box<dyn Fn(RequestId) -> Msg + Send + Sync>),
+    /// It ends at once. Dropping its `finish` tidies up.
+    Now,
+    /// It ends at once, on a drop too, and the actors take back whatever they have put in its slot.
+    GiveBack(Box<dyn Fn(Slot<V>) -> Msg + Send + Sync>),
+}
+
+/// Hides the type of the slot.
+trait Operation<T>: Send + Sync {
+    fn test(&self) -> bool;
+    fn poll(&self, waker: &Waker) -> bool;
+    fn wait(&self, limit: Option<Duration>) -> bool;
+    /// Returns whether the request is now over.
+    fn cancel(&mut self) -> bool;
+    fn finish(&mut self, cancelled: bool) -> Option<T>;
+}
+
+struct Open<V: Default, F> {
+    engine: Arc<Engine>,
+    slot: Slot<V>,
+    stop: Stop<V>,
+    finish: Option<F>,
+}
+
+impl<V: Default + Send, T, F: FnOnce(Result<V>) -> T + Send + Sync> Operation<T> for Open<V, F> {
+    fn test(&self) -> bool {
+        self.engine.test(&self.slot)
+    }
+
+    fn poll(&self, waker: &Waker) -> bool {
+        self.engine.poll(&self.slot, waker)
+    }
+
+    fn wait(&self, limit: Option<Duration>) -> bool {
+        self.engine.wait(&self.slot, limit)
+    }
+
+    fn cancel(&mut self) -> bool {
+        if let Stop::Ask(message) = &self.stop {
+            self.engine.executor.send(message(self.slot.request()));
+        }
+        matches!(self.stop, Stop::Now | Stop::GiveBack(_)) && !self.slot.is_done()
+    }
+
+    fn finish(&mut self, cancelled: bool) -> Option<T> {
+        let finish = self.finish.take()?;
+        if cancelled {
+            return Some(finish(Err(Error::cancelled())));
+        }
+        self.stop = Stop::Never;
+        Some(finish(self.slot.read(std::mem::take)))
+    }
+}
+
+impl<V: Default, F> Drop for Open<V, F> {
+    fn drop(&mut self) {
+        if let Stop::GiveBack(message) = &self.stop {
+            self.engine.executor.send(message(std::mem::replace(&mut self.slot, Slot::new())));
+        }
+    }
+}
+
+impl<T> Request<T> {
+    /// `finish` holds what the caller gets back, and runs once `slot` is done.
+    pub(super) fn new<V: Default + Send + 'static>(
+        engine: &Arc<Engine>,
+        slot: Slot<V>,
+        stop: Stop<V>,
+        finish: impl FnOnce(Result<V>) -> T + Send + Sync + 'static,
+    ) -> Self {
+        Self(State::Open(Box::new(Open { engine: engine.clone(), slot, stop, finish: Some(finish) })))
+    }
+
+    pub(super) fn over(outcome: T) -> Self {
+        Self(State::Over(outcome))
+    }
+
+    /// Makes progress without blocking, and gives the outcome if there is one.
+    ///
+    /// # Panics
+    /// If the outcome has already been given. So do the other ways of getting it.
+    pub fn test(&mut self) -> Option<T> {
+        self.take_if(|operation| operation.test())
+    }
+
+    /// Blocks until the request is over. A dead peer ends it after the peer timeout.
+    pub fn wait(mut self) -> T {
+        loop {
+            if let Some(outcome) = self.take_if(|operation| operation.wait(None)) {
+                return outcome;
+            }
+        }
+    }
+
+    /// Blocks for at most `limit`. If that gives `None`, the request goes on.
+    pub fn wait_timeout(&mut self, limit: Duration) -> Option<T> {
+        self.take_if(|operation| operation.wait(Some(limit)))
+    }
+
+    /// Asks for the request to stop. Its outcome then tells whether it did, with
+    /// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), or had already gone too far.
+    ///
+    /// A message that has met its receive is always delivered, and a receive is withdrawn only with
+    /// the sender's consent, which takes a round trip. A one-sided batch starts no further page.
+    pub fn cancel(&mut self) {
+        if let State::Open(operation) = &mut self.0
+            && let Some(outcome) = operation.cancel().then(|| operation.finish(true)).flatten()
+        {
+            self.0 = State::Over(outcome);
+        }
+    }
+
+    fn take_if(&mut self, is_done: impl FnOnce(&dyn Operation<T>) -> bool) -> Option<T> {
+        if matches!(&self.0, State::Open(operation) if !is_done(&**operation)) {
+            return None;
+        }
+        match std::mem::replace(&mut self.0, State::Taken) {
+            State::Open(mut operation) => operation.finish(false),
+            State::Over(outcome) => Some(outcome),
+            State::Taken => panic!("a multirail request was polled after it had given its outcome"),
+        }
+    }
+}
+
+// Nothing is ever pinned: the outcome only moves out.
+impl<T> Unpin for Request<T> {}
+
+impl<T> Future for Request<T> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
+        self.take_if(|operation| operation.poll(context.waker())).map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl<T> fmt::Debug for Request<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").finish_non_exhaustive()
+    }
+}
+
+/// An error, with the buffer that the operation had taken. `?` turns it into an [`Error`].
+#[non_exhaustive]
+pub struct Failure<B> {
+    /// What went wrong.
+    pub error: Error,
+    /// Nothing touches it any more. A receive or read may have filled any part of it.
+    pub buffer: B,
+}
+
+impl<B> Failure<B> {
+    /// Pairs `buffer` with either outcome.
+    pub(super) fn attach<T>(result: Result<T>, buffer: B) -> Result<(B, T), Self> {
+        match result {
+            Ok(value) => Ok((buffer, value)),
+            Err(error) => Err(Self { error, buffer }),
+        }
+    }
+}
+
+impl<B> From<Failure<B>> for Error {
+    fn from(failure: Failure<B>) -> Self {
+        failure.error
+    }
+}
+
+impl<B> fmt::Debug for Failure<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Display for Failure<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for Failure<B> {}
