@@ -1,5 +1,6 @@
 //! The notes that the ranks of a group exchange. `docs/tagged.md` gives the layouts.
 
+use super::ListenerId;
 use super::codec::{Field, fields};
 
 /// What a receive is matched against.
@@ -25,9 +26,9 @@ impl Field for i32 {
 /// A stream carries one rank's messages to another. `Go`, `Retracted` and `Credit` come back on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Note {
-    /// The first note on a stream.
+    /// The first note on a stream. It names the member that dialled.
     Hello {
-        rank: u32,
+        listener: ListenerId,
     },
     /// The message follows, on credit.
     Message {
@@ -90,7 +91,7 @@ impl Note {
             numbers.iter().for_each(|number| number.put(out));
         };
         match *self {
-            Self::Hello { rank } => put(1, None, &[rank.into()]),
+            Self::Hello { listener } => put(1, None, &[u64::from_le_bytes(listener.0)]),
             Self::Message { envelope } => put(2, Some(envelope), &[]),
             Self::Synchronous { envelope, id } => put(3, Some(envelope), &[id]),
             Self::Offer { envelope, id, total } => put(4, Some(envelope), &[id, total]),
@@ -106,7 +107,7 @@ impl Note {
     pub(crate) fn decode(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
         let input = &mut bytes;
         let note = match u8::take(input)? {
-            1 => Self::Hello { rank: u64::take(input)?.try_into().ok()? },
+            1 => Self::Hello { listener: ListenerId(u64::take(input)?.to_le_bytes()) },
             2 => Self::Message { envelope: Field::take(input)? },
             3 => Self::Synchronous { envelope: Field::take(input)?, id: Field::take(input)? },
             4 => Self::Offer { envelope: Field::take(input)?, id: Field::take(input)?, total: Field::take(input)? },
@@ -131,7 +132,7 @@ mod tests {
     fn the_widest_notes_come_back_whole_and_no_part_of_one_is_a_note() {
         let (envelope, id) = (Envelope { context: u64::MAX, source: u32::MAX, tag: i32::MIN }, u64::MAX);
         for note in [
-            Note::Hello { rank: u32::MAX },
+            Note::Hello { listener: ListenerId([0xfe; 8]) },
             Note::Message { envelope },
             Note::Synchronous { envelope, id },
             Note::Offer { envelope, id, total: id - 1 },

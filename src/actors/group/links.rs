@@ -10,7 +10,7 @@ use crate::actors::service::News;
 use crate::actors::{Context, DeviceMsg};
 use crate::error::{Error, Result};
 use crate::slot::Promise;
-use crate::wire::{Note, StreamId};
+use crate::wire::{ListenerId, Note, StreamId};
 
 impl Group {
     pub(super) fn hear(&mut self, news: News, cx: &mut Context<'_>) {
@@ -19,34 +19,35 @@ impl Group {
                 let message_max = note_max - Note::LEN_MAX;
                 let link = Link { stream, process, message_max, jobs: 0, backlog: VecDeque::new() };
                 match token {
-                    Some(rank) => self.connected(rank as u32, link, cx),
+                    Some(who) => self.connected(who as usize, link, cx),
                     None => _ = self.strangers.insert(stream, link),
                 }
             }
-            News::Refused { token, error } => self.lose(token as u32, &error, cx),
-            News::Note { stream, bytes } => match (self.ranks.get(&stream), Note::decode(bytes.bytes())) {
-                (Some(&rank), note) => {
-                    if note.and_then(|(note, payload)| self.take_note(rank, stream, note, payload, cx)).is_none() {
-                        self.breach(rank, stream, cx);
+            News::Refused { token, error } => self.lose(token as usize, &error, cx),
+            News::Note { stream, bytes } => match (self.by_stream.get(&stream), Note::decode(bytes.bytes())) {
+                (Some(&who), note) => {
+                    if note.and_then(|(note, payload)| self.take_note(who, stream, note, payload, cx)).is_none() {
+                        self.breach(who, stream, cx);
                     }
                 }
-                (None, Some((Note::Hello { rank }, _))) => self.greet(stream, Some(rank), cx),
+                (None, Some((Note::Hello { listener }, _))) => self.greet(stream, Some(listener), cx),
                 (None, _) => self.greet(stream, None, cx),
             },
             News::Done { token, result } => self.end_transfer(token as usize, result, cx),
-            News::Ended { stream, error } => match self.ranks.get(&stream) {
-                Some(&rank) => self.lose(rank, &error, cx),
+            News::Ended { stream, error } => match self.by_stream.get(&stream) {
+                Some(&who) => self.lose(who, &error, cx),
                 None => self.greet(stream, None, cx),
             },
         }
     }
 
-    fn connected(&mut self, rank: u32, link: Link, cx: &mut Context<'_>) {
-        let Some(peer) = self.peers.get_mut(&rank).filter(|peer| peer.failure.is_none()) else {
+    fn connected(&mut self, who: usize, link: Link, cx: &mut Context<'_>) {
+        let peer = &mut self.peers[who];
+        if peer.failure.is_some() {
             return cx.tell_device(DeviceMsg::Release(link.stream));
-        };
-        link.tell(Note::Hello { rank: self.rank }, &mut self.pool, cx);
-        self.ranks.insert(link.stream, rank);
+        }
+        link.tell(Note::Hello { listener: self.listener }, &mut self.pool, cx);
+        self.by_stream.insert(link.stream, who);
         peer.outbound = Some(link);
         peer.review(cx);
         for send in std::mem::take(&mut peer.queued) {
@@ -55,12 +56,13 @@ impl Group {
         }
     }
 
-    /// Makes a stranger the stream from `rank`, or lets it go. Does nothing to a stream that we have released.
-    fn greet(&mut self, stream: StreamId, rank: Option<u32>, cx: &mut Context<'_>) {
+    /// Makes a stranger the stream from the member with this listener, or lets it go.
+    /// Does nothing to a stream that we have released.
+    fn greet(&mut self, stream: StreamId, listener: Option<ListenerId>, cx: &mut Context<'_>) {
         let Some(link) = self.strangers.remove(&stream) else { return };
-        match rank.map(|rank| (rank, self.peers.entry(rank).or_default())) {
-            Some((rank, peer)) if peer.inbound.is_none() && peer.failure.is_none() => {
-                self.ranks.insert(stream, rank);
+        match listener.map(|listener| self.peer_at(listener)).map(|who| (who, &mut self.peers[who])) {
+            Some((who, peer)) if peer.inbound.is_none() && peer.failure.is_none() => {
+                self.by_stream.insert(stream, who);
                 peer.inbound = Some(link);
                 peer.review(cx);
             }
@@ -71,13 +73,13 @@ impl Group {
     /// Returns `None` if the note breaks the protocol.
     fn take_note(
         &mut self,
-        from: u32,
+        from: usize,
         stream: StreamId,
         note: Note,
         payload: &[u8],
         cx: &mut Context<'_>,
     ) -> Option<()> {
-        let peer = self.peers.get_mut(&from)?;
+        let peer = &mut self.peers[from];
         let inbound = peer.inbound.as_ref().is_some_and(|link| link.stream == stream);
         match (note, inbound) {
             (Note::Message { envelope }, true) => self.take_copy(from, envelope, None, payload, cx),
@@ -97,60 +99,61 @@ impl Group {
             (Note::Credit { cost }, false) => peer.spent.checked_sub(cost).map(|spent| peer.spent = spent),
             _ => None,
         }?;
-        self.peers.get_mut(&from).map(|peer| peer.review(cx))
+        self.peers[from].review(cx);
+        Some(())
     }
 
     fn end_transfer(&mut self, token: usize, result: Result<Size>, cx: &mut Context<'_>) {
-        let Transfer { rank, stream, status, promise } = self.transfers.remove(token);
+        let Transfer { who, stream, status, promise } = self.transfers.remove(token);
         match &result {
             Ok(size) if *size == (Size { len: status.len, total: status.total }) => {
                 promise.keep(status);
                 let service = self.service();
-                if let Some(link) = self.peers.get_mut(&rank).and_then(|peer| peer.link_mut(stream)) {
+                if let Some(link) = self.peers[who].link_mut(stream) {
                     link.jobs -= 1;
                     link.post(service, &mut self.transfers, &mut self.pool, cx);
                 }
                 return;
             }
-            Ok(_) => self.breach(rank, stream, cx),
-            Err(error) => self.lose(rank, error, cx),
+            Ok(_) => self.breach(who, stream, cx),
+            Err(error) => self.lose(who, error, cx),
         }
         // The job's own error may say only that we released its stream.
-        promise.fail(self.peers[&rank].failure.clone().expect("a rank without its streams has failed"));
+        promise.fail(self.peers[who].failure.clone().expect("a who without its streams has failed"));
     }
 
-    fn breach(&mut self, rank: u32, stream: StreamId, cx: &mut Context<'_>) {
-        if let Some(link) = self.peers.get_mut(&rank).and_then(|peer| peer.link_mut(stream)) {
+    fn breach(&mut self, who: usize, stream: StreamId, cx: &mut Context<'_>) {
+        if let Some(link) = self.peers[who].link_mut(stream) {
             let message = format!("peer {} broke the protocol of tagged messaging", link.process);
             let error = Error::of_peer(link.process.to_string(), Vec::new(), message);
-            self.lose(rank, &error, cx);
+            self.lose(who, &error, cx);
         }
     }
 
     /// Fails what depends on a rank. Its messages that have arrived whole can still be received.
-    fn lose(&mut self, rank: u32, cause: &Error, cx: &mut Context<'_>) {
-        if self.peers.get(&rank).is_none_or(|peer| peer.failure.is_some()) {
+    fn lose(&mut self, who: usize, cause: &Error, cx: &mut Context<'_>) {
+        if self.peers[who].failure.is_some() {
             return;
         }
-        let message = format!("rank {rank}: {cause}");
+        let message = self.peers[who].rank.map_or_else(|| cause.to_string(), |rank| format!("rank {rank}: {cause}"));
         let error = match cause.peer() {
             Some(peer) => Error::of_peer(peer.into(), cause.rails().into(), message).with_kind(cause.kind()),
             None => Error::new(cause.kind(), message),
         };
-        if self.peers[&rank].named > 0 {
-            for at in self.posted.places(|receive| receive.pattern.peer == Some(rank)) {
+        if self.peers[who].named > 0 {
+            for at in self.posted.places(|receive| self.source_of(&receive.pattern) == Some(who)) {
                 self.unpost(at, cx).finish(Err(error.clone()));
             }
         }
-        self.part_with(rank, &error, &Promise::unheeded(), cx);
+        self.part_with(who, &error, &Promise::unheeded(), cx);
     }
 
     /// Closes a rank's streams, and holds `flushed` back until it has what was sent on them.
-    pub(super) fn part_with(&mut self, rank: u32, error: &Error, flushed: &Promise<()>, cx: &mut Context<'_>) {
-        let Some(peer) = self.peers.get_mut(&rank) else { return };
+    pub(super) fn part_with(&mut self, who: usize, error: &Error, flushed: &Promise<()>, cx: &mut Context<'_>) {
+        let peer = &mut self.peers[who];
         peer.failure.get_or_insert_with(|| error.clone());
         for link in peer.take_links() {
-            self.ranks.remove(&link.stream);
+            self.by_stream.remove(&link.stream);
             cx.tell_device(DeviceMsg::Drop(link.stream, flushed.split()));
             link.backlog.into_iter().for_each(|matched| matched.loan.finish(Err(error.clone())));
         }

@@ -3,6 +3,10 @@
 //! Every envelope from one rank to another is a note on one stream, so none overtakes another, and
 //! a message is matched when its envelope arrives, wherever its bytes are. A group's state is here,
 //! and each of its duties is an `impl` in a file of its own.
+//!
+//! On the wire a member is known by its listener, and a rank is only a caller's name for one, since
+//! MPI processes that meet late each number the others in their own way. Inside, `who` and `from`
+//! are places in the list of peers.
 
 mod links;
 mod matching;
@@ -99,15 +103,17 @@ enum Place {
     /// A send to this rank itself, among the unexpected messages.
     Unexpected(usize),
     /// A send that waits for the stream to a rank.
-    Queued(u32),
-    Offered(u32, u64),
+    Queued(usize),
+    Offered(usize, u64),
 }
+
+/// A member's own place among its peers.
+const SELF: usize = 0;
 
 #[derive(Default)]
 struct Group {
     id: u32,
     listener: ListenerId,
-    rank: u32,
 
     posted: Posted<Incoming>,
     unexpected: Unexpected<Arrival>,
@@ -118,8 +124,10 @@ struct Group {
     /// How many of its sends to itself wait for a match.
     own_waiting: usize,
 
-    peers: FxHashMap<u32, Peer>,
-    ranks: FxHashMap<StreamId, u32>,
+    peers: Vec<Peer>,
+    by_listener: FxHashMap<ListenerId, usize>,
+    by_rank: FxHashMap<u32, usize>,
+    by_stream: FxHashMap<StreamId, usize>,
     /// Streams that have come to the listener, and not yet said whose they are.
     strangers: FxHashMap<StreamId, Link>,
     /// The requests that streams have jobs for, by token.
@@ -133,15 +141,37 @@ impl Group {
         Service::Group(self.id)
     }
 
+    fn peer_at(&mut self, listener: ListenerId) -> usize {
+        *self.by_listener.entry(listener).or_insert_with(|| {
+            self.peers.push(Peer::default());
+            self.peers.len() - 1
+        })
+    }
+
+    fn name(&mut self, who: usize, rank: u32) {
+        self.by_rank.insert(rank, who);
+        self.peers[who].rank = Some(rank);
+    }
+
+    /// The other member, if any, whose loss would fail a receive.
+    fn source_of(&self, pattern: &Pattern) -> Option<usize> {
+        pattern.peer.map(|rank| self.by_rank[&rank]).filter(|&who| who != SELF)
+    }
+
     fn handle(&mut self, call: Call, cx: &mut Context<'_>) {
         match call {
             Call::Open(listener, opened) => {
                 self.listener = listener;
+                self.peer_at(listener);
                 cx.tell_device(DeviceMsg::Serve(listener, self.service()));
                 opened.keep(());
             }
-            Call::Join(rank) => self.rank = rank,
-            Call::Introduce(rank, address) => self.peers.entry(rank).or_default().address = Some(address),
+            Call::Join(rank) => self.name(SELF, rank),
+            Call::Introduce(rank, address) => {
+                let who = self.peer_at(address.listener);
+                self.peers[who].address = Some(address);
+                self.name(who, rank);
+            }
             Call::Send(send) => self.send(send, cx),
             Call::Receive(receive) => self.receive(receive, cx),
             Call::Probe { pattern, claim, found } => found.answer(self.probe(&pattern, claim, cx)),
@@ -158,8 +188,8 @@ impl Group {
         match self.places.remove(&request) {
             Some(Place::Posted(at)) => self.unpost(at, cx).finish(Err(cancelled())),
             Some(Place::Unexpected(at)) => self.take_unexpected(at).abandon(cancelled()),
-            Some(Place::Queued(rank)) => self.unqueue(rank, request),
-            Some(Place::Offered(rank, id)) => self.retract(rank, id, cx),
+            Some(Place::Queued(who)) => self.unqueue(who, request),
+            Some(Place::Offered(who, id)) => self.retract(who, id, cx),
             None => {}
         }
     }
@@ -175,9 +205,7 @@ impl Group {
             self.take_unexpected(at).abandon(error.clone());
         }
         self.claimed.drain().for_each(|arrival| arrival.abandon(error.clone()));
-        for rank in self.peers.keys().copied().collect::<Vec<_>>() {
-            self.part_with(rank, &error, &left, cx);
-        }
+        (0..self.peers.len()).for_each(|who| self.part_with(who, &error, &left, cx));
         debug_assert!(self.places.is_empty(), "a finished request could still be cancelled");
         self.leaving = Some(left);
     }

@@ -16,6 +16,8 @@ use crate::wire::{Invitation, Note, Notice, Process, StreamId, Tag};
 
 #[derive(Default)]
 pub(super) struct Peer {
+    /// `None` until a caller has named it.
+    pub(super) rank: Option<u32>,
     pub(super) address: Option<Box<Invitation>>,
     dialled: bool,
     /// Set for good when either stream ends: a new one could not tell what the old one had lost.
@@ -48,10 +50,10 @@ pub(super) struct Peer {
 
 impl Peer {
     /// Does nothing the second time.
-    pub(super) fn dial(&mut self, rank: u32, service: Service, cx: &mut Context<'_>) {
+    pub(super) fn dial(&mut self, who: usize, service: Service, cx: &mut Context<'_>) {
         if let Some(address) = self.address.take_if(|_| !self.dialled) {
             self.dialled = true;
-            cx.tell_device(DeviceMsg::Dial { service, token: rank.into(), to: Callee::Invited(address) });
+            cx.tell_device(DeviceMsg::Dial { service, token: who as u64, to: Callee::Invited(address) });
         }
     }
 
@@ -97,7 +99,7 @@ pub(super) struct Link {
 
 /// One end of a message that has been matched, and moves as a job.
 pub(super) struct Matched {
-    pub(super) rank: u32,
+    pub(super) who: usize,
     pub(super) loan: Loan,
     pub(super) status: Status,
     /// At the receiving end, the note that has the sender post its job.
@@ -106,7 +108,7 @@ pub(super) struct Matched {
 
 /// A request whose buffer is with a stream.
 pub(super) struct Transfer {
-    pub(super) rank: u32,
+    pub(super) who: usize,
     pub(super) stream: StreamId,
     pub(super) status: Status,
     pub(super) promise: Promise<Status>,
@@ -135,11 +137,10 @@ impl Link {
         cx: &mut Context<'_>,
     ) {
         while self.jobs < Notice::SLOTS
-            && let Some(Matched { rank, loan: Loan { buffer, backing, promise }, status, go }) =
-                self.backlog.pop_front()
+            && let Some(Matched { who, loan: Loan { buffer, backing, promise }, status, go }) = self.backlog.pop_front()
         {
             self.jobs += 1;
-            let token = transfers.insert(Transfer { rank, stream: self.stream, status, promise });
+            let token = transfers.insert(Transfer { who, stream: self.stream, status, promise });
             let job = Job { buffer, tag: Tag(0), backing, reply: Reply::Service(service, token as u64) };
             match go {
                 Some(go) => {

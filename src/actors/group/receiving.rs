@@ -19,13 +19,13 @@ pub(super) struct Arrival {
 pub(super) enum Body {
     /// It has an id if its sender waits for the match.
     Copy {
-        from: u32,
+        from: usize,
         id: Option<u64>,
         bytes: Box<[u8]>,
     },
     /// It stays even if its sender is lost, so that no later message is received in its place.
     Offered {
-        from: u32,
+        from: usize,
         id: u64,
         total: usize,
     },
@@ -44,7 +44,7 @@ impl Arrival {
     }
 
     /// The rank that can retract it, and its id there.
-    fn name(&self) -> Option<(u32, u64)> {
+    fn name(&self) -> Option<(usize, u64)> {
         match self.body {
             Body::Copy { from, id: Some(id), .. } | Body::Offered { from, id, .. } => Some((from, id)),
             _ => None,
@@ -92,12 +92,12 @@ impl Group {
 
     /// Watches the rank that the pattern names, for the reason that `note` records. Fails if it is lost.
     fn expect(&mut self, pattern: &Pattern, note: impl FnOnce(&mut Peer), cx: &mut Context<'_>) -> Result<()> {
-        let Some(rank) = pattern.peer.filter(|&rank| rank != self.rank) else { return Ok(()) };
-        let (service, peer) = (self.service(), self.peers.entry(rank).or_default());
+        let Some(who) = self.source_of(pattern) else { return Ok(()) };
+        let (service, peer) = (self.service(), &mut self.peers[who]);
         if let Some(error) = &peer.failure {
             return Err(error.clone());
         } else if peer.inbound.is_none() {
-            peer.dial(rank, service, cx);
+            peer.dial(who, service, cx);
         }
         note(peer);
         peer.review(cx);
@@ -107,7 +107,7 @@ impl Group {
     pub(super) fn unpost(&mut self, at: usize, cx: &mut Context<'_>) -> Loan {
         let Incoming { pattern, loan } = self.posted.remove(at);
         self.places.remove(&loan.request());
-        if let Some(peer) = pattern.peer.filter(|&rank| rank != self.rank).and_then(|rank| self.peers.get_mut(&rank)) {
+        if let Some(peer) = self.source_of(&pattern).map(|who| &mut self.peers[who]) {
             peer.named -= 1;
             peer.review(cx);
         }
@@ -117,13 +117,13 @@ impl Group {
     /// Returns `None` if the sender has gone beyond its credit.
     pub(super) fn take_copy(
         &mut self,
-        from: u32,
+        from: usize,
         envelope: Envelope,
         id: Option<u64>,
         bytes: &[u8],
         cx: &mut Context<'_>,
     ) -> Option<()> {
-        let peer = self.peers.get_mut(&from)?;
+        let peer = &mut self.peers[from];
         peer.probed = false;
         peer.charged = Some(peer.charged + Note::cost(bytes.len())).filter(|&charged| charged <= Note::CREDIT)?;
         if let Some(at) = self.posted.find(envelope) {
@@ -146,7 +146,7 @@ impl Group {
         let at = self.unexpected.push(arrival);
         let arrival = self.unexpected.get(at);
         if let Some((from, id)) = arrival.name() {
-            self.peers.entry(from).or_default().unmatched.insert(id, at);
+            self.peers[from].unmatched.insert(id, at);
         } else if let Body::Own(send) = &arrival.body {
             self.places.insert(send.loan.request(), Place::Unexpected(at));
             self.own_waiting += 1;
@@ -156,7 +156,7 @@ impl Group {
     pub(super) fn take_unexpected(&mut self, at: usize) -> Arrival {
         let arrival = self.unexpected.remove(at);
         if let Some((from, id)) = arrival.name() {
-            self.peers.entry(from).or_default().unmatched.remove(&id);
+            self.peers[from].unmatched.remove(&id);
         } else if let Body::Own(send) = &arrival.body {
             self.places.remove(&send.loan.request());
             self.own_waiting -= 1;
@@ -186,8 +186,8 @@ impl Group {
     }
 
     /// Frees the credit of a copy of `len` bytes, and gives its sender the answer that it waits for.
-    fn release(&mut self, from: u32, len: usize, answer: Option<Note>, cx: &mut Context<'_>) {
-        let peer = self.peers.entry(from).or_default();
+    fn release(&mut self, from: usize, len: usize, answer: Option<Note>, cx: &mut Context<'_>) {
+        let peer = &mut self.peers[from];
         peer.freed += Note::cost(len);
         if let Some((link, answer)) = peer.inbound.as_ref().zip(answer) {
             link.tell(answer, &mut self.pool, cx);
@@ -195,14 +195,14 @@ impl Group {
         peer.return_credit(answer.is_some(), &mut self.pool, cx);
     }
 
-    fn fetch(&mut self, rank: u32, id: u64, status: Status, loan: Loan, cx: &mut Context<'_>) {
-        let (service, peer) = (self.service(), self.peers.entry(rank).or_default());
+    fn fetch(&mut self, who: usize, id: u64, status: Status, loan: Loan, cx: &mut Context<'_>) {
+        let (service, peer) = (self.service(), &mut self.peers[who]);
         let Some(link) = &mut peer.inbound else {
-            return loan.finish(Err(peer.failure.clone().expect("a rank without its streams has failed")));
+            return loan.finish(Err(peer.failure.clone().expect("a who without its streams has failed")));
         };
         let go = Note::Go { id, len: status.len as u64 };
         if status.len > Note::PAYLOAD_MAX {
-            link.backlog.push_back(Matched { rank, loan, status, go: Some(go) });
+            link.backlog.push_back(Matched { who, loan, status, go: Some(go) });
             link.post(service, &mut self.transfers, &mut self.pool, cx);
         } else {
             link.tell(go, &mut self.pool, cx);
@@ -217,11 +217,11 @@ impl Group {
     }
 
     /// Answers a `Retract`, if the message is still unmatched.
-    pub(super) fn give_back(&mut self, from: u32, id: u64, cx: &mut Context<'_>) -> Option<()> {
-        let Some(&at) = self.peers.get(&from)?.unmatched.get(&id) else { return Some(()) };
+    pub(super) fn give_back(&mut self, from: usize, id: u64, cx: &mut Context<'_>) -> Option<()> {
+        let Some(&at) = self.peers[from].unmatched.get(&id) else { return Some(()) };
         match self.take_unexpected(at).body {
             Body::Copy { bytes, .. } => self.release(from, bytes.len(), Some(Note::Retracted { id }), cx),
-            _ => self.peers[&from].inbound.as_ref()?.tell(Note::Retracted { id }, &mut self.pool, cx),
+            _ => self.peers[from].inbound.as_ref()?.tell(Note::Retracted { id }, &mut self.pool, cx),
         }
         Some(())
     }

@@ -2,7 +2,7 @@
 
 use super::peer::Matched;
 use super::receiving::{Arrival, Body};
-use super::{Group, Outgoing, Place};
+use super::{Group, Outgoing, Place, SELF};
 use crate::actors::Context;
 use crate::actors::stream::cancelled;
 use crate::error::{Error, ErrorKind};
@@ -11,20 +11,21 @@ use crate::wire::Note;
 
 impl Group {
     pub(super) fn send(&mut self, send: Outgoing, cx: &mut Context<'_>) {
-        let (service, rank, envelope, len) = (self.service(), send.to, send.envelope, send.loan.buffer.len());
-        if rank == self.rank {
+        let (service, who, envelope, len) =
+            (self.service(), self.by_rank[&send.to], send.envelope, send.loan.buffer.len());
+        if who == SELF {
             return self.send_to_self(send, cx);
         }
-        let peer = self.peers.entry(rank).or_default();
+        let peer = &mut self.peers[who];
         if let Some(error) = &peer.failure {
             return send.loan.finish(Err(error.clone()));
         } else if peer.queued.len() + peer.offers.len() == Note::OFFERS_MAX {
-            return send.loan.finish(Err(too_many(rank)));
+            return send.refuse();
         }
         let Some(link) = &peer.outbound else {
-            self.places.insert(send.loan.request(), Place::Queued(rank));
+            self.places.insert(send.loan.request(), Place::Queued(who));
             peer.queued.push_back(send);
-            return peer.dial(rank, service, cx);
+            return peer.dial(who, service, cx);
         };
 
         // With no credit the envelope still goes, since a posted receive may be waiting for it.
@@ -40,7 +41,7 @@ impl Group {
             (false, _) => link.tell(Note::Offer { envelope, id, total: len as u64 }, &mut self.pool, cx),
         }
         peer.last_id = id;
-        self.places.insert(send.loan.request(), Place::Offered(rank, id));
+        self.places.insert(send.loan.request(), Place::Offered(who, id));
         peer.offers.insert(id, send);
         peer.review(cx);
     }
@@ -58,19 +59,19 @@ impl Group {
         } else if self.own_waiting < Note::OFFERS_MAX {
             Body::Own(send)
         } else {
-            return send.loan.finish(Err(too_many(self.rank)));
+            return send.refuse();
         };
         self.arrive(Arrival { envelope, body }, cx);
     }
 
     /// Returns `None` if there is no such offer, or it is shorter than `len`.
-    pub(super) fn go(&mut self, rank: u32, id: u64, len: usize, cx: &mut Context<'_>) -> Option<()> {
-        let (service, peer) = (self.service(), self.peers.get_mut(&rank)?);
+    pub(super) fn go(&mut self, who: usize, id: u64, len: usize, cx: &mut Context<'_>) -> Option<()> {
+        let (service, peer) = (self.service(), &mut self.peers[who]);
         let wanted = peer.offers.get(&id)?.loan.buffer.part(0, len)?;
         let (link, send) = (peer.outbound.as_mut()?, peer.offers.remove(&id)?);
         self.places.remove(&send.loan.request());
         if len > Note::PAYLOAD_MAX {
-            link.backlog.push_back(Matched { rank, status: send.status(), loan: send.loan, go: None });
+            link.backlog.push_back(Matched { who, status: send.status(), loan: send.loan, go: None });
             link.post(service, &mut self.transfers, &mut self.pool, cx);
             return Some(());
         } else if len > 0 {
@@ -81,21 +82,21 @@ impl Group {
         Some(())
     }
 
-    pub(super) fn unqueue(&mut self, rank: u32, request: RequestId) {
-        let queued = &mut self.peers.entry(rank).or_default().queued;
+    pub(super) fn unqueue(&mut self, who: usize, request: RequestId) {
+        let queued = &mut self.peers[who].queued;
         if let Some(send) = queued.iter().position(|it| it.loan.request() == request).and_then(|at| queued.remove(at)) {
             send.loan.finish(Err(cancelled()));
         }
     }
 
-    pub(super) fn retract(&mut self, rank: u32, id: u64, cx: &mut Context<'_>) {
-        if let Some(link) = &self.peers[&rank].outbound {
+    pub(super) fn retract(&mut self, who: usize, id: u64, cx: &mut Context<'_>) {
+        if let Some(link) = &self.peers[who].outbound {
             link.tell(Note::Retract { id }, &mut self.pool, cx);
         }
     }
 
-    pub(super) fn retracted(&mut self, rank: u32, id: u64) -> Option<()> {
-        let send = self.peers.get_mut(&rank)?.offers.remove(&id)?;
+    pub(super) fn retracted(&mut self, who: usize, id: u64) -> Option<()> {
+        let send = self.peers[who].offers.remove(&id)?;
         self.places.remove(&send.loan.request());
         send.loan.finish(Err(cancelled()));
         Some(())
@@ -106,6 +107,9 @@ fn is_eager(len: usize, spent: u64, cx: &Context<'_>) -> bool {
     len <= cx.tunables.eager_limit && spent + Note::cost(len) <= Note::CREDIT
 }
 
-fn too_many(rank: u32) -> Error {
-    Error::new(ErrorKind::Limit, format!("{} sends are already waiting for a match at rank {rank}", Note::OFFERS_MAX))
+impl Outgoing {
+    fn refuse(self) {
+        let message = format!("{} sends are already waiting for a match at rank {}", Note::OFFERS_MAX, self.to);
+        self.loan.finish(Err(Error::new(ErrorKind::Limit, message)));
+    }
 }
