@@ -4,6 +4,10 @@
 
 mod cluster;
 mod flow;
+mod group;
+mod group_model;
+mod group_scenario;
+mod group_tests;
 mod heap;
 mod scenario;
 mod tests;

@@ -1,0 +1,161 @@
+//! What tagged messaging promises.
+
+use std::panic::catch_unwind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::cluster::NodeSpec;
+use super::group::Ranks;
+use super::{group_scenario, heap};
+use crate::actors::group::Pattern;
+use crate::actors::{DeviceMsg, Msg};
+use crate::error::ErrorKind;
+use crate::fabric::sim::Cable;
+use crate::wire::{Envelope, Note, Notice, StreamId};
+
+const ANY: Pattern = Pattern { context: 0, source: None, tag: None, peer: None };
+const SECOND: Duration = Duration::from_secs(1);
+
+fn ranks(count: usize) -> Ranks {
+    Ranks::new(1, &vec![NodeSpec::plain(&[1e8, 1e8]); count])
+}
+
+fn send(ranks: &mut Ranks, from: usize, to: usize, tag: i32, len: usize) -> usize {
+    ranks.send(from, to, Envelope { context: 0, source: from as u32, tag }, len, false)
+}
+
+fn from(rank: usize, tag: i32) -> Pattern {
+    Pattern { source: Some(rank as u32), tag: Some(tag), peer: Some(rank as u32), ..ANY }
+}
+
+fn exchange(ranks: &mut Ranks, sender: usize, receiver: usize, len: usize) {
+    for request in [ranks.receive(receiver, from(sender, 0), len), send(ranks, sender, receiver, 0, len)] {
+        assert_eq!(ranks.wait(request).unwrap().len, len);
+    }
+}
+
+/// `MULTIRAIL_TEST_GROUP_SEEDS=FIRST..END` runs another range, or replays one seed.
+#[test]
+fn matching_follows_the_model_under_random_faults() {
+    let range = std::env::var("MULTIRAIL_TEST_GROUP_SEEDS").unwrap_or("0..500".into());
+    let bounds = range.split_once("..").and_then(|(first, end)| first.parse().ok().zip(end.parse().ok()));
+    let (first, end): (u64, u64) = bounds.expect("MULTIRAIL_TEST_GROUP_SEEDS is FIRST..END");
+    let (mut received, mut cancelled, mut failed) = (0, 0, Vec::new());
+    for seed in first..end {
+        match catch_unwind(|| group_scenario::run(seed)) {
+            Ok(counts) => (received, cancelled) = (received + counts.0 as u64, cancelled + counts.1 as u64),
+            Err(_) => failed.push(seed),
+        }
+        assert!(failed.len() < 8, "these seeds failed, and maybe more: {failed:?}");
+    }
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
+    let seeds = end - first;
+    assert!(
+        seeds < 100 || (received > 20 * seeds && cancelled > seeds),
+        "the runs did little: {received}, {cancelled}"
+    );
+}
+
+#[test]
+fn a_small_ping_pong_costs_one_packet_each_way() {
+    let mut ranks = ranks(2);
+    let mut bounce = |rounds: usize| {
+        (0..2 * rounds).for_each(|turn| exchange(&mut ranks, turn % 2, 1 - turn % 2, 8));
+        ranks.cluster.network.lock().packets_sent
+    };
+    // Long enough for credit to go back twice.
+    let (before, after) = (bounce(10), bounce(2500));
+    assert!((5000..5100).contains(&(after - before)), "5000 messages took {} packets", after - before);
+}
+
+#[test]
+fn a_flood_of_unexpected_messages_takes_bounded_memory_and_blocks_no_other() {
+    let (mut ranks, count, len) = (ranks(2), 2000, 8000);
+    let awaited = ranks.receive(1, from(0, 1), len);
+    let flood: Vec<_> = (0..count).map(|_| send(&mut ranks, 0, 1, 0, len)).collect();
+    send(&mut ranks, 0, 1, 1, len);
+    let before = heap::live();
+    assert_eq!(ranks.wait(awaited).unwrap().tag, 1);
+    // The sender's packets and both ends' queues count too, but not the 16 MB that were sent.
+    assert!(heap::live() - before < 6 << 20, "the flood holds {} bytes", heap::live() - before);
+    assert_eq!(flood.iter().filter(|&&send| ranks.is_done(send)).count() as u64, Note::CREDIT / Note::cost(len));
+
+    for send in flood {
+        let receive = ranks.receive(1, ANY, len);
+        assert!(ranks.wait(receive).is_ok() && ranks.wait(send).is_ok());
+    }
+    let on_credit_again = send(&mut ranks, 0, 1, 0, len);
+    assert!(ranks.wait(on_credit_again).is_ok());
+    ranks.wind_up();
+}
+
+#[test]
+fn more_large_messages_than_a_stream_has_slots_finish_in_any_order() {
+    let (mut ranks, count) = (ranks(2), 3 * Notice::SLOTS as i32);
+    let len = |tag| 9000 + tag as usize;
+    let sends: Vec<_> = (0..count).map(|tag| send(&mut ranks, 0, 1, tag, len(tag))).collect();
+    ranks.run_for(SECOND);
+    let receives: Vec<_> = (0..count).rev().map(|tag| (tag, ranks.receive(1, from(0, tag), 10_000))).collect();
+    assert!(receives.into_iter().all(|(tag, receive)| ranks.wait(receive).unwrap().len == len(tag)));
+    assert!(sends.into_iter().all(|send| ranks.wait(send).is_ok()));
+    ranks.wind_up();
+}
+
+#[test]
+fn a_large_message_uses_every_rail_and_survives_the_loss_of_one() {
+    let (mut ranks, len) = (ranks(2), 8 << 20);
+    let requests = [ranks.receive(1, ANY, len), send(&mut ranks, 0, 1, 0, len)];
+    let both_in_use = |ranks: &Ranks| ranks.cluster.network.lock().nics[..2].iter().all(|it| it.bytes_sent > 1 << 20);
+    assert!(ranks.run(SECOND, both_in_use) && !ranks.is_done(requests[0]));
+    ranks.cluster.network.lock().nics[0].cable = Cable::Cut;
+    assert!(requests.into_iter().all(|request| ranks.wait(request).unwrap().len == len));
+}
+
+#[test]
+fn a_dead_rank_fails_what_waits_on_it_and_nothing_else() {
+    for known in [true, false] {
+        let mut ranks = ranks(4);
+        (0..3).filter(|_| known).for_each(|rank| exchange(&mut ranks, rank, 3, 8));
+        ranks.run_for(SECOND);
+        ranks.cluster.crash(3);
+        let wildcard = ranks.receive(0, ANY, 8);
+        let waiting = [ranks.receive(0, from(3, 0), 8), send(&mut ranks, 1, 3, 0, 100_000)];
+        assert!(ranks.probe(2, from(3, 0), false).unwrap().is_none());
+        let errors = waiting.map(|request| ranks.wait(request).unwrap_err());
+        ranks.run_for(SECOND);
+        for error in errors.into_iter().chain([ranks.probe(2, from(3, 0), false).unwrap_err()]) {
+            assert_eq!(error.kind(), ErrorKind::PeerLost);
+            assert!(error.peer().unwrap().contains("node3") && error.to_string().starts_with("rank 3: "), "{error}");
+        }
+        send(&mut ranks, 1, 0, 5, 8);
+        assert_eq!(ranks.wait(wildcard).unwrap().source, 1);
+        ranks.wind_up();
+    }
+}
+
+#[test]
+fn a_rank_that_breaks_the_protocol_is_given_up() {
+    let note = |note: Note, payload: usize| {
+        let mut bytes = Vec::new();
+        note.encode(&mut bytes);
+        [bytes, vec![0; payload]].concat()
+    };
+    let beyond_credit = vec![note(Note::Message { envelope: Envelope::default() }, 8000); 200];
+    let singles = [
+        vec![99],
+        note(Note::Payload, 4),
+        note(Note::Go { id: 1, len: 0 }, 0),
+        note(Note::Hello { listener: Default::default() }, 0),
+    ];
+    for notes in singles.map(|note| vec![note]).into_iter().chain([beyond_credit]) {
+        let mut ranks = ranks(2);
+        let (first, receive) = (send(&mut ranks, 0, 1, 0, 8), ranks.receive(1, from(0, 1), 8));
+        ranks.wait(first).unwrap();
+        for bytes in notes {
+            // The first stream of rank 0 is the one that it dialled.
+            ranks.cluster.send(0, Msg::Device(DeviceMsg::Note(StreamId(0), Arc::new(bytes))));
+        }
+        assert!(ranks.wait(receive).unwrap_err().to_string().contains("broke the protocol"));
+        ranks.wind_up();
+    }
+}
