@@ -27,7 +27,6 @@ use self::peer::{Link, Peer, Transfer};
 use self::receiving::Arrival;
 use super::buffer::Pool;
 use super::service::{News, Service};
-use super::stream::cancelled;
 use super::{Context, DeviceMsg};
 use crate::error::{Error, ErrorKind};
 use crate::slot::{Promise, RequestId};
@@ -186,8 +185,8 @@ impl Group {
 
     fn cancel(&mut self, request: RequestId, cx: &mut Context<'_>) {
         match self.places.remove(&request) {
-            Some(Place::Posted(at)) => self.unpost(at, cx).finish(Err(cancelled())),
-            Some(Place::Unexpected(at)) => self.take_unexpected(at).abandon(cancelled()),
+            Some(Place::Posted(at)) => self.unpost(at, cx).finish(Err(Error::cancelled())),
+            Some(Place::Unexpected(at)) => self.take_unexpected(at).abandon(Error::cancelled()),
             Some(Place::Queued(who)) => self.unqueue(who, request),
             Some(Place::Offered(who, id)) => self.retract(who, id, cx),
             None => {}

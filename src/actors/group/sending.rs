@@ -4,7 +4,6 @@ use super::peer::Matched;
 use super::receiving::{Arrival, Body};
 use super::{Group, Outgoing, Place, SELF};
 use crate::actors::Context;
-use crate::actors::stream::cancelled;
 use crate::error::{Error, ErrorKind};
 use crate::slot::RequestId;
 use crate::wire::Note;
@@ -85,7 +84,7 @@ impl Group {
     pub(super) fn unqueue(&mut self, who: usize, request: RequestId) {
         let queued = &mut self.peers[who].queued;
         if let Some(send) = queued.iter().position(|it| it.loan.request() == request).and_then(|at| queued.remove(at)) {
-            send.loan.finish(Err(cancelled()));
+            send.loan.finish(Err(Error::cancelled()));
         }
     }
 
@@ -98,7 +97,7 @@ impl Group {
     pub(super) fn retracted(&mut self, who: usize, id: u64) -> Option<()> {
         let send = self.peers[who].offers.remove(&id)?;
         self.places.remove(&send.loan.request());
-        send.loan.finish(Err(cancelled()));
+        send.loan.finish(Err(Error::cancelled()));
         Some(())
     }
 }

@@ -135,13 +135,7 @@ impl Group {
             return Err(Error::new(ErrorKind::InvalidInput, format!("a group of {} has no rank {rank}", self.size)));
         }
         let (Handle(address), engine) = ((self.lookup)(rank)?, &self.shared().engine);
-        if address.family != engine.family {
-            let (peer, provider) = (&address.process, &engine.provider);
-            let message = format!(
-                "rank {rank}: peer {peer} does not use the provider {provider}; set MULTIRAIL_PROVIDER alike on all ranks"
-            );
-            return Err(Error::new(ErrorKind::Refused, message));
-        }
+        engine.check_provider(&address)?;
         self.shared().tell(Call::Introduce(rank, Box::new(address)));
         self.introduced.write().unwrap_or_else(PoisonError::into_inner).insert(rank);
         Ok(())
