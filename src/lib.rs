@@ -32,6 +32,7 @@ pub use api::{
     Builder, Device, Failure, Grant, Handle, Listener, Page, RailStats, Receiver, Region, Remote, Request, Rights,
     Runtime, Sender, Stats, Token,
 };
+pub use api::{Claimed, Destination, Filter, Group, Member, Status};
 pub use config::Config;
 #[doc(hidden)]
 pub use config::units;

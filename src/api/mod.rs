@@ -18,7 +18,8 @@ mod stream;
 
 pub use builder::Builder;
 pub use grant::Grant;
-pub(crate) use group::{Claimed, Group, Member, RawRequest};
+pub(crate) use group::RawRequest;
+pub use group::{Claimed, Destination, Filter, Group, Member};
 pub use handle::{Handle, Token};
 pub use listener::Listener;
 pub(crate) use pending::Pending;
@@ -29,7 +30,8 @@ pub use request::{Failure, Request};
 pub use runtime::{Device, Runtime};
 pub use stream::{Receiver, Sender};
 
-pub(crate) use crate::actors::group::{Pattern, Status};
+pub(crate) use crate::actors::group::Pattern;
+pub use crate::actors::group::Status;
 pub(crate) use crate::actors::{GROUP_MAX, STREAMS_MAX};
 pub use crate::actors::{Page, RailStats, Rights, Stats};
 pub(crate) use crate::wire::Envelope;

@@ -186,7 +186,6 @@ impl Ranks {
             if !self.cluster.is_alive(request.rank) {
                 continue;
             }
-            assert_eq!(Arc::strong_count(&request.lease), 1, "the buffer of a finished request is still in use");
             self.cluster.network.lock().lent.remove(&request.lease.memory().id());
             let (buffer, mut bytes) = (request.lease.clone().whole(), Vec::new());
             buffer.append_to(&mut bytes);
@@ -212,6 +211,7 @@ impl Ranks {
         let left = self.run(Duration::from_secs(600), |ranks| alive.iter().all(|&rank| ranks.has_left(rank)));
         assert!(left && self.open.is_empty(), "leaving hung, or left a request open");
         self.cluster.idle_for(Duration::from_secs(1300));
+        assert!(self.requests.iter().all(|it| Arc::strong_count(&it.lease) == 1), "a buffer is still in use");
         for rank in alive {
             let counters = self.cluster.count(rank);
             assert_eq!((counters.streams, counters.peers), (0, 0), "rank {rank} has streams or peers left");

@@ -117,7 +117,8 @@ impl<'a> History<'a> {
         }
         for &(receive, pattern) in &self.receives {
             let names_gone = pattern.peer.is_some() && pattern.peer.map(|peer| peer as usize) == gone;
-            let unfinished = |send| is_gone(send) && self.is_broken(send) && !self.takers.contains_key(&send);
+            // A crash loses completed sends too. The scenario checks that leaving in good order does not.
+            let unfinished = |send| is_gone(send) && !self.takers.contains_key(&send);
             let took_unfinished =
                 self.sends.iter().any(|&(send, envelope)| unfinished(send) && fits(pattern, envelope));
             let request = &self.requests[receive];

@@ -143,7 +143,7 @@ fn a_rank_that_breaks_the_protocol_is_given_up() {
     let beyond_credit = vec![note(Note::Message { envelope: Envelope::default() }, 8000); 200];
     let singles = [
         vec![99],
-        note(Note::Payload, 4),
+        note(Note::Payload {}, 4),
         note(Note::Go { id: 1, len: 0 }, 0),
         note(Note::Hello { listener: Default::default() }, 0),
     ];

@@ -1,7 +1,7 @@
 //! The notes that the ranks of a group exchange. `docs/tagged.md` gives the layouts.
 
 use super::ListenerId;
-use super::codec::{Field, fields};
+use super::codec::{Field, fields, messages};
 
 /// What a receive is matched against.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,47 +23,27 @@ impl Field for i32 {
     }
 }
 
-/// A stream carries one rank's messages to another. `Go`, `Retracted` and `Credit` come back on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Note {
+messages! {
+    /// A stream carries one rank's messages to another. `Go`, `Retracted` and `Credit` come back on it.
+    Note
     /// The first note on a stream. It names the member that dialled.
-    Hello {
-        listener: ListenerId,
-    },
+    1 Hello { listener: ListenerId }
     /// The message follows, on credit.
-    Message {
-        envelope: Envelope,
-    },
+    2 Message { envelope: Envelope }
     /// The same, but its sender waits for `Go`.
-    Synchronous {
-        envelope: Envelope,
-        id: u64,
-    },
+    3 Synchronous { envelope: Envelope, id: u64 }
     /// The message stays with its sender until `Go`.
-    Offer {
-        envelope: Envelope,
-        id: u64,
-        total: u64,
-    },
+    4 Offer { envelope: Envelope, id: u64, total: u64 }
     /// A receive has the message, and needs `len` bytes of it. Up to [`Note::PAYLOAD_MAX`] come as
     /// `Payload`. More come as a job, and both ends post their jobs in the order of these notes.
-    Go {
-        id: u64,
-        len: u64,
-    },
+    5 Go { id: u64, len: u64 }
     /// The bytes for the oldest `Go` that asked for a payload follow.
-    Payload,
+    6 Payload {}
     /// Asks for a message back. There is no answer if it has been matched.
-    Retract {
-        id: u64,
-    },
-    Retracted {
-        id: u64,
-    },
+    7 Retract { id: u64 }
+    8 Retracted { id: u64 }
     /// Gives back this much credit.
-    Credit {
-        cost: u64,
-    },
+    9 Credit { cost: u64 }
 }
 
 impl Note {
@@ -84,41 +64,10 @@ impl Note {
         len as u64 + 256
     }
 
-    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
-        let mut put = |code: u8, envelope: Option<Envelope>, numbers: &[u64]| {
-            out.push(code);
-            envelope.iter().for_each(|envelope| envelope.put(out));
-            numbers.iter().for_each(|number| number.put(out));
-        };
-        match *self {
-            Self::Hello { listener } => put(1, None, &[u64::from_le_bytes(listener.0)]),
-            Self::Message { envelope } => put(2, Some(envelope), &[]),
-            Self::Synchronous { envelope, id } => put(3, Some(envelope), &[id]),
-            Self::Offer { envelope, id, total } => put(4, Some(envelope), &[id, total]),
-            Self::Go { id, len } => put(5, None, &[id, len]),
-            Self::Payload => put(6, None, &[]),
-            Self::Retract { id } => put(7, None, &[id]),
-            Self::Retracted { id } => put(8, None, &[id]),
-            Self::Credit { cost } => put(9, None, &[cost]),
-        }
-    }
-
     /// Gives the note and the bytes that follow it.
-    pub(crate) fn decode(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let input = &mut bytes;
-        let note = match u8::take(input)? {
-            1 => Self::Hello { listener: ListenerId(u64::take(input)?.to_le_bytes()) },
-            2 => Self::Message { envelope: Field::take(input)? },
-            3 => Self::Synchronous { envelope: Field::take(input)?, id: Field::take(input)? },
-            4 => Self::Offer { envelope: Field::take(input)?, id: Field::take(input)?, total: Field::take(input)? },
-            5 => Self::Go { id: Field::take(input)?, len: Field::take(input)? },
-            6 => Self::Payload,
-            7 => Self::Retract { id: Field::take(input)? },
-            8 => Self::Retracted { id: Field::take(input)? },
-            9 => Self::Credit { cost: Field::take(input)? },
-            _ => return None,
-        };
-        let carries = matches!(note, Self::Message { .. } | Self::Synchronous { .. } | Self::Payload);
+    pub(crate) fn read(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let note = Self::decode(&mut bytes)?;
+        let carries = matches!(note, Self::Message { .. } | Self::Synchronous { .. } | Self::Payload {});
         (carries || bytes.is_empty()).then_some((note, bytes))
     }
 }
@@ -137,7 +86,7 @@ mod tests {
             Note::Synchronous { envelope, id },
             Note::Offer { envelope, id, total: id - 1 },
             Note::Go { id, len: id - 1 },
-            Note::Payload,
+            Note::Payload {},
             Note::Retract { id },
             Note::Retracted { id },
             Note::Credit { cost: id },
@@ -145,8 +94,8 @@ mod tests {
             let mut bytes = Vec::new();
             note.encode(&mut bytes);
             assert!(bytes.len() <= Note::LEN_MAX);
-            assert_eq!(Note::decode(&bytes), Some((note, &[][..])));
-            assert!((0..bytes.len()).all(|len| Note::decode(&bytes[..len]).is_none()));
+            assert_eq!(Note::read(&bytes), Some((note, &[][..])));
+            assert!((0..bytes.len()).all(|len| Note::read(&bytes[..len]).is_none()));
         }
         const { assert!(Header::LEN_MAX + Frame::LEN_MAX + Note::LEN_MAX + Note::PAYLOAD_MAX <= PACKET_MIN) };
     }
@@ -155,6 +104,6 @@ mod tests {
     fn a_message_has_the_documented_layout() {
         let envelope = Envelope { context: 300, source: 1, tag: -2 };
         let bytes = [2, 0xac, 2, 1, 0, 0, 0, 0xfe, 0xff, 0xff, 0xff, b'h', b'i'];
-        assert_eq!(Note::decode(&bytes), Some((Note::Message { envelope }, &b"hi"[..])));
+        assert_eq!(Note::read(&bytes), Some((Note::Message { envelope }, &b"hi"[..])));
     }
 }

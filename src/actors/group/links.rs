@@ -24,7 +24,7 @@ impl Group {
                 }
             }
             News::Refused { token, error } => self.lose(token as usize, &error, cx),
-            News::Note { stream, bytes } => match (self.by_stream.get(&stream), Note::decode(bytes.bytes())) {
+            News::Note { stream, bytes } => match (self.by_stream.get(&stream), Note::read(bytes.bytes())) {
                 (Some(&who), note) => {
                     if note.and_then(|(note, payload)| self.take_note(who, stream, note, payload, cx)).is_none() {
                         self.breach(who, stream, cx);
@@ -89,7 +89,7 @@ impl Group {
                 peer.probed = false;
                 (peer.unmatched.len() < Note::OFFERS_MAX).then(|| self.arrive(Arrival { envelope, body }, cx))
             }
-            (Note::Payload, true) => {
+            (Note::Payload {}, true) => {
                 peer.awaited.front().filter(|(_, status)| status.len == payload.len())?;
                 peer.awaited.pop_front().map(|(loan, status)| loan.fill(status, payload))
             }

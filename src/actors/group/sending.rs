@@ -74,7 +74,7 @@ impl Group {
             link.post(service, &mut self.transfers, &mut self.pool, cx);
             return Some(());
         } else if len > 0 {
-            link.tell_with(Note::Payload, &wanted, &mut self.pool, cx);
+            link.tell_with(Note::Payload {}, &wanted, &mut self.pool, cx);
         }
         drop(wanted);
         send.complete();

@@ -1,5 +1,6 @@
 //! Tagged messaging: making a group, and the calls that all of its fronts share.
 
+mod owned;
 mod raw;
 #[cfg(all(test, not(multirail_loom)))]
 mod tests;
@@ -10,10 +11,12 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use rustc_hash::FxHashSet;
 
+pub use self::owned::{Destination, Filter};
 pub(crate) use self::raw::RawRequest;
 
 use super::engine::{Engine, random};
-use super::{Device, Handle};
+use super::request::Stop;
+use super::{Device, Handle, Request};
 use crate::actors::group::{Call, Claim, GroupMsg, Loan, Pattern, Status};
 use crate::actors::{Backing, Msg};
 use crate::error::{Error, ErrorKind, Result};
@@ -39,10 +42,7 @@ impl Shared {
 
     /// For a call that the group answers within a bounded time.
     fn call<T: Default>(&self, call: impl FnOnce(Promise<T>) -> Call) -> Result<T> {
-        let slot = Slot::new();
-        self.tell(call(slot.promise()));
-        self.engine.wait(&slot, None);
-        slot.read(std::mem::take)
+        self.engine.call_with(|promise| Msg::Group(GroupMsg(self.id, call(promise))))
     }
 }
 
@@ -51,12 +51,9 @@ impl Device {
     pub fn member(&self) -> Result<Member> {
         static LAST_ID: AtomicU32 = AtomicU32::new(0);
         let (engine, listener) = (self.engine()?.clone(), ListenerId(random()?));
-        if !engine.is_ours() {
-            return Err(Error::new(ErrorKind::Stopped, "a forked child cannot join a group on its parent's runtime"));
-        }
         let shared = Arc::new(Shared { engine, id: LAST_ID.fetch_add(1, Ordering::Relaxed), spare: Mutex::default() });
         shared.call(|opened| Call::Open(listener, opened))?;
-        Ok(Member { device: self.clone(), shared, listener })
+        Ok(Member { device: self.clone(), shared, listener, left: false })
     }
 }
 
@@ -65,6 +62,7 @@ pub struct Member {
     device: Device,
     shared: Arc<Shared>,
     listener: ListenerId,
+    left: bool,
 }
 
 impl Member {
@@ -72,6 +70,21 @@ impl Member {
     pub fn handle(&self) -> Handle {
         let engine = &self.shared.engine;
         Handle(engine.identity.invitation(self.listener, engine.family))
+    }
+
+    /// Joins the group whose handles are in `table`, which must be the same at every rank. A member's
+    /// rank is its place there. This waits for nobody: two ranks connect when they first need to.
+    pub fn join(self, table: Vec<Handle>) -> Result<Group> {
+        let invalid = |why| Error::new(ErrorKind::InvalidInput, format!("the table of the group {why}"));
+        let listeners = || table.iter().map(|handle| handle.0.listener);
+        let size = u32::try_from(table.len()).map_err(|_| invalid("has too many ranks"))?;
+        let rank =
+            listeners().position(|it| it == self.listener).ok_or_else(|| invalid("lacks this member's handle"))?;
+        if listeners().collect::<FxHashSet<_>>().len() < table.len() {
+            return Err(invalid("has the same handle twice"));
+        }
+        table.iter().try_for_each(|handle| self.shared.engine.check_provider(&handle.0))?;
+        Ok(self.join_lazily(rank as u32, size, Box::new(move |rank| Ok(table[rank as usize].clone()))))
     }
 
     /// `lookup` runs on the calling thread, when a rank is first used.
@@ -85,7 +98,7 @@ impl Member {
 impl Drop for Member {
     fn drop(&mut self) {
         match &self.shared.engine {
-            engine if !engine.is_ours() => {}
+            engine if self.left || !engine.is_ours() => {}
             engine if engine.executor.is_inside() => self.shared.tell(Call::Leave(Promise::unheeded())),
             _ => _ = self.shared.call(Call::Leave),
         }
@@ -121,6 +134,15 @@ impl Group {
     /// How many ranks there are.
     pub fn size(&self) -> u32 {
         self.size
+    }
+
+    /// Leaves the group as dropping it does, but without blocking. The request succeeds once the other
+    /// ranks have acknowledged every send that had completed, and fails if they have not within the linger time.
+    pub fn close(mut self) -> Request<Result<()>> {
+        let slot = Slot::new();
+        self.member.left = true;
+        self.shared().tell(Call::Leave(slot.promise()));
+        Request::new(&self.shared().engine, slot, Stop::Never, |result| result)
     }
 
     fn shared(&self) -> &Arc<Shared> {
@@ -166,9 +188,12 @@ impl Group {
         self.shared().call(|found| Call::Probe { pattern, claim, found })
     }
 
-    fn redeem(&self, mut claimed: Claimed) -> Result<Claim> {
-        let claim = claimed.claim.take_if(|_| Arc::ptr_eq(&claimed.shared, self.shared()));
-        claim.ok_or_else(|| Error::new(ErrorKind::InvalidInput, "the message was claimed from another group"))
+    /// The call that receives a claimed message. Until it is made, a failure still discards the message.
+    fn redeem(&self, mut claimed: Claimed) -> Result<impl FnOnce(Loan) -> Call + use<>> {
+        if !Arc::ptr_eq(&claimed.shared, self.shared()) {
+            return Err(Error::new(ErrorKind::InvalidInput, "the message was claimed from another group"));
+        }
+        Ok(move |loan| Call::ReceiveClaimed(claimed.claim.take().expect("only this and drop take a claim"), loan))
     }
 }
 

@@ -50,16 +50,16 @@ impl Group {
     /// # Safety
     /// As for [`Self::recv_raw`].
     pub(crate) unsafe fn recv_claimed_raw(&self, claimed: Claimed, start: *mut u8, len: usize) -> Result<RawRequest> {
-        check_range(start, len)?;
-        let claim = self.redeem(claimed)?;
         // SAFETY: the caller vouches for the range.
-        unsafe { self.post(start, len, |loan| Call::ReceiveClaimed(claim, loan)) }
+        unsafe { self.post(start, len, self.redeem(claimed)?) }
     }
 
     /// # Safety
     /// The range must be fit for the call until the request is over.
     unsafe fn post(&self, start: *mut u8, len: usize, call: impl FnOnce(Loan) -> Call) -> Result<RawRequest> {
-        check_range(start, len)?;
+        if len > 0 && (start.is_null() || start.addr().checked_add(len).is_none()) {
+            return Err(Error::new(ErrorKind::InvalidInput, format!("{len} bytes at {start:p} cannot be a buffer")));
+        }
         let shared = self.shared();
         let buffer = if len <= Note::PAYLOAD_MAX {
             self.anywhere.slice(start.expose_provenance(), len).unwrap_or_default()
@@ -72,13 +72,6 @@ impl Group {
         shared.tell(call(Loan { buffer, backing: Backing::Loose, promise: slot.promise() }));
         Ok(RawRequest { shared: shared.clone(), slot: Some(slot) })
     }
-}
-
-fn check_range(start: *mut u8, len: usize) -> Result<()> {
-    if len > 0 && (start.is_null() || start.addr().checked_add(len).is_none()) {
-        return Err(Error::new(ErrorKind::InvalidInput, format!("{len} bytes at {start:p} cannot be a buffer")));
-    }
-    Ok(())
 }
 
 /// A send or receive that has been posted. Dropping it does not stop it.
