@@ -9,8 +9,10 @@ mod group_model;
 mod group_scenario;
 mod group_tests;
 mod heap;
+mod requests;
 mod scenario;
 mod tests;
+mod weather;
 
 use std::time::Duration;
 
@@ -60,12 +62,7 @@ impl World {
         }
         let closed = |world: &Self| world.flows.iter().all(|flow| flow.is_closed(0) && flow.is_closed(1));
         assert!(self.run(Duration::from_secs(600), closed), "closing hung");
-        self.cluster.idle_for(Duration::from_secs(1300));
+        self.cluster.check_empty();
         self.flows.iter().for_each(Flow::check_released);
-        for node in (0..self.cluster.nodes.len()).filter(|&node| self.cluster.is_alive(node)).collect::<Vec<_>>() {
-            let counters = self.cluster.count(node);
-            assert_eq!((counters.streams, counters.peers), (0, 0), "node {node} has streams or peers left");
-        }
-        assert!(self.cluster.network.lock().nics.iter().all(|nic| nic.holds_nothing()), "a rail has something left");
     }
 }

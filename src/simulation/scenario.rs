@@ -5,11 +5,8 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::World;
-use super::cluster::NodeSpec;
 use super::flow::{Flow, Message};
 use crate::actors::DeviceMsg;
-use crate::fabric::sim::{Cable, Faults};
-use crate::wire::Address;
 
 /// How long the streams get, once faults have stopped. Far less than TCP's back-off can last.
 const RECOVERY_MAX: Duration = Duration::from_secs(40);
@@ -33,7 +30,8 @@ pub(super) fn run(seed: u64) -> (u64, u64) {
     let hasty = rng.u8(..8) == 0;
     let peer_timeout = if hasty { Duration::from_millis(500) } else { 2 * spell + Duration::from_secs(8) };
     let mut scenario = Scenario { world: World::new(seed), rng, spell, peer_timeout, hasty, broken: Vec::new() };
-    scenario.build();
+    let nodes = scenario.pick([2, 2, 2, 3]);
+    scenario.world.cluster.populate(nodes, peer_timeout);
     scenario.misbehave();
     scenario.recover();
     scenario.leave();
@@ -45,32 +43,6 @@ pub(super) fn run(seed: u64) -> (u64, u64) {
 impl Scenario {
     fn pick<T: Copy, const N: usize>(&mut self, choices: [T; N]) -> T {
         choices[self.rng.usize(..N)]
-    }
-
-    fn build(&mut self) {
-        let (one_plane, subnets_known) = (self.rng.u8(..4) == 0, self.rng.u8(..3) > 0);
-        for _ in 0..self.pick([2, 2, 2, 3]) {
-            // Every node has plane 0, somewhere among its rails.
-            let mut spec = NodeSpec::plain(&[]);
-            for plane in (0..4).filter(|&plane| plane == 0 || self.rng.u8(..3) > 0).collect::<Vec<u8>>() {
-                spec.rails.push((if one_plane { 0 } else { plane }, self.pick([5e4, 2e5, 2e5, 1e6])));
-            }
-            self.rng.shuffle(&mut spec.rails);
-            spec.apart = self.rng.bool();
-            let (abilities, tunables) = (&mut spec.abilities, &mut spec.tunables);
-            (abilities.write, abilities.write_notice) =
-                self.pick([(true, true), (true, true), (true, true), (true, false), (false, false)]);
-            abilities.packet_max = self.pick([1024, 4096, 16 * 1024]);
-            abilities.operation_max = self.pick([300, 2048, usize::MAX, usize::MAX]);
-            abilities.subnet_mask = if subnets_known { abilities.subnet_mask } else { Address::NONE };
-            (tunables.eager_limit, tunables.stripe_min) =
-                (self.pick([0, 100, 1000, 8192]), self.pick([256, 1000, 2048]));
-            tunables.stripe_max = self.pick([2048, 1 << 20]);
-            (tunables.peer_timeout, tunables.linger) = (Some(self.peer_timeout), self.peer_timeout);
-            self.world.cluster.add_node(&spec);
-        }
-        self.world.cluster.sloth = Duration::from_micros(self.pick([0, 50, 3000]));
-        self.world.cluster.network.lock().backs_off = self.rng.bool();
     }
 
     fn open_flow(&mut self, nodes: [usize; 2], count: usize) {
@@ -93,11 +65,7 @@ impl Scenario {
     }
 
     fn misbehave(&mut self) {
-        let chances = [(); 6].map(|()| self.pick([0.0, 0.0, 0.01, 0.15]));
-        let [loss, duplication, again, cq_error, open_failure, address_reuse] = chances;
-        let delay_max = Duration::from_micros(self.pick([0, 300, 20_000, 400_000]));
-        self.world.cluster.network.lock().faults =
-            Faults { loss, duplication, again, cq_error: cq_error / 3.0, open_failure, address_reuse, delay_max };
+        self.world.cluster.unsettle();
         let (steps, nodes) = (self.rng.u32(4..24), self.world.cluster.nodes.len());
         for step in 0..steps {
             if step < 2 || self.rng.u8(..5) == 0 {
@@ -114,16 +82,11 @@ impl Scenario {
     }
 
     fn strike(&mut self, left: Duration) {
-        let cable = self.pick([Cable::Cut, Cable::Cut, Cable::Deaf, Cable::Mute, Cable::PacketsOnly]);
         let World { cluster, flows } = &mut self.world;
         let (node, flow, side) =
             (self.rng.usize(..cluster.nodes.len()), self.rng.usize(..flows.len()), self.rng.usize(..2));
-        let nics = cluster.nodes[node].nics.clone();
-        let nic = nics[self.rng.usize(..nics.len())];
         match self.rng.u8(..100) {
-            0..30 => cluster.network.lock().nics[nic].cable = cable,
-            30..36 => nics.iter().for_each(|&nic| cluster.network.lock().nics[nic].cable = cable),
-            36..60 => nics.iter().for_each(|&nic| cluster.network.lock().nics[nic].cable = Cable::Whole),
+            0..60 => cluster.tamper(),
             60..66 => cluster.nodes[node].paused_until = cluster.now + left.mul_f64(self.rng.f64()),
             66..72 => self.broken[flow] |= flows[flow].close(cluster, side),
             72..78 => {
@@ -137,17 +100,17 @@ impl Scenario {
             }
             79..84 => {
                 let noise = (0..self.rng.usize(..80)).map(|_| self.rng.u8(..4));
-                cluster.network.lock().inject(nic, b"MRAL\x01".iter().copied().chain(noise).collect());
+                cluster
+                    .network
+                    .lock()
+                    .inject(cluster.nodes[node].nics[0], b"MRAL\x01".iter().copied().chain(noise).collect());
             }
             _ => {}
         }
     }
 
     fn recover(&mut self) {
-        let mut net = self.world.cluster.network.lock();
-        net.faults = Faults::default();
-        net.nics.iter_mut().for_each(|nic| nic.cable = Cable::Whole);
-        drop(net);
+        self.world.cluster.calm();
         self.finish();
 
         // Whatever they made of each other meanwhile, live nodes can connect again.

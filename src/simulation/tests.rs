@@ -1,5 +1,5 @@
 use std::ops::Range;
-use std::panic::catch_unwind;
+use std::panic::{RefUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use super::cluster::NodeSpec;
@@ -16,23 +16,24 @@ const SECOND: Duration = Duration::from_secs(1);
 const RAIL: f64 = 1.25e6;
 const MESSAGE: usize = 10 * 1024;
 
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("MULTIRAIL_TEST_SEEDS") else { return 0..2000 };
+/// Runs 2,000 seeds, or those of `MULTIRAIL_TEST_SEEDS`; of a range, only one in `sparsity`.
+pub(super) fn check_seeds(sparsity: usize, run: impl Fn(u64) + RefUnwindSafe) {
+    let text = std::env::var("MULTIRAIL_TEST_SEEDS").unwrap_or("0..2000".into());
     let number = |text: &str| text.parse::<u64>().expect("MULTIRAIL_TEST_SEEDS is SEED or FIRST..END");
-    text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(first, end)| number(first)..number(end))
+    let seeds = text
+        .split_once("..")
+        .map_or_else(|| number(&text)..number(&text) + 1, |(first, end)| number(first)..number(end));
+    let breaks = |&seed: &u64| catch_unwind(|| run(seed)).inspect_err(|_| eprintln!("seed {seed} failed")).is_err();
+    let failed: Vec<_> = seeds.step_by(sparsity).filter(breaks).take(8).collect();
+    assert!(failed.is_empty(), "replay one with MULTIRAIL_TEST_SEEDS: {failed:?}");
 }
 
 #[test]
 fn random_faults_break_no_guarantee() {
-    let breaks = |&seed: &u64| {
-        let run = || {
-            let peak = heap::peak_of(|| _ = scenario::run(seed));
-            assert!(peak < 16 << 20, "the run needed {peak} bytes");
-        };
-        catch_unwind(run).inspect_err(|_| eprintln!("seed {seed} failed")).is_err()
-    };
-    let failed: Vec<_> = seeds().filter(breaks).take(8).collect();
-    assert!(failed.is_empty(), "replay one with MULTIRAIL_TEST_SEEDS: {failed:?}");
+    check_seeds(1, |seed| {
+        let peak = heap::peak_of(|| _ = scenario::run(seed));
+        assert!(peak < 16 << 20, "the run needed {peak} bytes");
+    });
 }
 
 #[test]

@@ -38,10 +38,14 @@ impl Bed {
         Ok(OwnedBed(bed))
     }
 
+    pub(super) fn namespace(&self, rank: usize) -> String {
+        format!("{}-{}", self.name, ["a", "b"][rank])
+    }
+
     /// Runs `program` in the namespace of a rank. `ip` execs it, so the pid stays the same.
     pub(super) fn command(&self, rank: usize, program: &Path) -> Command {
         let mut command = Command::new("ip");
-        command.args(["netns", "exec", &format!("{}-{}", self.name, ["a", "b"][rank])]).arg(program);
+        command.args(["netns", "exec", &self.namespace(rank)]).arg(program);
         command
     }
 

@@ -1,0 +1,253 @@
+//! What the Rust API adds, under random faults: cancelling, unregistered buffers, one-sided transfers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::cluster::Cluster;
+use super::tests::check_seeds;
+use crate::ErrorKind;
+use crate::actors::{
+    AccessMsg, Backing, DeviceMsg, Job, Moved, Msg, Page, ReceiverMsg, Reply, Rights, SenderMsg, Transaction, Verb,
+};
+use crate::memory::{Lease, Slice};
+use crate::slot::{Promise, Slot};
+use crate::wire::{GrantId, ListenerId, RegionId, Tag, Voucher};
+
+fn bytes_of(slice: &Slice) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    slice.append_to(&mut bytes);
+    bytes
+}
+
+impl Cluster {
+    fn pair(seed: u64) -> Self {
+        let mut cluster = Self::new(seed);
+        cluster.populate(2, Duration::from_secs(60));
+        cluster
+    }
+
+    /// A region that the fabric may touch until it is taken out of `lent`.
+    fn lend(&mut self) -> RegionId {
+        let region = RegionId(self.rng.u64(1..));
+        self.network.lock().lent.entry(region).or_default().push(0..u64::MAX);
+        region
+    }
+
+    fn random_buffer(&mut self, len: usize) -> Slice {
+        let mut bytes = vec![0; len];
+        self.rng.fill(&mut bytes);
+        Lease::owned(self.lend(), bytes).whole()
+    }
+
+    fn registered_buffer(&mut self, node: usize, len: usize) -> Slice {
+        let buffer = self.random_buffer(len);
+        self.call(node, |done| DeviceMsg::Register(buffer.memory().unwrap().clone(), done));
+        buffer
+    }
+
+    /// A short while of bad weather. `check` runs after every turn.
+    fn endure(&mut self, mut check: impl FnMut(&mut Self)) {
+        if self.rng.u8(..3) == 0 {
+            self.tamper();
+        }
+        let until = self.now + Duration::from_micros(self.pick([0, 30, 2000, 100_000]));
+        while self.step(until).is_some() {
+            check(self);
+        }
+    }
+
+    fn recover(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
+        self.calm();
+        let until = self.now + Duration::from_secs(50);
+        while !done(self) {
+            assert!(self.step(until).is_some(), "a request hung");
+        }
+    }
+}
+
+struct Posted {
+    slot: Slot<Moved>,
+    buffer: Slice,
+    region: RegionId,
+}
+
+impl Posted {
+    /// Returns `None` if it was cancelled.
+    fn outcome(&self) -> Option<Vec<u8>> {
+        let read = |moved: &mut Moved| {
+            let buffer = if self.buffer.memory().is_some() { &self.buffer } else { &moved.made };
+            bytes_of(&buffer.part(0, moved.sizes[0].len).unwrap())
+        };
+        self.slot.read(read).inspect_err(|error| assert_eq!(error.kind(), ErrorKind::Cancelled, "{error}")).ok()
+    }
+}
+
+fn cancel_at_random(seed: u64) {
+    const LEN_MAX: usize = 9000;
+    let (mut cluster, listener, accepted) = (Cluster::pair(seed), ListenerId([1; 8]), Slot::new());
+    cluster.call(1, |done| DeviceMsg::Listen(listener, done));
+    let to = Box::new(cluster.nodes[1].identity.invitation(listener, 0));
+    let sender = cluster.call(0, |opened| DeviceMsg::Connect { to, opened, accepted: accepted.promise() });
+    let receiver = cluster.call(1, |stream| DeviceMsg::Accept(listener, stream));
+    cluster.recover(|_| accepted.is_done());
+
+    let post = |cluster: &mut Cluster, side: usize| {
+        let len = if side == 0 { cluster.rng.usize(..=LEN_MAX) >> cluster.pick([0, 0, 5]) } else { LEN_MAX };
+        let (mut buffer, mut backing, slot) = (cluster.random_buffer(len), Backing::Loose, Slot::new());
+        let (region, made) = (buffer.place().0, side == 1 && cluster.rng.bool());
+        if made {
+            (buffer, backing) = (Slice::default(), Backing::Unsized { region, limit: LEN_MAX });
+        }
+        let reply = Reply::Caller { ticket: Arc::default(), part: 0, made, promise: slot.promise() };
+        let job = Job { buffer: buffer.clone(), tag: Tag(0), backing, reply };
+        let msg = if side == 0 {
+            Msg::Sender(sender, SenderMsg::Send(job))
+        } else {
+            Msg::Receiver(receiver, ReceiverMsg::Receive(job))
+        };
+        cluster.send(side, msg);
+        Posted { slot, buffer, region }
+    };
+    let take_back = |cluster: &mut Cluster, posted: &[Vec<Posted>; 2]| {
+        let mut net = cluster.network.lock();
+        posted.iter().flatten().filter(|it| it.slot.is_done()).for_each(|it| _ = net.lent.remove(&it.region));
+    };
+
+    let mut posted: [Vec<Posted>; 2] = Default::default();
+    cluster.unsettle();
+    for _ in 0..30 {
+        let side = cluster.rng.usize(..2);
+        posted[side].push(post(&mut cluster, side));
+        cluster.endure(|cluster| take_back(cluster, &posted));
+        if cluster.rng.bool() {
+            let request = posted[side].iter().rev().take(cluster.rng.usize(1..4)).next_back().unwrap().slot.request();
+            let [send, receive] = [
+                Msg::Sender(sender, SenderMsg::Cancel(request)),
+                Msg::Receiver(receiver, ReceiverMsg::Cancel(request)),
+            ];
+            cluster.send(side, if side == 0 { send } else { receive });
+        }
+    }
+    // Once one side has nothing open, the cancels that can still win are the other's.
+    cluster.calm();
+    loop {
+        let live =
+            posted.each_ref().map(|side| side.iter().filter(|it| !it.slot.is_done() || it.outcome().is_some()).count());
+        let Some(short) = (0..2).find(|&side| live[side] < live[1 - side]) else {
+            if posted.iter().flatten().all(|it| it.slot.is_done()) {
+                break;
+            }
+            assert!(cluster.step(Duration::from_secs(60)).is_some(), "a request hung");
+            take_back(&mut cluster, &posted);
+            continue;
+        };
+        posted[short].push(post(&mut cluster, short));
+    }
+    let [sent, received] = posted.each_ref().map(|side| side.iter().filter_map(Posted::outcome).collect::<Vec<_>>());
+    assert!(sent == received, "what arrived is not what was sent and not cancelled");
+
+    cluster.call(0, |flushed| DeviceMsg::Drop(sender, flushed));
+    cluster.call(1, |flushed| DeviceMsg::Drop(receiver, flushed));
+    cluster.check_empty();
+}
+
+#[test]
+fn a_cancelled_request_takes_no_message_and_loses_none() {
+    check_seeds(10, cancel_at_random);
+}
+
+/// Each batch has a part of the granted region to itself, and its pages go there back to front.
+struct Batch {
+    slot: Slot<()>,
+    local: Slice,
+    remote: Slice,
+    pages: Vec<Page>,
+    may_fail: bool,
+}
+
+impl Batch {
+    fn has_landed(&self) -> bool {
+        let (local, remote, base) = (bytes_of(&self.local), bytes_of(&self.remote), self.remote.place().1 as usize);
+        self.pages.iter().all(|page| local[page.local..][..page.len] == remote[page.remote - base..][..page.len])
+    }
+}
+
+fn move_pages_at_random(seed: u64) {
+    const BATCHES: usize = 10;
+    const PART: usize = 16 * 1024;
+    let (mut cluster, grant) = (Cluster::pair(seed), GrantId([7; 8]));
+    let granted = cluster.registered_buffer(1, BATCHES * PART);
+    let locals: Vec<_> = (0..BATCHES).map(|_| cluster.registered_buffer(0, PART)).collect();
+    cluster.send(1, Msg::Access(AccessMsg::Grant(grant, granted.clone(), Rights::ReadWrite, Promise::unheeded())));
+    let notices = [(); BATCHES].map(|()| Slot::new());
+    notices.iter().for_each(|slot| cluster.send(1, Msg::Access(AccessMsg::TakeNotice(grant, slot.promise()))));
+    let to = Arc::new(Voucher { device: cluster.nodes[1].identity.invitation(ListenerId(grant.0), 0), len: 0 });
+
+    let (mut batches, revoked, revoke_at) = (Vec::<Batch>::new(), Slot::new(), cluster.rng.usize(..3 * BATCHES));
+    let (mut revoking, mut checked) = (Some(revoked.promise()), [[false; BATCHES]; 2]);
+    let mut check = |cluster: &mut Cluster, batches: &[Batch]| {
+        for (number, batch) in batches.iter().enumerate().filter(|(_, batch)| batch.slot.is_done()) {
+            if !std::mem::replace(&mut checked[0][number], true) {
+                cluster.network.lock().lent.remove(&batch.local.place().0);
+                match batch.slot.read(|()| ()) {
+                    Ok(()) => assert!(batch.has_landed(), "batch {number} succeeded before it had landed"),
+                    Err(error) => assert!(batch.may_fail || revoke_at < batches.len(), "batch {number}: {error}"),
+                }
+            }
+        }
+        for number in notices.iter().filter(|slot| slot.is_done()).filter_map(|slot| slot.read(|it| *it as usize).ok())
+        {
+            assert!(
+                std::mem::replace(&mut checked[1][number], true) || batches[number].has_landed(),
+                "an early notice"
+            );
+        }
+        if revoked.is_done() {
+            cluster.network.lock().lent.remove(&granted.place().0);
+        }
+    };
+
+    cluster.unsettle();
+    for (number, local) in locals.iter().enumerate() {
+        let (len, verb, slot) =
+            (cluster.pick([64, 64, 1000, 4096]), cluster.pick([Verb::Write, Verb::Read]), Slot::new());
+        let page = |at| Page::new(at * len, (number + 1) * PART - (at + 1) * len, len);
+        let pages: Vec<_> = (0..cluster.rng.usize(1..=PART / len)).map(page).collect();
+        let (link, notice) = (cluster.rng.u64(..2), (verb == Verb::Write).then_some(number as u64));
+        let transaction =
+            Transaction { verb, buffer: local.clone(), pages: pages.clone().into_iter(), notice, done: slot.promise() };
+        cluster.send(0, Msg::Access(AccessMsg::Start { link, to: to.clone(), transaction }));
+        let (request, may_fail) = (slot.request(), cluster.rng.u8(..5) == 0);
+        batches.push(Batch {
+            slot,
+            local: local.clone(),
+            remote: granted.part(number * PART, PART).unwrap(),
+            pages,
+            may_fail,
+        });
+        cluster.endure(|cluster| check(cluster, &batches));
+        if may_fail {
+            cluster.send(0, Msg::Access(AccessMsg::Cancel { link, request }));
+        }
+        if let Some(done) = revoking.take_if(|_| number == revoke_at) {
+            cluster.send(1, Msg::Access(AccessMsg::Revoke(grant, done)));
+        }
+    }
+    cluster.recover(|cluster| {
+        check(cluster, &batches);
+        batches.iter().all(|batch| batch.slot.is_done())
+    });
+
+    revoking.into_iter().for_each(|done| cluster.send(1, Msg::Access(AccessMsg::Revoke(grant, done))));
+    (0..2).for_each(|link| cluster.send(0, Msg::Access(AccessMsg::Unlink(link))));
+    cluster.recover(|_| revoked.is_done());
+    for (node, buffer) in locals.iter().map(|local| (0, local)).chain([(1, &granted)]) {
+        cluster.call(node, |done| DeviceMsg::Deregister(buffer.place().0, done));
+    }
+    cluster.check_empty();
+}
+
+#[test]
+fn one_sided_batches_survive_faults_cancels_and_revocation() {
+    check_seeds(10, move_pages_at_random);
+}
