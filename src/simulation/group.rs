@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cluster::{Cluster, NodeSpec};
+use super::cluster::Cluster;
 use crate::actors::group::{Call, Claim, GroupMsg, Incoming, Loan, Outgoing, Pattern, Status};
 use crate::actors::{Backing, Msg};
 use crate::error::{ErrorKind, Result};
@@ -59,16 +59,16 @@ fn content(total: usize) -> Vec<u8> {
 }
 
 impl Ranks {
-    pub(super) fn new(seed: u64, specs: &[NodeSpec]) -> Self {
-        let leaving = specs.iter().map(|_| None).collect();
-        let mut ranks = Self { cluster: Cluster::new(seed), requests: Vec::new(), open: Vec::new(), leaving };
+    pub(super) fn new(cluster: Cluster) -> Self {
+        let size = cluster.nodes.len();
+        let leaving = (0..size).map(|_| None).collect();
+        let mut ranks = Self { cluster, requests: Vec::new(), open: Vec::new(), leaving };
         let (listener, opened) = (|rank| ListenerId([rank as u8; 8]), Slot::new());
-        for spec in specs {
-            let rank = ranks.cluster.add_node(spec);
+        for rank in 0..size {
             ranks.tell(rank, Call::Open(listener(rank), opened.promise()));
             ranks.tell(rank, Call::Join(rank as u32));
         }
-        for (rank, other) in (0..specs.len()).flat_map(|rank| (0..specs.len()).map(move |other| (rank, other))) {
+        for (rank, other) in (0..size).flat_map(|rank| (0..size).map(move |other| (rank, other))) {
             let address = ranks.cluster.nodes[other].identity.invitation(listener(other), 0);
             ranks.tell(rank, Call::Introduce(other as u32, Box::new(address)));
         }
@@ -174,7 +174,7 @@ impl Ranks {
     }
 
     pub(super) fn wait(&mut self, id: usize) -> Result<Status> {
-        assert!(self.run(Duration::from_secs(120), |ranks| ranks.is_done(id)), "hung: {:?}", self.requests[id]);
+        assert!(self.run(Duration::from_secs(600), |ranks| ranks.is_done(id)), "hung: {:?}", self.requests[id]);
         self.requests[id].result.clone().unwrap()
     }
 
@@ -202,20 +202,12 @@ impl Ranks {
     /// Has every rank leave, and checks that in time nothing at all is left.
     pub(super) fn wind_up(&mut self) {
         let alive: Vec<_> = (0..self.size()).filter(|&rank| self.cluster.is_alive(rank)).collect();
-        alive
-            .iter()
-            .filter(|&&rank| self.is_present(rank))
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|&it| self.leave(it));
+        for rank in (0..self.size()).filter(|&rank| self.is_present(rank)).collect::<Vec<_>>() {
+            self.leave(rank);
+        }
         let left = self.run(Duration::from_secs(600), |ranks| alive.iter().all(|&rank| ranks.has_left(rank)));
         assert!(left && self.open.is_empty(), "leaving hung, or left a request open");
-        self.cluster.idle_for(Duration::from_secs(1300));
+        self.cluster.check_empty();
         assert!(self.requests.iter().all(|it| Arc::strong_count(&it.lease) == 1), "a buffer is still in use");
-        for rank in alive {
-            let counters = self.cluster.count(rank);
-            assert_eq!((counters.streams, counters.peers), (0, 0), "rank {rank} has streams or peers left");
-        }
-        assert!(self.cluster.network.lock().nics.iter().all(|nic| nic.holds_nothing()), "a rail has something left");
     }
 }

@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::cluster::NodeSpec;
+use super::cluster::Cluster;
 use super::group::{Kind, Ranks};
 use super::group_model::{History, Model};
 use crate::actors::DeviceMsg;
 use crate::actors::group::{Claim, Pattern};
 use crate::error::ErrorKind;
-use crate::fabric::sim::{Cable, Faults};
+use crate::fabric::sim::Cable;
 use crate::wire::Envelope;
 
-const PEER_TIMEOUT: Duration = Duration::from_secs(30);
+const PEER_TIMEOUT: Duration = Duration::from_secs(60);
 /// No pattern but a round's own marker names this context.
 const MARKERS: u64 = 1;
 
@@ -31,37 +31,22 @@ struct Scenario {
 /// Panics if a rule is broken. Returns how many messages were received, and how many requests cancelled.
 pub(super) fn run(seed: u64) -> (usize, usize) {
     let mut rng = Rng::with_seed(seed.wrapping_mul(0x2545_f491_4f6c_dd1d));
-    let specs: Vec<_> = (0..rng.usize(2..5)).map(|_| random_spec(&mut rng)).collect();
-    let (ranks, models) = (Ranks::new(seed, &specs), specs.iter().map(|_| Model::default()).collect());
+    let (mut cluster, size) = (Cluster::new(seed), rng.usize(2..5));
+    cluster.populate(size, PEER_TIMEOUT);
+    cluster.unsettle();
+    let (ranks, models) = (Ranks::new(cluster), (0..size).map(|_| Model::default()).collect());
     let mut it = Scenario { ranks, rng, models, lengths: BTreeSet::new(), claims: Vec::new(), gone: None };
-    it.misbehave();
     (0..it.rng.u8(..6)).for_each(|_| it.round());
     it.compare_with_models();
     it.race();
     it.drain();
-    for rank in (0..specs.len()).filter(|&rank| it.ranks.is_present(rank)) {
+    for rank in (0..size).filter(|&rank| it.ranks.is_present(rank)) {
         History::of(rank, &it.ranks.requests).check(it.gone);
     }
     it.ranks.wind_up();
     let requests = || it.ranks.requests.iter();
     let received = requests().filter(|it| matches!(it.kind, Kind::Receive(_)) && it.status().is_some()).count();
     (received, requests().filter(|it| it.failure() == Some(ErrorKind::Cancelled)).count())
-}
-
-fn one_of<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
-    choices[rng.usize(..choices.len())]
-}
-
-fn random_spec(rng: &mut Rng) -> NodeSpec {
-    let rates: Vec<_> = (0..rng.u8(1..4)).map(|_| one_of(rng, &[2e5, 1e6, 1e7])).collect();
-    let mut spec = NodeSpec { apart: rng.bool(), ..NodeSpec::plain(&rates) };
-    spec.abilities.write = rng.u8(..6) > 0;
-    spec.abilities.write_notice = spec.abilities.write && rng.u8(..4) > 0;
-    spec.abilities.packet_max = one_of(rng, &[1024, 16 * 1024, 16 * 1024]);
-    spec.tunables.eager_limit = one_of(rng, &[0, 200, 2000, 15 * 1024]);
-    spec.tunables.stripe_min = one_of(rng, &[1000, 4096]);
-    (spec.tunables.peer_timeout, spec.tunables.linger) = (Some(PEER_TIMEOUT), PEER_TIMEOUT);
-    spec
 }
 
 /// The rank that a source stands for. Sources are not ranks, as in a communicator of MPI.
@@ -75,47 +60,30 @@ fn naming(envelope: Envelope) -> Pattern {
 }
 
 impl Scenario {
-    fn misbehave(&mut self) {
-        let (rng, cluster) = (&mut self.rng, &mut self.ranks.cluster);
-        cluster.sloth = Duration::from_micros(one_of(rng, &[0, 50, 3000]));
-        let mut chance = || one_of(rng, &[0.0, 0.0, 0.01, 0.1]);
-        let mut faults = Faults { loss: chance(), duplication: chance(), again: chance(), ..Faults::default() };
-        (faults.cq_error, faults.open_failure, faults.address_reuse) = (chance() / 3.0, chance(), chance());
-        faults.delay_max = Duration::from_micros(one_of(rng, &[0, 300, 20_000]));
-        cluster.network.lock().faults = faults;
-    }
-
     /// Lets some time pass, and now and then harms a cable or stops a process.
     fn dawdle(&mut self) {
         let (rng, cluster) = (&mut self.rng, &mut self.ranks.cluster);
         let node = rng.usize(..cluster.nodes.len());
         match rng.u8(..50) {
-            0..2 => {
-                let cable = one_of(rng, &[Cable::Cut, Cable::Deaf, Cable::Mute, Cable::PacketsOnly]);
-                cluster.network.lock().nics[one_of(rng, &cluster.nodes[node].nics)].cable = cable;
-            }
+            0..2 => cluster.tamper(),
             2 => cluster.nodes[node].paused_until = cluster.now + Duration::from_millis(rng.u64(..100)),
-            3..5 => self.mend_cables(),
             _ => {}
         }
-        self.ranks.run_for(Duration::from_micros(one_of(&mut self.rng, &[0, 0, 0, 20, 1000, 50_000])));
-    }
-
-    fn mend_cables(&mut self) {
-        self.ranks.cluster.network.lock().nics.iter_mut().for_each(|nic| nic.cable = Cable::Whole);
+        let pause = Duration::from_micros(cluster.pick([0, 0, 0, 20, 1000, 50_000]));
+        self.ranks.run_for(pause);
     }
 
     /// Failover gets its chance first, but a cut may have left no path at all.
     fn wait(&mut self, request: usize) -> Result<usize, ErrorKind> {
         if !self.ranks.run(Duration::from_secs(1), |ranks| ranks.is_done(request)) {
-            self.mend_cables();
+            self.ranks.cluster.network.lock().nics.iter_mut().for_each(|nic| nic.cable = Cable::Whole);
         }
         self.ranks.wait(request).map(|status| status.total).map_err(|error| error.kind())
     }
 
     fn envelope(&mut self, from: usize) -> Envelope {
         let (context, tag) =
-            (one_of(&mut self.rng, &[0, 0, 0, u64::MAX]), one_of(&mut self.rng, &[0, 0, i32::MAX, -7]));
+            (self.ranks.cluster.pick([0, 0, 0, u64::MAX]), self.ranks.cluster.pick([0, 0, i32::MAX, -7]));
         Envelope { context, source: !(from as u32), tag }
     }
 
@@ -127,11 +95,11 @@ impl Scenario {
     }
 
     fn length(&mut self) -> usize {
-        self.rng.usize(..20_000) >> one_of(&mut self.rng, &[0, 2, 4, 6, 20])
+        self.rng.usize(..12_000) >> self.ranks.cluster.pick([0, 2, 4, 6, 20])
     }
 
     fn room(&mut self) -> usize {
-        if self.rng.bool() { 20_000 } else { self.length() }
+        if self.rng.bool() { 12_000 } else { self.length() }
     }
 
     fn send(&mut self, from: usize, to: usize, envelope: Envelope, least: usize, synchronous: bool) -> usize {
@@ -179,10 +147,10 @@ impl Scenario {
     /// With one sender, timing cannot change what matches. A marker then shows that all its envelopes have come.
     fn round(&mut self) {
         let (from, to) = (self.rng.usize(..self.ranks.size()), self.rng.usize(..self.ranks.size()));
-        if self.rng.u8(..25) == 0 {
+        if self.rng.u8(..40) == 0 {
             // Enough to use up the credit, where the eager limit lets them.
             let envelope = self.envelope(from);
-            (0..75).for_each(|_| _ = self.send(from, to, envelope, 15_000, false));
+            (0..135).for_each(|_| _ = self.send(from, to, envelope, 7900, false));
         }
         let sends_in_4 = self.rng.u8(1..4);
         for _ in 0..self.rng.u8(..20) {
@@ -254,8 +222,7 @@ impl Scenario {
 
     /// Ends the faults, and receives whatever has not been.
     fn drain(&mut self) {
-        self.mend_cables();
-        self.ranks.cluster.network.lock().faults = Faults::default();
+        self.ranks.cluster.calm();
         self.receive_claims();
         let left = self.gone.filter(|&rank| self.ranks.cluster.is_alive(rank));
         if let Some(rank) = left.filter(|_| self.rng.bool()) {
@@ -280,7 +247,8 @@ impl Scenario {
             })
         };
         assert!(self.ranks.run(3 * PEER_TIMEOUT, settled), "a request hung");
-        self.ranks.run_for(Duration::from_secs(3));
+        // Small messages may still be on their way, and a wildcard receive on its way to timing out.
+        self.ranks.run_for(if gone.is_some() { 2 * PEER_TIMEOUT } else { PEER_TIMEOUT / 4 });
         for &rank in present.iter().filter(|_| left.is_some()) {
             let lost = History::of(rank, &self.ranks.requests)
                 .untaken()

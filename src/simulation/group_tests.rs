@@ -1,11 +1,11 @@
 //! What tagged messaging promises.
 
-use std::panic::catch_unwind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cluster::NodeSpec;
+use super::cluster::{Cluster, NodeSpec};
 use super::group::Ranks;
+use super::tests::check_seeds;
 use super::{group_scenario, heap};
 use crate::actors::group::Pattern;
 use crate::actors::{DeviceMsg, Msg};
@@ -17,7 +17,9 @@ const ANY: Pattern = Pattern { context: 0, source: None, tag: None, peer: None }
 const SECOND: Duration = Duration::from_secs(1);
 
 fn ranks(count: usize) -> Ranks {
-    Ranks::new(1, &vec![NodeSpec::plain(&[1e8, 1e8]); count])
+    let mut cluster = Cluster::new(1);
+    (0..count).for_each(|_| _ = cluster.add_node(&NodeSpec::plain(&[1e8, 1e8])));
+    Ranks::new(cluster)
 }
 
 fn send(ranks: &mut Ranks, from: usize, to: usize, tag: i32, len: usize) -> usize {
@@ -34,26 +36,15 @@ fn exchange(ranks: &mut Ranks, sender: usize, receiver: usize, len: usize) {
     }
 }
 
-/// `MULTIRAIL_TEST_GROUP_SEEDS=FIRST..END` runs another range, or replays one seed.
 #[test]
 fn matching_follows_the_model_under_random_faults() {
-    let range = std::env::var("MULTIRAIL_TEST_GROUP_SEEDS").unwrap_or("0..500".into());
-    let bounds = range.split_once("..").and_then(|(first, end)| first.parse().ok().zip(end.parse().ok()));
-    let (first, end): (u64, u64) = bounds.expect("MULTIRAIL_TEST_GROUP_SEEDS is FIRST..END");
-    let (mut received, mut cancelled, mut failed) = (0, 0, Vec::new());
-    for seed in first..end {
-        match catch_unwind(|| group_scenario::run(seed)) {
-            Ok(counts) => (received, cancelled) = (received + counts.0 as u64, cancelled + counts.1 as u64),
-            Err(_) => failed.push(seed),
-        }
-        assert!(failed.len() < 8, "these seeds failed, and maybe more: {failed:?}");
-    }
-    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
-    let seeds = end - first;
-    assert!(
-        seeds < 100 || (received > 20 * seeds && cancelled > seeds),
-        "the runs did little: {received}, {cancelled}"
-    );
+    check_seeds(4, |seed| _ = group_scenario::run(seed));
+}
+
+#[test]
+fn the_random_runs_receive_and_cancel_plenty() {
+    let (received, cancelled): (Vec<_>, Vec<_>) = (0..20).map(group_scenario::run).unzip();
+    assert!(received.iter().sum::<usize>() > 400 && cancelled.iter().sum::<usize>() > 20);
 }
 
 #[test]
