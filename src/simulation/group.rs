@@ -137,9 +137,12 @@ impl Ranks {
         self.post(id, |loan| Call::ReceiveClaimed(claim, loan));
     }
 
+    /// A rank that has gone can no longer take its messages back.
     pub(super) fn cancel(&mut self, id: usize) {
-        self.requests[id].cancel_asked = true;
-        self.tell(self.requests[id].rank, Call::Cancel(self.requests[id].slot.request()));
+        if self.is_present(self.requests[id].rank) {
+            self.requests[id].cancel_asked = true;
+            self.tell(self.requests[id].rank, Call::Cancel(self.requests[id].slot.request()));
+        }
     }
 
     pub(super) fn leave(&mut self, rank: usize) {
