@@ -11,3 +11,4 @@ demo: build
 test:
 	scripts/with-tools --tests cargo test --locked
 	scripts/with-tools --tests scripts/test-libfabric2
+	scripts/with-tools --tests scripts/mpi-test

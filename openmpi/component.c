@@ -1,0 +1,96 @@
+/* The component's life: selection, start and end. */
+#include "shim.h"
+
+#include "opal/runtime/opal_progress.h"
+
+multirail_rank_t *shim_rank;
+
+/* Below ob1's 20, so that installing the component changes no job that does not ask for it. */
+static int priority = 15;
+
+/* Peers are looked up at first use, so there is nothing to do as they come and go. */
+static int ignore_procs(mca_mtl_base_module_t *mtl, size_t count, ompi_proc_t **procs)
+{
+    return OMPI_SUCCESS;
+}
+
+static int ignore_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm)
+{
+    return OMPI_SUCCESS;
+}
+
+static int stop(void)
+{
+    if (shim_rank != NULL) {
+        opal_progress_unregister(shim_progress);
+        shim_allow_error_codes(false);
+        multirail_mpi.stop(shim_rank);
+        shim_rank = NULL;
+    }
+    return OMPI_SUCCESS;
+}
+
+static int finalize(mca_mtl_base_module_t *mtl)
+{
+    return stop();
+}
+
+static mca_mtl_base_module_t module = {
+    .mtl_max_contextid = INT_MAX,
+    .mtl_max_tag = INT_MAX,
+    .mtl_add_procs = ignore_procs,
+    .mtl_del_procs = ignore_procs,
+    .mtl_add_comm = ignore_comm,
+    .mtl_del_comm = ignore_comm,
+    .mtl_finalize = finalize,
+};
+
+static mca_mtl_base_module_t *start(INIT_PARAMETERS)
+{
+    static const multirail_host_t host = {.address_of = shim_address_of, .fail = shim_fail};
+    uint8_t address[MULTIRAIL_ADDRESS_MAX];
+    size_t len;
+    int status;
+
+    DECLINE_ACCELERATOR_MEMORY();
+    shim_rank = multirail_mpi.start(&host, OMPI_PROC_MY_NAME->vpid, shim_peers_max(), address, &len);
+    if (shim_rank == NULL) {
+        return NULL;
+    }
+    OPAL_MODEX_SEND(status, MODEX_EVERYWHERE, &mca_mtl_multirail_component.mtl_version, address, len);
+    if (status != OPAL_SUCCESS || opal_progress_register(shim_progress) != OPAL_SUCCESS) {
+        shim_fail(MULTIRAIL_NO_PEER, "Open MPI did not take this rank's address or its progress function");
+        stop();
+        return NULL;
+    }
+    shim_allow_error_codes(true);
+    return &module;
+}
+
+static int query(mca_base_module_t **offered, int *offered_priority)
+{
+    shim_offer_transfers(&module);
+    *offered = (mca_base_module_t *) &module;
+    *offered_priority = priority;
+    return OMPI_SUCCESS;
+}
+
+static int register_parameters(void)
+{
+    mca_base_component_var_register(&mca_mtl_multirail_component.mtl_version, "priority",
+                                    "Priority of the multirail MTL", MCA_BASE_VAR_TYPE_INT, NULL, 0, 0,
+                                    OPAL_INFO_LVL_9, MCA_BASE_VAR_SCOPE_READONLY, &priority);
+    return OMPI_SUCCESS;
+}
+
+mca_mtl_base_component_t mca_mtl_multirail_component = {
+    .mtl_version = {
+        MCA_MTL_BASE_VERSION_2_0_0,
+        .mca_component_name = "multirail",
+        MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION),
+        .mca_close_component = stop,
+        .mca_query_component = query,
+        .mca_register_component_params = register_parameters,
+    },
+    .mtl_init = start,
+};

@@ -1,0 +1,27 @@
+/* What the files of the shim share. The shim knows Open MPI's types, and nothing of the protocol. */
+#pragma once
+
+#include "versions.h"
+
+#include "ompi/mca/mtl/mtl.h"
+#include "ompi/proc/proc.h"
+
+#include "multirail.h"
+
+/* component.c */
+extern mca_mtl_base_component_t mca_mtl_multirail_component;
+extern multirail_rank_t *shim_rank;
+
+/* errors.c */
+int shim_fail(uint32_t peer, const char *text);
+void shim_allow_error_codes(bool allowed);
+
+/* peers.c */
+uint32_t shim_peers_max(void);
+int shim_peer(ompi_communicator_t *comm, int rank, uint32_t *peer);
+size_t shim_address_of(uint32_t peer, uint8_t *address);
+void shim_describe_peer(uint32_t peer, char *text, size_t room);
+
+/* transfer.c */
+void shim_offer_transfers(mca_mtl_base_module_t *module);
+int shim_progress(void);

@@ -1,0 +1,46 @@
+/* What the cases share. Each is an ordinary MPI program, and knows nothing of multirail. */
+#pragma once
+
+#include <mpi.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define WORLD MPI_COMM_WORLD
+#define MIB ((size_t) 1 << 20)
+
+#define CHECK(condition) \
+    do { \
+        if (!(condition)) { \
+            fprintf(stderr, "%s:%d: rank %d: failed: %s\n", __FILE__, __LINE__, rank, #condition); \
+            MPI_Abort(WORLD, 1); \
+        } \
+    } while (0)
+
+extern int rank, ranks;
+/* The program's path, and the words after the case's name. */
+extern char *program, **arguments;
+
+/* Bytes that depend on `seed` and on their place. The caller frees them. */
+uint8_t *patterned(size_t len, unsigned seed);
+bool has_pattern(const uint8_t *bytes, size_t len, unsigned seed);
+int count_of(const MPI_Status *status);
+
+/* matching.c */
+void synchronous_send_completes_through_a_matched_probe(void);
+void unmatched_requests_can_be_cancelled(void);
+void cancelled_buffered_send_still_arrives(void);
+void lower_bounds_and_gaps_are_honoured(void);
+void truncation_is_reported(void);
+void small_messages_do_not_overtake_large_ones(void);
+void spawned_processes_are_reached(void);
+
+/* threads.c */
+void threads_exchange_at_once(void);
+
+/* faults.c */
+void killed_peer_is_named(void);
+void frozen_peer_is_named(void);
+void job_outlives_a_cut_rail(void);

@@ -1,0 +1,121 @@
+/* Jobs of two ranks in which something breaks. */
+#include "check.h"
+
+#include <signal.h>
+#include <unistd.h>
+
+static void check_names_rank_1(int code, int pid)
+{
+    char text[MPI_MAX_ERROR_STRING], process[32];
+    int len, class;
+
+    MPI_Error_class(code, &class);
+    MPI_Error_string(code, text, &len);
+    printf("the error is: %s\n", text);
+    snprintf(process, sizeof process, "pid %d", pid);
+    CHECK(class == MPI_ERR_OTHER && strstr(text, "rank 1 of MPI_COMM_WORLD") && strstr(text, process));
+}
+
+/* Rank 0 has a receive and a large send open when rank 1 goes. No job can finalize after that. */
+static void lose_peer(int signal, const char *name)
+{
+    uint8_t *bytes = patterned(MIB, 0);
+    MPI_Request receive, send;
+    int pid = getpid(), unsent;
+
+    MPI_Bcast(&pid, 1, MPI_INT, 1, WORLD);
+    if (rank == 1) {
+        MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE);
+        raise(signal);
+        pause();
+    }
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    MPI_Irecv(&unsent, 1, MPI_INT, 1, 1, WORLD, &receive);
+    MPI_Isend(bytes, MIB, MPI_BYTE, 1, 1, WORLD, &send);
+    MPI_Send(NULL, 0, MPI_BYTE, 1, 0, WORLD);
+    check_names_rank_1(MPI_Wait(&receive, MPI_STATUS_IGNORE), pid);
+    check_names_rank_1(MPI_Wait(&send, MPI_STATUS_IGNORE), pid);
+    check_names_rank_1(MPI_Ssend(bytes, 8, MPI_BYTE, 1, 2, WORLD), pid);
+    printf("passed: %s\n", name);
+    fflush(stdout);
+    if (signal == SIGSTOP) {
+        kill(pid, SIGKILL);
+    }
+    _exit(0);
+}
+
+void killed_peer_is_named(void)
+{
+    lose_peer(SIGKILL, __func__);
+}
+
+void frozen_peer_is_named(void)
+{
+    lose_peer(SIGSTOP, __func__);
+}
+
+static size_t bytes_sent(int rail)
+{
+    char path[64];
+    size_t count;
+
+    snprintf(path, sizeof path, "/sys/class/net/rail%d/statistics/tx_bytes", rail);
+    FILE *file = fopen(path, "r");
+    CHECK(file != NULL && fscanf(file, "%zu", &count) == 1);
+    fclose(file);
+    return count;
+}
+
+/* Both ways at once, with small messages behind the large one. Rank 0 runs `command` meanwhile. */
+static void swap(const char *command)
+{
+    static unsigned round;
+    size_t size = 8 * MIB;
+    unsigned other = 1 - rank, own_seed = ++round * 2 + rank, their_seed;
+    uint8_t *out = patterned(size, own_seed), *in = calloc(size, 1);
+    MPI_Request requests[2];
+
+    MPI_Irecv(in, size, MPI_BYTE, other, 0, WORLD, &requests[0]);
+    MPI_Isend(out, size, MPI_BYTE, other, 0, WORLD, &requests[1]);
+    for (int i = 0; i < 3; i++) {
+        MPI_Sendrecv(&own_seed, 1, MPI_UNSIGNED, other, 0, &their_seed, 1, MPI_UNSIGNED, other, 0, WORLD,
+                     MPI_STATUS_IGNORE);
+        CHECK(their_seed == round * 2 + other);
+        if (i == 0 && rank == 0 && command != NULL) {
+            CHECK(system(command) == 0);
+        }
+    }
+    MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+    CHECK(has_pattern(in, size, their_seed));
+    free(out);
+    free(in);
+}
+
+/* Until `rail` has carried more than pings and a socket's backlog could explain. */
+static void swap_until_used(int rail)
+{
+    size_t goal = bytes_sent(rail) + 10 * MIB;
+
+    for (int used = false; !used;) {
+        swap(NULL);
+        used = bytes_sent(rail) >= goal;
+        MPI_Bcast(&used, 1, MPI_INT, 0, WORLD);
+    }
+}
+
+/* The arguments are railbed's path and the bed's name. Each of two rails is cut in turn, so one cut hits
+ * the rail of the small messages, and the second works only if the first rail has come back. */
+void job_outlives_a_cut_rail(void)
+{
+    char command[4096];
+
+    for (int rail = 0; rail < 2; rail++) {
+        swap_until_used(rail);
+        snprintf(command, sizeof command, "'%s' cut %s %d", arguments[0], arguments[1], rail);
+        swap(command);
+        swap_until_used(1 - rail);
+        snprintf(command, sizeof command, "'%s' mend %s %d", arguments[0], arguments[1], rail);
+        swap(command);
+        swap_until_used(rail);
+    }
+}

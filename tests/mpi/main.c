@@ -1,0 +1,84 @@
+/* Runs the cases that its first argument names, with commas between. scripts/mpi-test launches it. */
+#include "check.h"
+
+int rank, ranks;
+char *program, **arguments;
+
+#define CASE(name) {#name, name}
+
+static const struct {
+    const char *name;
+    void (*run)(void);
+} cases[] = {
+    CASE(synchronous_send_completes_through_a_matched_probe),
+    CASE(unmatched_requests_can_be_cancelled),
+    CASE(cancelled_buffered_send_still_arrives),
+    CASE(lower_bounds_and_gaps_are_honoured),
+    CASE(truncation_is_reported),
+    CASE(small_messages_do_not_overtake_large_ones),
+    CASE(spawned_processes_are_reached),
+    CASE(threads_exchange_at_once),
+    CASE(killed_peer_is_named),
+    CASE(frozen_peer_is_named),
+    CASE(job_outlives_a_cut_rail),
+};
+
+static uint8_t byte_at(size_t at, unsigned seed)
+{
+    return ((at + 1) * 0x9e3779b97f4a7c15u + seed * 0xd1342543de82ef95u) >> 56;
+}
+
+uint8_t *patterned(size_t len, unsigned seed)
+{
+    uint8_t *bytes = malloc(len + 1);
+    CHECK(bytes != NULL);
+    for (size_t at = 0; at < len; at++) {
+        bytes[at] = byte_at(at, seed);
+    }
+    return bytes;
+}
+
+bool has_pattern(const uint8_t *bytes, size_t len, unsigned seed)
+{
+    size_t at = 0;
+    while (at < len && bytes[at] == byte_at(at, seed)) {
+        at++;
+    }
+    return at == len;
+}
+
+int count_of(const MPI_Status *status)
+{
+    int count;
+    MPI_Get_count(status, MPI_BYTE, &count);
+    return count;
+}
+
+int main(int argc, char **argv)
+{
+    size_t known = sizeof cases / sizeof *cases;
+    char *rest = argc > 1 ? argv[1] : "";
+    /* Below MPI_THREAD_MULTIPLE Open MPI's own locks are off, which is the harder test for the rest. */
+    int wanted = strstr(rest, "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
+
+    MPI_Init_thread(NULL, NULL, wanted, &given);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &ranks);
+    CHECK(argc > 1 && given >= wanted);
+    program = argv[0];
+    arguments = argv + 2;
+    for (char *name; (name = strsep(&rest, ",")) != NULL;) {
+        size_t at = 0;
+        while (at < known && strcmp(cases[at].name, name) != 0) {
+            at++;
+        }
+        CHECK(at < known);
+        cases[at].run();
+        MPI_Barrier(WORLD);
+        if (rank == 0) {
+            printf("passed: %s\n", name);
+            fflush(stdout);
+        }
+    }
+    return MPI_Finalize();
+}
