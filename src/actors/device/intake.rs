@@ -42,7 +42,9 @@ impl Device {
         let opening = header.to_session == PeerId(0);
         let known = self.by_incarnation.get(&header.from).copied();
         let id = match known.map(|id| (id, self.peers[&id].bound)) {
-            Some((id, Some((session, _)))) if opening && session < header.from_session => self.renew(id, cx),
+            Some((id, Some((session, _)))) if opening && session < header.from_session => {
+                self.renew(id, Some((header.from_session, Profile::decode(profile)?)), cx)
+            }
             Some((_, Some((session, _)))) if opening && session > header.from_session => return None,
             Some((id, _)) => id,
             None => self.add_peer(header.from, Profile::decode(profile)?.process, cx)?,
@@ -86,7 +88,7 @@ impl Device {
     }
 
     /// Starts the session. False if the two sides have no way to move a stripe.
-    fn bind(&mut self, id: PeerId, session: PeerId, profile: Profile, cx: &mut Context<'_>) -> bool {
+    pub(super) fn bind(&mut self, id: PeerId, session: PeerId, profile: Profile, cx: &mut Context<'_>) -> bool {
         let ours = &self.own.profile;
         let (Some(peer), Some(mode)) = (self.peers.get_mut(&id), ours.modes.agree(profile.modes)) else { return false };
         peer.bound = Some((session, mode));
@@ -105,7 +107,7 @@ impl Device {
     fn take_parting(&mut self, header: Header, cx: &mut Context<'_>) -> Option<()> {
         let id = self.take_ack(header, cx)?;
         if header.kind == Kind::Forgotten {
-            self.renew(id, cx);
+            self.renew(id, None, cx);
         } else {
             let error = self.peers[&id].error(&self.own, "has exited");
             self.lose(id, &error, cx);

@@ -13,7 +13,7 @@ use super::peer::Peer;
 use crate::actors::scheduler::{PathNews, SchedulerMsg};
 use crate::actors::{Context, PathId, Time};
 use crate::error::Error;
-use crate::wire::{Incarnation, Kind, PeerId, Ping, Process};
+use crate::wire::{Incarnation, Kind, PeerId, Ping, Process, Profile};
 
 /// The most peers that a device may have.
 pub(super) const PEERS_MAX: usize = 1 << 16;
@@ -45,7 +45,10 @@ impl Device {
     }
 
     /// Replaces a session that the peer no longer has. Connects carry over; streams cannot.
-    pub(super) fn renew(&mut self, id: PeerId, cx: &mut Context<'_>) -> PeerId {
+    ///
+    /// If the peer has opened its next session, ours is bound to that before it sends anything.
+    /// Otherwise its pings would open yet another, and each side would replace the other's for ever.
+    pub(super) fn renew(&mut self, id: PeerId, opened: Option<(PeerId, Profile)>, cx: &mut Context<'_>) -> PeerId {
         let old = &self.peers[&id];
         let error = old.error(&self.own, "has given this process up for dead, or broken off the session");
         let (incarnation, process, rails) = (old.incarnation, old.process.clone(), old.rails.clone());
@@ -53,6 +56,9 @@ impl Device {
         self.lose(id, &error, cx);
         let id = self.insert_peer(incarnation, process, cx);
         self.peers.get_mut(&id).into_iter().for_each(|peer| peer.learn_rails(&self.own, rails.clone()));
+        if let Some((session, profile)) = opened {
+            self.bind(id, session, profile, cx);
+        }
         connects.into_iter().for_each(|(stream, connecting)| self.request_stream(stream, id, connecting, cx));
         id
     }
