@@ -18,7 +18,7 @@ pub mod ffi;
 mod memory;
 
 mod platform;
-#[cfg(all(test, not(multirail_loom)))]
+#[cfg(all(any(test, fuzzing), not(multirail_loom)))]
 mod simulation;
 mod slot;
 
@@ -40,3 +40,9 @@ pub use error::{Error, ErrorKind, Result};
 pub use platform::{DeviceInfo, RailInfo};
 #[doc(no_inline)]
 pub use {bytes::Bytes, slog};
+
+/// The bodies of the fuzz targets.
+#[cfg(fuzzing)]
+pub mod fuzz {
+    pub use crate::simulation::fuzz::{configuration, frames, handles};
+}

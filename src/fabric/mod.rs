@@ -15,7 +15,7 @@
 
 pub(crate) mod ofi;
 
-#[cfg(test)]
+#[cfg(all(any(test, fuzzing), not(multirail_loom)))]
 pub(crate) mod sim;
 
 use std::os::fd::RawFd;

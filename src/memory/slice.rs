@@ -26,7 +26,7 @@ impl Memory {
     }
 
     /// A lease on all of it, for the simulated fabric, which reaches memory as a NIC does: by key.
-    #[cfg(test)]
+    #[cfg(all(any(test, fuzzing), not(multirail_loom)))]
     pub(crate) fn lease(self: &Arc<Self>) -> Arc<Lease> {
         assert!(self.is_owned(), "only memory that it keeps alive is safe to reach");
         Arc::new(Lease { memory: self.clone(), start: self.start, len: self.len, _registration: None })

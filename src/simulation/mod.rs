@@ -1,17 +1,28 @@
 //! The real actors on a simulated network, in virtual time. One seed decides a whole run.
 //!
 //! `MULTIRAIL_TEST_SEEDS=FIRST..END cargo test --lib random_faults` runs a range, or replays one.
+#![cfg_attr(fuzzing, allow(dead_code, reason = "the fuzz targets use only a part"))]
 
 mod cluster;
 mod flow;
+pub(crate) mod fuzz;
+#[cfg(test)]
 mod group;
+#[cfg(test)]
 mod group_model;
+#[cfg(test)]
 mod group_scenario;
+#[cfg(test)]
 mod group_tests;
+#[cfg(test)]
 mod heap;
+#[cfg(test)]
 mod requests;
+#[cfg(test)]
 mod scenario;
+#[cfg(test)]
 mod tests;
+#[cfg(test)]
 mod weather;
 
 use std::time::Duration;
@@ -56,6 +67,7 @@ impl World {
     }
 
     /// Closes everything, and checks that in time nothing at all is left.
+    #[cfg(test)]
     fn wind_up(&mut self) {
         for flow in &mut self.flows {
             assert!(flow.close(&mut self.cluster, 0) && flow.close(&mut self.cluster, 1));

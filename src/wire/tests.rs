@@ -165,5 +165,19 @@ fn version_1_has_not_changed() {
     bytes.extend(invitation(process.clone(), rails.clone()).encode());
     let profile = Profile { modes: Modes::WRITE, packet_max: 4096, operation_max: 999, process, rails };
     Ping { stamp: 8, spare: true, renew: false }.encode(&profile, &mut bytes);
-    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (1, 312, 0x0c34_fea5));
+    let (page, grant, offset, len) = (1, GrantId([9; 8]), 2, 3);
+    for note in [
+        AccessNote::Write { page, grant, offset, len },
+        AccessNote::Inline { page, grant, offset },
+        AccessNote::Read { page, grant, offset, len },
+        AccessNote::Notify { page, grant, value: 4 },
+        AccessNote::Go { page },
+        AccessNote::Coming { page },
+        AccessNote::Landed { page },
+        AccessNote::Denied { page, reason: Denial::RANGE },
+    ] {
+        note.encode(&mut bytes);
+    }
+    bytes.extend(Voucher { device: invitation(profile.process, profile.rails), len: 300 }.encode());
+    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (1, 529, 0xbd40_0566));
 }

@@ -145,6 +145,7 @@ impl Fabric for SimFabric {
             Route::Control => self.control,
             Route::Spare => self.port(net, Endpoint::Spare).expect("the spare endpoint is open"),
         };
+        head.clone_into(&mut net.nics[self.nic].last_head);
         let to = self.connect(net, to)?;
         net.packets_sent += 1;
         for _ in 0..usize::from(!net.chance(net.faults.loss)) + usize::from(net.chance(net.faults.duplication)) {
@@ -171,10 +172,11 @@ impl Fabric for SimFabric {
                 if net.chance(net.faults.again) {
                     return Err(Refusal::Again);
                 }
-                assert!(
-                    net.nics[self.nic].receives.insert(tag, (id, slice.clone())).is_none(),
-                    "a tag is in use twice"
-                );
+                if net.nics[self.nic].receives.contains_key(&tag) {
+                    assert!(!net.trusts_peers, "a tag is in use twice");
+                    return Err(Refusal::Failed(failure()));
+                }
+                net.nics[self.nic].receives.insert(tag, (id, slice.clone()));
                 return Ok(());
             }
         };

@@ -55,6 +55,8 @@ pub(crate) struct Nic {
     pub(crate) rate: f64,
     pub(crate) bytes_sent: u64,
     pub(crate) destinations: usize,
+    /// The header of the last packet that it was given.
+    pub(crate) last_head: Vec<u8>,
     /// NICs reach each other only within one plane.
     pub(super) plane: u8,
     pub(super) free_at: Duration,
@@ -116,6 +118,8 @@ pub(crate) struct Network {
     /// As on tcp: what a cut holds up is retried ever more rarely, and blocks its connection.
     /// Otherwise packets are lost in a cut.
     pub(crate) backs_off: bool,
+    /// Otherwise a stripe that goes astray, or a tag that is used twice, may be a peer's doing.
+    pub(crate) trusts_peers: bool,
     pub(crate) nics: Vec<Nic>,
     /// NICs that have new reports.
     pub(crate) stirred: Vec<usize>,
@@ -139,6 +143,7 @@ impl Network {
             rng,
             faults,
             backs_off,
+            trusts_peers: true,
             nics,
             stirred,
             lent,
@@ -152,13 +157,14 @@ impl Network {
     }
 
     pub(super) fn add_nic(&mut self, plane: u8, rate: f64) -> usize {
-        let (bytes_sent, destinations, free_at, reports, regions, sends, receives) = Default::default();
+        let (bytes_sent, destinations, last_head, free_at, reports, regions, sends, receives) = Default::default();
         let cable = Cable::Whole;
         self.nics.push(Nic {
             cable,
             rate,
             bytes_sent,
             destinations,
+            last_head,
             plane,
             free_at,
             reports,
@@ -266,7 +272,7 @@ impl Network {
 
         let Some(target) = &stripe.target else {
             let Some(target) = find_target(&self.nics[nic], aim, bytes.len()) else {
-                assert!(reused, "a stripe came to memory that was not ready for it");
+                assert!(reused || !self.trusts_peers, "a stripe came to memory that was not ready for it");
                 return self.drop_flight(id, true);
             };
             write(&self.lent, &target, half, &bytes[half..]);
