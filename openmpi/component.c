@@ -19,6 +19,15 @@ static int ignore_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm)
     return OMPI_SUCCESS;
 }
 
+/* MPI_COMM_WORLD comes once, in MPI_Init, when the PML has been chosen. */
+static int add_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm)
+{
+    if (comm == MPI_COMM_WORLD) {
+        shim_take_buffered_sends();
+    }
+    return OMPI_SUCCESS;
+}
+
 static int stop(void)
 {
     if (shim_rank != NULL) {
@@ -40,7 +49,7 @@ static mca_mtl_base_module_t module = {
     .mtl_max_tag = INT_MAX,
     .mtl_add_procs = ignore_procs,
     .mtl_del_procs = ignore_procs,
-    .mtl_add_comm = ignore_comm,
+    .mtl_add_comm = add_comm,
     .mtl_del_comm = ignore_comm,
     .mtl_finalize = finalize,
 };

@@ -8,6 +8,9 @@
 
 #include "multirail.h"
 
+/* buffered.c */
+void shim_take_buffered_sends(void);
+
 /* component.c */
 extern mca_mtl_base_component_t mca_mtl_multirail_component;
 extern multirail_rank_t *shim_rank;

@@ -32,6 +32,7 @@ int count_of(const MPI_Status *status);
 void synchronous_send_completes_through_a_matched_probe(void);
 void unmatched_requests_can_be_cancelled(void);
 void cancelled_buffered_send_still_arrives(void);
+void restarted_buffered_send_carries_the_new_bytes(void);
 void lower_bounds_and_gaps_are_honoured(void);
 void truncation_is_reported(void);
 void small_messages_do_not_overtake_large_ones(void);

@@ -13,6 +13,7 @@ static const struct {
     CASE(synchronous_send_completes_through_a_matched_probe),
     CASE(unmatched_requests_can_be_cancelled),
     CASE(cancelled_buffered_send_still_arrives),
+    CASE(restarted_buffered_send_carries_the_new_bytes),
     CASE(lower_bounds_and_gaps_are_honoured),
     CASE(truncation_is_reported),
     CASE(small_messages_do_not_overtake_large_ones),

@@ -1,5 +1,5 @@
 /* MPI's rules, between ranks 0 and 1. The stock OFI MTL of Open MPI 4.1 breaks those of synchronous sends,
- * cancelled sends and lower bounds. */
+ * cancelled sends, restarted buffered sends and lower bounds. */
 #include "check.h"
 
 /* Empty, eager and striped. */
@@ -83,6 +83,35 @@ void cancelled_buffered_send_still_arrives(void)
         MPI_Recv(bytes, size, MPI_BYTE, 0, DATA, WORLD, MPI_STATUS_IGNORE);
         CHECK(has_pattern(bytes, size, 0));
     }
+    MPI_Buffer_detach(&buffer, &room);
+    free(buffer);
+    free(bytes);
+}
+
+/* The first restart comes after the last message has gone, and the second while it waits. */
+void restarted_buffered_send_carries_the_new_bytes(void)
+{
+    int size = MIB, room = 4 * size;
+    uint8_t *bytes = malloc(size), *buffer = malloc(room);
+    MPI_Request request;
+
+    MPI_Buffer_attach(buffer, room);
+    MPI_Bsend_init(bytes, size / sizeof(int), MPI_INT, 1, DATA, WORLD, &request);
+    for (int round = 0, received = 0; round < 3; round++) {
+        if (rank == 0) {
+            uint8_t *fresh = patterned(size, round);
+            memcpy(bytes, fresh, size);
+            free(fresh);
+            MPI_Start(&request);
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
+        }
+        for (; rank == 1 && round != 1 && received <= round; received++) {
+            MPI_Recv(bytes, size, MPI_BYTE, 0, DATA, WORLD, MPI_STATUS_IGNORE);
+            CHECK(has_pattern(bytes, size, received));
+        }
+        MPI_Barrier(WORLD);
+    }
+    MPI_Request_free(&request);
     MPI_Buffer_detach(&buffer, &room);
     free(buffer);
     free(bytes);
