@@ -119,7 +119,7 @@ impl Group {
             Err(error) => self.lose(who, error, cx),
         }
         // The job's own error may say only that we released its stream.
-        promise.fail(self.peers[who].failure.clone().expect("a who without its streams has failed"));
+        promise.fail(self.peers[who].failure.clone().expect("a rank without its streams has failed"));
     }
 
     fn breach(&mut self, who: usize, stream: StreamId, cx: &mut Context<'_>) {

@@ -175,8 +175,9 @@ impl Group {
             Body::Offered { from, id, .. } => self.fetch(from, id, status, loan, cx),
             Body::Own(send) => {
                 copy(&send.loan.buffer, &loan.buffer);
-                loan.finish(Ok(status));
+                // Programs expect a send to self to be over once its receive is, on whichever thread this runs.
                 send.complete();
+                loan.finish(Ok(status));
             }
             Body::OwnCopy(bytes) => {
                 self.own_cost -= Note::cost(bytes.len());
@@ -198,7 +199,7 @@ impl Group {
     fn fetch(&mut self, who: usize, id: u64, status: Status, loan: Loan, cx: &mut Context<'_>) {
         let (service, peer) = (self.service(), &mut self.peers[who]);
         let Some(link) = &mut peer.inbound else {
-            return loan.finish(Err(peer.failure.clone().expect("a who without its streams has failed")));
+            return loan.finish(Err(peer.failure.clone().expect("a rank without its streams has failed")));
         };
         let go = Note::Go { id, len: status.len as u64 };
         if status.len > Note::PAYLOAD_MAX {
