@@ -57,7 +57,7 @@ int shim_fail(uint32_t peer, const char *text)
     pthread_mutex_lock(&lock);
     code = known_code(message);
     if (code == MPI_SUCCESS) {
-        /* The code may never reach the user: a buffered send has long returned, and collectives substitute their own. */
+        /* The code may never reach the user: a buffered send has long returned, and a collective may swap it. */
         fprintf(stderr, "[rank %u] %s\n", (unsigned) OMPI_PROC_MY_NAME->vpid, message);
         code = new_code(message);
     }
