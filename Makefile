@@ -1,6 +1,6 @@
 # Each target first installs the tools that it lacks; see scripts/with-tools.
 
-.PHONY: build demo test
+.PHONY: build demo test loom memcheck
 
 build:
 	scripts/with-tools cargo build --release --locked
@@ -12,3 +12,12 @@ test:
 	scripts/with-tools --tests cargo test --locked
 	scripts/with-tools --tests scripts/test-libfabric2
 	scripts/with-tools --tests scripts/mpi-test
+
+loom:
+	scripts/with-tools cargo test --locked --lib --target-dir target/loom --config 'build.rustflags=["--cfg=multirail_loom"]' -p multirail loom_tests
+
+# Needs valgrind. Some tests forget requests on purpose, so leaks are not looked for.
+memcheck:
+	scripts/with-tools --tests cargo test --locked --test api --test tagged \
+	    --config 'target."cfg(unix)".runner="valgrind -q --error-exitcode=9 --fair-sched=yes --suppressions=tests/valgrind.supp"' \
+	    -- --test-threads 1 --skip 4_gib

@@ -1,4 +1,12 @@
-//! Moves messages over all of a host's NICs through libfabric.
+//! Moves messages over all of a host's NICs through libfabric, and survives the loss of one.
+//!
+//! Start with [`Runtime::builder`]. A [`Device`] makes streams ([`Device::listen`], [`Device::connect`]),
+//! registers memory ([`Region`]) and reaches a peer's ([`Remote`]). Every operation gives a [`Request`].
+
+/// Runs the README's program as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
 
 mod actors;
 
