@@ -39,12 +39,13 @@ impl<C: Chime> Bell<C> {
 
     /// Runs `sleep`, which must end when the chime is struck, unless there is work.
     pub(super) fn sleep_unless(&self, has_work: impl FnOnce() -> bool, sleep: impl FnOnce(&C)) {
-        self.sleeping.store(true, Ordering::Relaxed);
+        // Swaps, because loom does not order a plain store against another thread's swap.
+        self.sleeping.swap(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         if !has_work() {
             sleep(&self.chime);
         }
-        self.sleeping.store(false, Ordering::Relaxed);
+        self.sleeping.swap(false, Ordering::Relaxed);
     }
 }
 
