@@ -6,12 +6,13 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use arc_swap::ArcSwap;
 use slog::info;
 
 use super::exit;
 use super::region::Registration;
 use crate::actors::{DeviceMsg, Identity, Msg, Stage, Surroundings};
-use crate::config::{Config, Placement};
+use crate::config::{Config, Placement, Tunables};
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::Executor;
 use crate::memory::Cache;
@@ -29,9 +30,9 @@ pub(super) struct Engine {
     pub(super) identity: Identity,
     provider: String,
     pub(super) family: u8,
-    pub(super) cache: Mutex<Cache<Arc<Registration>>>,
+    pub(super) cache: Mutex<Cache<Registration>>,
     last_region: AtomicU64,
-    pid: u32,
+    tunables: Arc<ArcSwap<Tunables>>,
 }
 
 impl Engine {
@@ -52,7 +53,7 @@ impl Engine {
             family: Invitation::family_of(plan.family()),
             cache: Mutex::default(),
             last_region: AtomicU64::new(0),
-            pid,
+            tunables: around.tunables.clone(),
         });
         exit::enlist(&engine);
         let (info, rails) = (&plan.info, names().collect::<Vec<_>>().join(", "));
@@ -80,7 +81,7 @@ impl Engine {
 
     /// False in a forked child, which has this engine's descriptors but not its threads.
     pub(super) fn is_ours(&self) -> bool {
-        self.pid == std::process::id()
+        self.executor.is_ours()
     }
 
     /// Sends the device a request.
@@ -98,7 +99,10 @@ impl Engine {
     /// The same, for any actor.
     pub(super) fn call_with<T: Default>(&self, request: impl FnOnce(Promise<T>) -> Msg) -> Result<T> {
         if !self.is_ours() {
-            return Err(Error::new(ErrorKind::Stopped, "a forked child cannot use its parent's multirail runtime"));
+            return Err(forked());
+        } else if self.executor.is_inside() {
+            let message = "this call waits for the runtime, so a waker, logger or drop that the runtime is running cannot make it";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         let slot = Slot::new();
         self.executor.send(request(slot.promise()));
@@ -131,12 +135,12 @@ impl Engine {
         }
     }
 
-    /// Returns false if `limit` passed first.
+    /// Returns false if `limit` passed first, or at once in a forked child.
     pub(super) fn wait<T>(&self, slot: &Slot<T>, limit: Option<Duration>) -> bool {
         let (start, limit) = (Instant::now(), limit.unwrap_or(Duration::MAX));
         while !self.test(slot) {
             let waited = start.elapsed();
-            if waited >= limit {
+            if waited >= limit || !self.is_ours() {
                 return false;
             } else if waited < SPIN {
                 thread::yield_now();
@@ -151,19 +155,30 @@ impl Engine {
     pub(super) fn flush<'a>(engines: impl Iterator<Item = &'a Arc<Self>>) {
         let usable = engines.filter(|engine| engine.is_ours() && !engine.executor.is_inside());
         let flushes: Vec<_> = usable.map(|engine| (engine, engine.ask(DeviceMsg::Flush))).collect();
-        flushes.iter().for_each(|(engine, slot)| _ = engine.wait(slot, None));
+        for (engine, slot) in &flushes {
+            engine.wait(slot, Some(engine.tunables.load().linger + STOP_PATIENCE));
+        }
     }
 
-    pub(super) fn shut_down(engines: &[Arc<Self>], join: bool) {
+    /// `join` is for a caller who will go on running, rather than exit.
+    pub(super) fn shut_down(mut engines: Vec<Arc<Self>>, join: bool) {
+        engines.retain(|engine| engine.is_ours());
+        if engines.iter().any(|engine| engine.executor.is_inside()) {
+            // The actors cannot be waited for from within, so another thread sees them out.
+            return drop(thread::Builder::new().spawn(move || Self::shut_down(engines, join)));
+        }
         Self::flush(engines.iter());
-        for engine in engines.iter().filter(|engine| engine.is_ours()) {
-            engine.call_from_drop(DeviceMsg::Farewell);
-            let patience = if engine.executor.is_inside() { Duration::ZERO } else { STOP_PATIENCE };
-            if engine.executor.stop(patience) && join && !patience.is_zero() {
+        for engine in engines {
+            engine.wait(&engine.ask(DeviceMsg::Farewell), Some(STOP_PATIENCE));
+            if engine.executor.stop(STOP_PATIENCE) && join {
                 engine.executor.join();
             }
         }
     }
+}
+
+pub(super) fn forked() -> Error {
+    Error::new(ErrorKind::Stopped, "a forked child cannot use its parent's multirail runtime")
 }
 
 struct Unpark(Thread);

@@ -27,6 +27,6 @@ extern "C" fn at_exit() {
     if OWNER.load(Ordering::Relaxed) == std::process::id() {
         let engines = std::mem::take(&mut *ENGINES.lock().unwrap_or_else(PoisonError::into_inner));
         let engines: Vec<_> = engines.iter().filter_map(Weak::upgrade).collect();
-        _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| Engine::shut_down(&engines, false)));
+        _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| Engine::shut_down(engines, false)));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::engine::forked;
 use super::stream::{End, JOBS_MAX};
 use super::{Device, GROUP_MAX, Receiver, Sender};
 use crate::actors::{Backing, Moved};
@@ -28,11 +29,9 @@ impl End {
     }
 
     fn close_and_linger(&self) {
-        if self.engine.is_ours() {
-            let slot = Slot::new();
-            self.close(slot.promise());
-            self.engine.wait(&slot, None);
-        }
+        let slot = Slot::new();
+        self.close(slot.promise());
+        self.engine.wait(&slot, None);
     }
 }
 
@@ -83,6 +82,9 @@ pub(crate) struct Pending {
 impl Pending {
     /// Makes progress. `Some` once the request is over and its buffers are free.
     pub(crate) fn test(&self) -> Option<Result<()>> {
+        if !self.end.engine.is_ours() {
+            return Some(Err(forked()));
+        }
         self.slot.as_ref().filter(|slot| self.end.engine.test(slot)).map(|slot| slot.read(|_| ()))
     }
 

@@ -10,41 +10,40 @@ use super::engine::Engine;
 use super::region::Registration;
 use crate::actors::{DeviceMsg, Msg};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Cache, CacheKey, Lease, Memory, Slice};
+use crate::memory::{Cache, Lease, Memory, Slice};
 
 impl Engine {
-    fn cache(&self) -> MutexGuard<'_, Cache<Arc<Registration>>> {
+    fn cache(&self) -> MutexGuard<'_, Cache<Registration>> {
         self.cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Device {
-    /// Registers a range on every rail, or shares a registration that covers it.
+    /// Registers a range on every rail, or shares the registration that it has.
     ///
     /// # Safety
     /// The range must stay readable and writable until the region is dropped. While a request is
     /// open, nothing else may write what it sends, or touch what it receives into.
     pub(crate) unsafe fn register_raw(&self, start: *mut u8, len: usize) -> Result<RawRegion> {
         let engine = self.engine()?.clone();
-        let Some(end) = start.addr().checked_add(len).filter(|_| len == 0 || !start.is_null()) else {
+        if start.addr().checked_add(len).is_none() || (start.is_null() && len > 0) {
             return Err(Error::new(ErrorKind::InvalidInput, format!("cannot register {len} bytes at {start:p}")));
-        };
-        let cached = engine.cache().find(start.addr(), end).cloned();
+        }
+        let cached = engine.cache().find(start.addr(), len);
         let registration = match cached {
             Some(registration) => registration,
             None => Arc::new(Registration::new(&engine, Memory::foreign(engine.new_region_id(), start, len))?),
         };
-        let key = engine.cache().insert(start.addr(), end, registration.clone());
+        engine.cache().insert(start.addr(), len, &registration);
         // SAFETY: the caller vouches for the range until the region's drop, which outlasts all slices.
         let lease = unsafe { Lease::new(registration.memory.clone(), start, len, Some(Box::new(registration))) };
-        Ok(RawRegion { engine, key, lease })
+        Ok(RawRegion { engine, lease })
     }
 }
 
 /// Dropping it aborts the streams that have requests on it, and waits until nothing can touch it.
 pub(crate) struct RawRegion {
     engine: Arc<Engine>,
-    key: CacheKey,
     lease: Arc<Lease>,
 }
 
@@ -64,7 +63,6 @@ impl Drop for RawRegion {
         if !self.engine.is_ours() {
             return;
         }
-        self.engine.cache().remove(self.key);
         if Arc::strong_count(&self.lease) > 1 {
             self.engine.executor.send(Msg::Device(DeviceMsg::Revoke(self.lease.clone())));
         }

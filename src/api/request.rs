@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use super::engine::Engine;
+use super::engine::{Engine, forked};
 use crate::actors::Msg;
 use crate::error::{Error, Result};
 use crate::slot::{RequestId, Slot};
@@ -56,15 +56,15 @@ struct Open<V: Default, F> {
 
 impl<V: Default + Send, T, F: FnOnce(Result<V>) -> T + Send + Sync> Operation<T> for Open<V, F> {
     fn test(&self) -> bool {
-        self.engine.test(&self.slot)
+        self.engine.test(&self.slot) || !self.engine.is_ours()
     }
 
     fn poll(&self, waker: &Waker) -> bool {
-        self.engine.poll(&self.slot, waker)
+        !self.engine.is_ours() || self.engine.poll(&self.slot, waker)
     }
 
     fn wait(&self, limit: Option<Duration>) -> bool {
-        self.engine.wait(&self.slot, limit)
+        self.engine.wait(&self.slot, limit) || !self.engine.is_ours()
     }
 
     fn cancel(&mut self) -> bool {
@@ -76,8 +76,8 @@ impl<V: Default + Send, T, F: FnOnce(Result<V>) -> T + Send + Sync> Operation<T>
 
     fn finish(&mut self, cancelled: bool) -> Option<T> {
         let finish = self.finish.take()?;
-        if cancelled {
-            return Some(finish(Err(Error::cancelled())));
+        if cancelled || !self.engine.is_ours() {
+            return Some(finish(Err(if cancelled { Error::cancelled() } else { forked() })));
         }
         self.stop = Stop::Never;
         Some(finish(self.slot.read(std::mem::take)))

@@ -79,7 +79,7 @@ impl Drop for Runtime {
     fn drop(&mut self) {
         let siblings = self.siblings.lock().unwrap_or_else(PoisonError::into_inner).take();
         let engines: Vec<_> = self.devices.iter().chain(siblings.iter().flatten()).filter_map(Device::retire).collect();
-        Engine::shut_down(&engines, true);
+        Engine::shut_down(engines, true);
     }
 }
 

@@ -116,8 +116,8 @@ impl Sender {
         self.0.start(Ok(buffer), Backing::Loose, |result| Failure::attach(result, bytes).map(|(bytes, _)| bytes))
     }
 
-    /// Closes the stream now, failing what is in flight. The request succeeds once the peer has
-    /// acknowledged every send that had completed, and fails if it has not within the linger time.
+    /// Closes the stream now, failing what is in flight. The request succeeds once the peer's runtime
+    /// has acknowledged every send that had completed, and fails if it has not within the linger time.
     pub fn close(self) -> Request<Result<()>> {
         self.0.close_request()
     }

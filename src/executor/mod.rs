@@ -6,6 +6,7 @@
 
 mod bell;
 mod mailbox;
+mod process;
 mod worker;
 
 use std::collections::VecDeque;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 use slog::{Logger, error};
 
 use self::mailbox::Mailbox;
+use self::process::Generation;
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::Core;
 
@@ -80,6 +82,7 @@ struct Shared<A: Actors> {
 pub(crate) struct Executor<A: Actors> {
     shared: Arc<Shared<A>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
+    generation: Generation,
 }
 
 impl<A: Actors> Executor<A> {
@@ -94,7 +97,7 @@ impl<A: Actors> Executor<A> {
         let seats = actors.into_iter().map(seat).collect::<std::io::Result<_>>().map_err(failed)?;
         let (visits, handed_over, stopping, running) = Default::default();
         let shared = Shared { seats, borrowable, visits, handed_over, stopping, running, started: Instant::now(), log };
-        let executor = Self { shared: Arc::new(shared), threads: Mutex::default() };
+        let executor = Self { shared: Arc::new(shared), threads: Mutex::default(), generation: Generation::current() };
         for (index, core) in cores.into_iter().enumerate() {
             let shared = executor.shared.clone();
             executor.shared.running.fetch_add(1, Ordering::SeqCst);
@@ -113,15 +116,24 @@ impl<A: Actors> Executor<A> {
         Ok(executor)
     }
 
-    /// Sends to the first seat. If the executor has stopped, the message is dropped.
+    /// False in a forked child, which has the descriptors but not the threads, and must use neither.
+    pub(crate) fn is_ours(&self) -> bool {
+        self.generation.is_current()
+    }
+
+    /// Sends to the first seat. If the executor has stopped, or is not ours, the message is dropped.
     pub(crate) fn send(&self, msg: A::Msg) {
-        self.shared.seats[0].mailbox.send(msg);
+        if self.is_ours() {
+            self.shared.seats[0].mailbox.send(msg);
+        }
     }
 
     /// Takes a turn on the caller's thread, if that is allowed and nobody else is taking one.
     pub(crate) fn assist(&self) {
         let shared = &*self.shared;
-        let Some(mut seat) = shared.borrowable.then(|| shared.seats[0].occupant.try_lock().ok()).flatten() else {
+        let Some(mut seat) =
+            (shared.borrowable && self.is_ours()).then(|| shared.seats[0].occupant.try_lock().ok()).flatten()
+        else {
             return;
         };
         shared.visits.store(shared.visits.load(Ordering::Relaxed) + 1, Ordering::Relaxed);

@@ -38,6 +38,7 @@ pub(super) fn run<A: Actors>(shared: &Shared<A>, index: usize, core: &Core) {
     }
     let _leave = Leave(shared);
 
+    super::process::block_signals();
     core.enter();
     let sources = hold(&shared.seats[index].occupant).as_ref().map(|it| it.actors.wait_fds()).unwrap_or_default();
     let (fds, blind) = (sources.iter().flatten().copied().collect(), sources.contains(&None));

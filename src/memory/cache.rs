@@ -1,44 +1,33 @@
-//! Finds a registration that already covers a range.
+//! Finds the registration that a range already has.
 
-use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
 
-/// The ranges of live handles, each with its registration.
+use rustc_hash::FxHashMap;
+
+/// Registrations by start and length. Each dies with its last handle, so no memory monitor is needed.
 ///
-/// It lists handles rather than registrations. One that outlives its first handle may cover memory
-/// that has since been unmapped, and only a live handle vouches for a range. So no entry goes
-/// stale, and no memory monitor is needed.
-pub(crate) struct Cache<T> {
-    /// From start and serial number to end.
-    entries: BTreeMap<CacheKey, (usize, T)>,
-    serial: u64,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct CacheKey(usize, u64);
+/// Only equal ranges share. A part that shared a larger registration could outlive the rest of
+/// that memory, and a fence registers all of it again.
+pub(crate) struct Cache<T>(FxHashMap<(usize, usize), Weak<T>>);
 
 impl<T> Default for Cache<T> {
     fn default() -> Self {
-        Self { entries: BTreeMap::new(), serial: 0 }
+        Self(FxHashMap::default())
     }
 }
 
 impl<T> Cache<T> {
-    /// How many of the nearest ranges a look-up tries. A miss costs only another registration.
-    const SEARCH_MAX: usize = 32;
-
-    pub(crate) fn find(&self, start: usize, end: usize) -> Option<&T> {
-        let nearest = self.entries.range(..=CacheKey(start, u64::MAX)).rev().take(Self::SEARCH_MAX);
-        nearest.map(|(_, entry)| entry).find(|entry| entry.0 >= end).map(|entry| &entry.1)
+    pub(crate) fn find(&self, start: usize, len: usize) -> Option<Arc<T>> {
+        self.0.get(&(start, len))?.upgrade()
     }
 
-    pub(crate) fn insert(&mut self, start: usize, end: usize, registration: T) -> CacheKey {
-        self.serial += 1;
-        self.entries.insert(CacheKey(start, self.serial), (end, registration));
-        CacheKey(start, self.serial)
-    }
-
-    pub(crate) fn remove(&mut self, key: CacheKey) -> Option<T> {
-        self.entries.remove(&key).map(|entry| entry.1)
+    pub(crate) fn insert(&mut self, start: usize, len: usize, registration: &Arc<T>) {
+        // Clearing out only when the table would grow keeps it in proportion to what is alive.
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|_, registration| registration.strong_count() > 0);
+            self.0.reserve(self.0.len());
+        }
+        self.0.insert((start, len), Arc::downgrade(registration));
     }
 }
 
@@ -47,12 +36,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_live_handle_vouches_for_a_range() {
-        let mut cache = Cache::default();
-        let whole = cache.insert(100, 200, 'a');
-        assert_eq!([cache.find(120, 200), cache.find(99, 110), cache.find(150, 201)], [Some(&'a'), None, None]);
-        cache.insert(120, 140, 'a');
-        cache.remove(whole);
-        assert_eq!([cache.find(120, 130), cache.find(150, 160)], [Some(&'a'), None]);
+    fn an_entry_serves_its_own_range_and_dies_with_its_last_handle() {
+        let (mut cache, registration) = (Cache::default(), Arc::new('a'));
+        cache.insert(100, 50, &registration);
+        (0..10_000).for_each(|start| cache.insert(1000 + start, 1, &Arc::new('b')));
+        assert_eq!([cache.find(100, 50), cache.find(100, 49)], [Some(registration.clone()), None]);
+        drop(registration);
+        assert!(cache.find(100, 50).is_none() && cache.0.len() < 100);
     }
 }

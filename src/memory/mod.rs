@@ -8,7 +8,7 @@ mod exclusive;
 mod keys;
 mod slice;
 
-pub(crate) use cache::{Cache, CacheKey};
+pub(crate) use cache::Cache;
 pub(crate) use exclusive::Exclusive;
 pub(crate) use keys::KeyPool;
 pub(crate) use slice::{Lease, Memory, Slice};

@@ -238,11 +238,18 @@ fn move_pages_at_random(seed: u64) {
         batches.iter().all(|batch| batch.slot.is_done())
     });
 
+    if cluster.rng.bool() {
+        // The grant lives on, and nothing of an initiator that crashed may.
+        cluster.idle_for(Duration::from_secs(5));
+        cluster.crash(0);
+        cluster.idle_for(Duration::from_secs(700));
+        assert_eq!(cluster.count(1).streams, 0);
+    }
     revoking.into_iter().for_each(|done| cluster.send(1, Msg::Access(AccessMsg::Revoke(grant, done))));
     (0..2).for_each(|link| cluster.send(0, Msg::Access(AccessMsg::Unlink(link))));
     cluster.recover(|_| revoked.is_done());
     for (node, buffer) in locals.iter().map(|local| (0, local)).chain([(1, &granted)]) {
-        cluster.call(node, |done| DeviceMsg::Deregister(buffer.place().0, done));
+        cluster.ask(node, |done| DeviceMsg::Deregister(buffer.place().0, done));
     }
     cluster.check_empty();
 }

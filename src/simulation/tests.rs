@@ -133,6 +133,38 @@ fn a_rail_that_passes_only_pings_is_left_out() {
 }
 
 #[test]
+fn a_peer_that_only_pings_can_reach_is_warned_of_and_given_up() {
+    for (eager_limit, backs_off) in [(80, true), (15 * 1024, true), (15 * 1024, false)] {
+        let mut spec = spec(&[RAIL]);
+        spec.tunables.eager_limit = eager_limit;
+        let mut world = World::new(1);
+        let nodes = [(); 2].map(|()| world.cluster.add_node(&spec));
+        world.cluster.network.lock().backs_off = backs_off;
+        world.set_cable(0..1, Cable::PingsOnly);
+        let messages = vec![Message { tag: 0, len: MESSAGE, room: MESSAGE, grouped: false }];
+        world.flows.push(Flow::open(&mut world.cluster, nodes, [1, 1], messages));
+        let over = world.run(130 * SECOND, World::is_over);
+        assert!(over && world.flows[0].sides[1].error.is_some(), "{eager_limit}: {:?}", world.cluster.logged(""));
+        assert_eq!(world.cluster.logged("node1 (pid 1001) answers pings, but no data has reached it").len(), 2);
+    }
+}
+
+#[test]
+fn a_flush_in_the_same_turn_as_a_send_waits_for_its_ack() {
+    let mut world = World::new(1);
+    let nodes = [(); 2].map(|()| world.cluster.add_node(&spec(&[RAIL])));
+    let messages = vec![Message { tag: 0, len: 8, room: 8, grouped: false }];
+    world.flows.push(Flow::open(&mut world.cluster, nodes, [1, 1], messages));
+    world.flows[0].starts[0] = SECOND;
+    world.run_for(SECOND);
+    world.cluster.crash(1);
+    world.tend(0);
+    let flushed = world.cluster.ask(0, DeviceMsg::Flush);
+    assert!(!world.run(4 * SECOND, |_| flushed.is_done()) && world.run(2 * SECOND, |_| flushed.is_done()));
+    assert!(world.flows[0].sides[0].succeeded == 1 && flushed.read(|()| ()).is_err());
+}
+
+#[test]
 fn a_flapping_rail_is_held_back() {
     let mut world = streaming([&spec(&[RAIL; 2]); 2]);
     let flap = |world: &mut World| {

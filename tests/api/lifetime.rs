@@ -1,11 +1,13 @@
 //! Requests, ends and runtimes that go away at awkward moments.
 
+use std::pin::Pin;
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, mpsc};
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 use std::{env, fs, mem};
 
-use multirail::{Device, ErrorKind, Handle, Region, Request, Rights};
+use multirail::{Device, ErrorKind, Handle, Region, Request, Rights, Runtime};
 
 use super::{MIB, PATIENCE, Pair, finish, pattern, patterned, runtime, wait_for};
 
@@ -207,4 +209,47 @@ fn a_process_that_exits_without_dropping_anything_loses_nothing() {
     }
     let receiver = listener.accept().wait_timeout(PATIENCE).unwrap().unwrap();
     assert!((0..64).all(|seed| finish(receiver.recv_bytes(500)).unwrap() == pattern(seed, 500)));
+}
+
+#[test]
+fn a_forked_child_gets_errors_and_leaves_its_parents_traffic_alone() {
+    if in_child("lifetime::a_forked_child_gets_errors_and_leaves_its_parents_traffic_alone", "").is_none() {
+        return;
+    }
+    let pair = Pair::new(&[("runtime.placement", "caller")]);
+    let receive = pair.receiver.recv_bytes(MIB);
+    // SAFETY: the child only calls multirail and the allocator, which glibc keeps usable, and exits.
+    match unsafe { libc::fork() } {
+        0 => {
+            let kinds =
+                [receive.wait().unwrap_err().kind(), pair.sender.send_bytes("child").wait().unwrap_err().error.kind()];
+            drop(pair);
+            std::process::exit(i32::from(kinds != [ErrorKind::Stopped; 2]));
+        }
+        child => {
+            let (pid, options) = (rustix::process::Pid::from_raw(child), rustix::process::WaitOptions::NOHANG);
+            let (_, status) = wait_for("the child", || rustix::process::waitpid(pid, options).unwrap());
+            assert_eq!(status.exit_status(), Some(0));
+            finish(pair.sender.send_bytes("parent")).unwrap();
+            assert_eq!(finish(receive).unwrap(), "parent");
+        }
+    }
+}
+
+#[test]
+fn a_waker_may_drop_the_runtime_and_is_refused_a_call_that_would_deadlock() {
+    struct Reckless(Mutex<Option<Runtime>>, mpsc::Sender<ErrorKind>);
+    impl Wake for Reckless {
+        fn wake(self: Arc<Self>) {
+            let runtime = self.0.lock().unwrap().take().unwrap();
+            self.1.send(runtime.devices()[0].stats().unwrap_err().kind()).unwrap();
+        }
+    }
+    let Pair { sender, receiver, runtimes: [_sending, receiving], .. } = Pair::new(&[]);
+    let ((kinds, kind), mut receive) = (mpsc::channel(), receiver.recv_bytes(9));
+    let waker = Waker::from(Arc::new(Reckless(Mutex::new(Some(receiving)), kinds)));
+    assert!(Pin::new(&mut receive).poll(&mut Context::from_waker(&waker)).is_pending());
+    finish(sender.send_bytes("wake")).unwrap();
+    assert_eq!(kind.recv_timeout(PATIENCE), Ok(ErrorKind::InvalidInput));
+    assert_eq!(finish(receiver.recv_bytes(9)).unwrap_err().kind(), ErrorKind::Stopped);
 }

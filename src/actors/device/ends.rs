@@ -183,10 +183,10 @@ impl Device {
     }
 
     pub(super) fn drop_stream(&mut self, stream: StreamId, flushed: Promise<()>, cx: &mut Context<'_>) {
-        if let Some(peer) = self.end(stream).peer {
-            self.linger(peer, &flushed, cx);
+        match self.end(stream).peer {
+            Some(peer) => self.to_linger.push((Some(peer), flushed)),
+            None => flushed.answer(self.end(stream).unacked.take().map_or(Ok(()), Err)),
         }
-        flushed.answer(self.end(stream).unacked.take().map_or(Ok(()), Err));
         self.abandon(stream, cx);
     }
 

@@ -3,14 +3,17 @@
 //! A path has failed only if it is silent while another to the same peer answers. When all are
 //! silent it is the peer that is in question, and nothing is disturbed until its timeout.
 
+use std::ops::Range;
 use std::time::Duration;
 
+use rustc_hash::FxHashMap;
 use slog::{debug, info, warn};
 
 use super::Device;
 use super::path::{Health, Pace};
 use super::peer::Peer;
 use crate::actors::scheduler::{PathNews, SchedulerMsg};
+use crate::actors::service::Service;
 use crate::actors::{Context, PathId, Time};
 use crate::error::Error;
 use crate::wire::{Incarnation, Kind, PeerId, Ping, Process, Profile};
@@ -20,6 +23,11 @@ pub(super) const PEERS_MAX: usize = 1 << 16;
 /// When a silent peer is first warned of, and how often after that.
 const WARN_AFTER: Duration = Duration::from_secs(5);
 const WARN_EVERY: Duration = Duration::from_secs(60);
+/// When a peer that answers pings but takes no data is warned of. Even under a shorter peer
+/// timeout, fences and fresh connections get this long to clear that.
+const STUCK_MIN: Duration = Duration::from_secs(10);
+/// The most that one pong adds to that time, so that a pause of the peer counts for little.
+const STUCK_STEP_MAX: Duration = Duration::from_secs(2);
 /// Pings stay brisk for this long after the last frame.
 const BRISK_FOR: Duration = Duration::from_secs(1);
 /// A peer with no streams is forgotten after between one and two of these.
@@ -97,6 +105,18 @@ impl Device {
         let idle: Vec<_> =
             idle.map(|peer| (peer.id, peer.error(&self.own, "has had no connection for a while"))).collect();
         idle.into_iter().for_each(|(id, error)| self.lose(id, &error, cx));
+        // No caller holds the streams of one-sided transfers, so only a ping finds a peer that crashed.
+        let mut unheld = FxHashMap::<PeerId, usize>::default();
+        for (_, end) in self.ends.iter().filter(|(_, end)| end.service == Some(Service::Access) || end.closed) {
+            end.peer.into_iter().for_each(|peer| *unheld.entry(peer).or_default() += 1);
+        }
+        for (id, count) in unheld {
+            let Some(peer) = self.peers.get_mut(&id).filter(|peer| peer.streams == count) else { continue };
+            peer.doubted = true;
+            if !peer.watched {
+                self.watch(id, cx);
+            }
+        }
         self.sweep_at = if self.peers.is_empty() { Time::NEVER } else { cx.now + IDLE_MAX };
     }
 
@@ -138,7 +158,7 @@ impl Device {
             return self.give_up(id, "is not taking the messages that are queued for it", cx);
         }
         // Streams that are open but idle lose nothing by a silent peer, so they are left alone.
-        if !(peer.is_depended_on() || (peer.has_work() && peer.streams == peer.closing)) {
+        if !(peer.is_depended_on() || peer.doubted || (peer.has_work() && peer.streams == peer.closing)) {
             peer.silent_for = Duration::ZERO;
             return;
         }
@@ -156,6 +176,20 @@ impl Device {
                 true => self.give_up(id, &what, cx),
                 false => warn!(cx.log, "peer {} {what}; {}", self.peers[&id].process, self.describe_waiting(id)),
             }
+        }
+    }
+
+    /// For a peer that answers pings while larger packets or stripes do not reach it.
+    pub(super) fn judge_stuck(&mut self, id: PeerId, span: Range<Duration>, cx: &mut Context<'_>) {
+        let Some(peer) = self.peers.get(&id).filter(|_| span.end >= STUCK_MIN) else { return };
+        let what = format!(
+            "answers pings, but no data has reached it for {} s (is the MTU alike all the way?)",
+            span.end.as_secs()
+        );
+        if cx.tunables.peer_timeout.is_some_and(|timeout| span.end >= timeout) {
+            self.give_up(id, &what, cx);
+        } else if span.start < STUCK_MIN {
+            warn!(cx.log, "peer {} {what}", peer.process);
         }
     }
 
@@ -212,7 +246,9 @@ impl Device {
         let (peer, pace) = (self.peers.get_mut(&id)?, Pace::new(cx.tunables));
         let at = peer.path(path)?;
         let works = peer.paths[at].answered(ping, &pace, cx.now);
-        peer.answered_at = Some(cx.now);
+        let span = peer.answered_at.replace(cx.now).map_or(Duration::ZERO, |at| cx.now.since(at).min(STUCK_STEP_MAX));
+        let stuck = peer.session.note_unacked(span);
+        peer.doubted = false;
         if std::mem::take(&mut peer.silent_for) >= WARN_AFTER {
             info!(cx.log, "peer {} is answering again", peer.process);
         }
@@ -230,7 +266,8 @@ impl Device {
         if works && peer.paths[at].health == Health::Up && (overtaken || peer.control.is_none()) {
             peer.reroute(&self.own, Some(at), cx);
         }
-        cx.tell_scheduler(SchedulerMsg::Answered(id));
+        cx.tell_scheduler(SchedulerMsg::Answered(id, span));
+        self.judge_stuck(id, stuck, cx);
         Some(())
     }
 }

@@ -17,6 +17,7 @@ mod stats;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -107,8 +108,8 @@ pub(crate) enum DeviceMsg {
     },
     /// The peer broke the protocol in this way.
     Breach(PeerId, &'static str),
-    /// The peer has answered pings for this long, but no stripe has reached it.
-    Stuck(PeerId, Duration),
+    /// The peer answers pings but no stripe reaches it: for this long before, and by now.
+    Stuck(PeerId, Range<Duration>),
     Voided(u64),
     /// Something arrived that refers to nothing, or makes no sense.
     Stray,
@@ -198,6 +199,8 @@ pub(super) struct Device {
     /// Peers whose session may have something to send.
     touched: Vec<PeerId>,
     flush_timers: BinaryHeap<Reverse<(Time, PeerId)>>,
+    /// Callers who are about to wait for the acks of one peer, or of all.
+    to_linger: Vec<(Option<PeerId>, Promise<()>)>,
     lingers: Vec<Linger>,
     pool: Pool,
 
@@ -227,6 +230,7 @@ impl Device {
             sweep_at: Time::NEVER,
             touched: Vec::new(),
             flush_timers: BinaryHeap::new(),
+            to_linger: Vec::new(),
             lingers: Vec::new(),
             pool: Pool::default(),
             listeners: FxHashMap::default(),
@@ -253,7 +257,7 @@ impl Device {
             DeviceMsg::Register(memory, done) => self.register(&memory, Registrant::Caller(done), cx),
             DeviceMsg::Deregister(region, done) => self.deregister(region, done, cx),
             DeviceMsg::Revoke(lease) => self.revoke(&lease, cx),
-            DeviceMsg::Flush(flushed) => self.linger_for_all(flushed, cx),
+            DeviceMsg::Flush(flushed) => self.to_linger.push((None, flushed)),
             DeviceMsg::Farewell(done) => self.bid_farewell(done, cx),
             DeviceMsg::Count(counted) => self.take_stats(counted, cx),
 
@@ -274,9 +278,7 @@ impl Device {
             DeviceMsg::Waiting { stream, waiting } => self.set_waiting(stream, waiting, cx),
             DeviceMsg::Close { stream, exposed } => self.close(stream, exposed, cx),
             DeviceMsg::Breach(peer, how) => self.give_up(peer, &format!("broke the protocol: {how}"), cx),
-            DeviceMsg::Stuck(peer, span) => {
-                self.give_up(peer, &format!("answers pings, but no data has reached it for {} s", span.as_secs()), cx);
-            }
+            DeviceMsg::Stuck(peer, span) => self.judge_stuck(peer, span, cx),
             DeviceMsg::Voided(stripes) => self.counters.stripes_voided += stripes,
             DeviceMsg::Stray => self.counters.strays += 1,
 

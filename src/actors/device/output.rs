@@ -69,6 +69,13 @@ impl Device {
 
     /// Sends what is due. Called when every message has been handled.
     pub(in crate::actors) fn flush(&mut self, cx: &mut Context<'_>) {
+        // Only now has every send and close that came before these reached its session.
+        while let Some((peer, done)) = self.to_linger.pop() {
+            peer.map_or_else(|| self.watched.clone(), |peer| vec![peer])
+                .into_iter()
+                .for_each(|id| self.linger(id, &done, cx));
+            done.keep(());
+        }
         for id in self.touched.drain(..) {
             let Some(peer) = self.peers.get_mut(&id) else { continue };
             // With no request left, the caller may not come back to send what is put off.
@@ -93,7 +100,7 @@ impl Device {
 
     /// Holds `done` back until the peer has acked what completed requests depend on. The time that
     /// the peer has been silent counts, so closing many streams to a dead one waits only once.
-    pub(super) fn linger(&mut self, id: PeerId, done: &Promise<()>, cx: &mut Context<'_>) {
+    fn linger(&mut self, id: PeerId, done: &Promise<()>, cx: &mut Context<'_>) {
         let Some(peer) = self.peers.get(&id) else { return };
         let left = cx.tunables.linger.saturating_sub(peer.silent_for);
         match peer.session.owed() {
@@ -101,13 +108,6 @@ impl Device {
             Some(owed) => self.lingers.push(Linger { peer: id, owed, until: cx.now + left, done: done.split() }),
             None => {}
         }
-    }
-
-    pub(super) fn linger_for_all(&mut self, done: Promise<()>, cx: &mut Context<'_>) {
-        for id in self.watched.clone() {
-            self.linger(id, &done, cx);
-        }
-        done.keep(());
     }
 
     /// A peer that is owed something is watched, so a tick comes to end a wait that runs out.

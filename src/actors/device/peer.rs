@@ -36,6 +36,8 @@ pub(super) struct Peer {
     pub(super) closing: usize,
     /// It is in the device's list of peers to look at on each tick.
     pub(super) watched: bool,
+    /// It is to be pinged although nothing waits on it.
+    pub(super) doubted: bool,
     /// When a frame last went either way.
     pub(super) used_at: Time,
     pub(super) answered_at: Option<Time>,
@@ -60,6 +62,7 @@ impl Peer {
             waiting: 0,
             closing: 0,
             watched: false,
+            doubted: false,
             used_at: now,
             answered_at: None,
             silent_for: Duration::ZERO,
@@ -72,7 +75,7 @@ impl Peer {
     }
 
     pub(super) fn has_work(&self) -> bool {
-        self.waiting + self.closing > 0 || self.session.has_unacked()
+        self.waiting + self.closing > 0 || self.session.has_unacked() || self.doubted
     }
 
     /// An error that says that this peer did `what`.

@@ -1,6 +1,7 @@
 //! A session turns packets that may be lost, repeated or overtaken into frames that are not.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,8 +33,10 @@ pub(super) struct Session {
     outgoing: VecDeque<Outgoing>,
     sent: usize,
     acked: u64,
-    /// The packets before this one hold something that completed a request on one side or the other.
+    /// The packets before this one hold something that ends a request or a stream, on either side.
     owed: u64,
+    /// How long the peer has answered pings without acking. `None` until a pong finds a packet out.
+    stuck_for: Option<Duration>,
     received: u64,
     received_told: u64,
     /// Packets that overtook an earlier one. At most a window of them.
@@ -44,9 +47,9 @@ pub(super) struct Session {
 
 impl Session {
     pub(super) fn new() -> Self {
-        let (outgoing, sent, acked, owed, received, received_told, early) = Default::default();
+        let (outgoing, sent, acked, owed, stuck_for, received, received_told, early) = Default::default();
         let (body_max, flush_at) = (PACKET_MIN - Header::LEN_MAX, Time::NEVER);
-        Self { body_max, outgoing, sent, acked, owed, received, received_told, early, flush_at }
+        Self { body_max, outgoing, sent, acked, owed, stuck_for, received, received_told, early, flush_at }
     }
 
     pub(super) fn set_packet_max(&mut self, packet_max: usize) {
@@ -74,7 +77,10 @@ impl Session {
             Payload::Bytes(bytes) => body.extend_from_slice(bytes),
             Payload::User(slice) => slice.append_to(body),
         }
-        if matches!(frame, Frame::Eager { .. } | Frame::Note { .. } | Frame::Sent { .. } | Frame::Got { .. }) {
+        if matches!(
+            frame,
+            Frame::Eager { .. } | Frame::Note { .. } | Frame::Close { .. } | Frame::Sent { .. } | Frame::Got { .. }
+        ) {
             self.owed = self.acked + self.outgoing.len() as u64;
         }
         self.flush_at = self.flush_at.min(flush_at);
@@ -118,6 +124,13 @@ impl Session {
         self.outgoing.front().map_or(Time::NEVER, |packet| packet.sent_at)
     }
 
+    /// Counts `span`, which ended with a pong. Returns the time without an ack, before and after.
+    pub(super) fn note_unacked(&mut self, span: Duration) -> Range<Duration> {
+        let before = self.stuck_for;
+        self.stuck_for = (self.sent > 0).then(|| before.map_or(Duration::ZERO, |before| before + span));
+        before.unwrap_or_default()..self.stuck_for.unwrap_or_default()
+    }
+
     /// Every packet that is out, to be sent again.
     pub(super) fn repeat(&mut self, now: Time) -> Vec<(u64, Buffer)> {
         let out = self.outgoing.iter_mut().take(self.sent);
@@ -149,6 +162,7 @@ impl Session {
             self.flush_at = now;
         }
         self.outgoing.drain(..count).for_each(|packet| pool.give(packet.body));
+        self.stuck_for.take_if(|_| count > 0);
         self.sent -= count;
         self.acked += count as u64;
         true

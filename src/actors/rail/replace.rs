@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use slog::{debug, warn};
+use slog::{debug, error, warn};
 
 use super::Rail;
 use crate::actors::device::Reopened;
@@ -127,9 +127,14 @@ impl Rail {
 
     fn close(&mut self, endpoint: Endpoint, cx: &mut Context<'_>) {
         let ledger = &mut self.ledger;
-        // With no fence no buffer is safe, and the only honest thing left is to stop the device.
+        // With no fence no buffer is safe, and the only honest thing left is to stop: even failing
+        // the requests would hand their buffers back.
         if let Err(error) = self.fabric.close(endpoint, &mut |event| ledger.report(event, cx)) {
-            panic!("cannot close the {endpoint:?} endpoint of a rail: {error}");
+            error!(
+                cx.log,
+                "aborting, because late data could corrupt memory: cannot close the {endpoint:?} endpoint: {error}"
+            );
+            std::process::abort();
         }
     }
 

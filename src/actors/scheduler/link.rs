@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::lane::Lane;
 use super::transfer::{Place, Stripe, Ticket, Transfer};
 use crate::actors::rail::{Carrier, RailMsg, TargetId};
-use crate::actors::{Context, PathId, Time};
+use crate::actors::{Context, PathId};
 use crate::wire::{Address, Epoch, Frame, Incarnation, Modes, Notice, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey};
 
 // LL128 polls the last word of each 128-byte line, so a line must not span two rails.
@@ -47,15 +47,14 @@ pub(super) struct Link {
     pub(super) by_slot: FxHashMap<Notice, usize>,
     /// It is in the scheduler's list of links to look at.
     pub(super) ready: bool,
-    pub(super) answered_at: Time,
     /// How long the peer has answered pings while no stripe got through.
     pub(super) stuck_for: Duration,
 }
 
 impl Link {
     pub(super) fn new(peer: PeerId, terms: Terms) -> Self {
-        let (lanes, inbound, keys, queue, by_slot, ready, answered_at, stuck_for) = Default::default();
-        Self { peer, terms, lanes, inbound, keys, queue, by_slot, ready, answered_at, stuck_for }
+        let (lanes, inbound, keys, queue, by_slot, ready, stuck_for) = Default::default();
+        Self { peer, terms, lanes, inbound, keys, queue, by_slot, ready, stuck_for }
     }
 
     pub(super) fn lane(&self, path: PathId) -> Option<usize> {

@@ -12,6 +12,7 @@ mod transfer;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -56,8 +57,8 @@ pub(crate) enum SchedulerMsg {
     Path(PeerId, PathId, PathNews),
     /// Adds the scheduler's counters to the device's.
     Count(Box<Stats>, Promise<Stats>),
-    /// A ping came back.
-    Answered(PeerId),
+    /// A ping came back, and the peer has been answering for this long since the last.
+    Answered(PeerId, Duration),
     /// `Got`, `Ready`, `Inbound`, `Key` or `Forget`.
     Frame(PeerId, Frame),
 }
@@ -103,7 +104,7 @@ impl Scheduler {
                 stats.rails.iter_mut().zip(self.bytes_sent).for_each(|(rail, bytes)| rail.bytes_sent = bytes);
                 promise.keep(*stats);
             }
-            SchedulerMsg::Answered(peer) => self.check_progress(peer, cx),
+            SchedulerMsg::Answered(peer, span) => self.check_progress(peer, span, cx),
             SchedulerMsg::Frame(peer, frame) => {
                 if self.take_frame(peer, frame, cx).is_none() {
                     cx.tell_device(DeviceMsg::Stray);

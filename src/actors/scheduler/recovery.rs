@@ -11,10 +11,8 @@ use crate::actors::{Context, DeviceMsg};
 use crate::error::Error;
 use crate::wire::{Address, Epoch, PeerId, RailId, StreamId};
 
-/// A pong vouches for the peer for at most this long before it, so a pause counts for little.
+/// The most that one pong adds to a stall, so that a pause of the peer does not cause a fence.
 const VOUCHED_MAX: Duration = Duration::from_millis(250);
-/// Even under a shorter peer timeout, fences get this long to clear a stall.
-const STUCK_MIN: Duration = Duration::from_secs(10);
 
 impl Scheduler {
     fn transfers_where(&self, wanted: impl Fn(&Transfer) -> bool) -> Vec<usize> {
@@ -64,19 +62,19 @@ impl Scheduler {
     }
 
     /// Catches what pings cannot: a path that carries packets but not stripes.
-    pub(super) fn check_progress(&mut self, peer: PeerId, cx: &mut Context<'_>) {
+    pub(super) fn check_progress(&mut self, peer: PeerId, span: Duration, cx: &mut Context<'_>) {
         let Some(link) = self.links.get_mut(&peer) else { return };
-        let span = cx.now.since(std::mem::replace(&mut link.answered_at, cx.now)).min(VOUCHED_MAX);
         for lane in 0..link.lanes.len() {
-            if link.lanes[lane].stall(span) {
+            if link.lanes[lane].stall(span.min(VOUCHED_MAX)) {
                 debug!(cx.log, "stripes have stalled on {:?}", link.lanes[lane].path);
                 link.lanes[lane].strike(cx.now);
                 link.abandon(lane, cx);
             }
         }
-        link.stuck_for = if link.by_slot.is_empty() { Duration::ZERO } else { link.stuck_for + span };
-        if cx.tunables.peer_timeout.is_some_and(|timeout| link.stuck_for >= timeout.max(STUCK_MIN)) {
-            cx.tell_device(DeviceMsg::Stuck(peer, link.stuck_for));
+        let before = link.stuck_for;
+        link.stuck_for = if link.by_slot.is_empty() { Duration::ZERO } else { before + span };
+        if link.stuck_for > before {
+            cx.tell_device(DeviceMsg::Stuck(peer, before..link.stuck_for));
         }
         // A hold may have run out.
         self.wake(peer);

@@ -41,6 +41,8 @@ pub(crate) enum Cable {
     Mute,
     /// Packets pass and stripes do not, as with a wrong MTU.
     PacketsOnly,
+    /// Only packets of about a ping's size pass.
+    PingsOnly,
 }
 
 pub(super) enum Report {
@@ -209,9 +211,14 @@ impl Network {
         let Some(Reverse((_, id))) = self.arrivals.pop() else { return };
         let Flight { from, to, ref cargo } = self.flights[id];
         let is_packet = matches!(cargo, Cargo::Packet(_));
+        let is_small = matches!(cargo, Cargo::Packet(bytes) if bytes.len() < 200);
         let (source, target) = (&self.nics[self.ports[from].nic], &self.nics[self.ports[to].nic]);
-        let passes =
-            |cable, one_way| cable == Cable::Whole || cable == one_way || (is_packet && cable == Cable::PacketsOnly);
+        let passes = |cable, one_way| {
+            cable == Cable::Whole
+                || cable == one_way
+                || (is_packet && cable == Cable::PacketsOnly)
+                || (is_small && cable == Cable::PingsOnly)
+        };
         let joined = source.plane == target.plane;
         let passes = joined && passes(source.cable, Cable::Deaf) && passes(target.cable, Cable::Mute);
         let stuck = self.stuck.get(&(from, to)).copied();
