@@ -70,6 +70,6 @@ impl Invitation {
         if u32::take(&mut sum) != Some(crc32fast::hash(checked)) {
             return Err(invalid("is damaged: its checksum is wrong"));
         }
-        Self::take(&mut input).ok_or_else(|| invalid("is damaged"))
+        Self::take(&mut &checked[Self::LEN - input.len()..]).ok_or_else(|| invalid("is damaged"))
     }
 }

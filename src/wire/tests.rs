@@ -146,6 +146,17 @@ fn a_handle_holds_eight_ipv4_rails_or_one_of_the_longest_address() {
 }
 
 #[test]
+fn a_handle_whose_fields_run_into_its_checksum_is_refused() {
+    let mut bytes = invitation(Process::new(&[b'h'; 64], 1), vec![Address::new(&[7; 22]).unwrap()]).encode();
+    // The address ends where the checksum begins. Make it two bytes longer.
+    assert_eq!(bytes[92..95], [22, 22, 7]);
+    bytes[92..94].fill(24);
+    let sum = crc32fast::hash(&bytes[..116]);
+    bytes[116..].copy_from_slice(&sum.to_le_bytes());
+    assert_eq!(Invitation::decode(&bytes).unwrap_err().kind(), ErrorKind::InvalidInput);
+}
+
+#[test]
 fn another_wire_version_is_refused_by_name() {
     let mut bytes = invitation(Process::new(b"host", 1), vec![Address::NONE]).encode();
     bytes[4] = 9;
