@@ -18,6 +18,6 @@ loom:
 
 # Needs valgrind. Some tests forget requests on purpose, so leaks are not looked for.
 memcheck:
-	scripts/with-tools --tests cargo test --locked --test api --test tagged \
-	    --config 'target."cfg(unix)".runner="valgrind -q --error-exitcode=9 --fair-sched=yes --suppressions=tests/valgrind.supp"' \
-	    -- --test-threads 1 --skip 4_gib
+	scripts/with-tools --tests cargo test --locked --test api \
+	    --config 'target."cfg(unix)".runner="valgrind -q --error-exitcode=9 --fair-sched=yes"' \
+	    -- --test-threads 1
