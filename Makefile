@@ -10,6 +10,9 @@ demo: build
 
 test:
 	scripts/with-tools --tests cargo test --locked
+	for example in stream async_service one_sided tagged; do \
+	    timeout 120 scripts/with-tools cargo run --locked --quiet --example $$example || exit; \
+	done
 	scripts/with-tools --tests scripts/test-libfabric2
 	scripts/with-tools --tests scripts/mpi-test
 

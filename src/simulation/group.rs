@@ -151,6 +151,10 @@ impl Ranks {
         self.leaving[rank] = Some(left);
     }
 
+    pub(super) fn left_with(&self, rank: usize) -> Option<ErrorKind> {
+        self.leaving[rank].as_ref()?.read(|()| ()).err().map(|error| error.kind())
+    }
+
     pub(super) fn has_left(&self, rank: usize) -> bool {
         self.leaving[rank].as_ref().is_some_and(Slot::is_done)
     }

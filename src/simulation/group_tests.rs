@@ -125,6 +125,21 @@ fn a_dead_rank_fails_what_waits_on_it_and_nothing_else() {
 }
 
 #[test]
+fn leaving_reports_a_completed_send_that_was_lost_with_its_rank_long_before() {
+    let mut ranks = ranks(3);
+    [0, 2].into_iter().for_each(|rank| exchange(&mut ranks, rank, 1, 8));
+    ranks.run_for(SECOND);
+    ranks.cluster.crash(1);
+    // Rank 2 loses the same peer, but had nothing on its way there.
+    ranks.receive(2, from(1, 0), 8);
+    let lost = send(&mut ranks, 0, 1, 0, 8);
+    ranks.wait(lost).unwrap();
+    ranks.run_for(200 * SECOND);
+    ranks.wind_up();
+    assert_eq!([0, 2].map(|rank| ranks.left_with(rank)), [Some(ErrorKind::PeerLost), None]);
+}
+
+#[test]
 fn a_rank_that_breaks_the_protocol_is_given_up() {
     let note = |note: Note, payload: usize| {
         let mut bytes = Vec::new();

@@ -8,8 +8,8 @@ use super::receiving::{Arrival, Body};
 use crate::actors::job::Size;
 use crate::actors::service::News;
 use crate::actors::{Context, DeviceMsg};
-use crate::error::{Error, Result};
-use crate::slot::Promise;
+use crate::error::{Error, ErrorKind, Result};
+use crate::slot::{Promise, Slot};
 use crate::wire::{ListenerId, Note, StreamId};
 
 impl Group {
@@ -145,7 +145,11 @@ impl Group {
                 self.unpost(at, cx).finish(Err(error.clone()));
             }
         }
-        self.part_with(who, &error, &Promise::unheeded(), cx);
+        let parted = Slot::new();
+        let flushed = parted.promise();
+        self.part_with(who, &error, &flushed, cx);
+        flushed.keep(());
+        self.peers[who].parted = (cause.kind() == ErrorKind::PeerLost).then_some(parted);
     }
 
     /// Closes a rank's streams, and holds `flushed` back until it has what was sent on them.

@@ -204,6 +204,8 @@ impl Group {
             self.take_unexpected(at).abandon(error.clone());
         }
         self.claimed.drain().for_each(|arrival| arrival.abandon(error.clone()));
+        let losses = self.peers.iter().filter_map(|peer| peer.parted.as_ref()?.read(|()| ()).err());
+        losses.for_each(|loss| left.split().fail(loss));
         (0..self.peers.len()).for_each(|who| self.part_with(who, &error, &left, cx));
         debug_assert!(self.places.is_empty(), "a finished request could still be cancelled");
         self.leaving = Some(left);

@@ -12,6 +12,7 @@ use crate::actors::{Context, DeviceMsg, Job, Msg, ReceiverMsg, Reply, SenderMsg}
 use crate::error::Error;
 use crate::memory::Slice;
 use crate::slot::Promise;
+use crate::slot::Slot;
 use crate::wire::{Invitation, Note, Notice, Process, StreamId, Tag};
 
 #[derive(Default)]
@@ -22,6 +23,8 @@ pub(super) struct Peer {
     dialled: bool,
     /// Set for good when either stream ends: a new one could not tell what the old one had lost.
     pub(super) failure: Option<Error>,
+    /// Fails if it was lost before it had acknowledged what was sent to it.
+    pub(super) parted: Option<Slot<()>>,
     /// The stream on which the device has been told that we are waiting.
     wanted: Option<StreamId>,
 

@@ -114,7 +114,8 @@ impl fmt::Debug for Member {
 /// One rank of a group, which sends and receives by context, source and tag, under MPI's rules.
 ///
 /// Threads may share it. Dropping it fails the requests that are open, and waits, for at most the
-/// linger time, until the other ranks have the sends that completed.
+/// linger time, until the other ranks have the sends that completed. Stopping large messages that
+/// are in transit can add `timeouts.path` to that.
 pub struct Group {
     member: Member,
     rank: u32,
@@ -151,7 +152,10 @@ impl Group {
 
     /// Makes sure that the actor can reach `rank`.
     fn introduce(&self, rank: u32) -> Result<()> {
-        if self.introduced.read().unwrap_or_else(PoisonError::into_inner).contains(&rank) {
+        // Another thread may have held the lock at a fork.
+        if !self.shared().engine.is_ours() {
+            return Err(super::engine::forked());
+        } else if self.introduced.read().unwrap_or_else(PoisonError::into_inner).contains(&rank) {
             return Ok(());
         } else if rank >= self.size {
             return Err(Error::new(ErrorKind::InvalidInput, format!("a group of {} has no rank {rank}", self.size)));
