@@ -99,7 +99,7 @@ impl Device {
     pub(super) fn send_note(&mut self, stream: StreamId, bytes: &[u8], cx: &mut Context<'_>) {
         if let End { peer: Some(peer), remote: Some(remote), closed: false, .. } = *self.end(stream) {
             let frame = Frame::Note { stream: remote, len: bytes.len() as u16 };
-            self.push_with(peer, &frame, Payload::Bytes(bytes), cx);
+            self.push_with(peer, &frame, Payload::Bytes(bytes), false, cx);
         }
     }
 

@@ -93,8 +93,13 @@ pub(crate) enum DeviceMsg {
     // From streams and the scheduler.
     Frame(PeerId, Frame),
     Eager(PeerId, Frame, Job),
-    /// Sends the frame, after the keys of the region that it names.
-    Advertise(PeerId, RegionId, Frame),
+    /// Sends the frame, after the keys of `region`. If it is `patient`, it waits a moment for company.
+    Advertise {
+        peer: PeerId,
+        region: RegionId,
+        frame: Frame,
+        patient: bool,
+    },
     /// Registers the memory of one of the stream's jobs, and ends the stream if that fails.
     Adopt(Arc<Memory>, StreamId),
     Waiting {
@@ -273,7 +278,7 @@ impl Device {
 
             DeviceMsg::Frame(peer, frame) => self.push(peer, &frame, cx),
             DeviceMsg::Eager(peer, frame, job) => self.push_eager(peer, &frame, job, cx),
-            DeviceMsg::Advertise(peer, region, frame) => self.advertise(peer, region, &frame, cx),
+            DeviceMsg::Advertise { peer, region, frame, patient } => self.advertise(peer, region, &frame, patient, cx),
             DeviceMsg::Adopt(memory, stream) => self.register(&memory, Registrant::Stream(stream), cx),
             DeviceMsg::Waiting { stream, waiting } => self.set_waiting(stream, waiting, cx),
             DeviceMsg::Close { stream, exposed } => self.close(stream, exposed, cx),

@@ -17,8 +17,8 @@ use crate::error::{Error, ErrorKind};
 use crate::slot::Promise;
 use crate::wire::{Frame, Kind, PeerId};
 
-/// A receiver that has just completed a receive is about to advertise the next.
-const GOT_DELAY: Duration = Duration::from_micros(30);
+/// Long enough for a caller who has just completed a receive to post the next, or to reply.
+const PATIENCE: Duration = Duration::from_micros(30);
 const FORGET_DELAY: Duration = Duration::from_millis(2);
 
 const UNACKED: &str = "has not acknowledged the last messages; they may be lost";
@@ -33,23 +33,30 @@ pub(super) struct Linger {
 
 impl Device {
     pub(super) fn push(&mut self, peer: PeerId, frame: &Frame, cx: &mut Context<'_>) {
-        self.push_with(peer, frame, Payload::Bytes(&[]), cx);
+        self.push_with(peer, frame, Payload::Bytes(&[]), matches!(frame, Frame::Got { .. }), cx);
     }
 
     /// The send is complete once it has been copied: the session keeps the copy until it is acked.
     pub(super) fn push_eager(&mut self, peer: PeerId, frame: &Frame, job: Job, cx: &mut Context<'_>) {
-        match self.push_with(peer, frame, Payload::User(&job.buffer), cx) {
+        match self.push_with(peer, frame, Payload::User(&job.buffer), false, cx) {
             true => job.sent(cx),
             false => job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx),
         }
     }
 
     /// Returns false if the peer is gone.
-    pub(super) fn push_with(&mut self, id: PeerId, frame: &Frame, payload: Payload<'_>, cx: &mut Context<'_>) -> bool {
+    pub(super) fn push_with(
+        &mut self,
+        id: PeerId,
+        frame: &Frame,
+        payload: Payload<'_>,
+        patient: bool,
+        cx: &mut Context<'_>,
+    ) -> bool {
         let Some(peer) = self.peers.get_mut(&id) else { return false };
         let delay = match frame {
-            Frame::Got { .. } => GOT_DELAY,
             Frame::Forget { .. } => FORGET_DELAY,
+            _ if patient => PATIENCE,
             _ => Duration::ZERO,
         };
         peer.session.push(frame, payload, cx.now + delay, &mut self.pool);

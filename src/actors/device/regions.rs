@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Device;
+use super::session::Payload;
 use crate::actors::Context;
 use crate::actors::rail::RailMsg;
 use crate::error::{Error, ErrorKind, Result};
@@ -83,7 +84,7 @@ impl Device {
     }
 
     /// Keys go to a peer once, ahead of the first advert that needs them, which keeps adverts small.
-    pub(super) fn advertise(&mut self, to: PeerId, id: RegionId, frame: &Frame, cx: &mut Context<'_>) {
+    pub(super) fn advertise(&mut self, to: PeerId, id: RegionId, frame: &Frame, patient: bool, cx: &mut Context<'_>) {
         let Some(peer) = self.peers.get_mut(&to) else { return };
         let writes = peer.bound.is_some_and(|(_, mode)| mode != Modes::TAGGED);
         if writes
@@ -96,7 +97,7 @@ impl Device {
                 key.inspect(|&key| self.push(to, &Frame::Key { region: id, rail, key }, cx));
             }
         }
-        self.push(to, frame, cx);
+        self.push_with(to, frame, Payload::Bytes(&[]), patient, cx);
     }
 
     /// Passes on a region's key for a rail, which is new or has a new epoch.

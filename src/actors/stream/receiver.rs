@@ -74,6 +74,7 @@ pub(in crate::actors) struct Receiver {
     arrived: u64,
     released: u64,
     released_told: u64,
+    last_was_eager: bool,
     ended: Option<Error>,
     waiting: Waiting,
 }
@@ -141,11 +142,10 @@ impl Receiver {
             if matches!(job.backing, Backing::Unsized { .. }) { Advert::UNSIZED } else { job.buffer.len() as u64 };
         let (arrived, released) = (self.arrived, self.released);
         let advert = Advert { tag: job.tag, slot: name, region, offset, len, arrived, released };
-        cx.tell_device(DeviceMsg::Advertise(
-            self.remote.peer,
-            region,
-            Frame::Advert { stream: self.remote.stream, advert },
-        ));
+        // Small messages need no advert, so while they are what comes this can ride on a reply.
+        let (frame, patient) =
+            (Frame::Advert { stream: self.remote.stream, advert }, self.last_was_eager && !self.slots.is_empty());
+        cx.tell_device(DeviceMsg::Advertise { peer: self.remote.peer, region, frame, patient });
         self.released_told = released;
         self.slots.insert(Slot { job, name, number: self.adverts_sent, landed: 0, landed_ahead: 0, sent: None });
         self.order.push_back(index as u8);
@@ -164,16 +164,14 @@ impl Receiver {
         job.size_for(total as usize);
         job.adopt(id, cx);
         let (region, len) = (job.buffer.place().0, job.buffer.len() as u64);
-        cx.tell_device(DeviceMsg::Advertise(
-            remote.peer,
-            region,
-            Frame::Place { stream: remote.stream, slot, region, len },
-        ));
+        let frame = Frame::Place { stream: remote.stream, slot, region, len };
+        cx.tell_device(DeviceMsg::Advertise { peer: remote.peer, region, frame, patient: false });
         Some(())
     }
 
     fn take_eager(&mut self, tag: Tag, floor: u64, bytes: &[u8], cx: &mut Context<'_>) -> Option<()> {
         self.arrived += eager_cost(bytes.len());
+        self.last_was_eager = true;
         let fits = |index: &usize| self.slots[*index].job.tag == tag && self.slots[*index].number >= floor;
         if let Some(index) = self.order.iter().map(|&index| usize::from(index)).find(fits) {
             let job = self.vacate(index);
@@ -211,6 +209,7 @@ impl Receiver {
 
     fn take_sent(&mut self, name: Notice, total: u64, stripes: u64, cx: &mut Context<'_>) -> Option<()> {
         self.slot(name)?.sent = Some((total, stripes));
+        self.last_was_eager = false;
         self.complete_if_whole(name.slot(), cx);
         Some(())
     }
