@@ -10,7 +10,7 @@ use super::engine::Engine;
 use super::region::Registration;
 use crate::actors::{DeviceMsg, Msg};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Cache, Lease, Memory, Slice};
+use crate::memory::{Cache, DmaBuf, Kind, Lease, Memory, Slice};
 
 impl Engine {
     fn cache(&self) -> MutexGuard<'_, Cache<Registration>> {
@@ -22,17 +22,26 @@ impl Device {
     /// Registers a range on every rail, or shares the registration that it has.
     ///
     /// # Safety
-    /// The range must stay readable and writable until the region is dropped. While a request is
+    /// The range must be of this `kind`, and stay readable and writable until the region is dropped. While a request is
     /// open, nothing else may write what it sends, or touch what it receives into.
-    pub(crate) unsafe fn register_raw(&self, start: *mut u8, len: usize) -> Result<RawRegion> {
+    pub(crate) unsafe fn register_raw(
+        &self,
+        start: *mut u8,
+        len: usize,
+        kind: Kind,
+        dmabuf: Option<DmaBuf>,
+    ) -> Result<RawRegion> {
         let engine = self.engine()?.clone();
         if start.addr().checked_add(len).is_none() || (start.is_null() && len > 0) {
             return Err(Error::new(ErrorKind::InvalidInput, format!("cannot register {len} bytes at {start:p}")));
         }
-        let cached = engine.cache().find(start.addr(), len);
+        let cached = engine.cache().find(start.addr(), len).filter(|it| it.memory.kind() == kind);
         let registration = match cached {
             Some(registration) => registration,
-            None => Arc::new(Registration::new(&engine, Memory::foreign(engine.new_region_id(), start, len))?),
+            None => {
+                let memory = Memory::foreign_on(kind, dmabuf, engine.new_region_id(), start, len);
+                Arc::new(Registration::new(&engine, memory)?)
+            }
         };
         engine.cache().insert(start.addr(), len, &registration);
         // SAFETY: the caller vouches for the range until the region's drop, which outlasts all slices.

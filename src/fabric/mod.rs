@@ -62,6 +62,10 @@ pub(crate) struct Abilities {
     pub(crate) write_notice: bool,
     /// [`Operation::Send`] and [`Operation::Receive`] work, with 48-bit tags.
     pub(crate) tagged: bool,
+    /// Accelerator memory can be registered, and [`Operation::Fill`] and [`Operation::Flush`] work.
+    pub(crate) accelerator: bool,
+    /// A write lands only if its target has resolved the writer's [`Fabric::outbound_address`].
+    pub(crate) known_writers: bool,
     /// The address bits that are equal within this rail's subnet. [`Address::NONE`] if it has none.
     pub(crate) subnet_mask: Address,
 }
@@ -76,6 +80,12 @@ pub(crate) enum Operation {
     Send { to: Destination, source: Slice, tag: u64 },
     /// Inbound: a tagged receive from anyone.
     Receive { target: Slice, tag: u64 },
+    /// Inbound: the fabric copies `bytes`, which fit a packet and are as long as `target`, to a
+    /// buffer of its own, and reads that into `target` from the endpoint to itself.
+    Fill { bytes: Arc<Vec<u8>>, target: Slice },
+    /// Inbound: the fabric reads a little of `target` from the endpoint to itself. A read cannot
+    /// pass the NIC's earlier writes on the bus, so the accelerator then sees them all.
+    Flush { target: Slice },
 }
 
 /// Why nothing was posted.
@@ -111,6 +121,9 @@ pub(crate) trait Fabric: Send {
 
     /// Where peers send data. [`Address::NONE`] while that endpoint is closed.
     fn inbound_address(&self) -> Address;
+
+    /// Where stripes leave from. [`Address::NONE`] while that endpoint is closed.
+    fn outbound_address(&self) -> Address;
 
     /// Makes a remote endpoint known. The bytes come from the network, so they are checked.
     /// Resolving one address twice is allowed, and then takes two calls of [`Self::forget`].

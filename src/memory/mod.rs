@@ -6,9 +6,11 @@
 mod cache;
 mod exclusive;
 mod keys;
+mod kind;
 mod slice;
 
 pub(crate) use cache::Cache;
 pub(crate) use exclusive::Exclusive;
 pub(crate) use keys::KeyPool;
+pub(crate) use kind::{DmaBuf, Kind};
 pub(crate) use slice::{Lease, Memory, Slice};

@@ -5,6 +5,7 @@ use std::fmt;
 use std::ptr;
 use std::sync::Arc;
 
+use super::{DmaBuf, Kind};
 use crate::wire::RegionId;
 
 /// Something that is kept only to be dropped at the right time.
@@ -16,13 +17,26 @@ pub(crate) struct Memory {
     id: RegionId,
     start: usize,
     len: usize,
+    kind: Kind,
+    dmabuf: Option<DmaBuf>,
     owner: Option<Held>,
 }
 
 impl Memory {
     /// Describes the caller's memory. Nothing may touch it without a [`Lease`].
     pub(crate) fn foreign(id: RegionId, start: *mut u8, len: usize) -> Arc<Self> {
-        Arc::new(Self { id, start: start.expose_provenance(), len, owner: None })
+        Self::foreign_on(Kind::Host, None, id, start, len)
+    }
+
+    /// The same, for memory that may be an accelerator's.
+    pub(crate) fn foreign_on(
+        kind: Kind,
+        dmabuf: Option<DmaBuf>,
+        id: RegionId,
+        start: *mut u8,
+        len: usize,
+    ) -> Arc<Self> {
+        Arc::new(Self { id, start: start.expose_provenance(), len, kind, dmabuf, owner: None })
     }
 
     /// A lease on all of it, for the simulated fabric, which reaches memory as a NIC does: by key.
@@ -34,11 +48,19 @@ impl Memory {
 
     /// Describes memory that lasts as long as `owner`.
     pub(crate) fn held(id: RegionId, start: *mut u8, len: usize, owner: Held) -> Arc<Self> {
-        Arc::new(Self { id, start: start.expose_provenance(), len, owner: Some(owner) })
+        Arc::new(Self { id, start: start.expose_provenance(), len, kind: Kind::Host, dmabuf: None, owner: Some(owner) })
     }
 
     pub(crate) fn is_owned(&self) -> bool {
         self.owner.is_some()
+    }
+
+    pub(crate) fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    pub(crate) fn dmabuf(&self) -> Option<&DmaBuf> {
+        self.dmabuf.as_ref()
     }
 
     pub(crate) fn id(&self) -> RegionId {
@@ -76,9 +98,14 @@ impl Lease {
     }
 
     /// A lease on `bytes`, which are freed once the lease and every rail have let go.
-    pub(crate) fn owned(id: RegionId, mut bytes: Vec<u8>) -> Arc<Self> {
+    pub(crate) fn owned(id: RegionId, bytes: Vec<u8>) -> Arc<Self> {
+        Self::owned_as(Kind::Host, id, bytes)
+    }
+
+    /// The simulation has host memory stand in for an accelerator's.
+    pub(crate) fn owned_as(kind: Kind, id: RegionId, mut bytes: Vec<u8>) -> Arc<Self> {
         let (start, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
-        let memory = Arc::new(Memory { id, start, len, owner: Some(Box::new(bytes)) });
+        let memory = Arc::new(Memory { id, start, len, kind, dmabuf: None, owner: Some(Box::new(bytes)) });
         Arc::new(Self { memory, start, len, _registration: None })
     }
 
@@ -150,19 +177,35 @@ impl Slice {
         })
     }
 
-    /// Copies the slice to the end of `out`.
+    /// Whether it has bytes that only a NIC may touch.
+    pub(crate) fn is_on_accelerator(&self) -> bool {
+        self.len > 0 && self.memory().is_some_and(|memory| memory.kind != Kind::Host)
+    }
+
+    /// The same bytes as the simulation's NICs and accelerators reach them.
+    #[cfg(all(any(test, fuzzing), not(multirail_loom)))]
+    pub(crate) fn by_dma(&self) -> Self {
+        let Some(lease) = self.lease.clone().filter(|_| self.is_on_accelerator()) else { return self.clone() };
+        assert!(lease.memory.is_owned(), "only host memory that stands in for an accelerator's can be reached");
+        let memory = Memory::held(lease.memory.id, self.as_ptr(), self.len, Box::new(lease));
+        memory.lease().whole()
+    }
+
+    /// Copies the slice, which must not be on an accelerator, to the end of `out`.
     pub(crate) fn append_to(&self, out: &mut Vec<u8>) {
+        assert!(!self.is_on_accelerator(), "the CPU must not read accelerator memory");
         if self.len > 0 {
             // SAFETY: the lease keeps the range valid, and unwritten while it is being sent.
             out.extend_from_slice(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) });
         }
     }
 
-    /// Copies as much of `bytes` as fits, and returns how much that was.
+    /// Copies as much of `bytes` as fits, and returns how much that was. The slice must not be on an accelerator.
     ///
     /// Under NCCL's LL protocols a GPU polls the buffer and takes a flag as proof of the bytes
     /// before it. `memcpy` promises no order, so this uses aligned 8-byte stores, rising.
     pub(crate) fn fill_from(&self, bytes: &[u8]) -> usize {
+        assert!(bytes.is_empty() || !self.is_on_accelerator(), "the CPU must not write accelerator memory");
         let bytes = &bytes[..bytes.len().min(self.len)];
         let (head, rest) = bytes.split_at((self.start.wrapping_neg() % 8).min(bytes.len()));
         let (words, tail) = rest.as_chunks::<8>();

@@ -12,10 +12,10 @@ use slog::{Drain, Level, Logger};
 use crate::actors::{DeviceMsg, Identity, Msg, Stage, Stats, Surroundings};
 use crate::config::Tunables;
 use crate::executor::{Actors, Rest};
-use crate::fabric::sim::{SharedNetwork, SimFabric};
+use crate::fabric::sim::{self, Keys, Profile, SharedNetwork, SimFabric};
 use crate::fabric::{Abilities, Fabric};
 use crate::slot::{Promise, Slot};
-use crate::wire::{Address, Incarnation, Process};
+use crate::wire::{Incarnation, Process};
 
 /// What a turn takes, so that time passes even for a stage that is never idle.
 const TURN: Duration = Duration::from_micros(1);
@@ -28,6 +28,7 @@ pub(crate) struct NodeSpec {
     /// Each rail's plane, and its rate in bytes per second.
     pub(crate) rails: Vec<(u8, f64)>,
     pub(crate) abilities: Abilities,
+    pub(crate) keys: Keys,
     /// Each rail has a stage of its own, as in the dedicated placement.
     pub(crate) apart: bool,
     pub(crate) tunables: Tunables,
@@ -36,16 +37,17 @@ pub(crate) struct NodeSpec {
 impl NodeSpec {
     /// Rails that can do everything, each on a subnet of its own.
     pub(crate) fn plain(rates: &[f64]) -> Self {
-        let subnet_mask = Address::new(&[255]).unwrap();
-        let (packet_max, operation_max) = (16 * 1024, usize::MAX);
-        let abilities =
-            Abilities { packet_max, operation_max, write: true, write_notice: true, tagged: true, subnet_mask };
         Self {
             rails: (0..).zip(rates.iter().copied()).collect(),
-            abilities,
+            abilities: sim::plain(),
+            keys: Keys::default(),
             apart: false,
             tunables: Tunables::default(),
         }
+    }
+
+    pub(crate) fn under(self, profile: Profile) -> Self {
+        Self { abilities: profile.abilities(), keys: profile.keys(), ..self }
     }
 }
 
@@ -87,7 +89,8 @@ impl Cluster {
         let (index, first_nic) = (self.nodes.len(), self.owners.len());
         let mut rails = Vec::new();
         for (rail, &(plane, rate)) in spec.rails.iter().enumerate() {
-            let fabric: Box<dyn Fabric> = Box::new(SimFabric::new(&self.network, plane, rate, spec.abilities));
+            let fabric: Box<dyn Fabric> =
+                Box::new(SimFabric::new(&self.network, plane, rate, spec.abilities, spec.keys));
             rails.push((format!("rail{rail}"), fabric));
             self.owners.push((index, if spec.apart { 1 + rail } else { 0 }));
         }

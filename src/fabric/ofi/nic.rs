@@ -183,6 +183,10 @@ impl Fabric for Nic {
         self.parts.ports[Endpoint::Inbound as usize].as_ref().map_or(Address::NONE, Port::address)
     }
 
+    fn outbound_address(&self) -> Address {
+        self.parts.ports[Endpoint::Outbound as usize].as_ref().map_or(Address::NONE, Port::address)
+    }
+
     fn resolve(&mut self, address: &Address) -> Result<Destination> {
         self.parts.destinations.resolve(address, &self.control.address())
     }
@@ -269,6 +273,7 @@ impl Fabric for Nic {
             Operation::Receive { ref target, tag } => {
                 (Endpoint::Inbound, target, Verb::ReceiveTagged { tag }, takes_tag(tag))
             }
+            Operation::Fill { .. } | Operation::Flush { .. } => return Err(misuse("the rail takes host memory only")),
         };
         if !able || !(1..=can.operation_max).contains(&slice.len()) {
             return Err(misuse("the operation is beyond the rail's abilities"));

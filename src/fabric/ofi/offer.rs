@@ -164,6 +164,8 @@ impl Offer {
             write: self.needs.write,
             write_notice: self.needs.write && write_notice,
             tagged: self.needs.tagged,
+            accelerator: false,
+            known_writers: false,
             subnet_mask,
         };
         Ok(Box::new(Nic::new(self, quirks, abilities)?))

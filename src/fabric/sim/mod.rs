@@ -2,19 +2,19 @@
 #![forbid(unsafe_code)]
 
 mod network;
+mod profile;
 
 use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use slab::Slab;
-
 pub(crate) use self::network::{Cable, Faults, Network};
+pub(crate) use self::profile::{Keys, Profile, plain};
 
 use self::network::{Aim, Cargo, Flight, Port, Report, Stripe};
 use super::{Abilities, Destination, Endpoint, Event, Fabric, OpId, Operation, Refusal, Route};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Memory;
+use crate::memory::{Kind, Memory, Slice};
 use crate::wire::{Address, RegionId, RemoteKey};
 
 /// The most events that one poll reports.
@@ -37,20 +37,20 @@ pub(crate) struct SimFabric {
     network: SharedNetwork,
     pub(crate) nic: usize,
     abilities: Abilities,
+    keys: Keys,
     control: usize,
     /// By [`Endpoint`]: its latest port, open or not.
     ports: [Option<usize>; 3],
-    destinations: Slab<Address>,
 }
 
 impl SimFabric {
     /// The first byte of its addresses is `plane`, which `abilities` may or may not give as the subnet.
-    pub(crate) fn new(network: &SharedNetwork, plane: u8, rate: f64, abilities: Abilities) -> Self {
+    pub(crate) fn new(network: &SharedNetwork, plane: u8, rate: f64, abilities: Abilities, keys: Keys) -> Self {
         let mut net = network.lock();
-        let nic = net.add_nic(plane, rate);
+        let nic = net.add_nic(plane, rate, abilities.known_writers);
         let [control, outbound, inbound] = [(); 3].map(|()| open_port(&mut net, nic, None));
         let ports = [None, Some(outbound), Some(inbound)];
-        Self { network: network.clone(), nic, abilities, control, ports, destinations: Slab::new() }
+        Self { network: network.clone(), nic, abilities, keys, control, ports }
     }
 
     fn port(&self, net: &Network, endpoint: Endpoint) -> Option<usize> {
@@ -59,9 +59,32 @@ impl SimFabric {
 
     /// A connection to an endpoint that is not there is never made.
     fn connect(&self, net: &mut Network, to: Destination) -> Result<usize, Refusal> {
-        let port = net.addresses.get(&self.destinations[to.0 as usize]).copied();
+        let port = net.addresses.get(&net.nics[self.nic].destinations[to.0 as usize]).copied();
         let refused = net.chance(net.faults.again);
         port.filter(|&port| !refused && (net.ports[port].open || net.rng.bool())).ok_or(Refusal::Again)
+    }
+
+    fn address(&self, endpoint: Endpoint) -> Address {
+        let net = self.network.lock();
+        self.port(&net, endpoint).map_or(Address::NONE, |port| net.ports[port].address)
+    }
+
+    fn new_key(&self, net: &mut Network) -> RemoteKey {
+        let key = net.rng.u64(..) >> if self.keys.narrow { 32 } else { 0 };
+        RemoteKey { key, base: if self.keys.offsets { 0 } else { net.rng.u64(..1 << 47) } }
+    }
+
+    /// Starts a read from the inbound endpoint to itself: of `bytes` into `target`, or of `target`.
+    fn read_self(&self, net: &mut Network, id: OpId, target: &Slice, bytes: Option<&[u8]>) -> Result<(), Refusal> {
+        assert!(self.abilities.accelerator, "the provider cannot read from itself");
+        assert!(bytes.is_none_or(|it| it.len() == target.len() && it.len() <= self.abilities.packet_max));
+        let port = self.port(net, Endpoint::Inbound).expect("the inbound endpoint is open");
+        if net.chance(net.faults.again) {
+            return Err(Refusal::Again);
+        }
+        net.nics[self.nic].reads.insert(id, target.clone());
+        net.launch(Flight { from: port, to: port, cargo: Cargo::Read(id, bytes.map(Vec::from)) }, net.now);
+        Ok(())
     }
 
     fn take_reports(&self, most: usize, sink: &mut dyn FnMut(Event<'_>)) {
@@ -90,10 +113,6 @@ fn open_port(net: &mut Network, nic: usize, reuse: Option<Address>) -> usize {
     port
 }
 
-fn new_key(net: &mut Network) -> RemoteKey {
-    RemoteKey { key: net.rng.u64(..), base: net.rng.u64(..1 << 47) }
-}
-
 impl Fabric for SimFabric {
     fn abilities(&self) -> Abilities {
         self.abilities
@@ -104,23 +123,29 @@ impl Fabric for SimFabric {
     }
 
     fn inbound_address(&self) -> Address {
-        let net = self.network.lock();
-        self.port(&net, Endpoint::Inbound).map_or(Address::NONE, |port| net.ports[port].address)
+        self.address(Endpoint::Inbound)
+    }
+
+    fn outbound_address(&self) -> Address {
+        self.address(Endpoint::Outbound)
     }
 
     fn resolve(&mut self, address: &Address) -> Result<Destination> {
-        self.network.lock().nics[self.nic].destinations += 1;
-        Ok(Destination(self.destinations.insert(*address) as u64))
+        let nic = &mut self.network.lock().nics[self.nic];
+        nic.ever_known.extend(self.abilities.known_writers.then_some(*address));
+        Ok(Destination(nic.destinations.insert(*address) as u64))
     }
 
     fn forget(&mut self, destination: Destination) {
-        self.network.lock().nics[self.nic].destinations -= 1;
-        self.destinations.remove(destination.0 as usize);
+        self.network.lock().nics[self.nic].destinations.remove(destination.0 as usize);
     }
 
     fn register(&mut self, memory: &Arc<Memory>) -> Result<()> {
         let mut net = self.network.lock();
-        let key = new_key(&mut net);
+        if net.nics[self.nic].refuses_memory || (memory.kind() != Kind::Host && !self.abilities.accelerator) {
+            return Err(failure());
+        }
+        let key = self.new_key(&mut net);
         assert!(net.nics[self.nic].regions.insert(memory.id(), (memory.clone(), key)).is_none());
         Ok(())
     }
@@ -133,7 +158,8 @@ impl Fabric for SimFabric {
 
     fn deregister(&mut self, region: RegionId) {
         let nic = &mut self.network.lock().nics[self.nic];
-        let mut in_flight = nic.sends.values().map(|it| &it.1).chain(nic.receives.values().map(|it| &it.1));
+        let transfers = nic.sends.values().map(|it| &it.1).chain(nic.receives.values().map(|it| &it.1));
+        let mut in_flight = transfers.chain(nic.reads.values());
         assert!(in_flight.all(|slice| slice.place().0 != region), "a region was deregistered under an operation");
         nic.regions.remove(&region);
     }
@@ -158,8 +184,15 @@ impl Fabric for SimFabric {
         let net = &mut *self.network.lock();
         let (Operation::Write { source: slice, .. }
         | Operation::Send { source: slice, .. }
-        | Operation::Receive { target: slice, .. }) = operation;
-        assert!((1..=self.abilities.operation_max).contains(&slice.len()), "an operation of {} bytes", slice.len());
+        | Operation::Receive { target: slice, .. }
+        | Operation::Fill { target: slice, .. }
+        | Operation::Flush { target: slice }) = operation;
+        let is_read = matches!(operation, Operation::Fill { .. } | Operation::Flush { .. });
+        assert!(
+            (1..=if is_read { usize::MAX } else { self.abilities.operation_max }).contains(&slice.len()),
+            "an operation of {} bytes",
+            slice.len()
+        );
         assert!(net.nics[self.nic].regions.contains_key(&slice.place().0), "a buffer is not registered");
         let (to, aim, able) = match *operation {
             Operation::Write { to, target, notice: None, .. } => (to, Aim::Write(target, None), self.abilities.write),
@@ -167,6 +200,8 @@ impl Fabric for SimFabric {
                 (to, Aim::Write(target, notice), self.abilities.write_notice)
             }
             Operation::Send { to, tag, .. } => (to, Aim::Tag(tag), self.abilities.tagged),
+            Operation::Fill { ref bytes, .. } => return self.read_self(net, id, slice, Some(bytes)),
+            Operation::Flush { .. } => return self.read_self(net, id, slice, None),
             Operation::Receive { tag, .. } => {
                 assert!(self.abilities.tagged && tag >> 48 == 0 && self.port(net, Endpoint::Inbound).is_some());
                 if net.chance(net.faults.again) {
@@ -183,6 +218,8 @@ impl Fabric for SimFabric {
         assert!(able, "the provider cannot do {operation:?}");
         let from = self.port(net, Endpoint::Outbound).expect("the outbound endpoint is open");
         let to = self.connect(net, to)?;
+        let known = net.nics[net.ports[to].nic].ever_known.contains(&net.ports[from].address);
+        assert!(known || !self.abilities.known_writers, "a stripe left before its target knew the writer");
 
         // As into a socket's buffer: the bytes then land even if the sender gives up.
         let bytes = net.rng.bool().then(|| network::read(&net.lent, slice));
@@ -215,6 +252,7 @@ impl Fabric for SimFabric {
                 // A provider may drop the notices of writes that have landed.
                 nic.reports.retain(|report| !matches!(report, Report::Landed(notice) if notice % 2 == 0));
                 nic.reports.extend(nic.receives.drain().map(|(_, (op, _))| Report::Completed(op, false)));
+                nic.reports.extend(nic.reads.drain().map(|(op, _)| Report::Completed(op, false)));
             }
             Endpoint::Outbound => {
                 let ops: Vec<_> = nic.sends.keys().copied().collect();
@@ -233,11 +271,12 @@ impl Fabric for SimFabric {
             return Err(failure());
         }
         let old = self.ports[endpoint as usize].map(|port| net.ports[port].address);
-        let reuse = old.filter(|_| net.chance(net.faults.address_reuse));
+        // Where keys last, only its new address tells the new endpoint from the old.
+        let reuse = old.filter(|_| net.chance(net.faults.address_reuse) && !self.keys.lasting);
         self.ports[endpoint as usize] = Some(open_port(net, self.nic, reuse));
-        if endpoint == Endpoint::Inbound {
+        if endpoint == Endpoint::Inbound && !self.keys.lasting {
             let mut regions = std::mem::take(&mut net.nics[self.nic].regions);
-            regions.values_mut().for_each(|(_, key)| *key = new_key(net));
+            regions.values_mut().for_each(|(_, key)| *key = self.new_key(net));
             net.nics[self.nic].regions = regions;
         }
         Ok(())
@@ -260,6 +299,6 @@ impl Drop for SimFabric {
         let mut net = self.network.lock();
         net.ports[self.control].open = false;
         net.nics[self.nic].regions.clear();
-        net.nics[self.nic].destinations = 0;
+        net.nics[self.nic].destinations.clear();
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 
 use crate::fabric::OpId;
@@ -16,6 +16,8 @@ use crate::wire::{Address, RegionId, RemoteKey};
 
 const BACKOFF_MIN: Duration = Duration::from_millis(200);
 const BACKOFF_MAX: Duration = Duration::from_secs(120);
+
+type Lent = FxHashMap<RegionId, Vec<Range<u64>>>;
 
 /// Chances, each per packet or operation, and the most extra delay.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,8 +35,9 @@ pub(crate) struct Faults {
 }
 
 /// What a NIC's cable passes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Cable {
+    #[default]
     Whole,
     Cut,
     Deaf,
@@ -51,12 +54,22 @@ pub(super) enum Report {
     Completed(OpId, bool),
 }
 
+#[derive(Default)]
 pub(crate) struct Nic {
     pub(crate) cable: Cable,
     /// Bytes per second, for stripes that leave it.
     pub(crate) rate: f64,
     pub(crate) bytes_sent: u64,
-    pub(crate) destinations: usize,
+    /// Registrations fail.
+    pub(crate) refuses_memory: bool,
+    /// What it has written to accelerator memory since it last read from there. The accelerator may not see it yet.
+    pub(crate) unflushed: Vec<(RegionId, Range<u64>)>,
+    pub(crate) flushes: u64,
+    pub(super) destinations: Slab<Address>,
+    /// It takes stripes only from its destinations.
+    known_writers: bool,
+    /// Every address that it has resolved.
+    pub(super) ever_known: FxHashSet<Address>,
     /// The header of the last packet that it was given.
     pub(crate) last_head: Vec<u8>,
     /// NICs reach each other only within one plane.
@@ -67,11 +80,33 @@ pub(crate) struct Nic {
     /// Outbound operations that have not completed, each with its flight.
     pub(super) sends: FxHashMap<OpId, (usize, Slice)>,
     pub(super) receives: FxHashMap<u64, (OpId, Slice)>,
+    /// Reads from itself that have not completed.
+    pub(super) reads: FxHashMap<OpId, Slice>,
 }
 
 impl Nic {
     pub(crate) fn holds_nothing(&self) -> bool {
-        self.regions.is_empty() && self.sends.is_empty() && self.receives.is_empty() && self.destinations == 0
+        self.regions.len() + self.sends.len() + self.receives.len() + self.reads.len() + self.destinations.len() == 0
+    }
+
+    /// Whether it would take a stripe from `writer` now.
+    pub(super) fn admits(&self, writer: Address) -> bool {
+        !self.known_writers || self.destinations.iter().any(|(_, known)| *known == writer)
+    }
+
+    pub(crate) fn holds(&self, region: RegionId) -> bool {
+        self.regions.contains_key(&region)
+    }
+
+    fn write(&mut self, lent: &Lent, target: &Slice, offset: usize, bytes: &[u8]) {
+        check_lent(lent, target, "wrote to");
+        target.part(offset, bytes.len()).expect("a stripe fits its target").by_dma().fill_from(bytes);
+    }
+
+    /// Only a write that has been reported counts: any other is made again.
+    fn note_written(&mut self, target: &Slice) {
+        let (region, start) = target.place();
+        self.unflushed.extend(target.is_on_accelerator().then(|| (region, start..start + target.len() as u64)));
     }
 }
 
@@ -93,6 +128,8 @@ pub(super) struct Flight {
 pub(super) enum Cargo {
     Packet(Vec<u8>),
     Stripe(Stripe),
+    /// A read from a NIC to itself: of these bytes into the operation's slice, or else of that slice.
+    Read(OpId, Option<Vec<u8>>),
 }
 
 #[derive(Clone, Copy)]
@@ -126,7 +163,7 @@ pub(crate) struct Network {
     /// NICs that have new reports.
     pub(crate) stirred: Vec<usize>,
     /// The parts of each region that belong to open requests. Touching any other is a failure.
-    pub(crate) lent: FxHashMap<RegionId, Vec<Range<u64>>>,
+    pub(crate) lent: Lent,
     pub(crate) packets_sent: u64,
     pub(super) ports: Vec<Port>,
     pub(super) addresses: FxHashMap<Address, usize>,
@@ -158,22 +195,8 @@ impl Network {
         }
     }
 
-    pub(super) fn add_nic(&mut self, plane: u8, rate: f64) -> usize {
-        let (bytes_sent, destinations, last_head, free_at, reports, regions, sends, receives) = Default::default();
-        let cable = Cable::Whole;
-        self.nics.push(Nic {
-            cable,
-            rate,
-            bytes_sent,
-            destinations,
-            last_head,
-            plane,
-            free_at,
-            reports,
-            regions,
-            sends,
-            receives,
-        });
+    pub(super) fn add_nic(&mut self, plane: u8, rate: f64, known_writers: bool) -> usize {
+        self.nics.push(Nic { plane, rate, known_writers, ..Nic::default() });
         self.nics.len() - 1
     }
 
@@ -263,8 +286,14 @@ impl Network {
     fn arrive(&mut self, id: usize) {
         let Flight { from, to, cargo } = &mut self.flights[id];
         let (sender, nic, reused) = (self.ports[*from].nic, self.ports[*to].nic, self.ports[*to].reused);
+        let writer = self.ports[*from].address;
         let stripe = match cargo {
             Cargo::Stripe(stripe) => stripe,
+            Cargo::Read(op, bytes) => {
+                let (op, bytes) = (*op, bytes.take());
+                self.flights.remove(id);
+                return self.read_self(nic, op, bytes);
+            }
             Cargo::Packet(bytes) => {
                 let packet = Report::Packet(std::mem::take(bytes));
                 self.flights.remove(id);
@@ -278,15 +307,19 @@ impl Network {
         let (op, aim, half) = (stripe.op, stripe.aim, bytes.len() / 2);
 
         let Some(target) = &stripe.target else {
+            if !self.nics[nic].admits(writer) {
+                return self.drop_flight(id, true);
+            }
             let Some(target) = find_target(&self.nics[nic], aim, bytes.len()) else {
                 assert!(reused || !self.trusts_peers, "a stripe came to memory that was not ready for it");
                 return self.drop_flight(id, true);
             };
-            write(&self.lent, &target, half, &bytes[half..]);
+            self.nics[nic].write(&self.lent, &target, half, &bytes[half..]);
             stripe.target = Some(target);
             return self.schedule(id, self.now);
         };
-        write(&self.lent, target, 0, &bytes[..half]);
+        self.nics[nic].write(&self.lent, target, 0, &bytes[..half]);
+        self.nics[nic].note_written(target);
         match aim {
             Aim::Write(_, notice) => notice.into_iter().for_each(|notice| self.report(nic, Report::Landed(notice))),
             Aim::Tag(tag) => {
@@ -301,6 +334,22 @@ impl Network {
         }
         self.flights.remove(id);
     }
+
+    fn read_self(&mut self, nic: usize, op: OpId, bytes: Option<Vec<u8>>) {
+        let succeeded = !self.chance(self.faults.cq_error);
+        let place = &mut self.nics[nic];
+        let target = place.reads.remove(&op).expect("a read completes once");
+        check_lent(&self.lent, &target, "touched");
+        match bytes.filter(|_| succeeded) {
+            Some(bytes) => {
+                place.write(&self.lent, &target, 0, &bytes);
+                place.note_written(&target);
+            }
+            None if succeeded => (place.unflushed, place.flushes) = (Vec::new(), place.flushes + 1),
+            None => {}
+        }
+        self.report(nic, Report::Completed(op, succeeded));
+    }
 }
 
 fn find_target(nic: &Nic, aim: Aim, len: usize) -> Option<Slice> {
@@ -313,21 +362,16 @@ fn find_target(nic: &Nic, aim: Aim, len: usize) -> Option<Slice> {
     }
 }
 
-fn check_lent(lent: &FxHashMap<RegionId, Vec<Range<u64>>>, slice: &Slice, access: &str) {
+fn check_lent(lent: &Lent, slice: &Slice, access: &str) {
     let (region, start) = slice.place();
     let covers = |range: &Range<u64>| range.start <= start && start + slice.len() as u64 <= range.end;
     let is_lent = lent.get(&region).is_some_and(|ranges| ranges.iter().any(covers));
     assert!(is_lent, "the fabric {access} a buffer that was given back: {slice:?}");
 }
 
-pub(super) fn read(lent: &FxHashMap<RegionId, Vec<Range<u64>>>, source: &Slice) -> Vec<u8> {
+pub(super) fn read(lent: &Lent, source: &Slice) -> Vec<u8> {
     check_lent(lent, source, "read");
     let mut bytes = Vec::new();
-    source.append_to(&mut bytes);
+    source.by_dma().append_to(&mut bytes);
     bytes
-}
-
-fn write(lent: &FxHashMap<RegionId, Vec<Range<u64>>>, target: &Slice, offset: usize, bytes: &[u8]) {
-    check_lent(lent, target, "wrote to");
-    target.part(offset, bytes.len()).expect("a stripe fits its target").fill_from(bytes);
 }

@@ -69,7 +69,7 @@ pub(super) unsafe extern "C" fn reg_mr<S: Size>(
         let region = match size.bytes()? {
             0 => None,
             // SAFETY: NCCL keeps the range until `deregMr` returns, and leaves a part alone while a request has it.
-            len => Some(unsafe { comm.device().register_raw(start, len)? }),
+            len => Some(unsafe { comm.device().register_raw(start, len, crate::memory::Kind::Host, None)? }),
         };
         // SAFETY: `out` was written above.
         unsafe { out.write(Box::into_raw(Box::new(Registration { device: comm.device().clone(), region }))) };
