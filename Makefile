@@ -1,12 +1,30 @@
 # Each target first installs the tools that it lacks; see scripts/with-tools.
 
-.PHONY: build demo test loom memcheck
+.PHONY: build all demo install uninstall deb test loom memcheck
+
+# docs/install.md describes these, and PREFIX, DESTDIR, LIBDIR, OPENMPI_DIR and ALIASES.
+PROFILE := release
+BUILD := yes
+MPICC ?= mpicc
+OPENMPI = $(shell $(MPICC) -E -include openmpi/shim.h -x c /dev/null >/dev/null 2>&1 && echo yes || echo no)
+
+built := $(or $(CARGO_TARGET_DIR),target)/$(PROFILE:dev=debug)
+products = BUILT='$(built)' OPENMPI='$(OPENMPI)' MPICC='$(MPICC)'
 
 build:
-	scripts/with-tools cargo build --release --locked
+	scripts/with-tools cargo build --profile $(PROFILE) --locked
+
+all: build
+	$(if $(filter yes,$(OPENMPI)),$(MAKE) -C openmpi PROFILE=$(PROFILE))
 
 demo: build
-	$(or $(CARGO_TARGET_DIR),target)/release/multirail bench
+	$(built)/multirail bench
+
+install deb: $(if $(filter no,$(BUILD)),,all)
+	$(products) scripts/$@
+
+uninstall:
+	scripts/install --remove
 
 test:
 	scripts/with-tools --tests cargo test --locked
@@ -15,6 +33,7 @@ test:
 	done
 	scripts/with-tools --tests scripts/test-libfabric2
 	scripts/with-tools --tests scripts/mpi-test
+	scripts/test-install
 
 loom:
 	scripts/with-tools cargo test --locked --lib --target-dir target/loom --config 'build.rustflags=["--cfg=multirail_loom"]' -p multirail loom_tests

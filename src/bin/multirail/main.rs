@@ -2,12 +2,13 @@
 
 mod bench;
 mod console;
+mod generate;
 mod info;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use multirail::Config;
 
 /// A failure is only ever shown, so its message is all there is to it.
@@ -37,6 +38,11 @@ enum Command {
     },
     /// Measure latency and bandwidth with verified messages, over loopback or between two hosts
     Bench(bench::Options),
+    /// Write man pages, and completions for bash, zsh and fish
+    Generate {
+        /// A `share` directory, such as ~/.local/share
+        directory: PathBuf,
+    },
 }
 
 fn main() -> ExitCode {
@@ -44,6 +50,7 @@ fn main() -> ExitCode {
         Command::Info { json } => info::run(json),
         Command::Config { file } => show_config(file),
         Command::Bench(options) => bench::run(&options),
+        Command::Generate { directory } => generate::run(Arguments::command(), &directory),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
