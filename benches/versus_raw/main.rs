@@ -11,7 +11,7 @@ mod console;
 mod logger;
 // Its tests, which are left out here, have an import.
 #[allow(unused_imports)]
-#[path = "../../src/bin/multirail/bench/pattern.rs"]
+#[path = "../../src/bin/multirail/pattern.rs"]
 mod pattern;
 #[allow(dead_code)]
 #[path = "../../src/bin/multirail/bench/plugin.rs"]

@@ -4,6 +4,8 @@ mod bench;
 mod console;
 mod generate;
 mod info;
+mod meeting;
+mod pattern;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -3,8 +3,7 @@
 mod arena;
 mod channel;
 mod logger;
-mod meeting;
-mod pattern;
+mod loopback;
 mod plugin;
 mod report;
 mod round;
@@ -19,10 +18,10 @@ use std::time::Duration;
 use clap::{Args, value_parser};
 use multirail::units::{format_size, parse_duration, parse_size};
 
-use self::meeting::SecondProcess;
 use self::plugin::Plugin;
 use self::report::Report;
 use self::watchdog::Watchdog;
+use crate::meeting::{self, SecondProcess, endpoint};
 use crate::{Result, console};
 
 /// The largest message that NCCL sends.
@@ -98,13 +97,6 @@ fn size(text: &str) -> Result<usize, String> {
     parse_size(text, 0..=SIZE_MAX)
 }
 
-fn endpoint(text: &str) -> Result<String, &'static str> {
-    match text.rsplit_once(':') {
-        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(text.into()),
-        _ => Err("expected a host or address and a port, such as node1:7000, 0.0.0.0:7000 or [::1]:7000"),
-    }
-}
-
 /// Must be called before the process starts any thread.
 pub(crate) fn run(options: &Options) -> Result<()> {
     if options.size_min() > options.size_max() {
@@ -131,13 +123,16 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 fn over_loopback(options: &Options) -> Result<Report> {
     // SAFETY: no thread has been started yet.
-    unsafe { meeting::confine_to_loopback(options.plugin.is_some()) };
+    unsafe { loopback::confine(options.plugin.is_some()) };
     // Forking comes before the plugin is loaded, since not every fabric's memory survives a fork.
-    let (child, mut channel) = SecondProcess::start()?;
+    let (child, channel) = SecondProcess::start()?;
     let watchdog = Watchdog::start(options.timeout)?;
     let plugin = options.open_plugin(&watchdog)?;
-    match sweep::lead(plugin, &mut channel, &watchdog, options) {
-        Ok(report) => child.join(&watchdog).map(|()| report),
+    match sweep::lead(plugin, &channel, &watchdog, options) {
+        Ok(report) => {
+            watchdog.begin("waiting for the second process to exit");
+            child.join().map(|()| report)
+        }
         Err(error) => Err(child.explain(channel.explain(error))),
     }
 }
@@ -145,10 +140,10 @@ fn over_loopback(options: &Options) -> Result<Report> {
 fn as_second_process(options: &Options) -> Result<()> {
     // The first process reports a stall, so this one must outlast it.
     let watchdog = Watchdog::start(2 * options.timeout)?;
-    let mut channel = meeting::inherited()?;
+    let channel = meeting::inherited()?;
     // Once the plan comes the plugin has started there, so a fault in the settings is reported only once.
     let outcome = sweep::await_plan(&channel, &watchdog)
-        .and_then(|plan| sweep::follow(options.open_plugin(&watchdog)?, &mut channel, &watchdog, plan));
+        .and_then(|plan| sweep::follow(options.open_plugin(&watchdog)?, &channel, &watchdog, plan));
     if let Err(error) = outcome {
         channel.explain(error);
         std::process::exit(1);
@@ -159,14 +154,14 @@ fn as_second_process(options: &Options) -> Result<()> {
 fn as_listener(options: &Options, address: &str) -> Result<Report> {
     let watchdog = Watchdog::start(options.timeout)?;
     let plugin = options.open_plugin(&watchdog)?;
-    let mut channel = meeting::listen(address, &watchdog)?;
+    let channel = meeting::listen(address, |activity| watchdog.begin(activity))?;
     let plan = sweep::await_plan(&channel, &watchdog)?;
-    sweep::follow(plugin, &mut channel, &watchdog, plan).map_err(|error| channel.explain(error))
+    sweep::follow(plugin, &channel, &watchdog, plan).map_err(|error| channel.explain(error))
 }
 
 fn as_connector(options: &Options, address: &str) -> Result<Report> {
     let watchdog = Watchdog::start(options.timeout)?;
     let plugin = options.open_plugin(&watchdog)?;
-    let mut channel = meeting::connect(address, &watchdog)?;
-    sweep::lead(plugin, &mut channel, &watchdog, options).map_err(|error| channel.explain(error))
+    let channel = meeting::connect(address, |activity| watchdog.begin(activity))?;
+    sweep::lead(plugin, &channel, &watchdog, options).map_err(|error| channel.explain(error))
 }

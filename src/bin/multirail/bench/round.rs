@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use multirail::units::format_size;
 use serde::{Deserialize, Serialize};
 
+use super::arena;
 use super::channel::{Channel, Message};
 use super::plugin::{Comm, HANDLE_BYTES, Plugin, Request};
 use super::watchdog::Watchdog;
-use super::{arena, pattern};
-use crate::Result;
+use crate::{Result, pattern};
 
 /// The size of the reply that ends a stream.
 const RECEIPT_BYTES: usize = 8;
@@ -41,7 +41,7 @@ pub(super) struct Round {
 /// A connection in each direction between the two processes.
 pub(super) struct Link<'a> {
     plugin: Plugin,
-    pub(super) channel: &'a mut Channel,
+    pub(super) channel: &'a Channel,
     watchdog: &'a Watchdog,
     role: Role,
     window: usize,
@@ -114,7 +114,7 @@ impl Lane {
 impl<'a> Link<'a> {
     pub(super) fn connect(
         plugin: Plugin,
-        channel: &'a mut Channel,
+        channel: &'a Channel,
         watchdog: &'a Watchdog,
         role: Role,
         size_max: usize,

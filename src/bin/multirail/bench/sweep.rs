@@ -17,7 +17,7 @@ const TRIPS_MAX: usize = 1 << 22;
 /// Zero, and each doubling up to `SIZE_MAX`.
 const ROWS_MAX: usize = SIZE_MAX.ilog2() as usize + 2;
 
-pub(super) fn lead(plugin: Plugin, channel: &mut Channel, watchdog: &Watchdog, options: &Options) -> Result<Report> {
+pub(super) fn lead(plugin: Plugin, channel: &Channel, watchdog: &Watchdog, options: &Options) -> Result<Report> {
     let (sizes, window) = (sizes(options.size_min(), options.size_max()), options.window.into());
     let mut report = Report::new(&plugin, window);
     channel.send(&Message::Plan { size_max: options.size_max(), window })?;
@@ -48,7 +48,7 @@ pub(super) fn await_plan(channel: &Channel, watchdog: &Watchdog) -> Result<(usiz
 
 pub(super) fn follow(
     plugin: Plugin,
-    channel: &mut Channel,
+    channel: &Channel,
     watchdog: &Watchdog,
     (size_max, window): (usize, usize),
 ) -> Result<Report> {

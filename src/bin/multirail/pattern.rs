@@ -2,17 +2,17 @@
 //! stripe shows.
 
 /// Writes the bytes of `message`.
-pub(super) fn fill(buffer: &mut [u8], message: u64) {
+pub(crate) fn fill(buffer: &mut [u8], message: u64) {
     write(buffer, words(message));
 }
 
 /// Makes every byte differ from that of `message`, so that one which never arrives cannot pass by chance.
-pub(super) fn spoil(buffer: &mut [u8], message: u64) {
+pub(crate) fn spoil(buffer: &mut [u8], message: u64) {
     write(buffer, words(message).map(|word| !word));
 }
 
 /// The offset of the first byte that is not that of `message`.
-pub(super) fn first_wrong(buffer: &[u8], message: u64) -> Option<usize> {
+pub(crate) fn first_wrong(buffer: &[u8], message: u64) -> Option<usize> {
     let (whole, tail) = buffer.as_chunks::<8>();
     let right = whole.iter().zip(words(message)).take_while(|&(&bytes, word)| bytes == word.to_le_bytes()).count();
     let suspect = whole.get(right).map_or(tail, |bytes| bytes);
