@@ -98,6 +98,7 @@ impl Job {
     }
 
     fn finish(self, result: Result<Size, Error>, cx: &mut Context<'_>) {
+        cx.trace(|| self.finished(result.is_ok()));
         if self.backing == Backing::Adopted {
             cx.tell_device(DeviceMsg::Deregister(self.buffer.place().0, Promise::unheeded()));
         }

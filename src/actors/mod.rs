@@ -11,11 +11,13 @@ mod buffer;
 mod device;
 pub(crate) mod group;
 mod job;
+mod journal;
 mod rail;
 mod scheduler;
 mod service;
 mod stage;
 mod stream;
+mod survey;
 mod time;
 mod waitlist;
 
@@ -28,10 +30,11 @@ pub use access::{Page, Rights};
 pub(crate) use device::{DeviceMsg, Identity, STREAMS_MAX};
 pub use device::{RailStats, Stats};
 pub(crate) use job::{Backing, GROUP_MAX, Job, Moved, Reply};
-pub(crate) use stage::{Stage, Surroundings};
+pub(crate) use stage::{Inspection, Stage, Surroundings};
 pub(crate) use stream::{ReceiverMsg, SenderMsg};
 
 use self::group::GroupMsg;
+use self::journal::Journal;
 use self::rail::RailMsg;
 use self::scheduler::SchedulerMsg;
 use self::service::{News, Service};
@@ -52,6 +55,8 @@ pub(crate) enum Msg {
     Service(Service, News),
     Access(AccessMsg),
     Group(GroupMsg),
+    #[expect(dead_code, reason = "nothing sends it yet")]
+    Inspect(Inspection),
 }
 
 /// A local rail and a rail of the peer.
@@ -67,6 +72,7 @@ struct Context<'a> {
     tunables: &'a Tunables,
     log: &'a Logger,
     outbox: &'a mut VecDeque<Msg>,
+    journal: &'a mut Journal,
 }
 
 impl Context<'_> {

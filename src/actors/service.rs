@@ -17,7 +17,7 @@ use super::job::Size;
 use crate::error::{Error, Result};
 use crate::wire::{Invitation, ListenerId, PeerId, Process, StreamId};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Service {
     /// One-sided transfers.
     Access,

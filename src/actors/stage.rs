@@ -1,5 +1,7 @@
 //! The actors of one thread, and the queue between them.
 
+mod inspect;
+
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -8,9 +10,12 @@ use std::time::Duration;
 use arc_swap::{ArcSwap, Cache};
 use slog::Logger;
 
+pub(crate) use self::inspect::Inspection;
+
 use super::access::Access;
 use super::device::Device;
 use super::group::Groups;
+use super::journal::Journal;
 use super::rail::Rail;
 use super::scheduler::Scheduler;
 use super::service::Service;
@@ -50,6 +55,7 @@ pub(crate) struct Stage {
     cast: Cast,
     queue: VecDeque<Msg>,
     clock: Clock,
+    journal: Journal,
     deadline: Time,
     tunables: Cache<Arc<ArcSwap<Tunables>>, Arc<Tunables>>,
     log: Logger,
@@ -63,6 +69,7 @@ impl Stage {
             cast: Cast { rails: (0..count).map(|_| None).collect(), hub: None },
             queue: VecDeque::new(),
             clock: Clock::default(),
+            journal: Journal::default(),
             deadline: Time::NEVER,
             tunables: Cache::new(around.tunables.clone()),
             log: around.log.clone(),
@@ -92,7 +99,9 @@ impl Actors for Stage {
 
     fn turn(&mut self, elapsed: Duration, elsewhere: &mut dyn FnMut(usize, Msg)) -> bool {
         let now = self.clock.advance(elapsed, self.deadline);
-        let cx = &mut Context { now, tunables: self.tunables.load(), log: &self.log, outbox: &mut self.queue };
+        self.journal.elapsed = elapsed;
+        let (outbox, journal) = (&mut self.queue, &mut self.journal);
+        let cx = &mut Context { now, tunables: self.tunables.load(), log: &self.log, outbox, journal };
         // What the caller has posted leaves before the rails are read, which takes system calls.
         let mut busy = self.cast.settle(cx, elsewhere);
         self.cast.rails.iter_mut().flatten().for_each(|rail| rail.poll(cx));
@@ -162,6 +171,7 @@ impl Cast {
             (msg, None) => elsewhere(0, msg),
             (Msg::Device(msg), Some(hub)) => hub.device.handle(msg, cx),
             (Msg::Scheduler(msg), Some(hub)) => hub.scheduler.handle(msg, cx),
+            (Msg::Inspect(inspection), Some(hub)) => hub.inspect(inspection, cx),
             (Msg::Group(msg), Some(hub)) => hub.groups.handle(msg, cx),
             (Msg::Service(Service::Group(id), news), Some(hub)) => hub.groups.hear(id, news, cx),
             (Msg::Access(msg), Some(hub)) => hub.access.handle(msg, cx),

@@ -23,6 +23,11 @@ impl<T: Copy> Waitlist<T> {
         self.items.len()
     }
 
+    /// The callers who wait.
+    pub(super) fn takers(&self) -> usize {
+        self.takers.len()
+    }
+
     pub(super) fn offer(&mut self, item: T) {
         self.items.push_back(item);
         self.pair();

@@ -6,7 +6,7 @@ use super::liveness::PEERS_MAX;
 use crate::actors::service::{Callee, News, Service};
 use crate::actors::stream::{Remote, StreamMsg};
 use crate::actors::waitlist::Waitlist;
-use crate::actors::{Context, Msg, SenderMsg};
+use crate::actors::{Context, Msg, SenderMsg, Time};
 use crate::error::{Error, ErrorKind, Result};
 use crate::slot::{Promise, Slot};
 use crate::wire::{Frame, ListenerId, PeerId, Refusal, StreamId};
@@ -18,13 +18,16 @@ const BACKLOG_MAX: usize = 16 * 1024;
 pub(super) struct Listener {
     /// If it has one, that gets every stream at once.
     service: Option<Service>,
-    backlog: Waitlist<StreamId>,
+    pub(super) backlog: Waitlist<StreamId>,
+    /// When a caller last asked for a stream.
+    pub(super) asked_at: Time,
 }
 
 /// A connect that the peer has not answered.
 pub(super) struct Connecting {
     listener: ListenerId,
     pub(super) asker: Asker,
+    pub(super) since: Time,
 }
 
 pub(super) enum Asker {
@@ -44,9 +47,10 @@ impl Device {
         }
     }
 
-    pub(super) fn accept(&mut self, id: ListenerId, accepted: Promise<StreamId>) {
+    pub(super) fn accept(&mut self, id: ListenerId, accepted: Promise<StreamId>, now: Time) {
         if let Some(listener) = self.listeners.get_mut(&id) {
             listener.backlog.ask(accepted);
+            listener.asked_at = now;
         }
     }
 
@@ -75,7 +79,7 @@ impl Device {
         };
         let stream = StreamId(self.ends.insert(End { sends: true, ..End::default() }) as u16);
         cx.send(Msg::Stream(stream, StreamMsg::StartSender));
-        self.request_stream(stream, peer, Connecting { listener, asker }, cx);
+        self.request_stream(stream, peer, Connecting { listener, asker, since: cx.now }, cx);
         Ok(stream)
     }
 

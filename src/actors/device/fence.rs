@@ -3,6 +3,7 @@
 use super::Device;
 use crate::actors::rail::RailMsg;
 use crate::actors::{Context, Msg, ReceiverMsg, Time};
+use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, Frame, RailId, RegionId, RemoteKey, StreamId};
 
 /// A rail's answer to `Reset`.
@@ -48,6 +49,7 @@ impl Device {
         if let Some(inbound) = self.inbound.get_mut(rail.index()).filter(|it| it.epoch == epoch && !it.resetting) {
             inbound.resetting = true;
             self.counters.rails[rail.index()].fences += 1;
+            cx.trace(|| Event::Fence(rail));
             cx.tell_rail(rail, RailMsg::Reset);
         }
     }

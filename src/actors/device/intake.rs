@@ -161,6 +161,7 @@ impl Device {
             Frame::Wrote { stripe, rail, epoch } => {
                 self.receiver(peer, stripe.stream())?;
                 if self.inbound.get(rail.index())?.epoch == epoch {
+                    self.wrote[rail.index()] += 1;
                     self.landed(stripe, cx);
                 }
             }

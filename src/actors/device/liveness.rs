@@ -16,6 +16,7 @@ use crate::actors::scheduler::{PathNews, SchedulerMsg};
 use crate::actors::service::Service;
 use crate::actors::{Context, PathId, Time};
 use crate::error::Error;
+use crate::telemetry::events::Event;
 use crate::wire::{Incarnation, Kind, PeerId, Ping, Process, Profile};
 
 /// The most peers that a device may have.
@@ -87,6 +88,7 @@ impl Device {
     pub(super) fn lose(&mut self, id: PeerId, error: &Error, cx: &mut Context<'_>) {
         let Some(peer) = self.peers.remove(&id) else { return };
         debug!(cx.log, "session over: {error}");
+        cx.trace(|| Event::PeerGone(id, Box::new(peer.identity())));
         self.by_incarnation.remove(&peer.incarnation);
         cx.tell_scheduler(SchedulerMsg::PeerDown(id, error.clone()));
         peer.forget_targets(cx);

@@ -14,6 +14,7 @@ mod peer;
 mod regions;
 mod session;
 mod stats;
+mod survey;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -46,7 +47,7 @@ use crate::memory::{Lease, Memory};
 use crate::slot::{Promise, Slot};
 use crate::wire::{
     Address, Epoch, Frame, Header, Incarnation, Invitation, ListenerId, Modes, Notice, PACKET_MAX, PACKET_MIN, PeerId,
-    Process, Profile, RailId, RegionId, RemoteKey, StreamId, Subnet, VERSION,
+    Process, Profile, RAILS_MAX, RailId, RegionId, RemoteKey, StreamId, Subnet, VERSION,
 };
 
 /// What the device can be told.
@@ -182,6 +183,11 @@ impl Identity {
         Invitation { incarnation: self.incarnation, listener, family, process, rails }
     }
 
+    /// The pairs of rails that are worth trying with a peer, each with whether it is preferred.
+    pub(crate) fn paths_to(&self, theirs: &[Address]) -> Vec<(super::PathId, bool)> {
+        pairing::candidates(self, theirs)
+    }
+
     fn rail_ids(&self) -> impl Iterator<Item = RailId> + use<> {
         RailId::first(self.rails.len())
     }
@@ -191,6 +197,8 @@ pub(super) struct Device {
     own: Identity,
     /// The totals. A snapshot adds the rest.
     counters: Stats,
+    /// By rail: the stripes that a frame announced, which the rail therefore never saw.
+    wrote: [u64; RAILS_MAX],
 
     peers: FxHashMap<PeerId, Peer>,
     by_incarnation: FxHashMap<Incarnation, PeerId>,
@@ -225,6 +233,7 @@ impl Device {
         Self {
             inbound: own.rails.iter().map(|rail| Inbound::first(rail.inbound)).collect(),
             counters: Stats::new(&own),
+            wrote: [0; RAILS_MAX],
             own,
             peers: FxHashMap::default(),
             by_incarnation: FxHashMap::default(),
@@ -254,7 +263,7 @@ impl Device {
             }
             DeviceMsg::Unlisten(id) | DeviceMsg::Unserve(id) => self.unlisten(id, cx),
             DeviceMsg::Unaccept(id, slot) => self.unaccept(id, &slot, cx),
-            DeviceMsg::Accept(id, accepted) => self.accept(id, accepted),
+            DeviceMsg::Accept(id, accepted) => self.accept(id, accepted, cx.now),
             DeviceMsg::Connect { to, opened, accepted } => {
                 opened.answer(self.connect(Callee::Invited(to), Asker::Caller(accepted), cx));
             }

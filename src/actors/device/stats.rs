@@ -53,12 +53,17 @@ impl Stats {
 
 impl Device {
     pub(super) fn take_stats(&self, promise: Promise<Stats>, cx: &mut Context<'_>) {
+        cx.tell_scheduler(SchedulerMsg::Count(Box::new(self.stats()), promise));
+    }
+
+    /// All but what the scheduler counts.
+    pub(super) fn stats(&self) -> Stats {
         let mut stats = Stats { peers: self.peers.len(), streams: self.ends.len(), ..self.counters.clone() };
         for path in self.peers.values().flat_map(|peer| &peer.paths) {
             let rail = &mut stats.rails[path.id.local.index()];
             rail.paths_up += usize::from(path.health == Health::Up);
             rail.paths_down += usize::from(path.health == Health::Down);
         }
-        cx.tell_scheduler(SchedulerMsg::Count(Box::new(stats), promise));
+        stats
     }
 }

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::Group;
 use super::peer::{Link, Transfer};
 use super::receiving::{Arrival, Body};
+use super::request::answer;
 use crate::actors::job::Size;
 use crate::actors::service::News;
 use crate::actors::{Context, DeviceMsg};
@@ -90,12 +91,12 @@ impl Group {
                 (peer.unmatched.len() < Note::OFFERS_MAX).then(|| self.arrive(Arrival { envelope, body }, cx))
             }
             (Note::Payload {}, true) => {
-                peer.awaited.front().filter(|(_, status)| status.len == payload.len())?;
-                peer.awaited.pop_front().map(|(loan, status)| loan.fill(status, payload))
+                peer.awaited.front().filter(|(_, status, _)| status.len == payload.len())?;
+                peer.awaited.pop_front().map(|(loan, status, _)| loan.fill(status, payload, cx))
             }
             (Note::Retract { id }, true) => self.give_back(from, id, cx),
             (Note::Go { id, len }, false) => self.go(from, id, len.try_into().ok()?, cx),
-            (Note::Retracted { id }, false) => self.retracted(from, id),
+            (Note::Retracted { id }, false) => self.retracted(from, id, cx),
             (Note::Credit { cost }, false) => peer.spent.checked_sub(cost).map(|spent| peer.spent = spent),
             _ => None,
         }?;
@@ -104,10 +105,10 @@ impl Group {
     }
 
     fn end_transfer(&mut self, token: usize, result: Result<Size>, cx: &mut Context<'_>) {
-        let Transfer { who, stream, status, promise } = self.transfers.remove(token);
+        let Transfer { who, stream, status, promise, .. } = self.transfers.remove(token);
         match &result {
             Ok(size) if *size == (Size { len: status.len, total: status.total }) => {
-                promise.keep(status);
+                answer(promise, Ok(status), cx);
                 let service = self.service();
                 if let Some(link) = self.peers[who].link_mut(stream) {
                     link.jobs -= 1;
@@ -119,7 +120,7 @@ impl Group {
             Err(error) => self.lose(who, error, cx),
         }
         // The job's own error may say only that we released its stream.
-        promise.fail(self.peers[who].failure.clone().expect("a rank without its streams has failed"));
+        answer(promise, Err(self.peers[who].failure.clone().expect("a rank without its streams has failed")), cx);
     }
 
     fn breach(&mut self, who: usize, stream: StreamId, cx: &mut Context<'_>) {
@@ -142,7 +143,7 @@ impl Group {
         };
         if self.peers[who].named > 0 {
             for at in self.posted.places(|receive| self.source_of(&receive.pattern) == Some(who)) {
-                self.unpost(at, cx).finish(Err(error.clone()));
+                self.unpost(at, cx).finish(Err(error.clone()), cx);
             }
         }
         let parted = Slot::new();
@@ -159,12 +160,12 @@ impl Group {
         for link in peer.take_links() {
             self.by_stream.remove(&link.stream);
             cx.tell_device(DeviceMsg::Drop(link.stream, flushed.split()));
-            link.backlog.into_iter().for_each(|matched| matched.loan.finish(Err(error.clone())));
+            link.backlog.into_iter().for_each(|matched| matched.loan.finish(Err(error.clone()), cx));
         }
         let sends = peer.queued.drain(..).chain(peer.offers.drain().map(|(_, send)| send)).map(|send| send.loan);
-        for loan in sends.chain(peer.awaited.drain(..).map(|(loan, _)| loan)) {
+        for loan in sends.chain(peer.awaited.drain(..).map(|(loan, ..)| loan)) {
             self.places.remove(&loan.request());
-            loan.finish(Err(error.clone()));
+            loan.finish(Err(error.clone()), cx);
         }
     }
 }

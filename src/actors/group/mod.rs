@@ -14,6 +14,7 @@ mod peer;
 mod receiving;
 mod request;
 mod sending;
+mod survey;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -27,7 +28,7 @@ use self::peer::{Link, Peer, Transfer};
 use self::receiving::Arrival;
 use super::buffer::Pool;
 use super::service::{News, Service};
-use super::{Context, DeviceMsg};
+use super::{Context, DeviceMsg, Time};
 use crate::error::{Error, ErrorKind};
 use crate::slot::{Promise, RequestId};
 use crate::wire::{Invitation, ListenerId, StreamId};
@@ -117,7 +118,8 @@ struct Group {
     posted: Posted<Incoming>,
     unexpected: Unexpected<Arrival>,
     claimed: Slab<Arrival>,
-    places: FxHashMap<RequestId, Place>,
+    /// With the time at which each came there.
+    places: FxHashMap<RequestId, (Place, Time)>,
     /// The cost of the copies that this rank has sent to itself, and not yet received.
     own_cost: u64,
     /// How many of its sends to itself wait for a match.
@@ -171,12 +173,15 @@ impl Group {
                 self.peers[who].address = Some(address);
                 self.name(who, rank);
             }
-            Call::Send(send) => self.send(send, cx),
+            Call::Send(send) => {
+                cx.trace(|| send.posted());
+                self.send(send, cx);
+            }
             Call::Receive(receive) => self.receive(receive, cx),
             Call::Probe { pattern, claim, found } => found.answer(self.probe(&pattern, claim, cx)),
             Call::ReceiveClaimed(Claim(at), loan) => match self.claimed.try_remove(at) {
                 Some(arrival) => self.deliver(arrival, loan, cx),
-                None => loan.finish(Err(dropped())),
+                None => loan.finish(Err(dropped()), cx),
             },
             Call::Cancel(request) => self.cancel(request, cx),
             Call::Leave(left) => self.leave(left, cx),
@@ -184,10 +189,10 @@ impl Group {
     }
 
     fn cancel(&mut self, request: RequestId, cx: &mut Context<'_>) {
-        match self.places.remove(&request) {
-            Some(Place::Posted(at)) => self.unpost(at, cx).finish(Err(Error::cancelled())),
-            Some(Place::Unexpected(at)) => self.take_unexpected(at).abandon(Error::cancelled()),
-            Some(Place::Queued(who)) => self.unqueue(who, request),
+        match self.places.remove(&request).map(|(place, _)| place) {
+            Some(Place::Posted(at)) => self.unpost(at, cx).finish(Err(Error::cancelled()), cx),
+            Some(Place::Unexpected(at)) => self.take_unexpected(at).abandon(Error::cancelled(), cx),
+            Some(Place::Queued(who)) => self.unqueue(who, request, cx),
             Some(Place::Offered(who, id)) => self.retract(who, id, cx),
             None => {}
         }
@@ -198,12 +203,12 @@ impl Group {
         cx.tell_device(DeviceMsg::Unserve(self.listener));
         self.strangers.drain().for_each(|(stream, _)| cx.tell_device(DeviceMsg::Release(stream)));
         for at in self.posted.places(|_| true) {
-            self.unpost(at, cx).finish(Err(error.clone()));
+            self.unpost(at, cx).finish(Err(error.clone()), cx);
         }
         for at in self.unexpected.places(|_| true) {
-            self.take_unexpected(at).abandon(error.clone());
+            self.take_unexpected(at).abandon(error.clone(), cx);
         }
-        self.claimed.drain().for_each(|arrival| arrival.abandon(error.clone()));
+        self.claimed.drain().for_each(|arrival| arrival.abandon(error.clone(), cx));
         let losses = self.peers.iter().filter_map(|peer| peer.parted.as_ref()?.read(|()| ()).err());
         losses.for_each(|loss| left.split().fail(loss));
         (0..self.peers.len()).for_each(|who| self.part_with(who, &error, &left, cx));

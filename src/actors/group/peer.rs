@@ -8,7 +8,7 @@ use slab::Slab;
 use super::{Loan, Outgoing, Status};
 use crate::actors::buffer::Pool;
 use crate::actors::service::{Callee, Service};
-use crate::actors::{Context, DeviceMsg, Job, Msg, ReceiverMsg, Reply, SenderMsg};
+use crate::actors::{Context, DeviceMsg, Job, Msg, ReceiverMsg, Reply, SenderMsg, Time};
 use crate::error::Error;
 use crate::memory::Slice;
 use crate::slot::Promise;
@@ -40,8 +40,8 @@ pub(super) struct Peer {
     pub(super) inbound: Option<Link>,
     /// The places of its unexpected messages that have ids.
     pub(super) unmatched: FxHashMap<u64, usize>,
-    /// Receives that wait for a `Payload`, oldest first.
-    pub(super) awaited: VecDeque<(Loan, Status)>,
+    /// Receives that wait for a `Payload`, and since when, oldest first.
+    pub(super) awaited: VecDeque<(Loan, Status, Time)>,
     /// The credit that it has used and not had back, and how much of that is free again.
     pub(super) charged: u64,
     pub(super) freed: u64,
@@ -107,6 +107,7 @@ pub(super) struct Matched {
     pub(super) status: Status,
     /// At the receiving end, the note that has the sender post its job.
     pub(super) go: Option<Note>,
+    pub(super) since: Time,
 }
 
 /// A request whose buffer is with a stream.
@@ -115,6 +116,8 @@ pub(super) struct Transfer {
     pub(super) stream: StreamId,
     pub(super) status: Status,
     pub(super) promise: Promise<Status>,
+    pub(super) sends: bool,
+    pub(super) since: Time,
 }
 
 impl Link {
@@ -140,10 +143,11 @@ impl Link {
         cx: &mut Context<'_>,
     ) {
         while self.jobs < Notice::SLOTS
-            && let Some(Matched { who, loan: Loan { buffer, backing, promise }, status, go }) = self.backlog.pop_front()
+            && let Some(Matched { who, loan, status, go, since }) = self.backlog.pop_front()
         {
+            let (Loan { buffer, backing, promise }, sends) = (loan, go.is_none());
             self.jobs += 1;
-            let token = transfers.insert(Transfer { who, stream: self.stream, status, promise });
+            let token = transfers.insert(Transfer { who, stream: self.stream, status, promise, sends, since });
             let job = Job { buffer, tag: Tag(0), backing, reply: Reply::Service(service, token as u64) };
             match go {
                 Some(go) => {

@@ -2,7 +2,7 @@
 
 use super::peer::{Matched, Peer};
 use super::{Claim, Group, Incoming, Loan, Outgoing, Pattern, Place, Status};
-use crate::actors::Context;
+use crate::actors::{Context, Time};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Slice;
 use crate::wire::{Envelope, Note};
@@ -51,24 +51,25 @@ impl Arrival {
         }
     }
 
-    pub(super) fn abandon(self, error: Error) {
+    pub(super) fn abandon(self, error: Error, cx: &mut Context<'_>) {
         if let Body::Own(send) = self.body {
-            send.loan.finish(Err(error));
+            send.loan.finish(Err(error), cx);
         }
     }
 }
 
 impl Group {
     pub(super) fn receive(&mut self, receive: Incoming, cx: &mut Context<'_>) {
+        cx.trace(|| receive.posted());
         if let Some(at) = self.unexpected.find(&receive.pattern) {
             let arrival = self.take_unexpected(at);
             self.deliver(arrival, receive.loan, cx);
         } else if self.posted.len() == RECEIVES_MAX {
-            receive.loan.finish(Err(too_many("posted receives")));
+            receive.loan.finish(Err(too_many("posted receives")), cx);
         } else if let Err(error) = self.expect(&receive.pattern, |peer| peer.named += 1, cx) {
-            receive.loan.finish(Err(error));
+            receive.loan.finish(Err(error), cx);
         } else {
-            self.places.insert(receive.loan.request(), Place::Posted(self.posted.push(receive)));
+            self.places.insert(receive.loan.request(), (Place::Posted(self.posted.push(receive)), cx.now));
         }
     }
 
@@ -127,10 +128,10 @@ impl Group {
         peer.probed = false;
         peer.charged = Some(peer.charged + Note::cost(bytes.len())).filter(|&charged| charged <= Note::CREDIT)?;
         if let Some(at) = self.posted.find(envelope) {
-            self.unpost(at, cx).fill(Status::whole(envelope, bytes.len()), bytes);
+            self.unpost(at, cx).fill(Status::whole(envelope, bytes.len()), bytes, cx);
             self.release(from, bytes.len(), id.map(|id| Note::Go { id, len: 0 }), cx);
         } else {
-            self.keep(Arrival { envelope, body: Body::Copy { from, id, bytes: bytes.into() } });
+            self.keep(Arrival { envelope, body: Body::Copy { from, id, bytes: bytes.into() } }, cx.now);
         }
         Some(())
     }
@@ -138,17 +139,17 @@ impl Group {
     pub(super) fn arrive(&mut self, arrival: Arrival, cx: &mut Context<'_>) {
         match self.posted.find(arrival.envelope).map(|at| self.unpost(at, cx)) {
             Some(loan) => self.deliver(arrival, loan, cx),
-            None => self.keep(arrival),
+            None => self.keep(arrival, cx.now),
         }
     }
 
-    fn keep(&mut self, arrival: Arrival) {
+    fn keep(&mut self, arrival: Arrival, now: Time) {
         let at = self.unexpected.push(arrival);
         let arrival = self.unexpected.get(at);
         if let Some((from, id)) = arrival.name() {
             self.peers[from].unmatched.insert(id, at);
         } else if let Body::Own(send) = &arrival.body {
-            self.places.insert(send.loan.request(), Place::Unexpected(at));
+            self.places.insert(send.loan.request(), (Place::Unexpected(at), now));
             self.own_waiting += 1;
         }
     }
@@ -169,19 +170,19 @@ impl Group {
         let status = Status { len: whole.total.min(loan.buffer.len()), ..whole };
         match arrival.body {
             Body::Copy { from, id, bytes } => {
-                loan.fill(status, &bytes);
+                loan.fill(status, &bytes, cx);
                 self.release(from, bytes.len(), id.map(|id| Note::Go { id, len: 0 }), cx);
             }
             Body::Offered { from, id, .. } => self.fetch(from, id, status, loan, cx),
             Body::Own(send) => {
                 copy(&send.loan.buffer, &loan.buffer);
                 // Programs expect a send to self to be over once its receive is, on whichever thread this runs.
-                send.complete();
-                loan.finish(Ok(status));
+                send.complete(cx);
+                loan.finish(Ok(status), cx);
             }
             Body::OwnCopy(bytes) => {
                 self.own_cost -= Note::cost(bytes.len());
-                loan.fill(status, &bytes);
+                loan.fill(status, &bytes, cx);
             }
         }
     }
@@ -199,17 +200,17 @@ impl Group {
     fn fetch(&mut self, who: usize, id: u64, status: Status, loan: Loan, cx: &mut Context<'_>) {
         let (service, peer) = (self.service(), &mut self.peers[who]);
         let Some(link) = &mut peer.inbound else {
-            return loan.finish(Err(peer.failure.clone().expect("a rank without its streams has failed")));
+            return loan.finish(Err(peer.failure.clone().expect("a rank without its streams has failed")), cx);
         };
         let go = Note::Go { id, len: status.len as u64 };
         if status.len > Note::PAYLOAD_MAX {
-            link.backlog.push_back(Matched { who, loan, status, go: Some(go) });
+            link.backlog.push_back(Matched { who, loan, status, go: Some(go), since: cx.now });
             link.post(service, &mut self.transfers, &mut self.pool, cx);
         } else {
             link.tell(go, &mut self.pool, cx);
             match status.len {
-                0 => loan.finish(Ok(status)),
-                _ => peer.awaited.push_back((loan, status)),
+                0 => loan.finish(Ok(status), cx),
+                _ => peer.awaited.push_back((loan, status, cx.now)),
             }
         }
         // The message may have been offered for want of credit.

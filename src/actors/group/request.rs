@@ -1,10 +1,11 @@
 //! Sends and receives, as callers hand them in.
 
 use super::Pattern;
-use crate::actors::Backing;
+use crate::actors::{Backing, Context};
 use crate::error::Result;
 use crate::memory::Slice;
 use crate::slot::{Promise, RequestId};
+use crate::telemetry::events::{Event, Key};
 use crate::wire::Envelope;
 
 /// Describes a tagged message.
@@ -42,16 +43,22 @@ impl Loan {
         self.promise.request()
     }
 
-    pub(super) fn finish(self, result: Result<Status>) {
+    pub(super) fn finish(self, result: Result<Status>, cx: &mut Context<'_>) {
         drop(self.buffer);
-        self.promise.answer(result);
+        answer(self.promise, result, cx);
     }
 
     /// Completes a receive with as much of `bytes` as fits.
-    pub(super) fn fill(self, status: Status, bytes: &[u8]) {
+    pub(super) fn fill(self, status: Status, bytes: &[u8], cx: &mut Context<'_>) {
         let len = self.buffer.fill_from(bytes);
-        self.finish(Ok(Status { len, ..status }));
+        self.finish(Ok(Status { len, ..status }), cx);
     }
+}
+
+/// Every request ends here, after its buffer has been dropped.
+pub(super) fn answer(promise: Promise<Status>, result: Result<Status>, cx: &mut Context<'_>) {
+    cx.trace(|| Event::Finished { key: Key::Caller(promise.request(), 0), succeeded: result.is_ok() });
+    promise.answer(result);
 }
 
 /// A send.
@@ -69,9 +76,9 @@ impl Outgoing {
         Status::whole(self.envelope, self.loan.buffer.len())
     }
 
-    pub(super) fn complete(self) {
+    pub(super) fn complete(self, cx: &mut Context<'_>) {
         let status = self.status();
-        self.loan.finish(Ok(status));
+        self.loan.finish(Ok(status), cx);
     }
 }
 

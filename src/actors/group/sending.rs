@@ -17,12 +17,12 @@ impl Group {
         }
         let peer = &mut self.peers[who];
         if let Some(error) = &peer.failure {
-            return send.loan.finish(Err(error.clone()));
+            return send.loan.finish(Err(error.clone()), cx);
         } else if peer.queued.len() + peer.offers.len() == Note::OFFERS_MAX {
-            return send.refuse();
+            return send.refuse(cx);
         }
         let Some(link) = &peer.outbound else {
-            self.places.insert(send.loan.request(), Place::Queued(who));
+            self.places.insert(send.loan.request(), (Place::Queued(who), cx.now));
             peer.queued.push_back(send);
             return peer.dial(who, service, cx);
         };
@@ -34,13 +34,13 @@ impl Group {
         match (copied, send.synchronous) {
             (true, false) => {
                 link.tell_with(Note::Message { envelope }, &send.loan.buffer, &mut self.pool, cx);
-                return send.complete();
+                return send.complete(cx);
             }
             (true, true) => link.tell_with(Note::Synchronous { envelope, id }, &send.loan.buffer, &mut self.pool, cx),
             (false, _) => link.tell(Note::Offer { envelope, id, total: len as u64 }, &mut self.pool, cx),
         }
         peer.last_id = id;
-        self.places.insert(send.loan.request(), Place::Offered(who, id));
+        self.places.insert(send.loan.request(), (Place::Offered(who, id), cx.now));
         peer.offers.insert(id, send);
         peer.review(cx);
     }
@@ -53,12 +53,12 @@ impl Group {
             let mut bytes = Vec::with_capacity(len);
             send.loan.buffer.append_to(&mut bytes);
             self.own_cost += Note::cost(len);
-            send.complete();
+            send.complete(cx);
             Body::OwnCopy(bytes.into())
         } else if self.own_waiting < Note::OFFERS_MAX {
             Body::Own(send)
         } else {
-            return send.refuse();
+            return send.refuse(cx);
         };
         self.arrive(Arrival { envelope, body }, cx);
     }
@@ -70,21 +70,21 @@ impl Group {
         let (link, send) = (peer.outbound.as_mut()?, peer.offers.remove(&id)?);
         self.places.remove(&send.loan.request());
         if len > Note::PAYLOAD_MAX {
-            link.backlog.push_back(Matched { who, status: send.status(), loan: send.loan, go: None });
+            link.backlog.push_back(Matched { who, status: send.status(), loan: send.loan, go: None, since: cx.now });
             link.post(service, &mut self.transfers, &mut self.pool, cx);
             return Some(());
         } else if len > 0 {
             link.tell_with(Note::Payload {}, &wanted, &mut self.pool, cx);
         }
         drop(wanted);
-        send.complete();
+        send.complete(cx);
         Some(())
     }
 
-    pub(super) fn unqueue(&mut self, who: usize, request: RequestId) {
+    pub(super) fn unqueue(&mut self, who: usize, request: RequestId, cx: &mut Context<'_>) {
         let queued = &mut self.peers[who].queued;
         if let Some(send) = queued.iter().position(|it| it.loan.request() == request).and_then(|at| queued.remove(at)) {
-            send.loan.finish(Err(Error::cancelled()));
+            send.loan.finish(Err(Error::cancelled()), cx);
         }
     }
 
@@ -94,10 +94,10 @@ impl Group {
         }
     }
 
-    pub(super) fn retracted(&mut self, who: usize, id: u64) -> Option<()> {
+    pub(super) fn retracted(&mut self, who: usize, id: u64, cx: &mut Context<'_>) -> Option<()> {
         let send = self.peers[who].offers.remove(&id)?;
         self.places.remove(&send.loan.request());
-        send.loan.finish(Err(Error::cancelled()));
+        send.loan.finish(Err(Error::cancelled()), cx);
         Some(())
     }
 }
@@ -107,8 +107,8 @@ fn is_eager(len: usize, spent: u64, cx: &Context<'_>) -> bool {
 }
 
 impl Outgoing {
-    fn refuse(self) {
+    fn refuse(self, cx: &mut Context<'_>) {
         let message = format!("{} sends are already waiting for a match at rank {}", Note::OFFERS_MAX, self.to);
-        self.loan.finish(Err(Error::new(ErrorKind::Limit, message)));
+        self.loan.finish(Err(Error::new(ErrorKind::Limit, message)), cx);
     }
 }

@@ -9,6 +9,8 @@ use crate::actors::buffer::{Chunk, Pool};
 use crate::actors::scheduler::{SchedulerMsg, Ticket};
 use crate::actors::{Context, DeviceMsg};
 use crate::fabric::{Event, OpId, Operation};
+use crate::slot::Promise;
+use crate::telemetry::report::Activity;
 use crate::wire::{BadPacket, Header, Notice, RailId};
 
 pub(super) struct Op {
@@ -22,18 +24,42 @@ pub(super) enum Owner {
     Receiver(Awaited),
 }
 
+#[derive(Default)]
+pub(super) struct Traffic {
+    pub(super) packet_bytes_sent: u64,
+    packet_bytes_received: u64,
+    stripes_received: u64,
+}
+
 pub(super) struct Ledger {
     pub(super) rail: RailId,
     pub(super) targets: Slab<Target>,
     /// Outbound operations that the provider holds, for all targets.
     pub(super) posted: usize,
+    pub(super) traffic: Traffic,
     ops: Slab<Op>,
     buffers: Pool,
 }
 
 impl Ledger {
     pub(super) fn new(rail: RailId) -> Self {
-        Self { rail, targets: Slab::new(), posted: 0, ops: Slab::new(), buffers: Pool::default() }
+        Self {
+            rail,
+            targets: Slab::new(),
+            posted: 0,
+            traffic: Traffic::default(),
+            ops: Slab::new(),
+            buffers: Pool::default(),
+        }
+    }
+
+    pub(super) fn add_traffic(&self, report: Promise<Activity>) {
+        report.keep_with(|activity| {
+            let (rail, own) = (&mut activity.rails[self.rail.index()], &self.traffic);
+            (rail.packet_bytes_sent, rail.packet_bytes_received) = (own.packet_bytes_sent, own.packet_bytes_received);
+            rail.stripes_received += own.stripes_received;
+            rail.answered = true;
+        });
     }
 
     pub(super) fn add(&mut self, op: Op) -> OpId {
@@ -60,13 +86,14 @@ impl Ledger {
         match event {
             Event::Packet(packet) => match Header::decode(packet) {
                 Ok((header, body)) => {
+                    self.traffic.packet_bytes_received += packet.len() as u64;
                     let buffer = self.buffers.filled(|bytes| bytes.extend_from_slice(body));
                     cx.tell_device(DeviceMsg::Packet(self.rail, header, Chunk { buffer, range: 0..body.len() }));
                 }
                 Err(BadPacket::Damaged) => cx.tell_device(DeviceMsg::Stray),
                 Err(BadPacket::Version(version)) => cx.tell_device(DeviceMsg::OtherVersion(version)),
             },
-            Event::Landed(notice) => cx.tell_device(DeviceMsg::Landed(Notice(notice))),
+            Event::Landed(notice) => self.landed(Notice(notice), cx),
             Event::Completed(op, result) => {
                 if let Owner::Scheduler { target, .. } = self.ops[op.0 as usize].owner {
                     self.posted -= 1;
@@ -83,12 +110,17 @@ impl Ledger {
         }
     }
 
+    fn landed(&mut self, stripe: Notice, cx: &mut Context<'_>) {
+        self.traffic.stripes_received += 1;
+        cx.tell_device(DeviceMsg::Landed(stripe));
+    }
+
     /// Drops the operation's slice, and only then tells its owner.
     pub(super) fn finish(&mut self, op: OpId, succeeded: bool, cx: &mut Context<'_>) {
         let owner = self.ops.remove(op.0 as usize).owner;
         match owner {
             Owner::Scheduler { ticket, .. } => cx.tell_scheduler(SchedulerMsg::Returned { ticket, sent: succeeded }),
-            Owner::Receiver(awaited) if succeeded => cx.tell_device(DeviceMsg::Landed(awaited.stripe)),
+            Owner::Receiver(awaited) if succeeded => self.landed(awaited.stripe, cx),
             Owner::Receiver(awaited) => cx.tell_device(DeviceMsg::ReceiveFailed(self.rail, awaited.epoch)),
         }
     }

@@ -25,6 +25,7 @@ use super::{Context, DeviceMsg, Time};
 use crate::fabric::{Fabric, OpId, Operation, Refusal, Route};
 use crate::memory::{Memory, Slice};
 use crate::slot::Promise;
+use crate::telemetry::report::Activity;
 use crate::wire::{Address, Epoch, Header, Notice, RailId, RegionId, RemoteKey};
 
 /// What a rail can be told.
@@ -50,6 +51,8 @@ pub(crate) enum RailMsg {
     Deregister(RegionId, Promise<()>),
     /// Answers once everything sent before it has been handled.
     Sync(Promise<()>),
+    /// Adds its traffic to a report that the hub has filled.
+    Report(Promise<Activity>),
 }
 
 /// How a stripe travels.
@@ -130,6 +133,7 @@ impl Rail {
                 done.keep(());
             }
             RailMsg::Sync(done) => done.keep(()),
+            RailMsg::Report(promise) => self.ledger.add_traffic(promise),
         }
     }
 
@@ -228,7 +232,10 @@ impl Rail {
                 packet.header.encode(&mut self.head);
                 let body = packet.body.as_deref().map_or(&[][..], Vec::as_slice);
                 match self.fabric.send_packet(route, target.destination, &self.head, body) {
-                    Ok(()) => target.retry.reset(),
+                    Ok(()) => {
+                        target.retry.reset();
+                        self.ledger.traffic.packet_bytes_sent += (self.head.len() + body.len()) as u64;
+                    }
                     Err(Refusal::Again) => return false,
                     Err(Refusal::Failed(error)) => debug!(cx.log, "a packet was lost: {error}"),
                 }

@@ -9,6 +9,7 @@ use super::lane::Lane;
 use super::transfer::{Place, Stripe, Ticket, Transfer};
 use crate::actors::rail::{Carrier, RailMsg, TargetId};
 use crate::actors::{Context, PathId};
+use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, Frame, Incarnation, Modes, Notice, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey};
 
 // LL128 polls the last word of each 128-byte line, so a line must not span two rails.
@@ -72,6 +73,10 @@ impl Link {
         let epoch = self.inbound[rail.index()].epoch;
         self.lanes[lane].load(len, cx.now);
         transfer.unconfirmed[at].place = Some(Place { lane, epoch });
+        cx.trace(|| {
+            let (stripe, rail) = (transfer.notice(&transfer.unconfirmed[at]), self.lanes[lane].path.local);
+            Event::StripeSent { peer: self.peer, stripe, rail, len }
+        });
         if self.terms.mode == Modes::TAGGED {
             transfer.unconfirmed[at].awaits_ready = true;
             let stripe = transfer.unconfirmed[at];

@@ -8,6 +8,7 @@
 mod lane;
 mod link;
 mod recovery;
+mod survey;
 mod transfer;
 
 use std::collections::VecDeque;
@@ -29,6 +30,7 @@ use super::{Context, DeviceMsg, Job, Msg, PathId, Stats, Time};
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
 use crate::slot::Promise;
+use crate::telemetry::events::Event;
 use crate::wire::{Advert, Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, StreamId};
 
 /// A transfer with more than this left takes turns with the others. Shorter ones go in order.
@@ -150,7 +152,7 @@ impl Scheduler {
             job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx);
             return cx.send(Msg::Sender(stream, SenderMsg::Settled));
         };
-        let transfer = Transfer::new(peer, stream, job, advert, self.spare_lists.pop().unwrap_or_default());
+        let transfer = Transfer::new(peer, stream, job, advert, self.spare_lists.pop().unwrap_or_default(), cx.now);
         link.announce_if_cut(&transfer, cx);
         let id = self.transfers.insert(transfer);
         link.by_slot.insert(advert.slot, id);
@@ -211,6 +213,9 @@ impl Scheduler {
             link.lanes.len() - 1
         });
         link.lanes[lane].up = news == PathNews::Up;
+        cx.trace(|| {
+            (news != PathNews::Retired).then(|| Event::Path { peer, rail: path.local, up: news == PathNews::Up })
+        });
         if news == PathNews::Down {
             link.lanes[lane].strike(cx.now);
             link.abandon(lane, cx);
@@ -242,6 +247,7 @@ impl Scheduler {
         let place = transfer.unconfirmed[at].place?;
         let (lane, len) = (&mut link.lanes[place.lane], transfer.unconfirmed.remove(at).len);
         lane.confirm(len, cx.now);
+        cx.trace(|| Event::StripeEnded { peer, stripe: notice, confirmed: true });
         self.bytes_sent[lane.path.local.index()] += len as u64;
         link.stuck_for = Default::default();
         self.review(id, cx);

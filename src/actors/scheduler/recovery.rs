@@ -9,6 +9,7 @@ use super::link::Inbound;
 use super::transfer::Transfer;
 use crate::actors::{Context, DeviceMsg};
 use crate::error::Error;
+use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, PeerId, RailId, StreamId};
 
 /// The most that one pong adds to a stall, so that a pause of the peer does not cause a fence.
@@ -50,6 +51,8 @@ impl Scheduler {
                     link.lanes[place.lane].unload(stripe.len, cx.now);
                     stripe.awaits_ready = false;
                     voided += 1;
+                    let stripe = transfer.advert.slot.with_stripe(stripe.number);
+                    cx.trace(|| Event::StripeEnded { peer, stripe, confirmed: false });
                 }
             }
             if let Some(error) = transfer.error.clone() {

@@ -37,6 +37,7 @@ pub(super) struct Transfer {
     /// `None` once the caller has its answer.
     pub(super) job: Option<Job>,
     pub(super) advert: Advert,
+    pub(super) since: Time,
     /// What is to be moved: the message, less what does not fit the receive.
     pub(super) len: usize,
     /// The bytes and the stripes that have been cut so far.
@@ -55,10 +56,17 @@ pub(super) struct Transfer {
 
 impl Transfer {
     /// `unconfirmed` is an empty list, passed in for its memory.
-    pub(super) fn new(peer: PeerId, stream: StreamId, job: Job, advert: Advert, unconfirmed: Vec<Stripe>) -> Self {
+    pub(super) fn new(
+        peer: PeerId,
+        stream: StreamId,
+        job: Job,
+        advert: Advert,
+        unconfirmed: Vec<Stripe>,
+        since: Time,
+    ) -> Self {
         let (len, job, recall_at) = (job.buffer.len().min(advert.len as usize), Some(job), Time::NEVER);
         let (cut, stripes_cut, lent, error, queued) = Default::default();
-        Self { peer, stream, job, advert, len, cut, stripes_cut, unconfirmed, lent, error, recall_at, queued }
+        Self { peer, stream, job, advert, since, len, cut, stripes_cut, unconfirmed, lent, error, recall_at, queued }
     }
 
     pub(super) fn notice(&self, stripe: &Stripe) -> Notice {

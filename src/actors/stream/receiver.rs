@@ -1,5 +1,7 @@
 //! The receiving end of a stream. Each posted buffer takes a slot and is advertised.
 
+mod survey;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -8,10 +10,11 @@ use slab::Slab;
 use super::{Remote, Waiting, revoked};
 use crate::actors::buffer::Chunk;
 use crate::actors::rail::{Awaited, RailMsg};
-use crate::actors::{Backing, Context, DeviceMsg, Job};
+use crate::actors::{Backing, Context, DeviceMsg, Job, Time};
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
 use crate::slot::RequestId;
+use crate::telemetry::report::Kind;
 use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, RailId, StreamId, Tag, eager_cost};
 
 /// What the receiving end can be told.
@@ -51,6 +54,7 @@ struct Slot {
     job: Job,
     name: Notice,
     number: u64,
+    since: Time,
     /// Every stripe before this one has landed.
     landed: u64,
     /// Bit `n` is set if stripe `landed + n` has.
@@ -115,6 +119,7 @@ impl Receiver {
     }
 
     fn receive(&mut self, job: Job, cx: &mut Context<'_>) {
+        cx.trace(|| job.posted(Kind::Receive, self.remote.peer));
         // Messages that were sent before an orderly close are still delivered after it.
         let early = self.early.iter().position(|(tag, _)| *tag == job.tag);
         if let Some((_, bytes)) = early.and_then(|at| self.early.remove(at)) {
@@ -147,7 +152,8 @@ impl Receiver {
             (Frame::Advert { stream: self.remote.stream, advert }, self.last_was_eager && !self.slots.is_empty());
         cx.tell_device(DeviceMsg::Advertise { peer: self.remote.peer, region, frame, patient });
         self.released_told = released;
-        self.slots.insert(Slot { job, name, number: self.adverts_sent, landed: 0, landed_ahead: 0, sent: None });
+        let (number, since) = (self.adverts_sent, cx.now);
+        self.slots.insert(Slot { job, name, number, since, landed: 0, landed_ahead: 0, sent: None });
         self.order.push_back(index as u8);
         self.adverts_sent += 1;
     }
@@ -231,6 +237,7 @@ impl Receiver {
     fn complete_if_whole(&mut self, index: usize, cx: &mut Context<'_>) {
         let slot = &self.slots[index];
         if let Some((total, _)) = slot.sent.filter(|&(_, stripes)| stripes == slot.landed) {
+            cx.journal.stripe_bytes_received += total.min(slot.job.buffer.len() as u64);
             self.vacate(index).received(total as usize, cx);
         }
     }

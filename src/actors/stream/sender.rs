@@ -4,15 +4,18 @@
 //! message and the advert of the receive that it fills may cross on the wire, so the sender
 //! remembers it until the receiver has seen it. A large message waits for its advert.
 
+mod survey;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::{Remote, Waiting, revoked};
 use crate::actors::scheduler::SchedulerMsg;
-use crate::actors::{Context, DeviceMsg, Job};
+use crate::actors::{Context, DeviceMsg, Job, Time};
 use crate::error::Error;
 use crate::memory::Lease;
 use crate::slot::RequestId;
+use crate::telemetry::report::Kind;
 use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, RegionId, StreamId, Tag, eager_cost};
 
 /// What the sending end can be told.
@@ -46,8 +49,8 @@ pub(in crate::actors) struct Sender {
     id: StreamId,
     remote: Remote,
     eager_max: usize,
-    /// Sends with neither an advert nor credit, oldest first.
-    queued: VecDeque<Job>,
+    /// Sends with neither an advert nor credit, and since when, oldest first.
+    queued: VecDeque<(Job, Time)>,
     /// Adverts with no send yet, and their numbers.
     adverts: VecDeque<(u64, Advert)>,
     adverts_seen: u64,
@@ -56,7 +59,7 @@ pub(in crate::actors) struct Sender {
     spent: u64,
     released: u64,
     /// Large sends that have taken an unsized advert, and wait for its buffer.
-    unplaced: Vec<(Job, Advert)>,
+    unplaced: Vec<(Job, Advert, Time)>,
     /// How many the scheduler has.
     transfers: usize,
     ended: Option<Error>,
@@ -79,11 +82,11 @@ impl Sender {
             (SenderMsg::Send(job), None) => self.send(job, cx),
             (SenderMsg::Accepted { remote, eager_max }, None) => (self.remote, self.eager_max) = (remote, eager_max),
             (SenderMsg::Cancel(request), None) => {
-                let queued = self.queued.iter().position(|job| job.is_part_of(request));
+                let queued = self.queued.iter().position(|(job, _)| job.is_part_of(request));
                 queued
                     .and_then(|at| self.queued.remove(at))
                     .into_iter()
-                    .for_each(|job| job.fail(&Error::cancelled(), cx));
+                    .for_each(|(job, _)| job.fail(&Error::cancelled(), cx));
                 self.send_queued_blind(cx);
             }
             (SenderMsg::Withdraw(slot), None) => {
@@ -93,8 +96,8 @@ impl Sender {
                 }
             }
             (SenderMsg::Place { slot, region, len }, None) => {
-                if let Some(at) = self.unplaced.iter().position(|(_, advert)| advert.slot == slot) {
-                    let (job, advert) = self.unplaced.swap_remove(at);
+                if let Some(at) = self.unplaced.iter().position(|(_, advert, _)| advert.slot == slot) {
+                    let (job, advert, _) = self.unplaced.swap_remove(at);
                     self.transfer(job, Advert { region, offset: 0, len, ..advert }, cx);
                 }
             }
@@ -110,13 +113,14 @@ impl Sender {
     }
 
     fn send(&mut self, job: Job, cx: &mut Context<'_>) {
+        cx.trace(|| job.posted(Kind::Send, self.remote.peer));
         let at_hand = self.adverts.iter().position(|(_, advert)| advert.tag == job.tag);
         if let Some((number, advert)) = at_hand.and_then(|at| self.adverts.remove(at)) {
             self.send_into(job, number, advert, cx);
         } else if self.may_go_blind(&job, self.queued.len(), cx) {
             self.send_blind(job, cx);
         } else {
-            self.queued.push_back(job);
+            self.queued.push_back((job, cx.now));
         }
     }
 
@@ -124,10 +128,10 @@ impl Sender {
         let number = self.adverts_seen;
         self.adverts_seen += 1;
         self.take_credit(advert.arrived, advert.released);
-        let queued = self.queued.iter().position(|job| job.tag == advert.tag);
+        let queued = self.queued.iter().position(|(job, _)| job.tag == advert.tag);
         if let Some(crossed) = self.blind.iter().position(|&(tag, _)| tag == advert.tag) {
             self.blind.remove(crossed);
-        } else if let Some(job) = queued.and_then(|at| self.queued.remove(at)) {
+        } else if let Some((job, _)) = queued.and_then(|at| self.queued.remove(at)) {
             self.send_into(job, number, advert, cx);
         } else if self.adverts.len() < Notice::SLOTS {
             self.adverts.push_back((number, advert));
@@ -148,7 +152,7 @@ impl Sender {
     fn may_go_blind(&self, job: &Job, ahead: usize, cx: &Context<'_>) -> bool {
         self.is_small(job, cx)
             && self.spent - self.released + eager_cost(job.buffer.len()) <= EAGER_CREDIT
-            && self.queued.iter().take(ahead).all(|earlier| earlier.tag != job.tag)
+            && self.queued.iter().take(ahead).all(|(earlier, _)| earlier.tag != job.tag)
     }
 
     fn is_small(&self, job: &Job, cx: &Context<'_>) -> bool {
@@ -157,9 +161,9 @@ impl Sender {
 
     fn send_queued_blind(&mut self, cx: &mut Context<'_>) {
         let mut at = 0;
-        while let Some(job) = self.queued.get(at) {
+        while let Some((job, _)) = self.queued.get(at) {
             match self.may_go_blind(job, at, cx).then(|| self.queued.remove(at)).flatten() {
-                Some(job) => self.send_blind(job, cx),
+                Some((job, _)) => self.send_blind(job, cx),
                 None => at += 1,
             }
         }
@@ -175,7 +179,7 @@ impl Sender {
             self.send_eager(job, number, cx);
         } else if advert.len == Advert::UNSIZED {
             cx.tell_peer(self.remote.peer, Frame::Length { slot: advert.slot, total: job.buffer.len() as u64 });
-            self.unplaced.push((job, advert));
+            self.unplaced.push((job, advert, cx.now));
         } else {
             self.transfer(job, advert, cx);
         }
@@ -194,7 +198,8 @@ impl Sender {
     }
 
     pub(super) fn revoke(&mut self, lease: Arc<Lease>, cx: &mut Context<'_>) {
-        if self.queued.iter().chain(self.unplaced.iter().map(|(job, _)| job)).any(|job| job.buffer.is_of(&lease)) {
+        let mut jobs = self.queued.iter().map(|it| &it.0).chain(self.unplaced.iter().map(|it| &it.0));
+        if jobs.any(|job| job.buffer.is_of(&lease)) {
             self.end(revoked(), cx);
         } else if self.transfers > 0 {
             cx.tell_scheduler(SchedulerMsg::Revoke(self.id, lease));
@@ -205,7 +210,8 @@ impl Sender {
         if self.ended.is_some() {
             return;
         }
-        self.queued.drain(..).chain(self.unplaced.drain(..).map(|(job, _)| job)).for_each(|job| job.fail(&error, cx));
+        let jobs = self.queued.drain(..).map(|it| it.0).chain(self.unplaced.drain(..).map(|it| it.0));
+        jobs.for_each(|job| job.fail(&error, cx));
         if self.transfers > 0 {
             cx.tell_scheduler(SchedulerMsg::Cancel(self.id, error.clone()));
         }

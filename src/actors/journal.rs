@@ -1,0 +1,83 @@
+//! What actors note down for `multirail status` and for traces.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::service::Service;
+use super::{Backing, Context, Job, Reply};
+use crate::telemetry::events::{Event, Key, Recording};
+use crate::telemetry::report::{Description, Kind};
+use crate::wire::PeerId;
+
+/// One for each stage. Only the hub's is ever read.
+#[derive(Default)]
+pub(super) struct Journal {
+    /// The most events that it keeps. Zero while tracing is off.
+    capacity: usize,
+    events: VecDeque<(Duration, Event)>,
+    dropped: u64,
+    /// When this turn began. Unlike `Context::now` it runs on while the process is stopped.
+    pub(super) elapsed: Duration,
+    pub(super) stripe_bytes_received: u64,
+}
+
+impl Journal {
+    pub(super) fn start_tracing(&mut self, capacity: usize) {
+        // At once, so that no turn has to move the events. Pages that stay unused cost nothing.
+        (self.capacity, self.events) = (capacity, VecDeque::with_capacity(capacity));
+    }
+
+    pub(super) fn recording(&self) -> Recording {
+        let events = self.events.iter().cloned().collect();
+        Recording { events, dropped: self.dropped, taken_at: self.elapsed, ..Recording::default() }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn record<E: Into<Option<Event>>>(&mut self, event: impl FnOnce() -> E) {
+        let Some(event) = event().into() else { return };
+        if self.events.len() == self.capacity {
+            self.events.pop_front();
+            self.dropped += 1;
+        }
+        self.events.push_back((self.elapsed, event));
+    }
+}
+
+impl Context<'_> {
+    /// One branch while tracing is off.
+    #[inline(always)]
+    pub(super) fn trace<E: Into<Option<Event>>>(&mut self, event: impl FnOnce() -> E) {
+        if self.journal.capacity != 0 {
+            self.journal.record(event);
+        }
+    }
+}
+
+/// A job of a group gets `None` from all of these: the group speaks for it, and knows its tag and rank.
+impl Job {
+    /// `kind` is what it would be if a caller had posted it.
+    pub(super) fn describe(&self, kind: Kind) -> Option<Description> {
+        let bytes = (!matches!(self.backing, Backing::Unsized { .. })).then(|| self.buffer.len() as u64);
+        Some(match self.key()? {
+            Key::Caller(..) => Description { kind, bytes, tag: Some(self.tag.0.into()), rank: None },
+            Key::Page(_) => Description { kind: Kind::Page, bytes, tag: None, rank: None },
+        })
+    }
+
+    pub(super) fn posted(&self, kind: Kind, peer: PeerId) -> Option<Event> {
+        Some(Event::Posted(self.key()?, self.describe(kind)?, Some(peer)))
+    }
+
+    pub(super) fn finished(&self, succeeded: bool) -> Option<Event> {
+        Some(Event::Finished { key: self.key()?, succeeded })
+    }
+
+    fn key(&self) -> Option<Key> {
+        match &self.reply {
+            Reply::Caller { promise, part, .. } => Some(Key::Caller(promise.request(), *part)),
+            Reply::Service(Service::Access, token) => Some(Key::Page(*token)),
+            Reply::Service(..) => None,
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! The receives that are posted.
+
+use super::Receiver;
+use crate::actors::survey::Survey;
+use crate::telemetry::report::{Kind, Wait};
+
+impl Receiver {
+    pub(in crate::actors) fn survey(&self, survey: &mut Survey) {
+        survey.unmatched += self.early.len();
+        for slot in self.order.iter().map(|&index| &self.slots[usize::from(index)]) {
+            let begun = slot.sent.is_some() || slot.landed > 0 || slot.landed_ahead != 0;
+            let wait = match (&self.ended, begun) {
+                (Some(_), _) => Wait::Fence,
+                (None, true) => Wait::Data,
+                (None, false) => Wait::Send,
+            };
+            survey.add_job(&slot.job, Kind::Receive, wait, slot.since, self.id);
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! The sends that have not reached the scheduler.
+
+use super::Sender;
+use crate::actors::survey::Survey;
+use crate::telemetry::report::{Kind, Wait};
+
+impl Sender {
+    pub(in crate::actors) fn survey(&self, survey: &mut Survey) {
+        self.queued.iter().for_each(|(job, since)| survey.add_job(job, Kind::Send, Wait::Receive, *since, self.id));
+        self.unplaced.iter().for_each(|(job, _, since)| survey.add_job(job, Kind::Send, Wait::Data, *since, self.id));
+    }
+}

@@ -1,0 +1,56 @@
+//! What a trace records.
+
+use std::time::Duration;
+
+use super::report::{Description, Identity};
+use crate::slot::RequestId;
+use crate::wire::{Notice, PeerId, RailId};
+
+/// Tells a request from the others that are open at the same time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Key {
+    /// With the part, for a grouped receive.
+    Caller(RequestId, u8),
+    /// By its token.
+    Page(u64),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Event {
+    Posted(Key, Description, Option<PeerId>),
+    Finished {
+        key: Key,
+        succeeded: bool,
+    },
+    StripeSent {
+        peer: PeerId,
+        stripe: Notice,
+        rail: RailId,
+        len: usize,
+    },
+    /// It was confirmed, or else voided.
+    StripeEnded {
+        peer: PeerId,
+        stripe: Notice,
+        confirmed: bool,
+    },
+    Path {
+        peer: PeerId,
+        rail: RailId,
+        up: bool,
+    },
+    Fence(RailId),
+    /// It has the name, which no report can give any more.
+    PeerGone(PeerId, Box<Identity>),
+}
+
+/// A copy of a device's trace. Its times count from when the device was opened.
+#[derive(Debug, Default)]
+pub(crate) struct Recording {
+    pub(crate) events: Vec<(Duration, Event)>,
+    /// How many earlier ones have made room for them.
+    pub(crate) dropped: u64,
+    pub(crate) taken_at: Duration,
+    pub(crate) rails: Vec<String>,
+    pub(crate) peers: Vec<(PeerId, Identity)>,
+}

@@ -1,0 +1,161 @@
+//! What a device says of itself. This is also the JSON of `multirail status`, which `docs/monitoring.md` describes.
+#![allow(missing_docs, reason = "only our own binary sees these types, and the manual describes each field")]
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The most peers that a report lists.
+pub(crate) const PEERS_LISTED_MAX: usize = 256;
+/// The most requests that a report lists.
+pub(crate) const REQUESTS_LISTED_MAX: usize = 64;
+
+/// What a device's actors have now.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Activity {
+    pub rails: Vec<Rail>,
+    /// Those in trouble come first, then those that are waited on.
+    pub peers: Vec<Peer>,
+    /// Oldest first.
+    pub requests: Vec<Request>,
+    /// These three count what is not listed too.
+    pub peer_count: usize,
+    pub request_count: usize,
+    pub longest_silence_seconds: f64,
+    pub streams: usize,
+    /// Messages that have come, and that no receive has matched.
+    pub unmatched_messages: usize,
+    pub peers_lost: u64,
+    pub stripes_voided: u64,
+    pub strays: u64,
+    /// Not by rail, because a write does not tell its target how long it was.
+    pub stripe_bytes_received: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Rail {
+    pub name: String,
+    pub paths_up: usize,
+    pub paths_down: usize,
+    pub failovers: u64,
+    pub fences: u64,
+    pub stripe_bytes_sent: u64,
+    pub stripes_received: u64,
+    pub packet_bytes_sent: u64,
+    pub packet_bytes_received: u64,
+    /// If its thread has not answered, the three counts above are short.
+    pub answered: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub host: String,
+    pub pid: u32,
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (pid {})", self.host, self.pid)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Peer {
+    #[serde(flatten)]
+    pub identity: Identity,
+    /// It has answered at least once.
+    pub reached: bool,
+    pub silence_seconds: f64,
+    pub streams: usize,
+    pub requests: usize,
+    /// It has yet to acknowledge something that a completed request depends on.
+    pub unacknowledged: bool,
+    pub paths: Vec<Path>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Path {
+    pub rail: String,
+    pub remote_rail: usize,
+    pub health: Health,
+    pub silence_seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    Untried,
+    Up,
+    Down,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Request {
+    #[serde(flatten)]
+    pub what: Description,
+    pub waits_for: Wait,
+    /// Since it began to wait for that.
+    pub age_seconds: f64,
+    pub peer: Option<Identity>,
+}
+
+/// A request as its caller knows it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Description {
+    pub kind: Kind,
+    pub bytes: Option<u64>,
+    pub tag: Option<i64>,
+    /// The other end's rank in a group.
+    pub rank: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Send,
+    Receive,
+    Connect,
+    Accept,
+    TaggedSend,
+    TaggedReceive,
+    Write,
+    Read,
+    /// A part of a one-sided transfer, at either end.
+    Page,
+}
+
+impl Kind {
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Send => "send",
+            Self::Receive => "receive",
+            Self::Connect => "connect",
+            Self::Accept => "accept",
+            Self::TaggedSend => "tagged send",
+            Self::TaggedReceive => "tagged receive",
+            Self::Write => "one-sided write",
+            Self::Read => "one-sided read",
+            Self::Page => "one-sided page",
+        }
+    }
+}
+
+/// What a request waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Wait {
+    /// A connect, from any peer.
+    Connect,
+    /// The peer's answer to a connect.
+    Connection,
+    /// The peer's application to send.
+    Send,
+    /// The peer's application to post a receive.
+    Receive,
+    /// A path with room for a stripe.
+    Path,
+    /// Bytes that are under way.
+    Data,
+    /// It has failed, and the fabric can still touch its buffer.
+    Fence,
+}
