@@ -60,6 +60,10 @@ impl Document<'_> {
                     let names = items.iter().map(|item| item.get_ref().as_str()).collect::<Option<Vec<_>>>();
                     names.map(|names| names.join(",")).ok_or("a list of strings")
                 }
+                DeValue::Array(items) if setting.shape == Shape::Groups => {
+                    let groups = items.iter().map(|item| group(item.get_ref())).collect::<Option<Vec<_>>>();
+                    groups.map(|groups| groups.join(",")).ok_or("a list of devices, each like \"eth0+eth1\"")
+                }
                 value => scalar(value).ok_or("a single value"),
             };
             let text = text.map_err(|wanted| {
@@ -124,6 +128,17 @@ fn scalar(value: &DeValue<'_>) -> Option<String> {
         DeValue::Datetime(moment) => moment.to_string(),
         DeValue::Array(_) | DeValue::Table(_) => return None,
     })
+}
+
+/// One item of a list of groups. A comma inside it could part either NICs or devices, so it is refused.
+fn group(value: &DeValue<'_>) -> Option<String> {
+    let text = match value {
+        DeValue::Array(names) => {
+            names.iter().map(|name| name.get_ref().as_str()).collect::<Option<Vec<_>>>()?.join("+")
+        }
+        name => name.as_str()?.to_owned(),
+    };
+    (!text.contains(',')).then_some(text)
 }
 
 fn sections() -> impl Iterator<Item = &'static str> {

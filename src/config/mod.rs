@@ -10,6 +10,7 @@ mod schema;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod topology;
 pub mod units;
 mod wording;
 
@@ -21,6 +22,7 @@ use environment::Environment;
 pub(crate) use interfaces::Interfaces;
 pub(crate) use schema::{AvType, FabricOptions, Placement, Progress, Protocol, Tunables};
 use settings::{LOG_LEVEL, SETTINGS, STRIPE_MAX, STRIPE_MIN, Setting};
+pub(crate) use topology::TopologyOptions;
 use wording::{closest_setting, echo, list, lookalike, printable};
 
 use crate::{Error, ErrorKind, Result};
@@ -48,6 +50,7 @@ pub struct Config {
     pub(crate) pin: bool,
     pub(crate) tunables: Tunables,
     pub(crate) fabric: FabricOptions,
+    pub(crate) topology: TopologyOptions,
     /// How many times the Open MPI component opens its device.
     pub(crate) mpi_contexts: usize,
     /// Not a setting: this process is an MPI rank. It gets one device, chosen with the host's other ranks in mind.
@@ -81,6 +84,7 @@ impl Default for Config {
             pin: true,
             tunables: Tunables::default(),
             fabric: FabricOptions::default(),
+            topology: TopologyOptions::default(),
             mpi_contexts: 1,
             is_mpi_rank: false,
             sources: BTreeMap::new(),

@@ -8,6 +8,7 @@ use slog::FilterLevel;
 use super::schema::name_of;
 use super::units::{format_duration, format_size, parse_duration, parse_size};
 use super::{AvType, Config, FabricOptions, Placement, Progress, Protocol};
+use crate::wire::RAILS_MAX;
 
 /// One setting: its names, and how its value is read and shown.
 pub(super) struct Setting {
@@ -26,6 +27,8 @@ pub(super) struct Setting {
 pub(super) enum Shape {
     Text,
     List,
+    /// A list whose items may be lists.
+    Groups,
     /// A boolean or a number, which needs no quotes.
     Bare,
 }
@@ -41,6 +44,7 @@ pub(super) const STRIPE_MAX: &str = "transport.stripe_max";
 pub(super) const LOG_LEVEL: &str = "log.level";
 const PROVIDERS_MAX: usize = 16;
 const CONTEXTS_MAX: usize = 64;
+const COPIES_MAX: usize = 16;
 const STRIPE_SIZES: RangeInclusive<usize> = 128..=1 << 30;
 
 /// Entries of one section stay together, because they are printed in this order.
@@ -144,6 +148,34 @@ pub(super) const SETTINGS: &[Setting] = &[
         show: |config| config.fabric.cq_batch.to_string(),
     },
     Setting {
+        key: "topology.groups",
+        variable: "MULTIRAIL_GROUPS",
+        shape: Shape::Groups,
+        read: |config, text| text.parse().map(|value| config.topology.groups = value),
+        show: |config| config.topology.groups.to_string(),
+    },
+    Setting {
+        key: "topology.rails",
+        variable: "MULTIRAIL_DEVICE_RAILS",
+        shape: Shape::Text,
+        read: |config, text| or_auto(text, |text| count(text, RAILS_MAX)).map(|value| config.topology.rails = value),
+        show: |config| config.topology.rails.map_or("auto".into(), |rails| rails.to_string()),
+    },
+    Setting {
+        key: "topology.copies",
+        variable: "MULTIRAIL_DEVICE_COPIES",
+        shape: Shape::Bare,
+        read: |config, text| count(text, COPIES_MAX).map(|value| config.topology.copies = value),
+        show: |config| config.topology.copies.to_string(),
+    },
+    Setting {
+        key: "topology.latency",
+        variable: "MULTIRAIL_LATENCY",
+        shape: Shape::Text,
+        read: |config, text| or_auto(text, latency).map(|value| config.topology.latency = value),
+        show: |config| config.topology.latency.map_or("auto".into(), format_duration),
+    },
+    Setting {
         key: "mpi.contexts",
         variable: "MULTIRAIL_MPI_CONTEXTS",
         shape: Shape::Bare,
@@ -193,6 +225,19 @@ fn choice<T: Copy>(text: &str, names: &[(&str, T)]) -> Result<T, String> {
 fn count(text: &str, most: usize) -> Result<usize, String> {
     let number = text.parse().ok().filter(|number| (1..=most).contains(number));
     number.ok_or_else(|| format!("expected a whole number from 1 to {most}"))
+}
+
+fn or_auto<T>(text: &str, read: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    read(text).map(Some).map_err(|expected| format!("{expected}, or auto"))
+}
+
+/// The range ends below a second, so that microseconds without their unit are refused.
+fn latency(text: &str) -> Result<Duration, String> {
+    parse_duration(text, Duration::ZERO..=Duration::from_millis(100))
+        .map_err(|_| "expected a duration from 0s to 100ms, with its unit (us, ms)".into())
 }
 
 /// Only libfabric knows which providers exist, so only the form of the names is checked here.

@@ -48,6 +48,10 @@ fn every_variable_reaches_its_field() {
         ("MULTIRAIL_PROGRESS", "Auto"),
         ("MULTIRAIL_AV_TYPE", "table"),
         ("MULTIRAIL_CQ_BATCH", "7"),
+        ("MULTIRAIL_GROUPS", "ib0+ib1,ib0"),
+        ("MULTIRAIL_DEVICE_RAILS", "4"),
+        ("MULTIRAIL_DEVICE_COPIES", "2"),
+        ("MULTIRAIL_LATENCY", "75us"),
         ("MULTIRAIL_MPI_CONTEXTS", "3"),
         ("MULTIRAIL_LOG_LEVEL", "WARNING"),
     ];
@@ -67,6 +71,9 @@ fn every_variable_reaches_its_field() {
     };
     assert_eq!(config.tunables, expected);
     assert_eq!(config.fabric, FabricOptions { progress: Progress::Auto, av_type: AvType::Table, cq_batch: 7 });
+    let TopologyOptions { groups, rails, copies, latency } = config.topology.clone();
+    assert_eq!(groups.0, [vec!["ib0", "ib1"], vec!["ib0"]]);
+    assert_eq!((rails, copies, latency), (Some(4), 2, Some(Duration::from_micros(75))));
     assert_eq!(config.mpi_contexts, 3);
     assert!(config.warnings().is_empty());
     assert_eq!(values(&Config::from_toml(&config.to_string(), "printed").unwrap()), values(&config));
