@@ -10,12 +10,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::units::{format_duration, format_size};
 
-const FILE_BYTES_MAX: usize = 1 << 20;
+pub(super) const CONFIG_BYTES_MAX: usize = 1 << 20;
 /// How long a pipe or a terminal has to deliver the whole file.
 const READ_TIME_MAX: Duration = Duration::from_secs(2);
 
 /// The text at `path`.
-pub(super) fn read(path: &Path) -> io::Result<String> {
+pub(crate) fn read(path: &Path, bytes_max: usize) -> io::Result<String> {
     // Without O_NONBLOCK, opening a FIFO waits for a writer that may never come.
     let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     let kind = file.metadata()?.file_type();
@@ -37,15 +37,15 @@ pub(super) fn read(path: &Path) -> io::Result<String> {
             polled => polled?,
         };
         // The size in the metadata means nothing for a device, so the limit is on what is read.
-        match (&file).take((FILE_BYTES_MAX + 1 - bytes.len()) as u64).read_to_end(&mut bytes) {
+        match (&file).take((bytes_max + 1 - bytes.len()) as u64).read_to_end(&mut bytes) {
             Ok(_) => break,
             Err(error) if error.kind() == ErrorKind::WouldBlock && kind.is_file() => return Err(error),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Err(error) => return Err(error),
         }
     }
-    if bytes.len() > FILE_BYTES_MAX {
-        return Err(io::Error::other(format!("it is larger than the limit of {}", format_size(FILE_BYTES_MAX))));
+    if bytes.len() > bytes_max {
+        return Err(io::Error::other(format!("it is larger than the limit of {}", format_size(bytes_max))));
     }
     // Of the ranks that share a pipe only the first gets its text. The others must not run on defaults.
     if bytes.is_empty() && kind.is_fifo() {
@@ -62,7 +62,7 @@ fn decode(bytes: &[u8]) -> io::Result<String> {
         let units = pairs.iter().map(|&pair| unit(pair)).chain(odd.iter().map(|_| 0xfffd));
         String::from_utf16_lossy(&units.collect::<Vec<_>>())
     };
-    // TOML begins with an ASCII character, so a zero byte beside it gives away UTF-16 that has no byte-order mark.
+    // TOML and XML begin with an ASCII character, so a zero byte beside it gives away UTF-16 that has no byte-order mark.
     let text = match bytes {
         [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes),
         [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes),

@@ -19,11 +19,13 @@ use std::fmt;
 use std::path::Path;
 
 use environment::Environment;
+pub(crate) use file::read as read_text;
 pub(crate) use interfaces::Interfaces;
 pub(crate) use schema::{AvType, FabricOptions, Placement, Progress, Protocol, Tunables};
 use settings::{LOG_LEVEL, SETTINGS, STRIPE_MAX, STRIPE_MIN, Setting};
 pub(crate) use topology::TopologyOptions;
-use wording::{closest_setting, echo, list, lookalike, printable};
+use wording::{closest_setting, list, lookalike};
+pub(crate) use wording::{echo, printable};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -152,7 +154,7 @@ impl Config {
         if let Some((path, origin)) = path.map(|path| (path, String::new())).or_else(named) {
             let name = path.to_string_lossy();
             let unreadable = |cause| invalid(format!("cannot read {}{origin}: {cause}", printable(&name)));
-            document::read(&mut config, &file::read(path).map_err(unreadable)?, &name)?;
+            document::read(&mut config, &file::read(path, file::CONFIG_BYTES_MAX).map_err(unreadable)?, &name)?;
         }
         environment.apply(&mut config)?;
         config.reconciled()

@@ -6,7 +6,7 @@ const ECHO_CHARS_MAX: usize = 100;
 const LIKENESS_MIN: f64 = 0.6;
 
 /// `text` on one line, with invisible characters spelt out.
-pub(super) fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     let mut shown = String::new();
     for c in text.chars() {
         match c {
@@ -18,7 +18,7 @@ pub(super) fn printable(text: &str) -> String {
 }
 
 /// `text` in backticks, cut short if it is long.
-pub(super) fn echo(text: &str) -> String {
+pub(crate) fn echo(text: &str) -> String {
     match text.char_indices().nth(ECHO_CHARS_MAX) {
         Some((end, _)) => format!("`{}...`", printable(&text[..end])),
         None => format!("`{}`", printable(text)),
