@@ -12,6 +12,7 @@ mod device;
 pub(crate) mod group;
 mod job;
 mod journal;
+mod loopback;
 mod rail;
 mod scheduler;
 mod service;
@@ -30,6 +31,7 @@ pub use access::{Page, Rights};
 pub(crate) use device::{DeviceMsg, Identity, STREAMS_MAX};
 pub use device::{RailStats, Stats};
 pub(crate) use job::{Backing, GROUP_MAX, Job, Moved, Reply};
+pub(crate) use loopback::LoopbackMsg;
 pub(crate) use stage::{Inspection, Stage, Surroundings};
 pub(crate) use stream::{ReceiverMsg, SenderMsg};
 
@@ -53,6 +55,7 @@ pub(crate) enum Msg {
     Sender(StreamId, SenderMsg),
     Receiver(StreamId, ReceiverMsg),
     Service(Service, News),
+    Loopback(LoopbackMsg),
     Access(AccessMsg),
     Group(GroupMsg),
     #[expect(dead_code, reason = "nothing sends it yet")]

@@ -16,6 +16,7 @@ use super::access::Access;
 use super::device::Device;
 use super::group::Groups;
 use super::journal::Journal;
+use super::loopback::Loopback;
 use super::rail::Rail;
 use super::scheduler::Scheduler;
 use super::service::Service;
@@ -39,6 +40,7 @@ struct Hub {
     device: Device,
     scheduler: Scheduler,
     streams: Vec<Option<Stream>>,
+    loopback: Loopback,
     access: Access,
     groups: Groups,
 }
@@ -79,6 +81,7 @@ impl Stage {
             device: Device::new(own),
             scheduler: Scheduler::default(),
             streams: Vec::new(),
+            loopback: Loopback::new(count),
             access: Access::default(),
             groups: Groups::default(),
         });
@@ -111,6 +114,7 @@ impl Actors for Stage {
         if let Some(hub) = self.cast.hub.as_mut().filter(|_| self.deadline <= now) {
             hub.device.on_time(cx);
             hub.scheduler.on_time(cx);
+            hub.loopback.on_time(cx);
             self.cast.settle(cx, elsewhere);
             self.deadline = self.cast.deadline();
         }
@@ -138,7 +142,9 @@ impl Actors for Stage {
 
 impl Cast {
     fn deadline(&self) -> Time {
-        let hub = self.hub.as_ref().map_or(Time::NEVER, |hub| hub.device.deadline().min(hub.scheduler.deadline()));
+        let hub = self.hub.as_ref().map_or(Time::NEVER, |hub| {
+            hub.device.deadline().min(hub.scheduler.deadline()).min(hub.loopback.deadline())
+        });
         self.rails.iter().flatten().map(Rail::deadline).fold(hub, Time::min)
     }
 
@@ -172,6 +178,7 @@ impl Cast {
             (Msg::Device(msg), Some(hub)) => hub.device.handle(msg, cx),
             (Msg::Scheduler(msg), Some(hub)) => hub.scheduler.handle(msg, cx),
             (Msg::Inspect(inspection), Some(hub)) => hub.inspect(inspection, cx),
+            (Msg::Loopback(msg), Some(hub)) => hub.loopback.handle(msg, cx),
             (Msg::Group(msg), Some(hub)) => hub.groups.handle(msg, cx),
             (Msg::Service(Service::Group(id), news), Some(hub)) => hub.groups.hear(id, news, cx),
             (Msg::Access(msg), Some(hub)) => hub.access.handle(msg, cx),

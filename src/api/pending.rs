@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::engine::forked;
 use super::stream::{End, JOBS_MAX};
 use super::{Device, GROUP_MAX, Receiver, Sender};
-use crate::actors::{Backing, Moved};
+use crate::actors::{Backing, Job, LoopbackMsg, Moved, Msg};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Slice;
 use crate::slot::Slot;
@@ -14,6 +14,14 @@ use crate::wire::Tag;
 impl End {
     /// Returns `None`, having taken nothing, if the end has no room.
     fn post(self: &Arc<Self>, parts: impl ExactSizeIterator<Item = (Slice, u32)>) -> Option<Pending> {
+        self.post_as(parts, |job| self.transfer(job))
+    }
+
+    fn post_as(
+        self: &Arc<Self>,
+        parts: impl ExactSizeIterator<Item = (Slice, u32)>,
+        address: impl Fn(Job) -> Msg,
+    ) -> Option<Pending> {
         let count = parts.len();
         if !self.has_room(count) {
             // NCCL tests nothing while it holds no request.
@@ -23,7 +31,7 @@ impl End {
         let spare = self.spare.try_lock().ok().and_then(|mut spare| spare.pop());
         let slot = spare.and_then(|mut slot| slot.recycle().then_some(slot)).unwrap_or_else(Slot::new);
         for (part, (buffer, tag)) in (0..).zip(parts) {
-            self.submit(&slot, part, buffer, Tag(tag), Backing::Registered);
+            self.engine.executor.send(address(self.job(&slot, part, buffer, Tag(tag), Backing::Registered)));
         }
         Some(Pending { end: self.clone(), slot: Some(slot), parts: count })
     }
@@ -63,6 +71,13 @@ impl Receiver {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         Ok(self.0.post(parts))
+    }
+
+    /// Done once the accelerator sees what receives have delivered to `parts`, of which there are at
+    /// most [`GROUP_MAX`]. Unless it is `patient`, a dead rail fails it soon. `None` is back-pressure.
+    pub(crate) fn flush(&self, parts: impl ExactSizeIterator<Item = Slice>, patient: bool) -> Option<Pending> {
+        assert!(parts.len() <= GROUP_MAX, "a flush takes {GROUP_MAX} buffers");
+        self.0.post_as(parts.map(|part| (part, 0)), |job| Msg::Loopback(LoopbackMsg::Flush { job, patient }))
     }
 
     /// As for a sender: the peer's last sends complete only when our acks have reached it.

@@ -42,14 +42,18 @@ impl End {
         Arc::strong_count(&self.tickets) - 1 + jobs <= JOBS_MAX
     }
 
-    pub(super) fn submit(&self, slot: &Slot<Moved>, part: u8, buffer: Slice, tag: Tag, backing: Backing) {
+    pub(super) fn job(&self, slot: &Slot<Moved>, part: u8, buffer: Slice, tag: Tag, backing: Backing) -> Job {
         let made = matches!(backing, Backing::Unsized { .. });
         let reply = Reply::Caller { ticket: self.tickets.clone(), part, made, promise: slot.promise() };
-        let job = Job { buffer, tag, backing, reply };
-        self.engine.executor.send(match self.sends {
+        Job { buffer, tag, backing, reply }
+    }
+
+    /// The message that has this end send or receive `job`.
+    pub(super) fn transfer(&self, job: Job) -> Msg {
+        match self.sends {
             true => Msg::Sender(self.id, SenderMsg::Send(job)),
             false => Msg::Receiver(self.id, ReceiverMsg::Receive(job)),
-        });
+        }
     }
 
     fn start<T>(
@@ -64,7 +68,7 @@ impl End {
             Err(error) => return Request::over(finish(Err(error))),
         };
         let (slot, end) = (Slot::new(), self.clone());
-        self.submit(&slot, 0, buffer, Tag(0), backing);
+        self.engine.executor.send(self.transfer(self.job(&slot, 0, buffer, Tag(0), backing)));
         let cancel = move |request| match end.sends {
             true => Msg::Sender(end.id, SenderMsg::Cancel(request)),
             false => Msg::Receiver(end.id, ReceiverMsg::Cancel(request)),

@@ -1,5 +1,6 @@
 //! Devices on a simulated network, and the event loop that stands in for their threads.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::sync::{Arc, LazyLock, Mutex};
@@ -23,6 +24,11 @@ const TURN: Duration = Duration::from_micros(1);
 /// Prints the log, and the messages that come to each stage from outside it.
 static TRACE: LazyLock<bool> = LazyLock::new(|| std::env::var_os("MULTIRAIL_TEST_TRACE").is_some());
 
+thread_local! {
+    /// The provider that every node of this thread's simulations has, in place of a plain one.
+    pub(crate) static PROFILE: Cell<Option<Profile>> = const { Cell::new(None) };
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct NodeSpec {
     /// Each rail's plane, and its rate in bytes per second.
@@ -35,19 +41,15 @@ pub(crate) struct NodeSpec {
 }
 
 impl NodeSpec {
-    /// Rails that can do everything, each on a subnet of its own.
+    /// Rails that can do everything, each on a subnet of its own, unless [`PROFILE`] is set.
     pub(crate) fn plain(rates: &[f64]) -> Self {
         Self {
             rails: (0..).zip(rates.iter().copied()).collect(),
-            abilities: sim::plain(),
-            keys: Keys::default(),
+            abilities: PROFILE.get().map_or_else(sim::plain, Profile::abilities),
+            keys: PROFILE.get().map(Profile::keys).unwrap_or_default(),
             apart: false,
             tunables: Tunables::default(),
         }
-    }
-
-    pub(crate) fn under(self, profile: Profile) -> Self {
-        Self { abilities: profile.abilities(), keys: profile.keys(), ..self }
     }
 }
 
@@ -62,6 +64,7 @@ pub(crate) struct Node {
     seats: Vec<Seat>,
     pub(crate) identity: Identity,
     pub(crate) nics: Vec<usize>,
+    pub(crate) has_accelerator: bool,
     pub(crate) paused_until: Duration,
 }
 
@@ -102,7 +105,13 @@ impl Cluster {
             Stage::build(identity.clone(), rails.into_iter().map(|rail| rail.1).collect(), spec.apart, &around);
         let seats = stages.into_iter().map(|stage| Seat { stage, mailbox: VecDeque::new(), wake_at: None }).collect();
         let nics = (first_nic..self.owners.len()).collect();
-        self.nodes.push(Node { seats, identity, nics, paused_until: Duration::ZERO });
+        self.nodes.push(Node {
+            seats,
+            identity,
+            nics,
+            has_accelerator: spec.abilities.accelerator,
+            paused_until: Duration::ZERO,
+        });
         index
     }
 

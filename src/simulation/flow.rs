@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cluster::Cluster;
-use crate::actors::{Backing, DeviceMsg, Job, Moved, Msg, ReceiverMsg, Reply, SenderMsg};
+use crate::actors::{Backing, DeviceMsg, Job, LoopbackMsg, Moved, Msg, ReceiverMsg, Reply, SenderMsg};
 use crate::error::Error;
-use crate::memory::{Lease, Slice};
+use crate::memory::{Kind, Lease, Slice};
 use crate::slot::Slot;
 use crate::wire::{ListenerId, RegionId, StreamId, Tag};
 
@@ -27,6 +27,14 @@ pub(crate) struct Message {
 struct Request {
     slot: Slot<Moved>,
     parts: Vec<(usize, usize)>,
+    /// As with NCCL, a receive into accelerator memory is flushed before it is read.
+    flush: Option<Slot<Moved>>,
+}
+
+impl Request {
+    fn is_done(&self) -> bool {
+        self.slot.is_done() && self.flush.as_ref().is_none_or(Slot::is_done)
+    }
 }
 
 /// One end. Its memory is a few buffers that are used again and again.
@@ -61,6 +69,20 @@ pub(crate) struct Flow {
 impl Flow {
     /// `depths` are the counts of buffers. A receiver needs enough for its largest group.
     pub(crate) fn open(cluster: &mut Cluster, nodes: [usize; 2], depths: [usize; 2], messages: Vec<Message>) -> Self {
+        let kinds = nodes.map(|node| match cluster.nodes[node].has_accelerator && cluster.rng.u8(..3) > 0 {
+            true => Kind::Cuda(0),
+            false => Kind::Host,
+        });
+        Self::open_on(cluster, nodes, kinds, depths, messages)
+    }
+
+    pub(crate) fn open_on(
+        cluster: &mut Cluster,
+        nodes: [usize; 2],
+        kinds: [Kind; 2],
+        depths: [usize; 2],
+        messages: Vec<Message>,
+    ) -> Self {
         let stride = messages.iter().map(|it| it.len.max(it.room)).max().unwrap_or(0) + 9;
         let number = cluster.rng.u64(..);
         let (listener, accepted) = (ListenerId(number.to_le_bytes()), Slot::new());
@@ -69,7 +91,8 @@ impl Flow {
         let opened = cluster.ask(nodes[0], |opened| DeviceMsg::Connect { to, opened, accepted: accepted.promise() });
         let ids = [(0, opened), (1, cluster.ask(nodes[1], |it| DeviceMsg::Accept(listener, it)))];
         let sides = ids.map(|(side, id)| {
-            let lease = Lease::owned(RegionId(number ^ side as u64), vec![POISON; depths[side] * stride]);
+            let lease =
+                Lease::owned_as(kinds[side], RegionId(number ^ side as u64), vec![POISON; depths[side] * stride]);
             let registered = cluster.ask(nodes[side], |done| DeviceMsg::Register(lease.memory().clone(), done));
             let (node, free, todo) = (nodes[side], (0..depths[side]).collect(), (0..messages.len()).collect());
             let (requests, succeeded, error, dropped, deregistered) = Default::default();
@@ -92,9 +115,12 @@ impl Flow {
     /// Does what the application on `node` would, having been scheduled.
     pub(crate) fn tend(&mut self, cluster: &mut Cluster, node: usize) {
         for side in (0..2).filter(|&side| self.sides[side].node == node).collect::<Vec<_>>() {
-            while let Some(at) = self.sides[side].requests.iter().position(|request| request.slot.is_done()) {
-                let request = self.sides[side].requests.remove(at);
-                self.check(cluster, side, request);
+            while let Some(at) = self.sides[side].requests.iter().position(Request::is_done) {
+                let mut request = self.sides[side].requests.remove(at);
+                match side == 1 && request.flush.is_none() && self.flush(cluster, &mut request) {
+                    true => self.sides[side].requests.insert(at, request),
+                    false => self.check(cluster, side, request),
+                }
             }
             if side == 0 && self.accepted.is_done() {
                 self.sides[0].error = self.sides[0].error.take().or(self.accepted.read(|()| ()).err());
@@ -139,7 +165,7 @@ impl Flow {
             self.check_poison(side, buffer);
             let buffer = self.buffer(side, buffer, [len, room][side]);
             if side == 0 {
-                buffer.fill_from(&self.content(message, len));
+                buffer.by_dma().fill_from(&self.content(message, len));
             }
             let (region, start) = buffer.place();
             cluster.network.lock().lent.entry(region).or_default().push(start..start + buffer.len() as u64);
@@ -152,18 +178,35 @@ impl Flow {
             };
             cluster.send(node, msg);
         }
-        self.sides[side].requests.push(Request { slot, parts });
+        self.sides[side].requests.push(Request { slot, parts, flush: None });
+        true
+    }
+
+    /// Starts the flush of a receive that is done. False if it needs none.
+    fn flush(&self, cluster: &mut Cluster, request: &mut Request) -> bool {
+        let on_accelerator = self.sides[1].lease.memory().kind() != Kind::Host;
+        let Some(sizes) = request.slot.read(|moved| moved.sizes).ok().filter(|_| on_accelerator) else { return false };
+        let slot = request.flush.insert(Slot::new());
+        for (part, &(_, buffer)) in (0..).zip(&request.parts) {
+            let buffer = self.buffer(1, buffer, sizes[usize::from(part)].len);
+            let reply = Reply::Caller { ticket: Arc::default(), part, made: false, promise: slot.promise() };
+            let job = Job { buffer, tag: Tag(0), backing: Backing::Registered, reply };
+            cluster.send(self.sides[1].node, Msg::Loopback(LoopbackMsg::Flush { job, patient: true }));
+        }
         true
     }
 
     fn check(&mut self, cluster: &mut Cluster, side: usize, request: Request) {
-        let outcome = request.slot.read(|moved| moved.sizes);
+        let flushed = request.flush.map_or(Ok(()), |slot| slot.read(|_| ()));
+        let outcome = flushed.and(request.slot.read(|moved| moved.sizes));
         for (part, &(message, buffer)) in request.parts.iter().enumerate() {
             let Message { len, room, .. } = self.messages[message];
             let whole = self.buffer(side, buffer, self.stride);
+            let unflushed = cluster.network.lock().take_unflushed(&whole);
             if let (1, Ok(sizes)) = (side, &outcome) {
+                assert!(!unflushed, "message {message} was not flushed on a rail that carried it");
                 let (mut actual, mut expected) = (Vec::new(), self.content(message, len));
-                whole.append_to(&mut actual);
+                whole.by_dma().append_to(&mut actual);
                 expected.truncate(room);
                 assert_eq!(
                     (sizes[part].len, sizes[part].total),
@@ -176,7 +219,7 @@ impl Flow {
             }
             let (region, start) = whole.place();
             cluster.network.lock().lent.entry(region).or_default().retain(|range| range.start != start);
-            whole.fill_from(&vec![POISON; self.stride]);
+            whole.by_dma().fill_from(&vec![POISON; self.stride]);
             self.sides[side].free.push(buffer);
         }
         match outcome {
@@ -187,7 +230,7 @@ impl Flow {
 
     fn check_poison(&self, side: usize, buffer: usize) {
         let mut bytes = Vec::new();
-        self.buffer(side, buffer, self.stride).append_to(&mut bytes);
+        self.buffer(side, buffer, self.stride).by_dma().append_to(&mut bytes);
         assert!(bytes == vec![POISON; self.stride], "a buffer was written to after it was given back");
     }
 

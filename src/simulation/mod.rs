@@ -17,6 +17,8 @@ mod group_tests;
 #[cfg(test)]
 mod heap;
 #[cfg(test)]
+mod profiles;
+#[cfg(test)]
 mod requests;
 #[cfg(test)]
 mod scenario;

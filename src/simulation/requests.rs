@@ -82,7 +82,7 @@ impl Posted {
     }
 }
 
-fn cancel_at_random(seed: u64) {
+pub(super) fn cancel_at_random(seed: u64) {
     const LEN_MAX: usize = 9000;
     let (mut cluster, listener, accepted) = (Cluster::pair(seed), ListenerId([1; 8]), Slot::new());
     cluster.call(1, |done| DeviceMsg::Listen(listener, done));
@@ -172,7 +172,7 @@ impl Batch {
     }
 }
 
-fn move_pages_at_random(seed: u64) {
+pub(super) fn move_pages_at_random(seed: u64) {
     const BATCHES: usize = 10;
     const PART: usize = 16 * 1024;
     let (mut cluster, grant) = (Cluster::pair(seed), GrantId([7; 8]));

@@ -10,11 +10,11 @@ use crate::actors::{DeviceMsg, REMOVED, Safeguard};
 use crate::fabric::sim::Cable;
 use crate::wire::Address;
 
-const MS: Duration = Duration::from_millis(1);
-const SECOND: Duration = Duration::from_secs(1);
+pub(super) const MS: Duration = Duration::from_millis(1);
+pub(super) const SECOND: Duration = Duration::from_secs(1);
 /// Bytes per second. Rates and sizes here are a hundredth of a real rail's, which keeps the times.
-const RAIL: f64 = 1.25e6;
-const MESSAGE: usize = 10 * 1024;
+pub(super) const RAIL: f64 = 1.25e6;
+pub(super) const MESSAGE: usize = 10 * 1024;
 
 /// Runs 2,000 seeds, or those of `MULTIRAIL_TEST_SEEDS`; of a range, only one in `sparsity`.
 pub(super) fn check_seeds(sparsity: usize, run: impl Fn(u64) + RefUnwindSafe) {
@@ -58,14 +58,14 @@ fn the_simulation_catches_a_removed_duplicate_check() {
     assert!(is_caught(Safeguard::DuplicateCheck, "wrong"));
 }
 
-fn spec(rates: &[f64]) -> NodeSpec {
+pub(super) fn spec(rates: &[f64]) -> NodeSpec {
     let mut spec = NodeSpec::plain(rates);
     (spec.tunables.stripe_min, spec.tunables.eager_limit) = (640, 80);
     spec
 }
 
 /// Node 0 streams to node 1 for longer than any test runs.
-fn streaming(specs: [&NodeSpec; 2]) -> World {
+pub(super) fn streaming(specs: [&NodeSpec; 2]) -> World {
     let mut world = World::new(1);
     let nodes = specs.map(|spec| world.cluster.add_node(spec));
     world.cluster.network.lock().backs_off = true;
@@ -77,7 +77,7 @@ fn streaming(specs: [&NodeSpec; 2]) -> World {
 
 impl World {
     /// Runs for `span`. Returns the stream's speed in rails, and its longest stall.
-    fn measure(&mut self, span: Duration) -> (f64, Duration) {
+    pub(super) fn measure(&mut self, span: Duration) -> (f64, Duration) {
         let (end, before, mut stall) = (self.cluster.now + span, self.flows[0].bytes_received, Duration::ZERO);
         while self.cluster.now < end {
             let (since, bytes) = (self.cluster.now, self.flows[0].bytes_received);
@@ -87,11 +87,11 @@ impl World {
         ((self.flows[0].bytes_received - before) as f64 / span.as_secs_f64() / RAIL, stall)
     }
 
-    fn set_cable(&mut self, nics: Range<usize>, cable: Cable) {
+    pub(super) fn set_cable(&mut self, nics: Range<usize>, cable: Cable) {
         self.cluster.network.lock().nics[nics].iter_mut().for_each(|nic| nic.cable = cable);
     }
 
-    fn finish_whole(mut self) {
+    pub(super) fn finish_whole(mut self) {
         self.flows[0].wind_down();
         assert!(self.run(60 * SECOND, World::is_over) && self.flows[0].is_whole());
         self.wind_up();
@@ -99,9 +99,9 @@ impl World {
 }
 
 #[test]
-fn any_rail_can_fail_in_any_way_and_comes_back_despite_tcp_backoff() {
+pub(super) fn any_rail_can_fail_in_any_way_and_comes_back_despite_tcp_backoff() {
     let mut sendrecv = spec(&[RAIL; 4]);
-    (sendrecv.abilities.write, sendrecv.abilities.write_notice) = (false, false);
+    (sendrecv.abilities.write, sendrecv.abilities.write_notice) = (!sendrecv.abilities.tagged, false);
     for (nic, cable, spec) in
         [(0, Cable::Cut, &spec(&[RAIL; 4])), (1, Cable::Mute, &sendrecv), (7, Cable::Deaf, &spec(&[RAIL; 4]))]
     {
@@ -112,7 +112,13 @@ fn any_rail_can_fail_in_any_way_and_comes_back_despite_tcp_backoff() {
         world.run_for(3 * SECOND);
         let (mended, _) = world.measure(SECOND);
         assert!(stall <= 500 * MS && degraded > 2.8 && mended > 3.7, "{cable:?}: {stall:?} {degraded} {mended}");
-        let path = format!("node0: rail{} to peer node1 (pid 1001) is", nic % 4);
+        // With no subnets to go by, a rail has several paths, so the peer's rail is named too.
+        let theirs = if spec.abilities.subnet_mask == Address::NONE {
+            format!(", its rail {},", nic % 4)
+        } else {
+            String::new()
+        };
+        let path = format!("node0: rail{} to peer node1 (pid 1001){theirs} is", nic % 4);
         assert_eq!(
             [" down", " up again", ""].map(|news| world.cluster.logged(&(path.clone() + news)).len()),
             [1, 1, 2]
@@ -122,7 +128,7 @@ fn any_rail_can_fail_in_any_way_and_comes_back_despite_tcp_backoff() {
 }
 
 #[test]
-fn a_rail_that_passes_only_pings_is_left_out() {
+pub(super) fn a_rail_that_passes_only_pings_is_left_out() {
     let mut world = streaming([&spec(&[RAIL; 3]); 2]);
     world.set_cable(1..2, Cable::PacketsOnly);
     world.run_for(20 * SECOND);
@@ -165,7 +171,7 @@ fn a_flush_in_the_same_turn_as_a_send_waits_for_its_ack() {
 }
 
 #[test]
-fn a_flapping_rail_is_held_back() {
+pub(super) fn a_flapping_rail_is_held_back() {
     let mut world = streaming([&spec(&[RAIL; 2]); 2]);
     let flap = |world: &mut World| {
         let before = world.cluster.network.lock().nics[1].bytes_sent;
@@ -183,7 +189,7 @@ fn a_flapping_rail_is_held_back() {
 }
 
 #[test]
-fn striping_matches_unequal_rails_and_follows_a_change_within_a_second() {
+pub(super) fn striping_matches_unequal_rails_and_follows_a_change_within_a_second() {
     let rates = [2.0, 1.0, 0.5, 0.25].map(|rate| rate * RAIL);
     let mut world = streaming([&spec(&rates); 2]);
     let (before, _) = world.measure(SECOND);
@@ -204,7 +210,7 @@ fn rails_in_another_order_with_no_subnets_to_go_by_find_each_other() {
 }
 
 #[test]
-fn an_outage_a_stop_and_a_suspension_are_all_survived() {
+pub(super) fn an_outage_a_stop_and_a_suspension_are_all_survived() {
     let mut world = streaming([&spec(&[RAIL; 2]); 2]);
     world.set_cable(0..2, Cable::Cut);
     world.run_for(55 * SECOND);
@@ -224,7 +230,7 @@ fn an_outage_a_stop_and_a_suspension_are_all_survived() {
 }
 
 #[test]
-fn a_live_peer_that_posts_nothing_for_an_hour_is_not_dead() {
+pub(super) fn a_live_peer_that_posts_nothing_for_an_hour_is_not_dead() {
     for late_side in 0..2 {
         let mut world = World::new(1);
         let nodes = [(); 2].map(|()| world.cluster.add_node(&spec(&[RAIL; 2])));
@@ -238,7 +244,7 @@ fn a_live_peer_that_posts_nothing_for_an_hour_is_not_dead() {
 }
 
 #[test]
-fn a_dead_peer_is_warned_of_then_named_and_harms_no_other() {
+pub(super) fn a_dead_peer_is_warned_of_then_named_and_harms_no_other() {
     for (dead, waiting) in [(1, "sends on 1 connection"), (0, "receives on 1 connection")] {
         let mut world = streaming([&spec(&[RAIL; 2]); 2]);
         let (alive, third) = (1 - dead, world.cluster.add_node(&spec(&[RAIL; 2])));
@@ -261,7 +267,7 @@ fn a_dead_peer_is_warned_of_then_named_and_harms_no_other() {
 }
 
 #[test]
-fn a_connect_to_a_dead_peer_fails_unless_the_timeout_is_off() {
+pub(super) fn a_connect_to_a_dead_peer_fails_unless_the_timeout_is_off() {
     for timeout in [Some(2 * SECOND), None] {
         let (mut world, mut spec) = (World::new(1), spec(&[RAIL]));
         spec.tunables.peer_timeout = timeout;

@@ -23,10 +23,11 @@ impl Cluster {
             self.rng.shuffle(&mut spec.rails);
             spec.apart = self.rng.bool();
             let (abilities, tunables) = (&mut spec.abilities, &mut spec.tunables);
-            (abilities.write, abilities.write_notice) =
-                self.pick([(true, true), (true, true), (true, true), (true, false), (false, false)]);
-            abilities.packet_max = self.pick([1024, 4096, 16 * 1024]);
-            abilities.operation_max = self.pick([300, 2048, usize::MAX, usize::MAX]);
+            let (write, notice) = self.pick([(true, true), (true, true), (true, true), (true, false), (false, false)]);
+            abilities.write &= write || !abilities.tagged;
+            abilities.write_notice &= notice;
+            abilities.packet_max = abilities.packet_max.min(self.pick([1024, 4096, 16 * 1024]));
+            abilities.operation_max = abilities.operation_max.min(self.pick([300, 2048, usize::MAX, usize::MAX]));
             abilities.subnet_mask = if subnets_known { abilities.subnet_mask } else { Address::NONE };
             (tunables.eager_limit, tunables.stripe_min) =
                 (self.pick([0, 100, 1000, 8192]), self.pick([256, 1000, 2048]));

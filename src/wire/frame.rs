@@ -90,6 +90,11 @@ messages! {
     20 Place { stream: StreamId, slot: Notice, region: RegionId, len: u64 }
     /// `len` bytes follow, for the service that owns the stream.
     21 Note { stream: StreamId, len: u16 }
+
+    /// Where the stripes of `rail` come from now, for a provider that takes writes only from known addresses.
+    22 Outbound { rail: RailId, life: Epoch, address: Address }
+    /// `rail` knows that address of the recipient's rail `writer`.
+    23 Admitted { rail: RailId, writer: RailId, life: Epoch }
 }
 
 impl Frame {

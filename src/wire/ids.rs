@@ -23,7 +23,7 @@ ids! {
     GrantId([u8; 8]);
     /// One end of a stream. Used again only after both ends have sent `Close`.
     StreamId(u16);
-    /// How many times a rail's inbound endpoint has been replaced.
+    /// How many times an endpoint of a rail has been replaced.
     Epoch(u32);
     /// Names a registration. A device never uses one twice.
     RegionId(u64);
@@ -103,3 +103,34 @@ pub(crate) struct RemoteKey {
     pub(crate) base: u64,
 }
 fields!(RemoteKey { key, base });
+
+/// Some of a device's rails.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct RailSet(u8);
+
+impl RailSet {
+    pub(crate) fn of(rail: RailId) -> Self {
+        Self(1 << rail.index())
+    }
+
+    /// The first `count`, which is 1 to [`RAILS_MAX`].
+    pub(crate) fn first(count: usize) -> Self {
+        Self(u8::MAX >> (RAILS_MAX - count))
+    }
+
+    pub(crate) fn insert(&mut self, rail: RailId) {
+        self.0 |= Self::of(rail).0;
+    }
+
+    pub(crate) fn remove(&mut self, rail: RailId) {
+        self.0 &= !Self::of(rail).0;
+    }
+
+    pub(crate) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub(crate) fn iter(self) -> impl Iterator<Item = RailId> {
+        RailId::first(RAILS_MAX).filter(move |&rail| self.0 & Self::of(rail).0 != 0)
+    }
+}

@@ -18,7 +18,7 @@ pub(crate) use frame::{Advert, Frame, Frames, Refusal};
 pub(crate) use group::{Envelope, Note};
 pub(crate) use handle::Invitation;
 pub(crate) use ids::{
-    Epoch, GrantId, Incarnation, ListenerId, Notice, PeerId, RailId, RegionId, RemoteKey, StreamId, Tag,
+    Epoch, GrantId, Incarnation, ListenerId, Notice, PeerId, RailId, RailSet, RegionId, RemoteKey, StreamId, Tag,
 };
 pub(crate) use packet::{BadPacket, Header, Kind, Modes, Ping, Process, Profile};
 

@@ -51,6 +51,8 @@ fn every_frame([a, b, c, d, e]: [u64; 5], small: u32, rail: RailId, address: Add
         Frame::Length { slot: stripe, total: a },
         Frame::Place { stream, slot: stripe, region, len: b },
         Frame::Note { stream, len: 3 },
+        Frame::Outbound { rail, life: epoch, address },
+        Frame::Admitted { rail, writer: RailId::default(), life: epoch },
     ]
 }
 
@@ -190,5 +192,5 @@ fn version_1_has_not_changed() {
         note.encode(&mut bytes);
     }
     bytes.extend(Voucher { device: invitation(profile.process, profile.rails), len: 300 }.encode());
-    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (1, 529, 0xbd40_0566));
+    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (1, 546, 0xe9a3_8cbf));
 }

@@ -12,7 +12,7 @@ use super::session::Payload;
 use crate::actors::buffer::Chunk;
 use crate::actors::service::{News, Service};
 use crate::actors::stream::StreamMsg;
-use crate::actors::{Context, Msg};
+use crate::actors::{Context, LoopbackMsg, Msg};
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
 use crate::slot::Promise;
@@ -209,6 +209,7 @@ impl Device {
         for (id, _) in self.ends.iter().filter(|(_, end)| !end.closed) {
             cx.send(Msg::Stream(StreamId(id as u16), StreamMsg::Revoke(lease.clone())));
         }
+        cx.send(Msg::Loopback(LoopbackMsg::Revoke(lease.clone())));
     }
 
     pub(super) fn set_waiting(&mut self, stream: StreamId, waiting: bool, cx: &mut Context<'_>) {

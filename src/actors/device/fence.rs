@@ -4,7 +4,7 @@ use super::Device;
 use crate::actors::rail::RailMsg;
 use crate::actors::{Context, Msg, ReceiverMsg, Time};
 use crate::telemetry::events::Event;
-use crate::wire::{Address, Epoch, Frame, RailId, RegionId, RemoteKey, StreamId};
+use crate::wire::{Address, Epoch, Frame, RailId, RailSet, RegionId, RemoteKey, StreamId};
 
 /// A rail's answer to `Reset`.
 #[derive(Debug)]
@@ -39,8 +39,8 @@ pub(super) enum Exposure {
     None,
     /// It waits until this time for the sender's `Close`.
     Draining(Time),
-    /// It waits for the rails in this bit set to be reset.
-    Fencing(u8),
+    /// It waits for these rails to be reset.
+    Fencing(RailSet),
 }
 
 impl Device {
@@ -56,10 +56,7 @@ impl Device {
 
     pub(super) fn start_epoch(&mut self, Reopened { rail, epoch, address, keys }: Reopened, cx: &mut Context<'_>) {
         self.inbound[rail.index()] = Inbound { epoch, address, resetting: false };
-        let bound: Vec<_> = self.peers.values().filter(|peer| peer.bound.is_some()).map(|peer| peer.id).collect();
-        for peer in bound {
-            self.push(peer, &self.inbound[rail.index()].frame(rail), cx);
-        }
+        self.broadcast(&self.inbound[rail.index()].frame(rail), cx);
         for (region, key) in keys {
             self.rekey(rail, region, key, cx);
         }
@@ -67,8 +64,8 @@ impl Device {
         let mut fenced = Vec::new();
         for (id, end) in &mut self.ends {
             if let Exposure::Fencing(rails) = &mut end.exposure {
-                *rails &= !(1 << rail.index());
-                fenced.extend((*rails == 0).then_some(StreamId(id as u16)));
+                rails.remove(rail);
+                fenced.extend(rails.is_empty().then_some(StreamId(id as u16)));
             }
         }
         fenced.into_iter().for_each(|stream| self.end_exposure(stream, cx));
@@ -93,7 +90,7 @@ impl Device {
     /// stream's `Close`, or never.
     pub(super) fn fence_if_draining(&mut self, stream: StreamId, cx: &mut Context<'_>) {
         if matches!(self.end(stream).exposure, Exposure::Draining(_)) {
-            self.end(stream).exposure = Exposure::Fencing(u8::MAX >> (8 - self.inbound.len()));
+            self.end(stream).exposure = Exposure::Fencing(RailSet::first(self.inbound.len()));
             self.own.rail_ids().for_each(|rail| self.fence(rail, self.inbound[rail.index()].epoch, cx));
         }
     }

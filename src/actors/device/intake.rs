@@ -3,7 +3,7 @@
 use super::Device;
 use super::path::route_of;
 use crate::actors::buffer::Chunk;
-use crate::actors::rail::Awaited;
+use crate::actors::rail::{Awaited, TargetId};
 use crate::actors::scheduler::{SchedulerMsg, Terms};
 use crate::actors::{Context, Msg, PathId, ReceiverMsg, SenderMsg};
 use crate::error::{Error, ErrorKind};
@@ -100,6 +100,7 @@ impl Device {
         for rail in self.own.rail_ids() {
             self.push(id, &self.inbound[rail.index()].frame(rail), cx);
         }
+        self.introduce_to(id, cx);
         self.probe(id, cx);
         true
     }
@@ -126,7 +127,7 @@ impl Device {
         while let Some(body) = next {
             let mut frames = Frames::new(body.bytes());
             for (frame, bytes) in &mut frames {
-                let taken = self.route(id, frame, || body.part(bytes), cx);
+                let taken = self.route(id, path.local, frame, || body.part(bytes), cx);
                 self.counters.strays += u64::from(taken.is_none());
             }
             // What follows a lost frame cannot be trusted to mean what it says.
@@ -139,7 +140,14 @@ impl Device {
     }
 
     /// Returns `None` if the frame refers to nothing that this peer has.
-    fn route(&mut self, peer: PeerId, frame: Frame, bytes: impl FnOnce() -> Chunk, cx: &mut Context<'_>) -> Option<()> {
+    fn route(
+        &mut self,
+        peer: PeerId,
+        via: RailId,
+        frame: Frame,
+        bytes: impl FnOnce() -> Chunk,
+        cx: &mut Context<'_>,
+    ) -> Option<()> {
         match frame {
             Frame::Connect { listener, sender } => self.take_connect(peer, listener, sender, cx),
             Frame::Accept { stream, receiver } => self.take_accept(peer, stream, receiver, cx)?,
@@ -152,7 +160,10 @@ impl Device {
                 cx.send(Msg::Sender(self.sender(peer, stream)?, SenderMsg::Credit { arrived, released }));
             }
             Frame::Eager { stream, tag, floor, .. } => {
-                cx.send(Msg::Receiver(self.receiver(peer, stream)?, ReceiverMsg::Eager { tag, floor, bytes: bytes() }));
+                cx.send(Msg::Receiver(
+                    self.receiver(peer, stream)?,
+                    ReceiverMsg::Eager { tag, floor, bytes: bytes(), via },
+                ));
             }
             Frame::Sent { slot, total, stripes } => {
                 cx.send(Msg::Receiver(self.receiver(peer, slot.stream())?, ReceiverMsg::Sent { slot, total, stripes }));
@@ -162,7 +173,7 @@ impl Device {
                 self.receiver(peer, stripe.stream())?;
                 if self.inbound.get(rail.index())?.epoch == epoch {
                     self.wrote[rail.index()] += 1;
-                    self.landed(stripe, cx);
+                    self.landed(stripe, rail, cx);
                 }
             }
             Frame::Expect { stripe, rail, epoch, offset, len } => {
@@ -185,6 +196,10 @@ impl Device {
                 cx.send(Msg::Sender(self.sender(peer, stream)?, SenderMsg::Place { slot, region, len }))
             }
             Frame::Fence { rail, epoch } => self.fence(rail, epoch, cx),
+            Frame::Outbound { rail, life, address } => self.take_outbound(peer, rail, life, address, cx),
+            Frame::Admitted { rail, writer, life } => {
+                self.take_admitted(TargetId { peer, rail, route: None }, writer, life, cx)?
+            }
             Frame::Got { .. }
             | Frame::Ready { .. }
             | Frame::Inbound { .. }
@@ -198,11 +213,11 @@ impl Device {
 
     /// Stripes pass through here so that each `Got` is in the session before the `Inbound` that
     /// ends its epoch.
-    pub(super) fn landed(&mut self, stripe: Notice, cx: &mut Context<'_>) {
+    pub(super) fn landed(&mut self, stripe: Notice, rail: RailId, cx: &mut Context<'_>) {
         match self.sender_to(stripe.stream()) {
             Some(peer) => {
                 self.push(peer, &Frame::Got { stripe }, cx);
-                cx.send(Msg::Receiver(stripe.stream(), ReceiverMsg::Landed(stripe)));
+                cx.send(Msg::Receiver(stripe.stream(), ReceiverMsg::Landed(stripe, rail)));
             }
             None => self.counters.strays += 1,
         }

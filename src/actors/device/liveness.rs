@@ -92,6 +92,7 @@ impl Device {
         self.by_incarnation.remove(&peer.incarnation);
         cx.tell_scheduler(SchedulerMsg::PeerDown(id, error.clone()));
         peer.forget_targets(cx);
+        self.dismiss(id, cx);
         for region in &peer.regions {
             self.regions.get_mut(region).into_iter().for_each(|region| region.peers.retain(|&other| other != id));
         }

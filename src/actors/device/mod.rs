@@ -15,6 +15,7 @@ mod regions;
 mod session;
 mod stats;
 mod survey;
+mod writers;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -117,13 +118,15 @@ pub(crate) enum DeviceMsg {
     /// The peer answers pings but no stripe reaches it: for this long before, and by now.
     Stuck(PeerId, Range<Duration>),
     Voided(u64),
+    /// Fences the rail, to end a read that hangs.
+    Reset(RailId),
     /// Something arrived that refers to nothing, or makes no sense.
     Stray,
 
     // From rails.
     Packet(RailId, Header, Chunk),
     OtherVersion(u8),
-    Landed(Notice),
+    Landed(Notice, RailId),
     Ready(RailId, Awaited),
     ReceiveFailed(RailId, Epoch),
     Registered {
@@ -132,6 +135,8 @@ pub(crate) enum DeviceMsg {
         key: Result<Option<RemoteKey>>,
     },
     Reopened(Box<Reopened>),
+    /// The rail has a new outbound endpoint, which peers must know.
+    Relocated(RailId, Epoch, Box<Address>),
 }
 
 /// Who a device is. Fixed for its life.
@@ -150,6 +155,8 @@ struct RailIdentity {
     subnet_mask: Address,
     /// In the first epoch.
     inbound: Address,
+    /// The first outbound endpoint, if peers must know it.
+    outbound: Option<Address>,
 }
 
 impl Identity {
@@ -173,6 +180,7 @@ impl Identity {
             name: name.clone(),
             subnet_mask: fabric.abilities().subnet_mask,
             inbound: fabric.inbound_address(),
+            outbound: fabric.abilities().known_writers.then(|| fabric.outbound_address()),
         });
         Ok(Self { incarnation, profile, rails: rails.collect(), other_subnets: Vec::new() })
     }
@@ -223,6 +231,7 @@ pub(super) struct Device {
 
     /// By rail.
     inbound: Vec<Inbound>,
+    outbound: Vec<Option<(Epoch, Address)>>,
     /// When to stop waiting for a closed receiver's sender to drain, soonest first.
     drains: VecDeque<(Time, StreamId)>,
     version_warned: bool,
@@ -232,6 +241,7 @@ impl Device {
     pub(super) fn new(own: Identity) -> Self {
         Self {
             inbound: own.rails.iter().map(|rail| Inbound::first(rail.inbound)).collect(),
+            outbound: own.rails.iter().map(|rail| Some((Epoch(0), rail.outbound?))).collect(),
             counters: Stats::new(&own),
             wrote: [0; RAILS_MAX],
             own,
@@ -294,6 +304,7 @@ impl Device {
             DeviceMsg::Breach(peer, how) => self.give_up(peer, &format!("broke the protocol: {how}"), cx),
             DeviceMsg::Stuck(peer, span) => self.judge_stuck(peer, span, cx),
             DeviceMsg::Voided(stripes) => self.counters.stripes_voided += stripes,
+            DeviceMsg::Reset(rail) => self.fence(rail, self.inbound[rail.index()].epoch, cx),
             DeviceMsg::Stray => self.counters.strays += 1,
 
             DeviceMsg::Packet(rail, header, body) => self.take_packet(rail, header, body, cx),
@@ -303,11 +314,12 @@ impl Device {
                     warn!(cx.log, "ignoring a peer that speaks wire version {version}; this build speaks {VERSION}");
                 }
             }
-            DeviceMsg::Landed(stripe) => self.landed(stripe, cx),
+            DeviceMsg::Landed(stripe, rail) => self.landed(stripe, rail, cx),
             DeviceMsg::Ready(rail, awaited) => self.ready(rail, awaited, cx),
             DeviceMsg::ReceiveFailed(rail, epoch) => self.fence(rail, epoch, cx),
             DeviceMsg::Registered { rail, region, key } => self.registered(rail, region, key, cx),
             DeviceMsg::Reopened(reopened) => self.start_epoch(*reopened, cx),
+            DeviceMsg::Relocated(rail, life, address) => self.relocate(rail, life, *address, cx),
         }
     }
 

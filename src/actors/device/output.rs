@@ -36,6 +36,12 @@ impl Device {
         self.push_with(peer, frame, Payload::Bytes(&[]), matches!(frame, Frame::Got { .. }), cx);
     }
 
+    /// Sends to every peer that has a session.
+    pub(super) fn broadcast(&mut self, frame: &Frame, cx: &mut Context<'_>) {
+        let bound: Vec<_> = self.peers.values().filter(|peer| peer.bound.is_some()).map(|peer| peer.id).collect();
+        bound.into_iter().for_each(|peer| self.push(peer, frame, cx));
+    }
+
     /// The send is complete once it has been copied: the session keeps the copy until it is acked.
     pub(super) fn push_eager(&mut self, peer: PeerId, frame: &Frame, job: Job, cx: &mut Context<'_>) {
         match self.push_with(peer, frame, Payload::User(&job.buffer), false, cx) {

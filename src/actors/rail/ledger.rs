@@ -7,7 +7,7 @@ use super::Awaited;
 use super::target::Target;
 use crate::actors::buffer::{Chunk, Pool};
 use crate::actors::scheduler::{SchedulerMsg, Ticket};
-use crate::actors::{Context, DeviceMsg};
+use crate::actors::{Context, DeviceMsg, LoopbackMsg, Msg};
 use crate::fabric::{Event, OpId, Operation};
 use crate::slot::Promise;
 use crate::telemetry::report::Activity;
@@ -22,6 +22,7 @@ pub(super) struct Op {
 pub(super) enum Owner {
     Scheduler { ticket: Ticket, target: usize },
     Receiver(Awaited),
+    Loopback(usize),
 }
 
 #[derive(Default)]
@@ -112,7 +113,7 @@ impl Ledger {
 
     fn landed(&mut self, stripe: Notice, cx: &mut Context<'_>) {
         self.traffic.stripes_received += 1;
-        cx.tell_device(DeviceMsg::Landed(stripe));
+        cx.tell_device(DeviceMsg::Landed(stripe, self.rail));
     }
 
     /// Drops the operation's slice, and only then tells its owner.
@@ -122,6 +123,9 @@ impl Ledger {
             Owner::Scheduler { ticket, .. } => cx.tell_scheduler(SchedulerMsg::Returned { ticket, sent: succeeded }),
             Owner::Receiver(awaited) if succeeded => self.landed(awaited.stripe, cx),
             Owner::Receiver(awaited) => cx.tell_device(DeviceMsg::ReceiveFailed(self.rail, awaited.epoch)),
+            Owner::Loopback(errand) => {
+                cx.send(Msg::Loopback(LoopbackMsg::Returned { errand, rail: self.rail, succeeded }))
+            }
         }
     }
 }

@@ -6,6 +6,7 @@
 mod ledger;
 mod replace;
 mod target;
+mod writers;
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
@@ -19,6 +20,7 @@ pub(crate) use self::target::TargetId;
 use self::ledger::{Ledger, Op, Owner};
 use self::replace::Endpoints;
 use self::target::{QueuedPacket, Retry, Target};
+use self::writers::Acquaintance;
 use super::buffer::Buffer;
 use super::scheduler::{SchedulerMsg, Ticket};
 use super::{Context, DeviceMsg, Time};
@@ -26,7 +28,7 @@ use crate::fabric::{Fabric, OpId, Operation, Refusal, Route};
 use crate::memory::{Memory, Slice};
 use crate::slot::Promise;
 use crate::telemetry::report::Activity;
-use crate::wire::{Address, Epoch, Header, Notice, RailId, RegionId, RemoteKey};
+use crate::wire::{Address, Epoch, Header, Notice, PeerId, RailId, RegionId, RemoteKey};
 
 /// What a rail can be told.
 #[derive(Debug)]
@@ -45,6 +47,19 @@ pub(crate) enum RailMsg {
         carrier: Carrier,
     },
     Receive(Awaited, Slice),
+    /// A `Fill` or a `Flush`, for this errand of the loopback actor.
+    Read(usize, Operation),
+    /// Lets a peer's outbound endpoint write, in place of the one before it, and tells the peer.
+    Admit {
+        peer: PeerId,
+        writer: RailId,
+        life: Epoch,
+        address: Box<Address>,
+    },
+    /// The target knows this life of our outbound endpoint.
+    Admitted(TargetId, Epoch),
+    /// Undoes both of those.
+    Dismiss(PeerId),
     /// The fence: replaces the inbound endpoint, and answers `Reopened`.
     Reset,
     Register(Arc<Memory>),
@@ -78,15 +93,19 @@ pub(super) struct Rail {
     index: FxHashMap<TargetId, usize>,
     /// The targets that have a queue.
     backed_up: Vec<usize>,
+    /// What the inbound endpoint has yet to take.
     receives: VecDeque<OpId>,
     receive_retry: Retry,
     regions: Vec<RegionId>,
     head: Vec<u8>,
+    /// `None` if the provider takes writes from anyone.
+    acquaintances: Option<FxHashMap<PeerId, Acquaintance>>,
 }
 
 impl Rail {
     pub(super) fn new(id: RailId, fabric: Box<dyn Fabric>) -> Self {
         Self {
+            acquaintances: fabric.abilities().known_writers.then(FxHashMap::default),
             fabric,
             ledger: Ledger::new(id),
             endpoints: Endpoints::default(),
@@ -118,6 +137,18 @@ impl Rail {
             }
             // The sender is about to learn that its stripe is void.
             RailMsg::Receive(..) => {}
+            RailMsg::Read(errand, operation) => {
+                let op = self.ledger.add(Op { operation, owner: Owner::Loopback(errand) });
+                if self.endpoints.may_receive() {
+                    self.receives.push_back(op);
+                    self.post_receives(cx);
+                } else {
+                    self.ledger.finish(op, false, cx);
+                }
+            }
+            RailMsg::Admit { peer, writer, life, address } => self.admit(peer, writer, life, &address, cx),
+            RailMsg::Admitted(to, life) => self.admitted(to, life),
+            RailMsg::Dismiss(peer) => self.dismiss(peer),
             RailMsg::Reset => self.reset_inbound(cx),
             RailMsg::Register(memory) => {
                 let (region, result) = (memory.id(), self.fabric.register(&memory));
@@ -247,7 +278,8 @@ impl Rail {
 
     fn post_stripes(&mut self, at: usize, cx: &mut Context<'_>) -> bool {
         while let Some(&op) = self.ledger.targets[at].stripes.front() {
-            match self.endpoints.may_send().then(|| self.fabric.post(op, self.ledger.operation(op))) {
+            let may_send = self.endpoints.may_send() && self.is_admitted(self.ledger.targets[at].id);
+            match may_send.then(|| self.fabric.post(op, self.ledger.operation(op))) {
                 Some(Ok(())) => self.ledger.posted(at),
                 None | Some(Err(Refusal::Again)) => return false,
                 Some(Err(Refusal::Failed(error))) => {

@@ -21,6 +21,8 @@ const REOPEN_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Endpoints {
     pub(super) epoch: Epoch,
+    /// Counted only where peers must know the outbound endpoint.
+    pub(super) outbound_life: Epoch,
     /// Forgotten targets that still have operations posted, oldest first.
     pub(super) doomed: Vec<usize>,
     pub(super) deadline: Time,
@@ -33,13 +35,26 @@ pub(super) struct Endpoints {
 
 impl Default for Endpoints {
     fn default() -> Self {
-        let (epoch, doomed, draining, spare_opened) = Default::default();
+        let (epoch, outbound_life, doomed, draining, spare_opened) = Default::default();
         let never = Time::NEVER;
-        Self { epoch, doomed, deadline: never, draining, spare_opened, outbound_retry: never, inbound_retry: never }
+        Self {
+            epoch,
+            outbound_life,
+            doomed,
+            deadline: never,
+            draining,
+            spare_opened,
+            outbound_retry: never,
+            inbound_retry: never,
+        }
     }
 }
 
 impl Endpoints {
+    pub(super) fn may_receive(&self) -> bool {
+        self.inbound_retry == Time::NEVER
+    }
+
     pub(super) fn may_send(&self) -> bool {
         !self.draining && self.outbound_retry == Time::NEVER
     }
@@ -140,7 +155,12 @@ impl Rail {
 
     /// Returns when to try again.
     fn reopen(&mut self, endpoint: Endpoint, cx: &mut Context<'_>) -> Time {
-        let Err(error) = self.fabric.open(endpoint) else { return Time::NEVER };
+        let Err(error) = self.fabric.open(endpoint) else {
+            if endpoint == Endpoint::Outbound {
+                self.introduce(cx);
+            }
+            return Time::NEVER;
+        };
         if self.endpoints.outbound_retry.min(self.endpoints.inbound_retry) == Time::NEVER {
             warn!(cx.log, "a rail is out of use until its {endpoint:?} endpoint can be opened again: {error}");
         }

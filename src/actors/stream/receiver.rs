@@ -8,14 +8,15 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::{Remote, Waiting, revoked};
-use crate::actors::buffer::Chunk;
+use crate::actors::buffer::{Chunk, Pool};
+use crate::actors::loopback::Delivery;
 use crate::actors::rail::{Awaited, RailMsg};
-use crate::actors::{Backing, Context, DeviceMsg, Job, Time};
+use crate::actors::{Backing, Context, DeviceMsg, Job, LoopbackMsg, Msg, Time};
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
 use crate::slot::RequestId;
 use crate::telemetry::report::Kind;
-use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, RailId, StreamId, Tag, eager_cost};
+use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, RailId, RailSet, StreamId, Tag, eager_cost};
 
 /// What the receiving end can be told.
 #[derive(Debug)]
@@ -25,13 +26,14 @@ pub(crate) enum ReceiverMsg {
         tag: Tag,
         floor: u64,
         bytes: Chunk,
+        via: RailId,
     },
     Sent {
         slot: Notice,
         total: u64,
         stripes: u64,
     },
-    Landed(Notice),
+    Landed(Notice, RailId),
     /// Fails the request's receive, if the sender gives its advert back unused.
     Cancel(RequestId),
     Withdrawn(Notice),
@@ -59,6 +61,8 @@ struct Slot {
     landed: u64,
     /// Bit `n` is set if stripe `landed + n` has.
     landed_ahead: u32,
+    /// The rails that they landed on.
+    rails: RailSet,
     /// The message's length and its count of stripes, once the sender has said.
     sent: Option<(u64, u64)>,
 }
@@ -79,6 +83,10 @@ pub(in crate::actors) struct Receiver {
     released: u64,
     released_told: u64,
     last_was_eager: bool,
+    /// The rail of the last eager message, which was working then.
+    via: RailId,
+    /// For eager messages on their way to an accelerator.
+    pool: Pool,
     ended: Option<Error>,
     waiting: Waiting,
 }
@@ -94,9 +102,12 @@ impl Receiver {
                 self.receive(job, cx);
                 Some(())
             }
-            ReceiverMsg::Eager { tag, floor, bytes } => self.take_eager(tag, floor, bytes.bytes(), cx),
+            ReceiverMsg::Eager { tag, floor, bytes, via } => {
+                self.via = via;
+                self.take_eager(tag, floor, bytes.bytes(), cx)
+            }
             ReceiverMsg::Sent { slot, total, stripes } => self.take_sent(slot, total, stripes, cx),
-            ReceiverMsg::Landed(stripe) => self.count_stripe(stripe, cx),
+            ReceiverMsg::Landed(stripe, rail) => self.count_stripe(stripe, rail, cx),
             ReceiverMsg::Cancel(request) => {
                 self.withdraw(request, cx);
                 Some(())
@@ -153,7 +164,16 @@ impl Receiver {
         cx.tell_device(DeviceMsg::Advertise { peer: self.remote.peer, region, frame, patient });
         self.released_told = released;
         let (number, since) = (self.adverts_sent, cx.now);
-        self.slots.insert(Slot { job, name, number, since, landed: 0, landed_ahead: 0, sent: None });
+        self.slots.insert(Slot {
+            job,
+            name,
+            number,
+            since,
+            landed: 0,
+            landed_ahead: 0,
+            rails: RailSet::default(),
+            sent: None,
+        });
         self.order.push_back(index as u8);
         self.adverts_sent += 1;
     }
@@ -196,6 +216,11 @@ impl Receiver {
     fn deliver(&mut self, mut job: Job, bytes: &[u8], cx: &mut Context<'_>) {
         job.size_for(bytes.len());
         self.released += eager_cost(bytes.len());
+        if job.buffer.is_on_accelerator() && !bytes.is_empty() {
+            let (total, fitting) = (bytes.len(), &bytes[..bytes.len().min(job.buffer.len())]);
+            let bytes = self.pool.filled(|buffer| buffer.extend_from_slice(fitting));
+            return cx.send(Msg::Loopback(LoopbackMsg::Fill { job, bytes, total, rail: self.via }));
+        }
         job.buffer.fill_from(bytes);
         job.received(bytes.len(), cx);
     }
@@ -220,13 +245,14 @@ impl Receiver {
         Some(())
     }
 
-    fn count_stripe(&mut self, stripe: Notice, cx: &mut Context<'_>) -> Option<()> {
+    fn count_stripe(&mut self, stripe: Notice, rail: RailId, cx: &mut Context<'_>) -> Option<()> {
         let slot = self.slot(stripe)?;
         let bit = 1u32.checked_shl(stripe.stripes_after(slot.landed) as u32)?;
         if slot.landed_ahead & bit != 0 {
             return None;
         }
         slot.landed_ahead |= bit;
+        slot.rails.insert(rail);
         let run = slot.landed_ahead.trailing_ones();
         slot.landed += u64::from(run);
         slot.landed_ahead = slot.landed_ahead.unbounded_shr(run);
@@ -238,6 +264,12 @@ impl Receiver {
         let slot = &self.slots[index];
         if let Some((total, _)) = slot.sent.filter(|&(_, stripes)| stripes == slot.landed) {
             cx.journal.stripe_bytes_received += total.min(slot.job.buffer.len() as u64);
+            if slot.job.buffer.is_on_accelerator() {
+                cx.send(Msg::Loopback(LoopbackMsg::Delivered(
+                    Delivery::to(&slot.job.buffer, total as usize),
+                    slot.rails,
+                )));
+            }
             self.vacate(index).received(total as usize, cx);
         }
     }

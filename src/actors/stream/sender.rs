@@ -2,7 +2,8 @@
 //!
 //! A small message goes eager: into the advert that is at hand, or else *blind*, on credit. A blind
 //! message and the advert of the receive that it fills may cross on the wire, so the sender
-//! remembers it until the receiver has seen it. A large message waits for its advert.
+//! remembers it until the receiver has seen it. A large message waits for its advert, and so does
+//! one in accelerator memory, which the CPU cannot copy.
 
 mod survey;
 
@@ -156,7 +157,7 @@ impl Sender {
     }
 
     fn is_small(&self, job: &Job, cx: &Context<'_>) -> bool {
-        job.buffer.len() <= self.eager_max.min(cx.tunables.eager_limit)
+        job.buffer.len() <= self.eager_max.min(cx.tunables.eager_limit) && !job.buffer.is_on_accelerator()
     }
 
     fn send_queued_blind(&mut self, cx: &mut Context<'_>) {

@@ -249,7 +249,9 @@ impl Fabric for SimFabric {
         match endpoint {
             Endpoint::Spare => {}
             Endpoint::Inbound => {
-                // A provider may drop the notices of writes that have landed.
+                // A provider may drop the notices of writes that have landed. Those are made again, so
+                // their flush no longer matters, and the others cannot be told from them.
+                nic.unflushed.clear();
                 nic.reports.retain(|report| !matches!(report, Report::Landed(notice) if notice % 2 == 0));
                 nic.reports.extend(nic.receives.drain().map(|(_, (op, _))| Report::Completed(op, false)));
                 nic.reports.extend(nic.reads.drain().map(|(op, _)| Report::Completed(op, false)));

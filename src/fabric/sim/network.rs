@@ -63,7 +63,7 @@ pub(crate) struct Nic {
     /// Registrations fail.
     pub(crate) refuses_memory: bool,
     /// What it has written to accelerator memory since it last read from there. The accelerator may not see it yet.
-    pub(crate) unflushed: Vec<(RegionId, Range<u64>)>,
+    pub(super) unflushed: Vec<(RegionId, u64)>,
     pub(crate) flushes: u64,
     pub(super) destinations: Slab<Address>,
     /// It takes stripes only from its destinations.
@@ -94,19 +94,13 @@ impl Nic {
         !self.known_writers || self.destinations.iter().any(|(_, known)| *known == writer)
     }
 
-    pub(crate) fn holds(&self, region: RegionId) -> bool {
-        self.regions.contains_key(&region)
-    }
-
     fn write(&mut self, lent: &Lent, target: &Slice, offset: usize, bytes: &[u8]) {
         check_lent(lent, target, "wrote to");
         target.part(offset, bytes.len()).expect("a stripe fits its target").by_dma().fill_from(bytes);
     }
 
-    /// Only a write that has been reported counts: any other is made again.
     fn note_written(&mut self, target: &Slice) {
-        let (region, start) = target.place();
-        self.unflushed.extend(target.is_on_accelerator().then(|| (region, start..start + target.len() as u64)));
+        self.unflushed.extend(target.is_on_accelerator().then(|| target.place()));
     }
 }
 
@@ -202,6 +196,16 @@ impl Network {
 
     pub(crate) fn chance(&mut self, probability: f64) -> bool {
         probability > 0.0 && self.rng.f64() < probability
+    }
+
+    /// Whether any NIC has written to `buffer` and not flushed that. Forgets those writes.
+    pub(crate) fn take_unflushed(&mut self, buffer: &Slice) -> bool {
+        if !buffer.is_on_accelerator() {
+            return false;
+        }
+        let (region, start) = buffer.place();
+        let within = |it: &mut (RegionId, u64)| it.0 == region && (start..start + buffer.len() as u64).contains(&it.1);
+        self.nics.iter_mut().map(|nic| nic.unflushed.extract_if(.., within).count()).sum::<usize>() > 0
     }
 
     /// Hands a NIC a packet from nowhere.

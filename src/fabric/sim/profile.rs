@@ -37,8 +37,6 @@ pub(crate) fn plain() -> Abilities {
 }
 
 impl Profile {
-    pub(crate) const ALL: [Self; 4] = [Self::Efa, Self::EfaDirect, Self::Cxi, Self::Verbs];
-
     pub(crate) fn abilities(self) -> Abilities {
         let hardware = Abilities { accelerator: true, subnet_mask: Address::NONE, ..plain() };
         match self {
