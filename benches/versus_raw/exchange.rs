@@ -120,6 +120,19 @@ impl Flow {
     }
 }
 
+/// How many messages take about `time`. These runs also warm up, and check the bytes before any figure is taken.
+pub(crate) fn calibrate(time: Duration, mut run: impl FnMut(usize) -> Result<Duration>) -> Result<usize> {
+    let mut count = WINDOW;
+    loop {
+        // Making connections, or a hiccup of the machine, must not make every later run too short.
+        let elapsed = run(count)?.min(run(count)?);
+        if elapsed >= time / 8 {
+            return Ok(((count as f64 * time.div_duration_f64(elapsed)) as usize).max(1).next_multiple_of(WINDOW));
+        }
+        count *= 4;
+    }
+}
+
 pub(crate) fn check_size(seen: usize, size: usize) -> Result<()> {
     if seen == size { Ok(()) } else { Err(format!("a message of {size} bytes arrived with {seen}").into()) }
 }

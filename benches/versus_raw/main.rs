@@ -21,6 +21,7 @@ mod watchdog;
 
 mod endpoint;
 mod exchange;
+mod handoff;
 mod nccl;
 mod processes;
 mod raw;
@@ -30,7 +31,7 @@ mod session;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Parser, value_parser};
+use clap::{Parser, ValueEnum, value_parser};
 use multirail::units::parse_duration;
 
 use crate::processes::Side;
@@ -39,7 +40,7 @@ use crate::rows::Row;
 /// A failure is only ever shown, so its message is all there is to it.
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const SMOKE_RUN: [&str; 3] = ["--pairs=1", "--time=1ms", "--rows=lat-8,lat-8-in-128k,rate-8,bw-128k,bw-1m"];
+const SMOKE_RUN: [&str; 3] = ["--pairs=1", "--time=1ms", "--rows=lat-8,lat-8-in-128k,rate-8,bw-128k,bw-1m,handoff-8"];
 
 /// Measures multirail beside raw libfabric, between two processes.
 #[derive(Parser)]
@@ -72,6 +73,20 @@ struct Options {
 
     #[arg(long, hide = true)]
     side: Option<Side>,
+
+    /// Makes one run of `handoff-8`.
+    #[arg(long, hide = true)]
+    alone: bool,
+}
+
+impl Options {
+    fn rows(&self) -> &[Row] {
+        if self.rows.is_empty() { Row::value_variants() } else { &self.rows }
+    }
+
+    fn rows_between_processes(&self) -> Vec<Row> {
+        self.rows().iter().copied().filter(|&row| row != Row::Handoff).collect()
+    }
 }
 
 fn two_names(text: &str) -> std::result::Result<[String; 2], &'static str> {
@@ -81,9 +96,21 @@ fn two_names(text: &str) -> std::result::Result<[String; 2], &'static str> {
     }
 }
 
+fn measure(options: &Options, arguments: &[String]) -> Result<()> {
+    if options.bench && core_affinity::get_core_ids().is_none_or(|cores| cores.len() < 2) {
+        return Err("measuring needs two cores".into());
+    }
+    // With no row of their own, the two processes still print the heading.
+    processes::supervise(options, arguments)?;
+    if options.rows().contains(&Row::Handoff) { handoff::compare(options, arguments) } else { Ok(()) }
+}
+
 fn main() -> ExitCode {
     let mut arguments: Vec<String> = std::env::args().skip(1).collect();
-    if !arguments.iter().any(|argument| argument == "--bench" || argument.starts_with("--side=")) {
+    if !arguments
+        .iter()
+        .any(|argument| ["--bench", "--alone"].contains(&argument.as_str()) || argument.starts_with("--side="))
+    {
         // Under `cargo test` the arguments are meant for the test harness.
         if arguments.iter().any(|argument| argument == "--list") {
             return ExitCode::SUCCESS;
@@ -94,7 +121,8 @@ fn main() -> ExitCode {
     let options = Options::parse_from(std::iter::once("versus_raw").chain(arguments.iter().map(String::as_str)));
     let outcome = match options.side {
         Some(side) => session::run(&options, side).map_err(|error| format!("{}: {error}", side.name()).into()),
-        None => processes::supervise(&options, &arguments),
+        None if options.alone => handoff::run_alone(&options),
+        None => measure(&options, &arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -3,8 +3,7 @@
 use crate::Result;
 use crate::arena::Arena;
 use crate::exchange::{Link, WINDOW, check_size};
-use crate::plugin::{Comm, HANDLE_BYTES, Plugin, Request};
-use crate::processes::{Channel, Side};
+use crate::plugin::{Comm, HANDLE_BYTES, Plugin, Request, meet};
 
 /// One connection each way.
 pub(crate) struct Nccl {
@@ -17,22 +16,18 @@ pub(crate) struct Nccl {
 
 impl Nccl {
     /// Each direction gets an arena for a window of messages of up to `room` bytes.
-    pub(crate) fn connect(channel: &Channel, side: Side, room: usize) -> Result<Self> {
-        let plugin = Plugin::open(None, 0, side.name())?;
+    /// `trade` takes this side's handle, and gives the one to connect to.
+    pub(crate) fn connect(
+        speaker: &'static str,
+        room: usize,
+        trade: impl FnOnce(Vec<u8>) -> Result<Vec<u8>>,
+    ) -> Result<Self> {
+        let plugin = Plugin::open(None, 0, speaker)?;
         let mut handle = [0; HANDLE_BYTES];
         let listener = plugin.listen(&mut handle)?;
-        let theirs = channel.trade(&handle.to_vec(), || Ok(()))?;
+        let theirs = trade(handle.into())?;
         let mut handle = theirs[..].try_into()?;
-        let (mut outbound, mut inbound) = (None, None);
-        let (outbound, inbound) = loop {
-            (outbound, inbound) = match (outbound, inbound) {
-                (Some(outbound), Some(inbound)) => break (outbound, inbound),
-                (outbound, inbound) => (
-                    outbound.map_or_else(|| plugin.try_connect(&mut handle), |comm| Ok(Some(comm)))?,
-                    inbound.map_or_else(|| plugin.try_accept(&listener), |comm| Ok(Some(comm)))?,
-                ),
-            };
-        };
+        let (outbound, inbound) = meet(|| plugin.try_connect(&mut handle), || plugin.try_accept(&listener), || Ok(()))?;
         plugin.close_listener(listener)?;
         let outbound = plugin.register(outbound, Arena::new(WINDOW * room)?)?;
         let inbound = plugin.register(inbound, Arena::new(WINDOW * room)?)?;

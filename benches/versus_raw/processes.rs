@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Command, ExitStatus};
 
 use clap::ValueEnum;
 use rustix::io::Errno;
@@ -39,13 +39,11 @@ impl Side {
 
 /// Runs both sides with `arguments`. If one fails, or this process dies, they are killed.
 pub(crate) fn supervise(options: &Options, arguments: &[String]) -> Result<()> {
-    if options.bench && core_affinity::get_core_ids().is_none_or(|cores| cores.len() < 2) {
-        return Err("measuring needs two cores, one for each process".into());
-    }
     let (one, other) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
     let mut running = Vec::new();
     for (side, channel) in [(Side::First, one), (Side::Second, other)] {
-        let child = start(options, arguments, side, channel);
+        let flag = ["--side=first", "--side=second"][side as usize];
+        let child = command(options, arguments, side).and_then(|mut command| command.arg(flag).stdin(channel).spawn());
         running.push((side, child.map_err(|error| format!("cannot start the {}: {error}", side.name()))?));
     }
     while !running.is_empty() {
@@ -62,7 +60,8 @@ pub(crate) fn supervise(options: &Options, arguments: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn start(options: &Options, arguments: &[String], side: Side, channel: OwnedFd) -> io::Result<Child> {
+/// This program, in the network of `side`. It dies with this process.
+pub(crate) fn command(options: &Options, arguments: &[String], side: Side) -> io::Result<Command> {
     let program = std::env::current_exe()?;
     let mut command = Command::new(if options.netns.is_some() { "ip".as_ref() } else { program.as_os_str() });
     match &options.netns {
@@ -70,10 +69,10 @@ fn start(options: &Options, arguments: &[String], side: Side, channel: OwnedFd) 
         Some(names) => command.args(["netns", "exec", &names[side as usize]]).arg(&program),
         None => command.env("MULTIRAIL_INTERFACES", "lo"),
     };
-    command.args(arguments).arg(["--side=first", "--side=second"][side as usize]).stdin(channel);
+    command.args(arguments);
     // SAFETY: the closure makes one system call.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
-    command.spawn()
+    Ok(command)
 }
 
 /// Both sides run the same steps, so all that they ever do here is trade one value for another.

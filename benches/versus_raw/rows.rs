@@ -7,9 +7,10 @@ use clap::ValueEnum;
 use crate::exchange::{Exchange, Shape};
 use crate::raw::Verb;
 
-pub(crate) const HEADING: &str = "row            unit  baseline   multirail        raw   ratio  range of ratios\n";
+pub(crate) const HEADING: &str =
+    "row            unit  against    multirail   baseline   ratio  difference  range of ratios\n";
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Row {
     #[value(name = "lat-8")]
     Latency,
@@ -23,6 +24,8 @@ pub(crate) enum Row {
     Bandwidth1M,
     #[value(name = "bw-16m")]
     Bandwidth16M,
+    #[value(name = "handoff-8")]
+    Handoff,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,7 +43,7 @@ impl Row {
     pub(crate) fn shape(self) -> Shape {
         let filling = |size| Shape { size, room: size };
         match self {
-            Self::Latency | Self::Rate => filling(8),
+            Self::Latency | Self::Rate | Self::Handoff => filling(8),
             Self::LatencyInLargeReceives => Shape { size: 8, room: 128 << 10 },
             Self::Bandwidth128K => filling(128 << 10),
             Self::Bandwidth1M => filling(1 << 20),
@@ -50,7 +53,7 @@ impl Row {
 
     pub(crate) fn measure(self) -> Measure {
         match self {
-            Self::Latency | Self::LatencyInLargeReceives => Measure::Latency,
+            Self::Latency | Self::LatencyInLargeReceives | Self::Handoff => Measure::Latency,
             Self::Rate => Measure::Rate,
             Self::Bandwidth128K | Self::Bandwidth1M | Self::Bandwidth16M => Measure::Bandwidth,
         }
@@ -68,6 +71,8 @@ impl Row {
     pub(crate) fn figure(self, count: usize, elapsed: Duration) -> f64 {
         let per_second = count as f64 / elapsed.as_secs_f64();
         match self.measure() {
+            // Its one process is its own peer, so there is no way back.
+            Measure::Latency if self == Self::Handoff => 1e6 / per_second,
             Measure::Latency => 1e6 / per_second / 2.0,
             Measure::Rate => per_second / 1e3,
             Measure::Bandwidth => per_second * self.shape().size as f64 / 1e9,
@@ -75,7 +80,7 @@ impl Row {
     }
 
     /// A line under [`HEADING`]. The figures at one index are a pair.
-    pub(crate) fn line(self, baseline: Verb, ours: &[f64], raw: &[f64]) -> String {
+    pub(crate) fn line(self, baseline: &str, ours: &[f64], raw: &[f64]) -> String {
         let unit = match self.measure() {
             Measure::Latency => "us",
             Measure::Rate => "k/s",
@@ -83,9 +88,11 @@ impl Row {
         };
         let ratios = sorted(ours.iter().zip(raw).map(|(ours, raw)| ours / raw).collect());
         let (least, most) = (ratios[0], ratios[ratios.len() - 1]);
-        let [ours, raw, ratio] = [ours, raw, &ratios].map(median);
-        let (name, baseline) = (self.name(), baseline.name());
-        format!("{name:<14} {unit:<5} {baseline:<9} {ours:>10.3} {raw:>10.3} {ratio:>7.3}  {least:.2} to {most:.2}\n")
+        let differences: Vec<_> = ours.iter().zip(raw).map(|(ours, raw)| ours - raw).collect();
+        let [ours, raw, ratio, difference] = [ours, raw, &ratios, &differences].map(median);
+        let name = self.name();
+        let figures = format!("{ours:>10.3} {raw:>10.3} {ratio:>7.3} {difference:>+11.3}");
+        format!("{name:<14} {unit:<5} {baseline:<9} {figures}  {least:.2} to {most:.2}\n")
     }
 }
 

@@ -3,11 +3,10 @@
 use std::io::stdout;
 use std::time::Duration;
 
-use clap::ValueEnum;
 use multirail::units::format_duration;
 use multirail::{Config, DeviceInfo, Runtime};
 
-use crate::exchange::{Link, Traffic, WINDOW};
+use crate::exchange::{Link, Traffic, WINDOW, calibrate};
 use crate::nccl::Nccl;
 use crate::processes::{Channel, Side};
 use crate::raw::{Raw, Verb};
@@ -16,7 +15,7 @@ use crate::watchdog::Watchdog;
 use crate::{Options, Result, console, pattern};
 
 /// How much longer than planned one run may take.
-const OVERRUN_MAX: Duration = Duration::from_secs(30);
+pub(crate) const OVERRUN_MAX: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
 enum Contender {
@@ -45,21 +44,21 @@ struct Session {
 pub(crate) fn run(options: &Options, side: Side) -> Result<()> {
     let watchdog = Watchdog::start(OVERRUN_MAX + 4 * options.time)?;
     watchdog.begin("connecting");
-    let rows = if options.rows.is_empty() { Row::value_variants() } else { &options.rows };
+    let rows = options.rows_between_processes();
     let room = rows.iter().map(|row| row.shape().room).max().unwrap_or_default();
     // multirail places its threads on the cores that it was started with.
     if !options.spread {
         side.pin()?;
     }
     let (channel, device) = (Channel::inherited()?, first_device()?);
-    let nccl = Nccl::connect(&channel, side, room)?;
+    let nccl = Nccl::connect(side.name(), room, |handle| channel.trade(&handle, || Ok(())))?;
     side.pin()?;
     let raw = Raw::connect(&channel, &device, &nccl.outbound.arena, &nccl.inbound.arena)?;
     let mut session = Session { side, channel, watchdog, nccl, raw, runs: 0 };
 
     let print = |text: &str| if side == Side::First { console::deliver(stdout(), text) } else { Ok(()) };
     print(&preamble(options, &device)?)?;
-    for &row in rows {
+    for row in rows {
         print(&session.compare(row, options)?)?;
     }
     session.watchdog.begin("closing");
@@ -87,7 +86,11 @@ impl Session {
         let baselines = row.baselines().iter().map(|&verb| Contender::Raw(verb));
         let mut entries = Vec::new();
         for contender in baselines.chain([Contender::Multirail]) {
-            entries.push((contender, self.calibrate(row, contender, options.time)?, Vec::new()));
+            entries.push((
+                contender,
+                calibrate(options.time, |count| self.checked_run(row, contender, count))?,
+                Vec::new(),
+            ));
         }
         // multirail runs between its baselines, and the order flips, so that drift favours nobody.
         let last = entries.len() - 1;
@@ -100,21 +103,9 @@ impl Session {
             }
             order.reverse();
         }
-        let lines = row.baselines().iter().zip(&entries).map(|(&verb, raw)| row.line(verb, &entries[last].2, &raw.2));
+        let lines =
+            row.baselines().iter().zip(&entries).map(|(&verb, raw)| row.line(verb.name(), &entries[last].2, &raw.2));
         Ok(lines.collect())
-    }
-
-    /// How many messages take about `time`. These runs also warm up, and check the bytes before any figure is taken.
-    fn calibrate(&mut self, row: Row, contender: Contender, time: Duration) -> Result<usize> {
-        let mut count = WINDOW;
-        loop {
-            // Making connections, or a hiccup of the machine, must not make every later run too short.
-            let elapsed = self.checked_run(row, contender, count)?.min(self.checked_run(row, contender, count)?);
-            if elapsed >= time / 8 {
-                return Ok(((count as f64 * time.div_duration_f64(elapsed)) as usize).max(1).next_multiple_of(WINDOW));
-            }
-            count *= 4;
-        }
     }
 
     /// The first side's time for `count` messages. Each run, direction and slot has bytes of its own.

@@ -12,7 +12,8 @@ const ROUND_MESSAGES_MAX: usize = 8192;
 /// NCCL's buffers are aligned at least so.
 const SLOT_ALIGN: usize = 128;
 
-/// It is never unmapped, because after a failure the plugin may still be writing to it.
+/// It is never unmapped, because after a failure the plugin may still be writing to it. A clone is the same memory.
+#[derive(Clone)]
 pub(super) struct Arena {
     start: *mut u8,
     len: usize,

@@ -265,6 +265,25 @@ impl Plugin {
     }
 }
 
+/// Tries `connect` and `accept` in turn until each has succeeded once, since either may wait for the other.
+pub(super) fn meet(
+    mut connect: impl FnMut() -> Result<Option<BareComm>>,
+    mut accept: impl FnMut() -> Result<Option<BareComm>>,
+    mut idle: impl FnMut() -> Result<()>,
+) -> Result<(BareComm, BareComm)> {
+    let (mut outbound, mut inbound) = (None, None);
+    loop {
+        outbound = if outbound.is_some() { outbound } else { connect()? };
+        inbound = if inbound.is_some() { inbound } else { accept()? };
+        (outbound, inbound) = match (outbound, inbound) {
+            (Some(outbound), Some(inbound)) => return Ok((outbound, inbound)),
+            waiting => waiting,
+        };
+        idle()?;
+        std::thread::yield_now();
+    }
+}
+
 /// The newest table that `file` exports, and its version.
 fn load(file: &Path) -> Result<(NonNull<Pointer>, u32)> {
     let shown = file.display();

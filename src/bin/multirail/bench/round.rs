@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::arena;
 use super::channel::{Channel, Message};
-use super::plugin::{Comm, HANDLE_BYTES, Plugin, Request};
+use super::plugin::{Comm, HANDLE_BYTES, Plugin, Request, meet};
 use super::watchdog::Watchdog;
 use crate::{Result, pattern};
 
@@ -137,23 +137,16 @@ impl<'a> Link<'a> {
         }
 
         watchdog.begin("connecting through the plugin");
-        let (mut outbound, mut inbound) = (None, None);
         let mut peer_connected = false;
-        let (outbound, inbound) = loop {
-            match (outbound, inbound) {
-                (Some(outbound), Some(inbound)) => break (outbound, inbound),
-                (connected, accepted) => {
-                    outbound = if connected.is_some() { connected } else { plugin.try_connect(&mut theirs)? };
-                    inbound = if accepted.is_some() { accepted } else { plugin.try_accept(&listener)? };
-                }
-            }
+        let heed = || {
             if channel.has_news() {
                 let in_turn = !peer_connected;
                 peer_connected =
                     channel.expect(|message| (in_turn && matches!(message, Message::Ready)).then_some(true))?;
             }
-            std::thread::yield_now();
+            Ok(())
         };
+        let (outbound, inbound) = meet(|| plugin.try_connect(&mut theirs), || plugin.try_accept(&listener), heed)?;
         plugin.close_listener(listener)?;
         channel.send(&Message::Ready)?;
         if !peer_connected {
