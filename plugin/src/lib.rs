@@ -4,6 +4,11 @@
 
 use multirail::ffi::nccl::{self, Table};
 
+/// NCCL reads a table's name before it calls anything, so the name is chosen as the library loads.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = nccl::answer_to_nccl_net;
+
 macro_rules! export {
     ($($symbol:ident = $table:ident),*) => {$(
         #[unsafe(no_mangle)]

@@ -13,6 +13,7 @@ use super::{Builder, Stats};
 use crate::actors::{DeviceMsg, Surroundings};
 use crate::config::{Config, Tunables};
 use crate::error::{Error, ErrorKind, Result};
+use crate::platform::accelerator::Direct;
 use crate::platform::{self, DeviceInfo, DevicePlan};
 
 /// A host's devices, and the threads that run them. A process may have several.
@@ -99,6 +100,7 @@ struct Parts {
     config: Arc<Config>,
     around: Surroundings,
     engine: OnceCell<Arc<Engine>>,
+    direct: OnceCell<Result<Direct, String>>,
     /// Keeps an engine from starting while the runtime stops.
     opening: Mutex<()>,
     stopped: AtomicBool,
@@ -107,8 +109,8 @@ struct Parts {
 impl Device {
     fn new(plan: Arc<DevicePlan>, config: &Arc<Config>, around: &Surroundings, siblings: &Siblings) -> Self {
         let (config, around, siblings) = (config.clone(), around.clone(), siblings.clone());
-        let (engine, opening, stopped) = Default::default();
-        Self(Arc::new(Parts { plan, siblings, config, around, engine, opening, stopped }))
+        let (engine, direct, opening, stopped) = Default::default();
+        Self(Arc::new(Parts { plan, siblings, config, around, engine, direct, opening, stopped }))
     }
 
     /// Another device on the same NICs, with endpoints, completion queues and threads of its own.
@@ -130,6 +132,11 @@ impl Device {
     /// Its name, provider and rails.
     pub fn info(&self) -> &DeviceInfo {
         &self.0.plan.info
+    }
+
+    /// What it can do with accelerator memory, or why nothing.
+    pub(crate) fn direct(&self) -> Result<Direct, &str> {
+        self.0.direct.get_or_init(|| self.0.plan.direct(&self.0.config)).as_ref().copied().map_err(String::as_str)
     }
 
     pub(super) fn engine(&self) -> Result<&Arc<Engine>> {

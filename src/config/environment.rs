@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::settings::SETTINGS;
 use super::wording::{closest, closest_setting, echo, list};
-use super::{Config, Source, invalid};
+use super::{Config, Source, aws_ofi_nccl, invalid};
 use crate::Result;
 
 pub(super) const PREFIX: &str = "MULTIRAIL_";
@@ -14,13 +14,14 @@ const FILE_VARIABLE: &str = "MULTIRAIL_CONFIG";
 /// Left to test suites.
 const TEST_PREFIX: &str = "MULTIRAIL_TEST_";
 
-/// A snapshot of the variables that are, or look like, ours.
+/// A snapshot of the variables that are, or look like, ours or aws-ofi-nccl's.
 pub(super) struct Environment(Vec<(String, OsString)>);
 
 impl Environment {
     pub(super) fn new(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Self {
         let named = variables.into_iter().map(|(name, value)| (name.to_string_lossy().into_owned(), value));
-        let mut ours: Vec<_> = named.filter(|(name, _)| name.to_ascii_uppercase().starts_with(PREFIX)).collect();
+        let mut ours: Vec<_> =
+            named.filter(|(name, _)| looks_ours(name) || name.starts_with(aws_ofi_nccl::PREFIX)).collect();
         ours.sort();
         Self(ours)
     }
@@ -39,14 +40,18 @@ impl Environment {
             };
             config.assign(setting, text, Source::Variable(setting.variable))?;
         }
-        let unknown = self.0.iter().map(|(name, _)| name).filter(|name| !is_known(name));
-        config.warnings.extend(unknown.map(|name| warning(name)));
+        let unknown = self.names().filter(|name| looks_ours(name) && !is_known(name));
+        config.warnings.extend(unknown.map(warning));
         Ok(())
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| name.as_str())
     }
 
     /// Scripts with CRLF line ends leave a CR on values, and `docker --env-file` leaves quotes. Templates expand
     /// what was not given to nothing, so an empty variable counts as unset.
-    fn get(&self, name: &str) -> Option<&OsStr> {
+    pub(super) fn get(&self, name: &str) -> Option<&OsStr> {
         let value = self.0.iter().find(|(known, _)| known == name)?.1.as_bytes().trim_ascii();
         let value = match value {
             [b'"', inner @ .., b'"'] | [b'\'', inner @ .., b'\''] => inner.trim_ascii(),
@@ -54,6 +59,10 @@ impl Environment {
         };
         (!value.is_empty()).then(|| OsStr::from_bytes(value))
     }
+}
+
+fn looks_ours(name: &str) -> bool {
+    name.to_ascii_uppercase().starts_with(PREFIX)
 }
 
 fn known() -> impl Iterator<Item = &'static str> {

@@ -2,9 +2,11 @@
 
 #![forbid(unsafe_code)]
 
+mod aws_ofi_nccl;
 mod document;
 mod environment;
 mod file;
+mod gpu;
 mod interfaces;
 mod schema;
 mod settings;
@@ -20,6 +22,7 @@ use std::path::Path;
 
 use environment::Environment;
 pub(crate) use file::read as read_text;
+pub(crate) use gpu::{Flush, GpuOptions, InstanceType};
 pub(crate) use interfaces::Interfaces;
 pub(crate) use schema::{AvType, FabricOptions, Placement, Progress, Protocol, Tunables};
 use settings::{LOG_LEVEL, SETTINGS, STRIPE_MAX, STRIPE_MIN, Setting};
@@ -27,6 +30,7 @@ pub(crate) use topology::TopologyOptions;
 use wording::{closest_setting, list, lookalike};
 pub(crate) use wording::{echo, printable};
 
+use crate::memory::Vendor;
 use crate::{Error, ErrorKind, Result};
 
 /// The settings of a runtime.
@@ -53,6 +57,10 @@ pub struct Config {
     pub(crate) tunables: Tunables,
     pub(crate) fabric: FabricOptions,
     pub(crate) topology: TopologyOptions,
+    pub(crate) gpu: GpuOptions,
+    pub(crate) instance_type: InstanceType,
+    /// Not a setting: the vendors whose memory this process's front can be given, best first.
+    pub(crate) vendors: &'static [Vendor],
     /// How many times the Open MPI component opens its device.
     pub(crate) mpi_contexts: usize,
     /// Not a setting: this process is an MPI rank. It gets one device, chosen with the host's other ranks in mind.
@@ -73,6 +81,10 @@ pub(crate) enum Source {
         line: usize,
     },
     Variable(&'static str),
+    /// A variable of aws-ofi-nccl.
+    Alias(&'static str),
+    /// The default on this EC2 instance type.
+    Instance(String),
     Program,
 }
 
@@ -87,6 +99,9 @@ impl Default for Config {
             tunables: Tunables::default(),
             fabric: FabricOptions::default(),
             topology: TopologyOptions::default(),
+            gpu: GpuOptions::default(),
+            instance_type: InstanceType::default(),
+            vendors: &[],
             mpi_contexts: 1,
             is_mpi_rank: false,
             sources: BTreeMap::new(),
@@ -97,6 +112,7 @@ impl Default for Config {
 
 impl Config {
     /// The defaults, overridden by the TOML file that `MULTIRAIL_CONFIG` names, overridden by `MULTIRAIL_*` variables.
+    /// The `OFI_NCCL_*` variables of aws-ofi-nccl fill in what neither of those sets.
     ///
     /// # Errors
     ///
@@ -110,7 +126,7 @@ impl Config {
         Self::layered(Some(path.as_ref()), &Environment::new(std::env::vars_os()))
     }
 
-    /// Remarks on `MULTIRAIL_*` variables that mean nothing, and so are probably misspelt.
+    /// Remarks on variables that mean nothing, such as misspelt ones, or that could not be followed exactly.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
@@ -130,6 +146,19 @@ impl Config {
         changed.assign(setting, value, Source::Program)?;
         *self = changed.reconciled()?;
         Ok(())
+    }
+
+    /// Like [`Config::load`], less the `OFI_NCCL_*` variables: in an MPI job those are meant for NCCL alone.
+    pub(crate) fn load_own() -> Result<Self> {
+        let own = std::env::vars_os().filter(|(name, _)| !name.to_string_lossy().starts_with(aws_ofi_nccl::PREFIX));
+        Self::layered(None, &Environment::new(own))
+    }
+
+    /// Gives a setting the value that suits an EC2 instance type, unless something has set it.
+    pub(crate) fn suggest(&mut self, key: &str, value: &str, instance: &str) {
+        if let (Source::Default, Some(setting)) = (self.source(key), SETTINGS.iter().find(|it| it.key == key)) {
+            _ = self.assign(setting, value, Source::Instance(instance.into()));
+        }
     }
 
     /// These settings as an MPI rank uses them. Its log goes to the job's terminal, so the default level is lower.
@@ -157,6 +186,7 @@ impl Config {
             document::read(&mut config, &file::read(path, file::CONFIG_BYTES_MAX).map_err(unreadable)?, &name)?;
         }
         environment.apply(&mut config)?;
+        aws_ofi_nccl::apply(environment, &mut config)?;
         config.reconciled()
     }
 
@@ -184,7 +214,8 @@ impl Config {
             return Ok(self);
         }
         match (self.source(STRIPE_MIN), self.source(STRIPE_MAX)) {
-            (Source::Default | Source::Follows(_), _) => {
+            (Source::Default | Source::Follows(_), _)
+            | (Source::Alias(_), Source::File { .. } | Source::Variable(_) | Source::Program) => {
                 self.tunables.stripe_min = stripe_max;
                 self.sources.insert(STRIPE_MIN, Source::Follows(STRIPE_MAX));
             }
@@ -216,7 +247,8 @@ impl fmt::Display for Source {
             Self::Default => f.write_str("default"),
             Self::Follows(key) => write!(f, "default, adjusted to fit {key}"),
             Self::File { name, line } => write!(f, "{name}:{line}"),
-            Self::Variable(name) => f.write_str(name),
+            Self::Variable(name) | Self::Alias(name) => f.write_str(name),
+            Self::Instance(name) => write!(f, "default on {name}"),
             Self::Program => f.write_str("Config::set"),
         }
     }

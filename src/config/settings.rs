@@ -7,7 +7,7 @@ use slog::FilterLevel;
 
 use super::schema::name_of;
 use super::units::{format_duration, format_size, parse_duration, parse_size};
-use super::{AvType, Config, FabricOptions, Placement, Progress, Protocol};
+use super::{AvType, Config, FabricOptions, Flush, Placement, Progress, Protocol};
 use crate::wire::RAILS_MAX;
 
 /// One setting: its names, and how its value is read and shown.
@@ -44,8 +44,8 @@ pub(super) const STRIPE_MAX: &str = "transport.stripe_max";
 pub(super) const LOG_LEVEL: &str = "log.level";
 const PROVIDERS_MAX: usize = 16;
 const CONTEXTS_MAX: usize = 64;
-const COPIES_MAX: usize = 16;
-const STRIPE_SIZES: RangeInclusive<usize> = 128..=1 << 30;
+pub(super) const COPIES_MAX: usize = 16;
+pub(super) const STRIPE_SIZES: RangeInclusive<usize> = 128..=1 << 30;
 
 /// Entries of one section stay together, because they are printed in this order.
 pub(super) const SETTINGS: &[Setting] = &[
@@ -174,6 +174,34 @@ pub(super) const SETTINGS: &[Setting] = &[
         shape: Shape::Text,
         read: |config, text| or_auto(text, latency).map(|value| config.topology.latency = value),
         show: |config| config.topology.latency.map_or("auto".into(), format_duration),
+    },
+    Setting {
+        key: "gpu.direct",
+        variable: "MULTIRAIL_GPU_DIRECT",
+        shape: Shape::Bare,
+        read: |config, text| choice(text, BOOLEANS).map(|value| config.gpu.direct = value),
+        show: |config| config.gpu.direct.to_string(),
+    },
+    Setting {
+        key: "gpu.dmabuf",
+        variable: "MULTIRAIL_GPU_DMABUF",
+        shape: Shape::Bare,
+        read: |config, text| choice(text, BOOLEANS).map(|value| config.gpu.dmabuf = value),
+        show: |config| config.gpu.dmabuf.to_string(),
+    },
+    Setting {
+        key: "gpu.flush",
+        variable: "MULTIRAIL_GPU_FLUSH",
+        shape: Shape::Text,
+        read: |config, text| choice(text, Flush::NAMES).map(|value| config.gpu.flush = value),
+        show: |config| name_of(Flush::NAMES, &config.gpu.flush).into(),
+    },
+    Setting {
+        key: "ec2.instance_type",
+        variable: "MULTIRAIL_INSTANCE_TYPE",
+        shape: Shape::Text,
+        read: |config, text| text.parse().map(|value| config.instance_type = value),
+        show: |config| config.instance_type.to_string(),
     },
     Setting {
         key: "mpi.contexts",

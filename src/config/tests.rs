@@ -11,11 +11,11 @@ fn environment(variables: &[(&str, &str)]) -> Environment {
     Environment::new(variables.iter().map(|&(name, value)| (name.into(), value.into())))
 }
 
-fn from_variables(variables: &[(&str, &str)]) -> Result<Config> {
+pub(super) fn from_variables(variables: &[(&str, &str)]) -> Result<Config> {
     Config::layered(None, &environment(variables))
 }
 
-fn from_both(text: &str, variables: &[(&str, &str)]) -> Result<Config> {
+pub(super) fn from_both(text: &str, variables: &[(&str, &str)]) -> Result<Config> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
     from_variables(&[variables, &[("MULTIRAIL_CONFIG", file.path().to_str().unwrap())]].concat())
@@ -52,6 +52,10 @@ fn every_variable_reaches_its_field() {
         ("MULTIRAIL_DEVICE_RAILS", "4"),
         ("MULTIRAIL_DEVICE_COPIES", "2"),
         ("MULTIRAIL_LATENCY", "75us"),
+        ("MULTIRAIL_GPU_DIRECT", "off"),
+        ("MULTIRAIL_GPU_DMABUF", "0"),
+        ("MULTIRAIL_GPU_FLUSH", "CUDA"),
+        ("MULTIRAIL_INSTANCE_TYPE", "P5.48xlarge"),
         ("MULTIRAIL_MPI_CONTEXTS", "3"),
         ("MULTIRAIL_LOG_LEVEL", "WARNING"),
     ];
@@ -74,6 +78,8 @@ fn every_variable_reaches_its_field() {
     let TopologyOptions { groups, rails, copies, latency } = config.topology.clone();
     assert_eq!(groups.0, [vec!["ib0", "ib1"], vec!["ib0"]]);
     assert_eq!((rails, copies, latency), (Some(4), 2, Some(Duration::from_micros(75))));
+    assert_eq!(config.gpu, GpuOptions { direct: false, dmabuf: false, flush: Flush::Cuda });
+    assert_eq!(config.instance_type, InstanceType::Named("p5.48xlarge".into()));
     assert_eq!(config.mpi_contexts, 3);
     assert!(config.warnings().is_empty());
     assert_eq!(values(&Config::from_toml(&config.to_string(), "printed").unwrap()), values(&config));

@@ -8,9 +8,11 @@ mod exclusive;
 mod keys;
 mod kind;
 mod slice;
+mod vendor;
 
 pub(crate) use cache::Cache;
 pub(crate) use exclusive::Exclusive;
 pub(crate) use keys::KeyPool;
 pub(crate) use kind::{DmaBuf, Kind};
 pub(crate) use slice::{Lease, Memory, Slice};
+pub(crate) use vendor::{Driver, Vendor};

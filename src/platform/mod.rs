@@ -1,9 +1,11 @@
 //! What this host has: providers, interfaces and cores.
 #![forbid(unsafe_code)]
 
+pub(crate) mod accelerator;
 mod cores;
 mod device;
 mod discovery;
+pub(crate) mod ec2;
 mod interfaces;
 mod providers;
 mod spread;

@@ -24,7 +24,7 @@ pub(super) struct Rank {
 impl Rank {
     /// Opens the contexts, and gives the address to publish.
     pub(super) fn start(host: Host, own: u32, peers: u32) -> Result<(Self, Vec<u8>)> {
-        let config = Config::load()?.for_mpi_rank();
+        let config = Config::load_own()?.for_mpi_rank();
         let count = config.mpi_contexts;
         let print = move |_: &Record<'_>, text: &str| {
             // One write, so that the lines of several ranks do not mix.

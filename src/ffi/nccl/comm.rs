@@ -3,12 +3,16 @@
 use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use super::flush::Flushing;
 use super::status::{Failure, Outcome};
 use crate::api::{Device, GROUP_MAX, Pending, Receiver, Sender};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// NCCL's own limit: 32 receives, each of which may take a whole group of sends.
 const REQUESTS_MAX: usize = 32 * GROUP_MAX;
+
+/// A flush cannot be refused for the moment, so flushes have as much room again.
+const WITH_FLUSHES_MAX: usize = 2 * REQUESTS_MAX;
 
 pub(super) enum End {
     Send(Sender),
@@ -26,7 +30,29 @@ pub(super) struct Comm {
 pub(super) struct Request {
     comm: *const Comm,
     /// `None` while the request is free.
-    pending: Option<Pending>,
+    work: Option<Work>,
+}
+
+pub(super) enum Work {
+    Transfer(Pending),
+    Flush(Flushing),
+}
+
+impl Work {
+    fn test(&mut self, end: &End) -> Option<Result<()>> {
+        match self {
+            Self::Transfer(pending) => pending.test(),
+            Self::Flush(flushing) => flushing.test(end),
+        }
+    }
+
+    /// Reports the bytes that each buffer moved, once the work has succeeded.
+    pub(super) fn sizes(&self, mut report: impl FnMut(usize, usize)) {
+        match self {
+            Self::Transfer(pending) => (0..pending.parts()).for_each(|part| report(part, pending.size(part))),
+            Self::Flush(_) => {}
+        }
+    }
 }
 
 /// Grows to the most requests that the comm has had at once, and after that allocates nothing.
@@ -60,17 +86,24 @@ impl Comm {
     }
 
     /// Wraps what `post` starts in a request. NULL is back-pressure.
-    pub(super) fn start(&self, post: impl FnOnce() -> Result<Option<Pending>>) -> Outcome<*mut Request> {
+    pub(super) fn start(&self, post: impl FnOnce() -> Result<Option<Work>>) -> Outcome<*mut Request> {
         let mut pool = self.pool();
-        if pool.free.is_empty() && pool.all.len() == REQUESTS_MAX {
+        if pool.in_use() >= REQUESTS_MAX {
             // The caller holds requests, and testing them makes the progress that a refusal owes.
             return Ok(ptr::null_mut());
         }
-        let Some(pending) = post().map_err(|error| pool.failure(error))? else { return Ok(ptr::null_mut()) };
-        let request = pool.free.pop().unwrap_or_else(|| pool.grow(self)).as_ptr();
-        // SAFETY: the pool keeps the request alive, and nobody else uses a free one.
-        unsafe { (*request).pending = Some(pending) };
-        Ok(request)
+        let work = post().map_err(|error| pool.failure(error))?;
+        Ok(work.map_or(ptr::null_mut(), |work| pool.hold(self, work)))
+    }
+
+    /// Never gives NULL, which for a flush would mean that it is done.
+    pub(super) fn start_flush(&self, post: impl FnOnce() -> Flushing) -> Outcome<*mut Request> {
+        let mut pool = self.pool();
+        if pool.in_use() == WITH_FLUSHES_MAX {
+            let message = format!("a comm takes {WITH_FLUSHES_MAX} receives and flushes that are not yet tested");
+            return Err(Error::new(ErrorKind::Limit, message).into());
+        }
+        Ok(pool.hold(self, Work::Flush(post())))
     }
 
     fn pool(&self) -> MutexGuard<'_, Pool> {
@@ -93,13 +126,13 @@ impl Request {
     ///
     /// # Safety
     /// `request` came from [`Comm::start`] on a comm that is still open, and no other thread uses it.
-    pub(super) unsafe fn test(request: NonNull<Self>, done: impl FnOnce(&Pending)) -> Outcome {
+    pub(super) unsafe fn test(request: NonNull<Self>, done: impl FnOnce(&Work)) -> Outcome {
         // SAFETY: the caller's promise.
-        let (comm, slot) = unsafe { (&*(*request.as_ptr()).comm, &mut (*request.as_ptr()).pending) };
-        let pending = slot.as_ref().ok_or_else(|| Failure::usage("the request has already been reported done"))?;
-        if let Some(result) = pending.test() {
+        let (comm, slot) = unsafe { (&*(*request.as_ptr()).comm, &mut (*request.as_ptr()).work) };
+        let work = slot.as_mut().ok_or_else(|| Failure::usage("the request has already been reported done"))?;
+        if let Some(result) = work.test(&comm.end) {
             result.map_err(|error| comm.pool().failure(error))?;
-            done(pending);
+            done(work);
             *slot = None;
             comm.pool().free.push(request);
         }
@@ -108,9 +141,20 @@ impl Request {
 }
 
 impl Pool {
+    fn in_use(&self) -> usize {
+        self.all.len() - self.free.len()
+    }
+
+    fn hold(&mut self, comm: &Comm, work: Work) -> *mut Request {
+        let request = self.free.pop().unwrap_or_else(|| self.grow(comm)).as_ptr();
+        // SAFETY: the pool keeps the request alive, and nobody else uses a free one.
+        unsafe { (*request).work = Some(work) };
+        request
+    }
+
     #[cold]
     fn grow(&mut self, comm: &Comm) -> NonNull<Request> {
-        let request = NonNull::from(Box::leak(Box::new(Request { comm, pending: None })));
+        let request = NonNull::from(Box::leak(Box::new(Request { comm, work: None })));
         self.all.push(request);
         self.free.reserve(self.all.len());
         request

@@ -4,6 +4,7 @@ use std::ffi::{CString, c_int, c_void};
 
 use once_cell::sync::OnceCell;
 
+use super::environment::{self, as_plugin};
 use super::logger::{self, LOG, LogFunction};
 use super::setup::{self, Id};
 use super::status::{Failure, Outcome, Status, entry, put};
@@ -44,25 +45,16 @@ impl Plugin {
     }
 
     fn start() -> Outcome<Self> {
-        let runtime = Runtime::new(Config::load()?, LOG.clone())?;
+        let config = as_plugin(Config::load()?);
+        environment::prepare_libfabric(&config);
+        let runtime = Runtime::new(config.clone(), LOG.clone())?;
         let c_string = |text: &str| CString::new(text.replace('\0', "")).unwrap_or_default();
         let labels = runtime.devices().iter().take(DEVICES_MAX).map(Device::info);
         let labels =
             labels.map(|info| Labels { name: c_string(&info.name), pci_path: info.pci_path.as_deref().map(c_string) });
         let labels = labels.collect();
-        prefer_simple_protocol();
+        environment::prepare_nccl(&config, runtime.devices());
         Ok(Self { runtime, labels })
-    }
-}
-
-/// Under LL and LL128 the GPU reads a buffer while it fills, which is right only if bytes land in
-/// order. libfabric promises no such order.
-fn prefer_simple_protocol() {
-    if std::env::var_os("NCCL_PROTO").is_none() {
-        // SAFETY: the environment is the only way to tell NCCL, which itself sets variables during
-        // its initialisation. None of our threads exists yet, since no device has been opened.
-        unsafe { std::env::set_var("NCCL_PROTO", "simple") };
-        slog::info!(LOG, "set NCCL_PROTO=simple, because the provider does not promise that bytes land in order");
     }
 }
 

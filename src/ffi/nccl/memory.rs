@@ -1,15 +1,24 @@
-//! `regMr` and `deregMr`.
+//! `regMr`, `regMrDmaBuf` and `deregMr`.
 
 use std::ffi::{c_int, c_void};
-use std::ptr;
+use std::mem::ManuallyDrop;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::sync::{Arc, Weak};
+use std::{io, ptr, thread};
 
 use super::comm::Comm;
 use super::status::{Failure, Outcome, Size, Status, entry, put};
 use crate::api::{Device, RawRegion};
-use crate::memory::Slice;
+use crate::error::{Error, ErrorKind};
+use crate::memory::{DmaBuf, Kind, Slice, Vendor};
 
 /// `NCCL_PTR_HOST`.
 pub(super) const POINTER_HOST: c_int = 1;
+/// RCCL calls its GPUs' memory by this name too.
+const POINTER_CUDA: c_int = 2;
+const POINTER_DMABUF: c_int = 4;
+/// Only in Neuron's table, which has no flag for dmabuf.
+const POINTER_NEURON: c_int = 4;
 
 /// What NCCL holds as `mhandle`. It serves every comm of its device.
 pub(super) struct Registration {
@@ -48,42 +57,139 @@ impl Registration {
         }
         Ok(region.slice_at(start, len)?)
     }
+
+    /// A reference that does not hold up `deregMr`.
+    ///
+    /// # Safety
+    /// As for [`Self::slice`], and `registration` is not NULL.
+    pub(super) unsafe fn downgrade(registration: *const Self) -> Weak<Self> {
+        // SAFETY: the caller's promise. NCCL's count stays NCCL's.
+        Arc::downgrade(&ManuallyDrop::new(unsafe { Arc::from_raw(registration) }))
+    }
+
+    pub(super) fn region(&self) -> Option<&RawRegion> {
+        self.region.as_ref()
+    }
+}
+
+/// What NCCL may register on `device`, as `ptrSupport`.
+pub(super) fn pointer_kinds(device: &Device) -> c_int {
+    device.direct().map_or(POINTER_HOST, |direct| {
+        POINTER_HOST | pointer_kind(direct.driver.vendor()) | if direct.dmabuf { POINTER_DMABUF } else { 0 }
+    })
+}
+
+fn pointer_kind(vendor: Vendor) -> c_int {
+    match vendor {
+        Vendor::Cuda | Vendor::Rocm => POINTER_CUDA,
+        Vendor::Neuron => POINTER_NEURON,
+    }
+}
+
+/// Where the `len` bytes at `start` are, given the type that the caller says they have.
+fn locate(device: &Device, start: *mut u8, len: usize, pointer: c_int) -> Outcome<Kind> {
+    if pointer == POINTER_HOST {
+        return Ok(Kind::Host);
+    }
+    let refuse = |why: &str| Failure::argument(format!("memory of type {pointer} is not supported, {why}"));
+    let driver = device.direct().map_err(|why| refuse(&format!("only host memory: {why}")))?.driver;
+    if pointer != pointer_kind(driver.vendor()) {
+        return Err(refuse(&format!("only host memory and {}'s", driver.vendor())));
+    }
+    // A range of CUDA's virtual memory may be mapped to several places.
+    let (first, last) = (driver.locate(start.addr())?, driver.locate(start.addr().saturating_add(len - 1))?);
+    if first != last {
+        return Err(Failure::argument(format!("the {len} bytes at {start:p} are not all on one GPU")));
+    }
+    Ok(first)
+}
+
+/// NCCL closes its descriptor on return, and a fence needs one to register again.
+fn keep_dmabuf(device: &Device, kind: Kind, fd: RawFd, offset: u64) -> Outcome<DmaBuf> {
+    if kind == Kind::Host || !device.direct().is_ok_and(|direct| direct.dmabuf) {
+        return Err(Failure::argument("a dmabuf is taken only for GPU memory, and where `ptrSupport` offers that"));
+    }
+    // SAFETY: this call takes any number, and touches no memory.
+    match unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) } {
+        // SAFETY: the descriptor is new, and so is nobody else's.
+        copy @ 0.. => Ok(DmaBuf { fd: unsafe { OwnedFd::from_raw_fd(copy) }, offset }),
+        _ => {
+            let cause = io::Error::last_os_error();
+            let (kind, hint) = match cause.raw_os_error() {
+                Some(libc::EMFILE) => (ErrorKind::Limit, "; each registration holds one, so raise `ulimit -n`"),
+                _ => (ErrorKind::InvalidInput, ""),
+            };
+            Err(Error::new(kind, format!("cannot keep the dmabuf's descriptor {fd}: {cause}{hint}")).into())
+        }
+    }
+}
+
+/// # Safety
+/// NCCL's contract.
+unsafe fn register(
+    comm: *const Comm,
+    start: *mut u8,
+    size: impl Size,
+    pointer: c_int,
+    dmabuf: Option<(RawFd, u64)>,
+    out: *mut *const Registration,
+) -> Outcome {
+    // SAFETY: NCCL's contract.
+    let device = unsafe {
+        put("mhandle", out, ptr::null())?;
+        Comm::from_raw(comm)?.device().clone()
+    };
+    let region = match size.bytes()? {
+        0 => None,
+        len => {
+            let kind = locate(&device, start, len, pointer)?;
+            let dmabuf = dmabuf.map(|(fd, offset)| keep_dmabuf(&device, kind, fd, offset)).transpose()?;
+            // SAFETY: NCCL keeps the range until `deregMr` returns, and leaves a part alone while a request has it.
+            Some(unsafe { device.register_raw(start, len, kind, dmabuf)? })
+        }
+    };
+    // SAFETY: `out` was written above.
+    unsafe { out.write(Arc::into_raw(Arc::new(Registration { device, region }))) };
+    Ok(())
 }
 
 pub(super) unsafe extern "C" fn reg_mr<S: Size>(
     comm: *const Comm,
     start: *mut u8,
     size: S,
-    kind: c_int,
-    out: *mut *mut Registration,
+    pointer: c_int,
+    out: *mut *const Registration,
 ) -> Status {
-    entry("regMr", || {
-        // SAFETY: NCCL's contract.
-        let comm = unsafe {
-            put("mhandle", out, ptr::null_mut())?;
-            Comm::from_raw(comm)?
-        };
-        if kind != POINTER_HOST {
-            return Err(Failure::argument(format!("memory of type {kind} is not supported, only host memory")));
-        }
-        let region = match size.bytes()? {
-            0 => None,
-            // SAFETY: NCCL keeps the range until `deregMr` returns, and leaves a part alone while a request has it.
-            len => Some(unsafe { comm.device().register_raw(start, len, crate::memory::Kind::Host, None)? }),
-        };
-        // SAFETY: `out` was written above.
-        unsafe { out.write(Box::into_raw(Box::new(Registration { device: comm.device().clone(), region }))) };
-        Ok(())
-    })
+    // SAFETY: the same contract.
+    entry("regMr", || unsafe { register(comm, start, size, pointer, None, out) })
+}
+
+/// A descriptor of -1 stands for none, as it does in NCCL's own transport.
+pub(super) unsafe extern "C" fn reg_mr_dma_buf(
+    comm: *const Comm,
+    start: *mut u8,
+    size: usize,
+    pointer: c_int,
+    offset: u64,
+    fd: RawFd,
+    out: *mut *const Registration,
+) -> Status {
+    // SAFETY: the same contract.
+    entry("regMrDmaBuf", || unsafe { register(comm, start, size, pointer, (fd != -1).then_some((fd, offset)), out) })
 }
 
 /// NCCL frees the memory next, even with requests in flight, so dropping the region ends all access to it.
-pub(super) unsafe extern "C" fn dereg_mr(_comm: *const c_void, registration: *mut Registration) -> Status {
+pub(super) unsafe extern "C" fn dereg_mr(_comm: *const c_void, registration: *const Registration) -> Status {
     entry("deregMr", || {
         // NULL is what a failed `regMr` leaves for teardown.
         if !registration.is_null() {
-            // SAFETY: by NCCL's contract this came from `reg_mr`, and is not used again.
-            drop(unsafe { Box::from_raw(registration) });
+            // SAFETY: by NCCL's contract this came from `register`, and is not used again.
+            let mut registration = unsafe { Arc::from_raw(registration) };
+            // The drop must happen here, and not in a `test` that has it for a moment to post a flush.
+            while let Err(shared) = Arc::try_unwrap(registration) {
+                registration = shared;
+                thread::yield_now();
+            }
         }
         Ok(())
     })

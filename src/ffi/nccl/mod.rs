@@ -10,13 +10,18 @@
 
 mod comm;
 mod connection;
+mod environment;
+mod flush;
 mod lifecycle;
 mod logger;
 mod memory;
+mod name;
 mod properties;
 mod setup;
 mod status;
 mod table;
 mod transfer;
 
+pub use environment::{as_plugin, gpu_direct, has_gpu};
+pub use name::answer_to_nccl_net;
 pub use table::{Table, V6, V7, V8, V9, V10, V11, V12};

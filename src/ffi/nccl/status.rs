@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::logger::LOG;
+use super::logger::{self, LOG};
 use crate::error::{Error, ErrorKind};
 
 /// `ncclResult_t`. It lacks `ncclInProgress`, which most of NCCL takes for success.
@@ -26,15 +26,20 @@ pub(super) struct Failure {
     status: Status,
     /// `None` if the log has it already.
     message: Option<String>,
+    of_lost_peer: bool,
 }
 
 impl Failure {
+    fn new(status: Status, message: String) -> Self {
+        Self { status, message: Some(message), of_lost_peer: false }
+    }
+
     pub(super) fn argument(message: impl Into<String>) -> Self {
-        Self { status: Status::InvalidArgument, message: Some(message.into()) }
+        Self::new(Status::InvalidArgument, message.into())
     }
 
     pub(super) fn usage(message: impl Into<String>) -> Self {
-        Self { status: Status::InvalidUsage, message: Some(message.into()) }
+        Self::new(Status::InvalidUsage, message.into())
     }
 
     pub(super) fn null(name: &str) -> Self {
@@ -54,7 +59,7 @@ impl Failure {
     fn panicked(payload: &(dyn Any + Send)) -> Self {
         let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
         let message = format!("this is a bug in multirail: {}", text.unwrap_or("a panic with no message"));
-        Self { status: Status::InternalError, message: Some(message) }
+        Self::new(Status::InternalError, message)
     }
 }
 
@@ -68,7 +73,7 @@ impl From<Error> for Failure {
             ErrorKind::Unavailable | ErrorKind::Fabric | ErrorKind::Limit => Status::SystemError,
             ErrorKind::Cancelled | ErrorKind::Stopped => Status::InternalError,
         };
-        Self { status, message: Some(error.to_string()) }
+        Self { of_lost_peer: error.kind() == ErrorKind::PeerLost, ..Self::new(status, error.to_string()) }
     }
 }
 
@@ -84,8 +89,13 @@ pub(super) fn entry(name: &str, body: impl FnOnce() -> Outcome) -> Status {
 
 #[cold]
 fn report(name: &str, failure: Failure) -> Status {
-    if let Some(message) = failure.message {
-        slog::warn!(LOG, "{} failed: {}", name, message);
+    match failure.message {
+        // The runtime warns when it gives a peer up, and then every comm with that peer fails in the same words.
+        Some(message) if failure.of_lost_peer && logger::has_warned(&message) => {
+            slog::info!(LOG, "{} failed, for the reason that has been logged", name);
+        }
+        Some(message) => slog::warn!(LOG, "{} failed: {}", name, message),
+        None => {}
     }
     failure.status
 }

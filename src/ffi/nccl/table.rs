@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 use std::ptr;
 
-use super::{connection, lifecycle, memory, properties, transfer};
+use super::{connection, flush, lifecycle, memory, name, properties, transfer};
 
 /// A function whose signature depends on the version, or NULL.
 type Entry = *const ();
@@ -43,12 +43,12 @@ pub struct Table {
 
 const _: () = assert!(size_of::<Table>() == 176);
 
-// SAFETY: the pointers lead to code and to a string constant, and nothing is written through them.
+// SAFETY: the pointers lead to code and to the name, and nothing is written through them.
 unsafe impl Sync for Table {}
 
 /// `ncclNetPlugin_v6`.
 pub static V6: Table = Table {
-    name: c"multirail".as_ptr(),
+    name: name::NAME,
     init: lifecycle::init_v6 as Entry,
     devices: properties::devices as Entry,
     get_properties: properties::get_properties::<properties::V6> as Entry,
@@ -56,11 +56,11 @@ pub static V6: Table = Table {
     connect: connection::connect_v6 as Entry,
     accept: connection::accept_v6 as Entry,
     reg_mr: memory::reg_mr::<i32> as Entry,
-    reg_mr_dma_buf: ABSENT,
+    reg_mr_dma_buf: memory::reg_mr_dma_buf as Entry,
     dereg_mr: memory::dereg_mr as Entry,
     isend: transfer::isend_v6::<i32> as Entry,
     irecv: transfer::irecv_v6::<i32> as Entry,
-    iflush: transfer::iflush as Entry,
+    iflush: flush::iflush as Entry,
     test: transfer::test as Entry,
     close_send: connection::close as Entry,
     close_recv: connection::close as Entry,

@@ -1,4 +1,4 @@
-//! The data path: `isend`, `irecv`, `iflush` and `test`.
+//! The data path: `isend`, `irecv` and `test`.
 //!
 //! Each call writes its output first, because that arrives holding stale bytes or, for `irecv`, the
 //! hint that completion is optional. The hint is ignored: every receive completes when it has landed.
@@ -6,7 +6,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 
-use super::comm::{Comm, End, Request};
+use super::comm::{Comm, End, Request, Work};
 use super::memory::Registration;
 use super::status::{Failure, Size, Status, entry, put};
 use crate::api::GROUP_MAX;
@@ -29,7 +29,7 @@ pub(super) unsafe extern "C" fn isend_v6<S: Size>(
             (comm, Registration::slice(registration, comm, start, size)?)
         };
         let End::Send(sender) = &comm.end else { return Err(Failure::argument("the comm is one that receives")) };
-        let request = comm.start(|| sender.post(source, tag.cast_unsigned()))?;
+        let request = comm.start(|| Ok(sender.post(source, tag.cast_unsigned())?.map(Work::Transfer)))?;
         // SAFETY: `out` was written above.
         unsafe { out.write(request) };
         Ok(())
@@ -71,24 +71,11 @@ pub(super) unsafe extern "C" fn irecv_v6<S: Size>(
                 )
             };
         }
-        let request = comm.start(|| receiver.post(parts.iter_mut().map(std::mem::take)))?;
+        let request = comm.start(|| Ok(receiver.post(parts.iter_mut().map(std::mem::take))?.map(Work::Transfer)))?;
         // SAFETY: `out` was written above.
         unsafe { out.write(request) };
         Ok(())
     })
-}
-
-/// Host memory needs no flush, which a NULL request says.
-pub(super) unsafe extern "C" fn iflush(
-    _comm: *const Comm,
-    _count: c_int,
-    _starts: *const *mut u8,
-    _sizes: *const c_int,
-    _registrations: *const *const Registration,
-    out: *mut *mut Request,
-) -> Status {
-    // SAFETY: NCCL's contract.
-    entry("iflush", || unsafe { put("request", out, ptr::null_mut()) })
 }
 
 pub(super) unsafe extern "C" fn test(request: *mut Request, done: *mut c_int, sizes: *mut c_int) -> Status {
@@ -96,11 +83,11 @@ pub(super) unsafe extern "C" fn test(request: *mut Request, done: *mut c_int, si
         // SAFETY: NCCL's contract, by which `sizes` is NULL or has room for each buffer of the request.
         unsafe {
             put("done", done, 0)?;
-            Request::test(NonNull::new(request).ok_or_else(|| Failure::null("request"))?, |pending| {
+            Request::test(NonNull::new(request).ok_or_else(|| Failure::null("request"))?, |work| {
                 done.write(1);
                 if !sizes.is_null() {
                     // `Registration::slice` has let through only what fits an int.
-                    (0..pending.parts()).for_each(|part| sizes.add(part).write(pending.size(part) as c_int));
+                    work.sizes(|part, size| sizes.add(part).write(size as c_int));
                 }
             })
         }

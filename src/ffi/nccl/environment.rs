@@ -1,0 +1,93 @@
+//! What the plugin adds to the user's settings, and the variables that it sets for NCCL and libfabric.
+
+use std::env;
+use std::ffi::c_int;
+
+use libloading::os::unix::Library;
+use slog::{Drain, Logger, info, warn};
+
+use super::logger::LOG;
+use crate::api::Device;
+use crate::config::Config;
+use crate::memory::Vendor;
+use crate::platform::accelerator;
+use crate::platform::ec2::Instance;
+
+const GPUS: &[Vendor] = &[Vendor::Cuda, Vendor::Rocm];
+
+/// `config` as the NCCL plugin uses it: with GPU memory, and with the defaults of this EC2 instance type.
+pub fn as_plugin(config: Config) -> Config {
+    with_vendors(config, GPUS)
+}
+
+pub(super) fn with_vendors(mut config: Config, vendors: &'static [Vendor]) -> Config {
+    if let Some(instance) = Instance::of_this_host(&config) {
+        instance.advise(&mut config, env::var("FI_PROVIDER").ok().filter(|list| !list.is_empty()).as_deref());
+    }
+    Config { vendors, ..config }
+}
+
+/// Whether the CUDA driver or the ROCm runtime finds a GPU.
+pub fn has_gpu() -> bool {
+    accelerator::find(GPUS).is_ok()
+}
+
+/// How a device of a runtime made from [`as_plugin`] reaches GPU memory, or why it does not.
+pub fn gpu_direct(device: &Device) -> Result<String, String> {
+    device.direct().map(|direct| direct.to_string()).map_err(String::from)
+}
+
+/// Must come before libfabric is loaded, which is when it reads its variables.
+pub(super) fn prepare_libfabric(config: &Config) {
+    // On older kernels EFA otherwise aborts a process that forks, as data loaders do. Neuron's runtime asks to go without.
+    if config.vendors == GPUS && Instance::of_this_host(config).is_some() {
+        suggest(&log_for(config), "FI_EFA_FORK_SAFE", "1", "so that the process may fork");
+    }
+}
+
+/// Comes once the start has succeeded, since whatever NCCL falls back to should be left alone.
+pub(super) fn prepare_nccl(config: &Config, devices: &[Device]) {
+    let (instance, log) = (Instance::of_this_host(config), &log_for(config));
+    let expected = instance.as_ref().filter(|instance| instance.should_have_direct() && config.gpu.direct);
+    for device in devices {
+        let name = &device.info().name;
+        match (device.direct(), expected) {
+            (Ok(direct), _) => info!(log, "device {name} has GPU Direct: {direct}"),
+            (Err(why), Some(Instance { name: instance, .. })) => {
+                warn!(log, "device {name} takes only host memory, though {instance} has GPU Direct: {why}");
+            }
+            (Err(why), None) => info!(log, "device {name} takes only host memory: {why}"),
+        }
+    }
+    // Under LL and LL128 the GPU reads a buffer while it fills, which is right only if bytes land in order.
+    if !devices.iter().all(|device| device.direct().is_ok_and(|direct| direct.ordered)) {
+        suggest(log, "NCCL_PROTO", "simple", "because the provider does not promise that bytes land in order");
+    }
+    if let Some(instance) = instance.filter(|_| config.vendors == GPUS) {
+        let reason = format!("which suits {}", instance.name);
+        instance.variables(nccl_release()).for_each(|(name, value)| suggest(log, name, value, &reason));
+    }
+}
+
+fn log_for(config: &Config) -> Logger {
+    let level = config.tunables.log_level;
+    Logger::root(LOG.clone().filter(move |record| level.accepts(record.level())).ignore_res(), slog::o!())
+}
+
+/// Sets a variable that the user has not.
+fn suggest(log: &Logger, name: &str, value: &str, reason: &str) {
+    if env::var_os(name).is_none() {
+        // SAFETY: the environment is the only way to tell NCCL and libfabric, and NCCL itself sets variables during
+        // its initialisation. None of our threads exists yet, since no device has been opened.
+        unsafe { env::set_var(name, value) };
+        info!(log, "set {name}={value}, {reason}");
+    }
+}
+
+/// Unknown if NCCL is linked statically, or was loaded privately.
+fn nccl_release() -> Option<i32> {
+    let (program, mut release) = (Library::this(), 0);
+    // SAFETY: that is its declaration in `nccl.h`.
+    let get = unsafe { program.get::<extern "C" fn(&mut c_int) -> c_int>(b"ncclGetVersion") }.ok()?;
+    (get(&mut release) == 0).then_some(release)
+}
