@@ -45,6 +45,8 @@ pub use config::Config;
 #[doc(hidden)]
 pub use config::units;
 pub use error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use platform::host;
 pub use platform::{DeviceInfo, RailInfo};
 #[doc(no_inline)]
 pub use {bytes::Bytes, slog};

@@ -30,8 +30,17 @@ impl Interfaces {
         self.is_default() || self.lists(name) != self.exclude
     }
 
+    /// What the user asked for that none of `present` answers to.
+    pub(crate) fn unmatched(&self, present: &[&str]) -> impl Iterator<Item = &String> {
+        self.names.iter().filter(|listed| !self.exclude && !present.iter().any(|name| self.means(listed, name)))
+    }
+
     fn lists(&self, name: &str) -> bool {
-        self.names.iter().any(|listed| if self.exact { listed == name } else { is_prefix(listed, name) })
+        self.names.iter().any(|listed| self.means(listed, name))
+    }
+
+    fn means(&self, listed: &str, name: &str) -> bool {
+        if self.exact { listed == name } else { is_prefix(listed, name) }
     }
 }
 

@@ -49,6 +49,11 @@ impl Budget {
     }
 }
 
+/// How many of the host's `groups` one rank opens, if each keeps to those that are near its GPUs.
+pub(super) fn groups_per_rank(groups: usize) -> usize {
+    groups.div_ceil(local_ranks(|name| std::env::var(name).ok()))
+}
+
 fn allowed_cores(process: Option<Pid>) -> Vec<usize> {
     let Ok(set) = sched_getaffinity(process) else { return Vec::new() };
     (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect()
@@ -128,7 +133,7 @@ pub(crate) fn place(wanted: Placement, plan: &DevicePlan, log: &Logger) -> (Plac
     };
     let rail_threads = if placement == Placement::Dedicated { plan.rails.len() } else { 0 };
     let core = |rail: usize| {
-        let near = plan.rails[rail].pci_path.as_deref().map(sysfs::near_cores).unwrap_or_default();
+        let near = plan.rails[rail].nic.pci_path.as_deref().map(sysfs::near_cores).unwrap_or_default();
         let claim = (budget.pin && placement != Placement::Caller)
             .then(|| claim_first("multirail-core", &preference(&budget.allowed, &near)));
         Core { claim: claim.flatten(), allowed: budget.allowed.clone() }

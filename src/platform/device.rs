@@ -1,23 +1,23 @@
 //! A device that has been found, and not yet opened.
 
 use std::os::unix::net::UnixDatagram;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::Serialize;
 
 use super::cores::Budget;
 use super::providers::Provider;
-use crate::error::{Error, Result};
+use super::topology::{Nic, guid};
+use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::Fabric;
 use crate::fabric::ofi::Offer;
-use crate::wire::{Address, Subnet};
+use crate::wire::{Address, RAILS_MAX, Subnet};
 
 /// A group of rails that carries messages as one.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DeviceInfo {
-    /// The names of its rails, joined by `+`.
+    /// The names of its rails, joined by `+`. A device that is listed again has `/2` and so on after that.
     pub name: String,
     /// The libfabric provider.
     pub provider: String,
@@ -27,10 +27,12 @@ pub struct DeviceInfo {
     pub guid: u64,
     /// The sysfs directory of the first rail's PCI function.
     pub pci_path: Option<String>,
-    /// The sum of the rails' speeds.
+    /// The sum of the rails' speeds. A NIC that is listed several times gives each listing an equal share.
     pub speed_mbps: u64,
-    /// A typical one-way latency for the provider. It is not measured.
+    /// A typical one-way latency for its kind of NIC. It is not measured.
     pub latency_us: f32,
+    /// The PCI addresses of the GPUs that have no nearer device.
+    pub gpus: Vec<String>,
     /// At least one, and at most eight.
     pub rails: Vec<RailInfo>,
 }
@@ -39,20 +41,21 @@ pub struct DeviceInfo {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct RailInfo {
-    /// The interface, such as `eth0` or `mlx5_0`.
+    /// The interface, such as `eth0` or `mlx5_0`. One that a device has again has `#2` and so on after that.
     pub name: String,
     /// Its IP or link address. Empty if it has neither.
     pub address: String,
     /// The link's nominal speed, or 10,000 if it reports none.
     pub speed_mbps: u64,
+    /// Its PCI function, such as `0000:3b:00.1`.
+    pub pci_address: Option<String>,
 }
 
 #[derive(Clone)]
 pub(super) struct RailPlan {
-    pub(super) info: RailInfo,
+    pub(super) nic: Nic,
     pub(super) offer: Offer,
     pub(super) subnet_mask: Address,
-    pub(super) pci_path: Option<PathBuf>,
 }
 
 pub(crate) struct DevicePlan {
@@ -65,11 +68,36 @@ pub(crate) struct DevicePlan {
 }
 
 impl DevicePlan {
+    /// One device with the rails of `first` and then those of `others`.
+    pub(crate) fn merged(first: &Self, others: &[&Self]) -> Result<Self> {
+        let (mut info, mut rails) = (first.info.clone(), first.rails.clone());
+        for other in others {
+            let is_taken = |new: &&RailPlan| rails.iter().any(|rail| rail.nic.info.name == new.nic.info.name);
+            let cause = match other.rails.iter().find(is_taken) {
+                Some(rail) => Some(format!("both have {}", rail.nic.info.name)),
+                None => (rails.len() + other.rails.len() > RAILS_MAX)
+                    .then(|| format!("a device has at most {RAILS_MAX} rails")),
+            };
+            if let Some(cause) = cause {
+                let message = format!("cannot merge {} with {}: {cause}", info.name, other.info.name);
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            }
+            info.name = format!("{}+{}", info.name, other.info.name);
+            info.speed_mbps += other.info.speed_mbps;
+            info.latency_us = info.latency_us.max(other.info.latency_us);
+            info.gpus.extend_from_slice(&other.info.gpus);
+            info.rails.extend_from_slice(&other.info.rails);
+            rails.extend_from_slice(&other.rails);
+        }
+        info.guid = guid(rustix::system::uname().nodename().to_bytes(), &info.name);
+        Ok(Self { info, rails, provider: first.provider, budget: first.budget.clone(), _seat: None })
+    }
+
     /// In the order of `info.rails`.
     pub(crate) fn open_rails(&self) -> Result<Vec<Box<dyn Fabric>>> {
         let open = |rail: &RailPlan| {
             rail.offer.open(self.provider.quirks, rail.subnet_mask).map_err(|cause| {
-                let (name, provider) = (&rail.info.name, &self.info.provider);
+                let (name, provider) = (&rail.nic.info.name, &self.info.provider);
                 Error::new(cause.kind(), format!("cannot open {name} with provider {provider}: {cause}"))
             })
         };

@@ -5,33 +5,50 @@ use std::sync::Arc;
 use if_addrs::Interface;
 use slog::{Logger, debug, warn};
 
-use super::cores::Budget;
-use super::device::{DeviceInfo, DevicePlan, RailInfo, RailPlan};
-use super::interfaces::{self, Candidate};
+use super::cores::{Budget, groups_per_rank};
+use super::device::{DevicePlan, RailInfo, RailPlan};
+use super::interfaces::{self, Candidate, Ruling};
 use super::providers::{self, Provider};
+use super::topology::{self, Group, Nic, SPEED_DEFAULT_MBPS, Source, Tree};
 use super::{spread, sysfs};
-use crate::config::{Config, FabricOptions, Interfaces, Protocol};
+use crate::config::{Config, FabricOptions, Interfaces, Protocol, TopologyOptions};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::ofi::{self, Needs, Offer};
-use crate::wire::{Address, RAILS_MAX};
-
-/// For links that report no speed, such as loopback and most virtual ones.
-const SPEED_DEFAULT_MBPS: u64 = 10_000;
+use crate::wire::Address;
 
 /// Why a provider was passed over.
-enum Rejection {
+pub(super) enum Rejection {
     Absent,
     Unfit(String),
+}
+
+/// What one provider has on this host.
+pub(super) struct Findings {
+    name: String,
+    provider: Provider,
+    needs: Needs,
+    /// One for each candidate.
+    rails: Vec<RailPlan>,
+    pub(super) candidates: Vec<Candidate>,
+    pub(super) rulings: Vec<Ruling>,
+}
+
+/// The value of `FI_PROVIDER`.
+pub(super) fn libfabric_filter() -> Option<String> {
+    std::env::var("FI_PROVIDER").ok().filter(|list| !list.is_empty())
 }
 
 /// Finds this host's devices, of which there is at least one. Opens nothing.
 pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>> {
     let release = ofi::release()?;
-    let filter = std::env::var("FI_PROVIDER").ok().filter(|list| !list.is_empty());
+    let filter = libfabric_filter();
     let (mut absent, mut unfit) = (Vec::new(), Vec::new());
     for name in providers::candidates(config.provider.as_deref(), filter.as_deref()) {
-        match survey(&name, config) {
-            Ok(devices) => {
+        match Findings::of(&name, config).and_then(|found| Ok((found.devices(config)?, found))) {
+            Ok((devices, found)) => {
+                for word in found.missing_from_groups(config) {
+                    warn!(log, "topology.groups names {word}, which is not a usable NIC of provider {name} here");
+                }
                 debug!(log, "using provider {name} of libfabric {release}");
                 for reason in unfit {
                     warn!(log, "using provider {name}, because {reason}");
@@ -58,6 +75,9 @@ pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>>
     if !config.interfaces.is_default() {
         unfit.push(format!("the interfaces setting (MULTIRAIL_INTERFACES) is `{}`", config.interfaces));
     }
+    if !config.topology.groups.0.is_empty() {
+        unfit.push(format!("the groups setting (MULTIRAIL_GROUPS) is `{}`", config.topology.groups));
+    }
     let excluded = config.provider.as_ref().and_then(|list| list.strip_prefix('^'));
     unfit.extend(excluded.map(|list| format!("the provider setting (MULTIRAIL_PROVIDER) leaves out {list}")));
     unfit.extend(filter.map(|list| format!("FI_PROVIDER={list} limits what libfabric offers")));
@@ -66,33 +86,68 @@ pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>>
     Err(Error::new(ErrorKind::Unavailable, format!("{subject} be used: {}", unfit.join("; "))))
 }
 
-fn survey(name: &str, config: &Config) -> Result<Vec<DevicePlan>, Rejection> {
-    let provider = Provider::named(name);
-    let (needs, offers) = best_offers(name, provider, config)?;
-    let filter = if provider.host_only { &Interfaces::default() } else { &config.interfaces };
-    let mut rails =
-        plan_rails(offers, filter).map_err(|why| Rejection::Unfit(format!("has no usable interface ({why})")))?;
-
-    let sizes = if config.is_mpi_rank { vec![rails.len().min(RAILS_MAX)] } else { device_sizes(rails.len()) };
-    let budget = Budget::of_this_thread(if config.is_mpi_rank { config.mpi_contexts } else { sizes.len() }, config.pin);
-    let seat = config.is_mpi_rank.then(|| spread::arrange(&mut rails, &budget.allowed)).flatten().map(Arc::new);
-    let mut rest = rails.into_iter();
-    let device = |size| {
-        let rails: Vec<_> = rest.by_ref().take(size).collect();
-        let device = rails.iter().map(|rail| rail.info.name.as_str()).collect::<Vec<_>>().join("+");
-        let info = DeviceInfo {
-            guid: guid(rustix::system::uname().nodename().to_bytes(), &device),
-            name: device,
-            provider: name.into(),
-            protocol: if needs.write { Protocol::Rdma } else { Protocol::SendRecv }.to_string(),
-            pci_path: rails[0].pci_path.as_ref().map(|path| path.display().to_string()),
-            speed_mbps: rails.iter().map(|rail| rail.info.speed_mbps).sum(),
-            latency_us: provider.latency_us,
-            rails: rails.iter().map(|rail| rail.info.clone()).collect(),
+impl Findings {
+    pub(super) fn of(name: &str, config: &Config) -> Result<Self, Rejection> {
+        let provider = Provider::named(name);
+        let (needs, mut offers) = best_offers(name, provider, config)?;
+        // Without this list the rails still work; they only lose their netmasks.
+        let host = if_addrs::get_if_addrs().unwrap_or_default();
+        let place_on_host = |offer: &Offer| host.iter().position(|interface| Some(interface.ip()) == offer.ip());
+        // The kernel lists an interface's primary address first, and libfabric does not.
+        offers.sort_by_key(|offer| place_on_host(offer).unwrap_or(usize::MAX));
+        let (candidates, rails): (Vec<_>, _) =
+            offers.iter().map(|offer| plan_rail(offer, place_on_host(offer).map(|place| &host[place]))).unzip();
+        let rulings = match provider.host_only {
+            true => interfaces::judge(&candidates, &Interfaces::default(), &TopologyOptions::default()),
+            false => interfaces::judge(&candidates, &config.interfaces, &config.topology),
         };
-        DevicePlan { info, provider, rails, budget: budget.clone(), _seat: seat.clone() }
-    };
-    Ok(sizes.into_iter().map(device).collect())
+        Ok(Self { name: name.into(), provider, needs, rails, candidates, rulings })
+    }
+
+    pub(super) fn address(&self, candidate: usize) -> &str {
+        &self.rails[candidate].nic.info.address
+    }
+
+    /// The words of the groups setting that name no rail.
+    pub(super) fn missing_from_groups<'c>(&self, config: &'c Config) -> impl Iterator<Item = &'c String> {
+        let rails = || self.rulings.iter().filter(|(_, objection)| objection.is_none());
+        let words = config.topology.groups.0.iter().flatten().filter(|_| !self.provider.host_only);
+        words.filter(move |word| !rails().any(|&(index, _)| self.candidates[index].is_named(word)))
+    }
+
+    /// At least one.
+    pub(super) fn devices(&self, config: &Config) -> Result<Vec<DevicePlan>, Rejection> {
+        let chosen = interfaces::chosen(&self.candidates, &self.rulings)
+            .map_err(|why| Rejection::Unfit(format!("has no usable interface ({why})")))?;
+        let rails: Vec<_> = chosen.iter().map(|&index| self.rails[index].clone()).collect();
+        let nics: Vec<_> = rails.iter().map(|rail| rail.nic.clone()).collect();
+        let (tree, mut options) = (Tree::of_this_host(), config.topology.clone());
+        if self.provider.host_only {
+            options.groups.0.clear();
+        }
+
+        let mut seat = None;
+        let (groups, budget) = if config.is_mpi_rank {
+            let budget = Budget::of_this_thread(config.mpi_contexts, config.pin);
+            let arrange = |order: &mut _| seat = spread::arrange(order, &nics, &budget.allowed).map(Arc::new);
+            options.copies = 1;
+            (topology::in_one_group(&tree, &nics, &options, arrange), budget)
+        } else {
+            let groups = topology::group(&tree, &nics, &options);
+            let opened = if tree.gpus().count() > 1 { groups_per_rank(groups.len()) } else { groups.len() };
+            (groups, Budget::of_this_thread(opened * options.copies, config.pin))
+        };
+
+        let system = rustix::system::uname();
+        let protocol = if self.needs.write { Protocol::Rdma } else { Protocol::SendRecv };
+        let source =
+            Source { host: system.nodename().to_bytes(), provider: &self.name, protocol, tree: &tree, nics: &nics };
+        let plan = |(info, group): (_, &Group)| {
+            let rails = group.rails.iter().map(|&index| rails[index].clone()).collect();
+            DevicePlan { info, provider: self.provider, rails, budget: budget.clone(), _seat: seat.clone() }
+        };
+        Ok(topology::list(&source, &groups, &options).into_iter().map(plan).collect())
+    }
 }
 
 /// The most that the chosen protocol can use of what the provider has.
@@ -128,45 +183,22 @@ fn best_offers(name: &str, provider: Provider, config: &Config) -> Result<(Needs
     Err(Rejection::Unfit(lack.into()))
 }
 
-fn plan_rails(mut offers: Vec<Offer>, filter: &Interfaces) -> Result<Vec<RailPlan>, String> {
-    // Without this list the rails still work; they only lose their netmasks.
-    let host = if_addrs::get_if_addrs().unwrap_or_default();
-    let place_on_host = |offer: &Offer| host.iter().position(|interface| Some(interface.ip()) == offer.ip());
-    // The kernel lists an interface's primary address first, and libfabric does not.
-    offers.sort_by_key(|offer| place_on_host(offer).unwrap_or(usize::MAX));
-    let candidates: Vec<_> =
-        offers.iter().map(|offer| Candidate { name: offer.domain_name(), ip: offer.ip() }).collect();
-    let plan = |index: usize| {
-        let offer = &offers[index];
-        plan_rail(offer, &candidates[index], place_on_host(offer).map(|place| &host[place]))
-    };
-    Ok(interfaces::choose(&candidates, filter)?.into_iter().map(plan).collect())
-}
-
-fn plan_rail(offer: &Offer, candidate: &Candidate, on_host: Option<&Interface>) -> RailPlan {
+fn plan_rail(offer: &Offer, on_host: Option<&Interface>) -> (Candidate, RailPlan) {
+    let mut candidate = Candidate { name: offer.domain_name(), ip: offer.ip(), pci_address: offer.pci_address() };
+    let pci_path = sysfs::pci_path(candidate.pci_address.as_deref(), candidate.interface());
+    if let Some(address) = pci_path.as_ref().and_then(|path| path.file_name()) {
+        candidate.pci_address = Some(address.to_string_lossy().into());
+    }
     let (link_address, bits_per_second) = offer.link().unwrap_or_default();
     let speed_mbps = Some(bits_per_second / 1_000_000).filter(|&speed| speed > 0);
-    RailPlan {
-        info: RailInfo {
-            name: candidate.name.clone(),
-            address: candidate.ip.map_or(link_address, |ip| ip.to_string()),
-            speed_mbps: speed_mbps.or_else(|| sysfs::speed_mbps(candidate.interface())).unwrap_or(SPEED_DEFAULT_MBPS),
-        },
-        offer: offer.clone(),
-        subnet_mask: on_host.map(interfaces::netmask).map_or(Address::NONE, interfaces::subnet_mask),
-        pci_path: sysfs::pci_path(offer.pci_address().as_deref(), candidate.interface()),
-    }
-}
-
-/// As few devices as can hold the rails, as equal as they can be.
-fn device_sizes(rails: usize) -> Vec<usize> {
-    let devices = rails.div_ceil(RAILS_MAX);
-    (0..devices).map(|index| rails / devices + usize::from(index < rails % devices)).collect()
-}
-
-/// NCCL takes devices with one guid for ports of one NIC, even across hosts.
-fn guid(host: &[u8], device: &str) -> u64 {
-    u64::from(crc32fast::hash(host)) << 32 | u64::from(crc32fast::hash(device.as_bytes()))
+    let info = RailInfo {
+        name: candidate.name.clone(),
+        address: candidate.ip.map_or(link_address, |ip| ip.to_string()),
+        speed_mbps: speed_mbps.or_else(|| sysfs::speed_mbps(candidate.interface())).unwrap_or(SPEED_DEFAULT_MBPS),
+        pci_address: candidate.pci_address.clone(),
+    };
+    let subnet_mask = on_host.map(interfaces::netmask).map_or(Address::NONE, interfaces::subnet_mask);
+    (candidate, RailPlan { nic: Nic { info, pci_path }, offer: offer.clone(), subnet_mask })
 }
 
 #[cfg(test)]
@@ -235,13 +267,11 @@ mod tests {
     }
 
     #[test]
-    fn rails_beyond_the_limit_are_split_evenly() {
-        assert_eq!([1, 8, 9, 17].map(device_sizes), [vec![1], vec![8], vec![5, 4], vec![6, 6, 5]]);
-    }
-
-    #[test]
-    fn a_guid_is_stable_and_tells_hosts_and_devices_apart() {
-        assert_eq!(guid(b"a", "b"), 0xe8b7_be43_71be_eff9);
-        assert!(guid(b"a", "eth0") != guid(b"a", "eth1") && guid(b"a", "eth0") != guid(b"b", "eth0"));
+    fn groups_choose_the_rails_and_a_missing_nic_is_left_out() {
+        let devices = found_with(&[("transport.interfaces", "auto"), ("topology.groups", "lo+absent7+lo,absent8")]);
+        let [device] = &devices.unwrap()[..] else { panic!("one group has a NIC") };
+        assert_eq!((&*device.info.name, device.open_rails().unwrap().len()), ("lo+lo#2", 2));
+        let text = found_with(&[("topology.groups", "absent7")]).err().unwrap().to_string();
+        assert!(text.contains("lo: left out by the groups setting") && text.contains("`absent7`"), "{text}");
     }
 }

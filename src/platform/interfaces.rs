@@ -6,7 +6,8 @@ use std::net::IpAddr;
 use if_addrs::{IfAddr, Interface};
 
 use super::RailInfo;
-use crate::config::Interfaces;
+use super::topology::is_named;
+use crate::config::{Interfaces, TopologyOptions};
 use crate::wire::{Address, Subnet};
 
 /// Name prefixes of bridges and dummies that lead only to containers and guests on this host.
@@ -35,7 +36,11 @@ const TUNNELS: [&str; 5] = ["tun", "wg", "tailscale", "zt", "ppp"];
 pub(super) struct Candidate {
     pub(super) name: String,
     pub(super) ip: Option<IpAddr>,
+    pub(super) pci_address: Option<String>,
 }
+
+/// The index of a candidate, and why it is not a rail if it is not.
+pub(super) type Ruling = (usize, Option<&'static str>);
 
 /// Only the best class that a host has is used.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,12 +56,18 @@ impl Candidate {
         self.name.split(':').next().filter(|_| self.ip.is_some()).unwrap_or(&self.name)
     }
 
-    fn class(&self, filter: &Interfaces) -> Result<Class, &'static str> {
+    pub(super) fn is_named(&self, word: &str) -> bool {
+        is_named(word, &self.name, self.pci_address.as_deref())
+    }
+
+    fn class(&self, filter: &Interfaces, groups: &[Vec<String>]) -> Result<Class, &'static str> {
         let among = |prefixes: &[&str]| prefixes.iter().any(|prefix| self.name.starts_with(prefix));
         match self.ip {
             _ if !filter.admits(&self.name) => Err("left out by the interfaces setting"),
             // Its scope is a local interface number, which means nothing to a peer.
             Some(IpAddr::V6(ip)) if ip.is_unicast_link_local() => Err("only a link-local IPv6 address"),
+            _ if groups.iter().flatten().any(|word| self.is_named(word)) => Ok(Class::Ordinary),
+            _ if !groups.is_empty() => Err("left out by the groups setting"),
             _ if filter.names_explicitly(&self.name) => Ok(Class::Ordinary),
             _ if among(&HOST_INTERNAL) => Err("internal to this host, so used only when named"),
             _ if among(&TUNNELS) => Ok(Class::Tunnel),
@@ -76,27 +87,36 @@ impl Candidate {
     }
 }
 
-/// The indices of the candidates to use, one for each interface, in natural order of names.
-/// Among equal addresses the first wins. If none can be used, the error says why not.
-pub(super) fn choose(candidates: &[Candidate], filter: &Interfaces) -> Result<Vec<usize>, String> {
-    let mut order: Vec<_> = (0..candidates.len()).map(|index| (index, candidates[index].class(filter))).collect();
+/// One ruling for each interface, in natural order of names. Among equal addresses the first wins.
+pub(super) fn judge(candidates: &[Candidate], filter: &Interfaces, topology: &TopologyOptions) -> Vec<Ruling> {
+    let class = |index: usize| (index, candidates[index].class(filter, &topology.groups.0));
+    let mut order: Vec<_> = (0..candidates.len()).map(class).collect();
     order.sort_by_key(|&(index, class)| {
         let candidate = &candidates[index];
         (natural_key(candidate.interface()), candidate.interface(), class.is_err(), candidate.rank())
     });
     order.dedup_by_key(|&mut (index, _)| candidates[index].interface());
-    match order.iter().filter_map(|(_, class)| class.ok()).min() {
-        Some(best) => Ok(order.iter().filter(|(_, class)| *class == Ok(best)).map(|&(index, _)| index).collect()),
-        None => {
-            let mut rejected = BTreeMap::<_, Vec<_>>::new();
-            for (index, reason) in order.iter().filter_map(|&(index, class)| Some((index, class.err()?))) {
-                rejected.entry(reason).or_default().push(candidates[index].name.as_str());
-            }
-            let groups: Vec<_> =
-                rejected.iter().map(|(reason, names)| format!("{}: {reason}", names.join(", "))).collect();
-            Err(groups.join("; "))
-        }
-    }
+    let best = order.iter().filter_map(|(_, class)| class.ok()).min();
+    let objection = |class| match class {
+        Ok(class) if Some(class) == best => None,
+        Ok(Class::Tunnel) => Some("a tunnel, so used only when named or when there is nothing better"),
+        Ok(_) => Some("used only when named or when there is nothing else"),
+        Err(reason) => Some(reason),
+    };
+    order.into_iter().map(|(index, class)| (index, objection(class))).collect()
+}
+
+/// The indices of the candidates to use. If there are none, the error says why not.
+pub(super) fn chosen(candidates: &[Candidate], rulings: &[Ruling]) -> Result<Vec<usize>, String> {
+    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+    rulings.iter().for_each(|&(index, reason)| by_reason.entry(reason).or_default().push(index));
+    by_reason.remove(&None).ok_or_else(|| {
+        let line = |(reason, indices): (Option<&str>, Vec<usize>)| {
+            let names: Vec<_> = indices.iter().map(|&index| candidates[index].name.as_str()).collect();
+            format!("{}: {}", names.join(", "), reason.unwrap_or_default())
+        };
+        by_reason.into_iter().map(line).collect::<Vec<_>>().join("; ")
+    })
 }
 
 /// Sorts `eth2` before `eth10`.
@@ -145,9 +165,10 @@ mod tests {
         let words: Vec<_> = host.split(' ').collect();
         let candidate = |word: &&str| {
             let (name, ip) = word.split_once('=').unwrap_or((word, ""));
-            Candidate { name: name.into(), ip: ip.parse().ok() }
+            Candidate { name: name.into(), ip: ip.parse().ok(), pci_address: None }
         };
-        let picks = choose(&words.iter().map(candidate).collect::<Vec<_>>(), &filter.parse().unwrap())?;
+        let candidates: Vec<_> = words.iter().map(candidate).collect();
+        let picks = super::chosen(&candidates, &judge(&candidates, &filter.parse().unwrap(), &Default::default()))?;
         Ok(picks.into_iter().map(|index| words[index]).collect::<Vec<_>>().join(" "))
     }
 

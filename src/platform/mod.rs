@@ -9,7 +9,9 @@ pub(crate) mod ec2;
 mod interfaces;
 mod providers;
 mod spread;
+mod survey;
 mod sysfs;
+pub(crate) mod topology;
 
 pub(crate) use cores::{Core, place};
 pub(crate) use device::DevicePlan;
@@ -17,3 +19,9 @@ pub use device::{DeviceInfo, RailInfo};
 pub(crate) use discovery::discover;
 #[cfg(test)]
 pub(crate) use providers::Provider;
+
+/// What the `multirail` command shows of a host. Not part of the API.
+pub mod host {
+    pub use super::survey::{DownInterface, InterfaceReport, ProviderReport, Survey, Verdict, survey};
+    pub use super::topology::{Kind, Node, Tree, forecast};
+}

@@ -7,25 +7,27 @@
 use std::os::unix::net::UnixDatagram;
 
 use super::cores::claim_name;
-use super::device::RailPlan;
 use super::sysfs;
+use super::topology::Nic;
 
 /// Ranks beyond this many for each NIC are not spread.
 const RANKS_PER_NIC_MAX: usize = 1024;
 
-/// Reorders `rails` for a rank that runs on the cores `allowed`. The result holds its place.
-pub(super) fn arrange(rails: &mut Vec<RailPlan>, allowed: &[usize]) -> Option<UnixDatagram> {
-    let is_near = |rail: &RailPlan| {
-        rail.pci_path.as_deref().is_some_and(|path| sysfs::near_cores(path).iter().any(|core| allowed.contains(core)))
+/// Reorders `rails`, which are indices of `nics`, for a rank that runs on the cores `allowed`. The result holds its
+/// place.
+pub(super) fn arrange(rails: &mut Vec<usize>, nics: &[Nic], allowed: &[usize]) -> Option<UnixDatagram> {
+    let is_near = |&index: &usize| {
+        let path = nics[index].pci_path.as_deref();
+        path.is_some_and(|path| sysfs::near_cores(path).iter().any(|core| allowed.contains(core)))
     };
-    take_seat("multirail-nic", rails, is_near, |rail| &rail.info.name)
+    take_seat("multirail-nic", rails, is_near, |&index| &nics[index].info.name)
 }
 
-fn take_seat<T>(
+fn take_seat<'a, T>(
     scope: &str,
     rails: &mut Vec<T>,
     is_near: impl Fn(&T) -> bool,
-    name: impl Fn(&T) -> &str,
+    name: impl Fn(&T) -> &'a str,
 ) -> Option<UnixDatagram> {
     if rails.len() < 2 {
         return None;
@@ -52,7 +54,7 @@ mod tests {
         let scope = format!("multirail-test-{}", fastrand::u64(..));
         let seated = ranks.map(|near| {
             let mut rails = vec!["a", "b", "c", "d"];
-            (take_seat(&scope, &mut rails, |rail| near.contains(rail), |rail| rail), rails.concat())
+            (take_seat(&scope, &mut rails, |rail| near.contains(rail), |rail| *rail), rails.concat())
         });
         seated.map(|(_, order)| order)
     }

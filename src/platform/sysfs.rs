@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::topology::PciAddress;
+
 /// More cores than Linux supports.
 const CORES_MAX: usize = 8192;
 
@@ -14,18 +16,15 @@ pub(super) fn speed_mbps(interface: &str) -> Option<u64> {
 
 /// The NIC's directory under `/sys/devices`.
 pub(super) fn pci_path(pci_address: Option<&str>, interface: &str) -> Option<PathBuf> {
-    let link = match pci_address {
-        Some(address) => format!("/sys/bus/pci/devices/{address}"),
-        None => format!("/sys/class/net/{interface}/device"),
-    };
-    pci_function(&fs::canonicalize(link).ok()?).map(Path::to_owned)
+    let by_address = pci_address.map(|address| format!("/sys/bus/pci/devices/{address}"));
+    let by_name = ["net", "infiniband", "cxi"].map(|class| format!("/sys/class/{class}/{interface}/device"));
+    let device = by_address.into_iter().chain(by_name).find_map(|link| fs::canonicalize(link).ok())?;
+    pci_function(&device).map(Path::to_owned)
 }
 
 /// A virtio interface sits one level below its PCI function, and some have none.
 fn pci_function(device: &Path) -> Option<&Path> {
-    let is_address =
-        |name: &str| name.split([':', '.']).map(|part| u32::from_str_radix(part, 16).is_ok()).eq([true; 4]);
-    device.ancestors().find(|path| path.file_name().and_then(|name| name.to_str()).is_some_and(is_address))
+    device.ancestors().find(|path| path.file_name().and_then(|name| PciAddress::parse(name.to_str()?)).is_some())
 }
 
 pub(super) fn near_cores(pci_path: &Path) -> Vec<usize> {

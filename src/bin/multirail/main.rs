@@ -32,6 +32,9 @@ enum Command {
         /// Print JSON in place of text
         #[arg(long)]
         json: bool,
+        /// Show the machine that this hwloc file describes (from `lstopo FILE.xml`) in place of this one
+        #[arg(long, value_name = "FILE.xml")]
+        topology: Option<PathBuf>,
     },
     /// Print the effective settings as TOML, with the source of each
     Config {
@@ -49,7 +52,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
-        Command::Info { json } => info::run(json),
+        Command::Info { json, topology } => info::run(json, topology.as_deref()),
         Command::Config { file } => show_config(file),
         Command::Bench(options) => bench::run(&options),
         Command::Generate { directory } => generate::run(Arguments::command(), &directory),
