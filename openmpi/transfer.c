@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "ompi/mca/pml/base/pml_base_bsend.h"
 #include "ompi/message/message.h"
 #include "opal/runtime/opal_progress.h"
 
@@ -140,7 +141,14 @@ static int post_send(request_t *request, ompi_communicator_t *comm, int to, int 
 static int mtl_isend(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int to, int tag,
                      opal_convertor_t *convertor, mca_pml_base_send_mode_t mode, bool blocking, mca_mtl_request_t *base)
 {
-    return post_send(begin(base, SEND, comm, convertor), comm, to, tag, mode);
+    /* By now the PML has copied a buffered message into the attached space, which it frees only on completion. */
+    void *space = mode == MCA_PML_BASE_SEND_BUFFERED && convertor->local_size > 0 ? convertor->pBaseBuf : NULL;
+    int error = post_send(begin(base, SEND, comm, convertor), comm, to, tag, mode);
+
+    if (error != OMPI_SUCCESS && space != NULL) {
+        mca_pml_base_bsend_request_free(space);
+    }
+    return error;
 }
 
 static int mtl_send(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int to, int tag, opal_convertor_t *convertor,

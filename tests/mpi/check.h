@@ -44,4 +44,5 @@ void threads_exchange_at_once(void);
 /* faults.c */
 void killed_peer_is_named(void);
 void frozen_peer_is_named(void);
+void refused_buffered_send_gives_its_space_back(void);
 void job_outlives_a_cut_rail(void);

@@ -54,6 +54,29 @@ void frozen_peer_is_named(void)
     lose_peer(SIGSTOP, __func__);
 }
 
+/* For ranks that disagree on contexts, so that every send between them is refused at once. They cannot finalize. */
+void refused_buffered_send_gives_its_space_back(void)
+{
+    int size = MIB + 2 * MPI_BSEND_OVERHEAD, other = 1 - rank;
+    void *space = malloc(size), *bytes = patterned(MIB, 0);
+    MPI_Request request;
+
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    MPI_Buffer_attach(space, size);
+    CHECK(MPI_Bsend(bytes, MIB, MPI_BYTE, other, 0, WORLD) != MPI_SUCCESS);
+    CHECK(MPI_Bsend(NULL, 0, MPI_BYTE, other, 0, WORLD) != MPI_SUCCESS);
+    CHECK(MPI_Ibsend(bytes, MIB, MPI_BYTE, other, 0, WORLD, &request) != MPI_SUCCESS);
+    /* There is room for only one message. */
+    CHECK(MPI_Bsend(bytes, MIB, MPI_BYTE, rank, 0, WORLD) == MPI_SUCCESS);
+    CHECK(MPI_Recv(memset(bytes, 0, MIB), MIB, MPI_BYTE, rank, 0, WORLD, MPI_STATUS_IGNORE) == MPI_SUCCESS);
+    CHECK(has_pattern(bytes, MIB, 0));
+    alarm(30);
+    MPI_Buffer_detach(&space, &size);
+    printf("passed: %s\n", __func__);
+    fflush(stdout);
+    _exit(0);
+}
+
 static size_t bytes_sent(int rail)
 {
     char path[64];

@@ -21,6 +21,7 @@ static const struct {
     CASE(threads_exchange_at_once),
     CASE(killed_peer_is_named),
     CASE(frozen_peer_is_named),
+    CASE(refused_buffered_send_gives_its_space_back),
     CASE(job_outlives_a_cut_rail),
 };
 
