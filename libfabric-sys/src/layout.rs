@@ -4,8 +4,8 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 use std::process::{Command, Stdio};
 
-use crate::constants::CONSTANTS;
-use crate::types::{FIXED, GROWING, PREFIXES};
+use crate::constants::{CONSTANTS, NEWER_CONSTANTS};
+use crate::types::{FIXED, GROWING, NEWER, PREFIXES};
 
 pub(crate) struct Structure {
     pub(crate) name: &'static str,
@@ -17,7 +17,8 @@ pub(crate) struct Structure {
 /// Has the C compiler check each claim, and returns its complaints.
 fn refute(claims: &[String]) -> Option<String> {
     let mut source = String::from("#include <stddef.h>\n");
-    for header in ["fabric", "fi_cm", "fi_domain", "fi_endpoint", "fi_eq", "fi_errno", "fi_rma", "fi_tagged"] {
+    for header in ["fabric", "fi_cm", "fi_domain", "fi_endpoint", "fi_eq", "fi_errno", "fi_ext", "fi_rma", "fi_tagged"]
+    {
         writeln!(source, "#include <rdma/{header}.h>").unwrap();
     }
     for claim in claims {
@@ -34,11 +35,10 @@ fn refute(claims: &[String]) -> Option<String> {
     (!output.status.success()).then(|| String::from_utf8_lossy(&output.stderr).into_owned())
 }
 
-#[test]
-fn sizes_offsets_and_constants_match_the_headers() {
+fn assert_match(constants: &[(&str, u64)], structures: &[(&[Structure], &str)]) {
     let mut claims: Vec<_> =
-        CONSTANTS.iter().map(|(name, value)| format!("(unsigned long long) {name} == {value}ULL")).collect();
-    for (structures, relation) in [(FIXED, "=="), (GROWING, "<="), (PREFIXES, ">=")] {
+        constants.iter().map(|(name, value)| format!("(unsigned long long) {name} == {value}ULL")).collect();
+    for &(structures, relation) in structures {
         for Structure { name, size, fields } in structures {
             claims.push(format!("sizeof(struct {name}) {relation} {size}"));
             for (field, offset, size) in fields.iter().filter(|(field, ..)| !field.starts_with('_')) {
@@ -51,6 +51,17 @@ fn sizes_offsets_and_constants_match_the_headers() {
     if let Some(complaints) = refute(&claims) {
         panic!("the bindings differ from the headers, or libfabric-dev is not installed:\n{complaints}");
     }
+}
+
+#[test]
+fn sizes_offsets_and_constants_match_the_headers() {
+    assert_match(CONSTANTS, &[(FIXED, "=="), (GROWING, "<="), (PREFIXES, ">=")]);
+}
+
+#[test]
+#[ignore = "needs the headers of libfabric 2; scripts/test-libfabric2 runs it"]
+fn newer_declarations_match_the_headers_of_libfabric_2() {
+    assert_match(NEWER_CONSTANTS, &[(NEWER, "==")]);
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Finds libfabric and its symbols.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::{mem, ptr};
 
@@ -22,6 +24,18 @@ pub struct Library {
     pub fi_freeinfo: unsafe extern "C" fn(*mut fi_info),
     pub fi_fabric: unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
     pub fi_strerror: unsafe extern "C" fn(c_int) -> *const c_char,
+}
+
+impl Library {
+    /// The file that was loaded, as the dynamic loader names it.
+    pub fn path(&self) -> Option<PathBuf> {
+        // SAFETY: zeroes are a valid `Dl_info`. The name is null, or lasts as long as the library.
+        unsafe {
+            let mut found: libc::Dl_info = mem::zeroed();
+            libc::dladdr(self.fi_getinfo as *const c_void, &mut found);
+            found.dli_fname.as_ref().map(|name| OsStr::from_bytes(CStr::from_ptr(name).to_bytes()).into())
+        }
+    }
 }
 
 /// Loads `libfabric.so.1` on the first call, leaving the process's signal handlers as they were.
@@ -130,6 +144,7 @@ mod tests {
         let library = library().unwrap();
         assert_eq!(handlers(), before);
         assert!((1 << 16..=library.version.min(API_VERSION_MAX)).contains(&library.api_version));
+        assert!(library.path().is_some_and(|path| path.ends_with("libfabric.so.1") && path.exists()));
 
         // SAFETY: ignoring a signal that nothing sends is harmless.
         keeping_signal_handlers(|| unsafe { libc::signal(libc::SIGUSR2, libc::SIG_IGN) });

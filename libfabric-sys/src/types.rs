@@ -88,6 +88,16 @@ structures! { FIXED:
     }
 }
 
+// These are not in the headers of 1.17.
+structures! { NEWER:
+    struct fi_mr_dmabuf {
+        fd: c_int,
+        offset: u64,
+        len: usize,
+        base_addr: *mut c_void,
+    }
+}
+
 // The caller allocates these, and they grow between releases. They have the size of libfabric 2.6,
 // the newest API that is asked for, and must be zeroed before use.
 structures! { GROWING:
@@ -243,7 +253,7 @@ structures! { PREFIXES:
 
     struct fid_ep {
         fid: fid,
-        _ops: usize,
+        ops: *const fi_ops_ep,
         cm: *const fi_ops_cm,
         msg: *const fi_ops_msg,
         rma: *const fi_ops_rma,
@@ -297,6 +307,13 @@ structures! { PREFIXES:
         wait: unsafe extern "C" fn(*mut fid_wait, c_int) -> c_int,
     }
 
+    struct fi_ops_ep {
+        size: usize,
+        _cancel: usize,
+        getopt: unsafe extern "C" fn(*mut fid, c_int, c_int, *mut c_void, *mut usize) -> c_int,
+        setopt: unsafe extern "C" fn(*mut fid, c_int, c_int, *const c_void, usize) -> c_int,
+    }
+
     struct fi_ops_cm {
         size: usize,
         _setname: usize,
@@ -314,7 +331,8 @@ structures! { PREFIXES:
 
     struct fi_ops_rma {
         size: usize,
-        _unused: [usize; 5],
+        read: unsafe extern "C" fn(*mut fid_ep, *mut c_void, usize, *mut c_void, fi_addr_t, u64, u64, *mut c_void) -> isize,
+        _unused: [usize; 4],
         writemsg: unsafe extern "C" fn(*mut fid_ep, *const fi_msg_rma, u64) -> isize,
     }
 

@@ -25,8 +25,14 @@ const CAUTIOUS: Quirks = Quirks {
     queue_per_endpoint: false,
     hang_up_first: false,
     native_tcp: false,
+    offloads: false,
+    dmabuf: false,
+    efa: false,
+    known_writers: false,
 };
 const NOTICES: Quirks = Quirks { write_notice: true, ..CAUTIOUS };
+const RDMA_CORE: Quirks = Quirks { offloads: true, dmabuf: true, ..NOTICES };
+const EFA: Quirks = Quirks { efa: true, ..RDMA_CORE };
 
 const UNKNOWN: Provider = Provider {
     name: "",
@@ -37,18 +43,25 @@ const UNKNOWN: Provider = Provider {
     unfit_fabric: None,
     quirks: CAUTIOUS,
 };
-const HARDWARE: Provider = Provider { automatic: true, latency_us: 2.0, quirks: NOTICES, ..UNKNOWN };
+const HARDWARE: Provider = Provider { automatic: true, latency_us: 2.0, ..UNKNOWN };
 const SOFTWARE: Provider = Provider { burns_cpu: true, ..UNKNOWN };
 const NATIVE_TCP: Provider =
     Provider { automatic: true, quirks: Quirks { native_tcp: true, hang_up_first: true, ..NOTICES }, ..SOFTWARE };
 
 /// Best first.
-const PROVIDERS: [Provider; 9] = [
-    // efa-direct takes writes only from known addresses, and outbound endpoints are anonymous.
-    Provider { name: "efa", latency_us: 20.0, unfit_fabric: Some("efa-direct"), ..HARDWARE },
-    // Immediate data is off unless the site turns it on.
-    Provider { name: "cxi", quirks: CAUTIOUS, ..HARDWARE },
-    Provider { name: "verbs;ofi_rxm", quirks: Quirks { queue_per_endpoint: true, ..NOTICES }, ..HARDWARE },
+const PROVIDERS: [Provider; 10] = [
+    Provider { name: "efa", latency_us: 20.0, quirks: EFA, ..HARDWARE },
+    // It has no tags, and no RMA on the older NICs. Wherever it is, `efa` is too.
+    Provider {
+        name: "efa-direct",
+        automatic: false,
+        latency_us: 20.0,
+        quirks: Quirks { known_writers: true, ..EFA },
+        ..HARDWARE
+    },
+    // Immediate data is off unless the site turns it on. It exports a dmabuf from the address by itself.
+    Provider { name: "cxi", quirks: Quirks { offloads: true, ..CAUTIOUS }, ..HARDWARE },
+    Provider { name: "verbs;ofi_rxm", quirks: Quirks { queue_per_endpoint: true, ..RDMA_CORE }, ..HARDWARE },
     // The native tcp provider is called `net` in libfabric 1.17, and `tcp` from 1.18.
     Provider { name: "tcp", ..NATIVE_TCP },
     Provider { name: "net", ..NATIVE_TCP },

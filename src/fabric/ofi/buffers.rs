@@ -2,10 +2,13 @@
 
 use std::ptr::{self, NonNull};
 
-use super::domain::{Domain, Registration};
+use libfabric_sys as sys;
+
+use super::domain::{Domain, Extent, Registration};
 use super::port::{Port, Span};
 use crate::error::{Error, ErrorKind, Result};
-use crate::wire::PACKET_MAX;
+use crate::memory::Kind;
+use crate::wire::{PACKET_MAX, RemoteKey};
 
 /// How many buffers a pool adds at a time.
 const CHUNK: usize = 32;
@@ -34,6 +37,10 @@ impl Pages {
     pub(super) fn at(&self, offset: usize) -> *mut u8 {
         assert!(offset < self.len);
         self.start.as_ptr().wrapping_add(offset)
+    }
+
+    pub(super) fn extent(&self) -> Extent<'_> {
+        Extent { start: self.start.as_ptr(), len: self.len, kind: Kind::Host, dmabuf: None }
     }
 }
 
@@ -66,7 +73,7 @@ impl Pool {
         self.chunks.len() * CHUNK - self.free.len()
     }
 
-    /// `access` is `FI_SEND` or `FI_RECV`.
+    /// `access` is the same in every call.
     pub(super) fn take(&mut self, domain: &mut Domain, port: &Port, access: u64) -> Result<Buffer> {
         loop {
             match self.free.pop() {
@@ -80,8 +87,9 @@ impl Pool {
     fn grow(&mut self, domain: &mut Domain, port: &Port, access: u64) -> Result<()> {
         let pages = Pages::new(CHUNK * PACKET_MAX)?;
         // SAFETY: the order of a chunk's fields closes the registration before the pages go.
-        let register = |domain: &mut Domain| unsafe { domain.register(pages.at(0), pages.len, access, Some(port)) };
-        let registration = domain.needs_descriptors().then(|| register(domain)).transpose()?;
+        let register = |domain: &mut Domain| unsafe { domain.register(pages.extent(), access, Some(port)) };
+        let needed = domain.needs_descriptors() || access & sys::FI_REMOTE_READ != 0;
+        let registration = needed.then(|| register(domain)).transpose()?;
         let first = self.chunks.len() * CHUNK;
         self.chunks.push(Chunk { registration, pages });
         self.free.extend((first..first + CHUNK).rev().map(|index| Buffer(index as u32)));
@@ -98,6 +106,12 @@ impl Pool {
         let chunk = &self.chunks[index as usize / CHUNK];
         let descriptor = chunk.registration.as_ref().map_or(ptr::null_mut(), Registration::descriptor);
         Span { start: chunk.pages.at(index as usize % CHUNK * PACKET_MAX), len, descriptor }
+    }
+
+    /// How a read names `buffer`, in a pool with remote access.
+    pub(super) fn key(&self, Buffer(index): Buffer) -> Option<RemoteKey> {
+        let RemoteKey { key, base } = self.chunks[index as usize / CHUNK].registration.as_ref()?.remote_key();
+        Some(RemoteKey { key, base: base + (index as usize % CHUNK * PACKET_MAX) as u64 })
     }
 
     /// Closes the registrations, after which the pool is fit only to take buffers back.

@@ -55,6 +55,7 @@ impl Parts {
                 Some(Work::PacketOut { .. }) => "sending a packet",
                 Some(Work::Operation { endpoint: Endpoint::Inbound, .. }) => "receiving data",
                 Some(Work::Operation { .. }) => "sending data",
+                Some(Work::Read { .. }) => "reading through the NIC",
                 None if entry.flags & sys::FI_REMOTE_WRITE != 0 => "a peer's write",
                 None => "a transfer",
             };
@@ -104,6 +105,11 @@ impl Parts {
                     self.idle_traps.push(endpoint);
                     sink(Event::Fault(Error::new(ErrorKind::Fabric, "a packet came to an endpoint that takes none")));
                 }
+            }
+            Work::Read { id, slice, buffer } => {
+                drop(slice);
+                self.staging.give_back(buffer);
+                sink(Event::Completed(id, outcome.map(drop)));
             }
             Work::Operation { id, endpoint, slice } => {
                 let expected = slice.len();

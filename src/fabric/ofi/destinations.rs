@@ -70,7 +70,7 @@ impl Spelling {
 impl Destinations {
     pub(super) fn open(domain: &Domain) -> Result<Self> {
         let parent = domain.object.as_ptr();
-        let type_ = domain.offer.options.av_type.code().unwrap_or(domain.offer.domain().av_type);
+        let type_ = domain.offer.query.options.av_type.code().unwrap_or(domain.offer.domain().av_type);
         // SAFETY: zeroes leave every choice to the provider. The domain is open, and outlives this.
         let object = unsafe {
             let mut attributes = sys::fi_av_attr { type_, ..std::mem::zeroed() };

@@ -1,16 +1,17 @@
 //! A NIC's domain, and registration within it.
 
 use std::ffi::{c_int, c_void};
+use std::os::fd::AsRawFd;
 use std::{mem, ptr};
 
 use libfabric_sys::{self as sys, fid_domain, fid_fabric, fid_mr};
-use rustix::process::{Resource, getrlimit};
 
-use super::object::Object;
+use super::object::{Object, reason};
 use super::offer::Offer;
+use super::pinning;
 use super::port::Port;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::KeyPool;
+use crate::memory::{DmaBuf, KeyPool, Kind};
 use crate::wire::RemoteKey;
 
 /// Everything that is made from a domain must be dropped before it.
@@ -20,6 +21,15 @@ pub(super) struct Domain {
     pub(super) offer: Offer,
     mr_mode: c_int,
     keys: KeyPool,
+}
+
+/// Memory that is to be registered.
+#[derive(Clone, Copy)]
+pub(super) struct Extent<'a> {
+    pub(super) start: *mut u8,
+    pub(super) len: usize,
+    pub(super) kind: Kind,
+    pub(super) dmabuf: Option<&'a DmaBuf>,
 }
 
 /// Dropping it closes it; [`Domain::release`] also frees its key.
@@ -61,6 +71,12 @@ impl Domain {
         Ok(Self { object, fabric, offer: offer.clone(), mr_mode: attributes.mr_mode, keys })
     }
 
+    /// Whether memory of this kind can be registered.
+    pub(super) fn reaches(&self, kind: Kind) -> bool {
+        let vendor = mem::discriminant(&self.offer.query.accelerator);
+        kind == Kind::Host || (self.offer.features().accelerator && mem::discriminant(&kind) == vendor)
+    }
+
     /// Whether even buffers that no peer names have to be registered.
     pub(super) fn needs_descriptors(&self) -> bool {
         self.mr_mode & sys::FI_MR_LOCAL != 0
@@ -82,45 +98,79 @@ impl Domain {
     /// While the registration is open, the range must be fit for the remote access that is granted.
     pub(super) unsafe fn register(
         &mut self,
-        start: *mut u8,
-        len: usize,
+        extent: Extent<'_>,
         access: u64,
         port: Option<&Port>,
     ) -> Result<Registration> {
         let exhausted = || Error::new(ErrorKind::Limit, "every registration key of the provider is in use");
         let own_key = (!self.provider_picks_keys()).then(|| self.keys.take().ok_or_else(exhausted)).transpose()?;
+        let base = if self.mr_mode & sys::FI_MR_VIRT_ADDR != 0 { extent.start.addr() as u64 } else { 0 };
+        let opened = self.open_registration(extent, access, own_key).and_then(|object| {
+            if let Some(port) = port.filter(|_| self.binds_to_endpoints()) {
+                object.bind("fi_mr_bind", port.fid(), 0)?;
+                object.enable("fi_mr_enable")?;
+            }
+            let registration = Registration { object, base, own_key };
+            let remote = access & (sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE) != 0;
+            if remote && registration.remote_key().key == sys::FI_KEY_NOTAVAIL {
+                return Err(Error::new(ErrorKind::Fabric, "the provider gave no key"));
+            }
+            Ok(registration)
+        });
+        opened.map_err(|cause| {
+            own_key.inspect(|&key| self.keys.release(key));
+            let (len, name) = (extent.len, self.offer.domain_name());
+            Error::new(ErrorKind::Fabric, format!("cannot register {len} bytes on {name}: {cause}"))
+        })
+    }
+
+    fn open_registration(&self, extent: Extent<'_>, access: u64, own_key: Option<u64>) -> Result<Object<fid_mr>> {
+        let Extent { start, len, kind, dmabuf } = extent;
+        let (iface, device) = match kind {
+            Kind::Host => (sys::FI_HMEM_SYSTEM, 0),
+            Kind::Cuda(device) => (sys::FI_HMEM_CUDA, device),
+            Kind::Rocm(device) => (sys::FI_HMEM_ROCR, device),
+            Kind::Neuron(device) => (sys::FI_HMEM_NEURON, device),
+        };
         let range = libc::iovec { iov_base: start.cast(), iov_len: len };
+        // A provider that takes no dmabuf has its own way to get at the address.
+        let dmabuf = dmabuf.filter(|_| kind != Kind::Host && self.offer.features().dmabuf).map(|dmabuf| {
+            // Peers address the memory as the base plus the offset.
+            let base_addr = start.wrapping_sub(dmabuf.offset as usize).cast();
+            sys::fi_mr_dmabuf { fd: dmabuf.fd.as_raw_fd(), offset: dmabuf.offset, len, base_addr }
+        });
+        let flags = if dmabuf.is_some() { sys::FI_MR_DMABUF } else { 0 };
         let attributes = sys::fi_mr_attr {
-            mr_iov: &range,
+            // In C the two share a union.
+            mr_iov: dmabuf.as_ref().map_or(&raw const range, |dmabuf| ptr::from_ref(dmabuf).cast()),
             iov_count: 1,
             access,
             requested_key: own_key.unwrap_or(0),
-            // SAFETY: zero is valid for every field, and means host memory.
+            iface,
+            // The union's first four bytes are the number.
+            device: u64::from_ne_bytes(std::array::from_fn(|at| *device.to_ne_bytes().get(at).unwrap_or(&0))),
+            // SAFETY: zero is valid for every field.
             ..unsafe { mem::zeroed() }
         };
-        let base = if self.mr_mode & sys::FI_MR_VIRT_ADDR != 0 { start.addr() as u64 } else { 0 };
-        self.open_registration(&attributes, port).map(|object| Registration { object, base, own_key }).map_err(
-            |cause| {
-                own_key.inspect(|&key| self.keys.release(key));
-                let limit =
-                    getrlimit(Resource::Memlock).current.map_or("unlimited".into(), |n| format!("{} KiB", n >> 10));
-                let message = format!("cannot register {len} bytes: {cause}; locked memory (ulimit -l) is {limit}");
-                Error::new(ErrorKind::Fabric, message)
-            },
-        )
-    }
-
-    fn open_registration(&self, attributes: &sys::fi_mr_attr, port: Option<&Port>) -> Result<Object<fid_mr>> {
+        let mut status = 0;
         // SAFETY: the domain is open, and outlives its registrations.
-        let object = unsafe {
+        let opened = unsafe {
             let register = (*(*self.object.as_ptr()).mr).regattr;
-            Object::open("fi_mr_regattr", |out| register(self.object.fid(), attributes, 0, out))?
+            Object::open("fi_mr_regattr", |out| {
+                status = register(self.object.fid(), &attributes, flags, out);
+                status
+            })
         };
-        if let Some(port) = port.filter(|_| self.binds_to_endpoints()) {
-            object.bind("fi_mr_bind", port.fid(), 0)?;
-            object.enable("fi_mr_enable")?;
-        }
-        Ok(object)
+        opened.map_err(|_| {
+            let advice = match (kind, dmabuf) {
+                (Kind::Host, _) => pinning::limit_advice(status.saturating_abs(), len),
+                (_, Some(_)) => format!("; it is a dmabuf of {kind:?}, which the NIC's driver has to support"),
+                (_, None) => {
+                    format!("; it is memory of {kind:?}, which needs the vendor's peer-memory module or dmabuf")
+                }
+            };
+            Error::new(ErrorKind::Fabric, reason(status) + &advice)
+        })
     }
 
     /// After an error the provider may still reach the memory.

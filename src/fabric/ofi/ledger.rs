@@ -32,6 +32,12 @@ pub(super) enum Work {
         endpoint: Endpoint,
         slice: Slice,
     },
+    /// A fill or a flush: a read between `slice` and a staging buffer.
+    Read {
+        id: OpId,
+        slice: Slice,
+        buffer: Buffer,
+    },
 }
 
 impl Work {
@@ -40,6 +46,7 @@ impl Work {
         match *self {
             Self::PacketIn(_) | Self::PacketOut { route: Route::Control, .. } => None,
             Self::PacketOut { route: Route::Spare, .. } => Some(Endpoint::Spare),
+            Self::Read { .. } => Some(Endpoint::Inbound),
             Self::Trap(endpoint) | Self::Operation { endpoint, .. } => Some(endpoint),
         }
     }

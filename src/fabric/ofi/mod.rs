@@ -1,4 +1,4 @@
-//! The [`Fabric`](super::Fabric) trait on libfabric, for host memory.
+//! The [`Fabric`](super::Fabric) trait on libfabric.
 //!
 //! [`offers`] asks what a provider has, and [`Offer::open`] turns one answer into a rail.
 
@@ -7,15 +7,25 @@ mod completion;
 mod descriptors;
 mod destinations;
 mod domain;
+mod features;
 mod ledger;
 mod nic;
 mod object;
 mod offer;
+mod pinning;
 mod port;
+mod posting;
+mod query;
 mod queue;
 mod queues;
+mod quirks;
 mod regions;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use offer::{Needs, Offer, Quirks, offers, release};
+#[allow(unused_imports)]
+pub(crate) use features::Features;
+pub(crate) use offer::Offer;
+#[allow(unused_imports)]
+pub(crate) use query::{Needs, location, offers, release};
+pub(crate) use quirks::Quirks;

@@ -10,31 +10,20 @@ use super::buffers::{Buffer, Pages, Pool};
 use super::descriptors::Descriptors;
 use super::destinations::Destinations;
 use super::domain::Domain;
-use super::ledger::{Ledger, Work};
-use super::offer::{Offer, Quirks, TAG_BITS};
-use super::port::{Port, Span, Verb};
+use super::features::Features;
+use super::ledger::Ledger;
+use super::offer::Offer;
+use super::port::Port;
 use super::queues::Queues;
+use super::quirks::Quirks;
 use super::regions::Regions;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{Abilities, Destination, Endpoint, Event, Fabric, OpId, Operation, Refusal, Route};
 use crate::memory::Memory;
-use crate::wire::{Address, RegionId, RemoteKey};
+use crate::wire::{Address, PACKET_MAX, RegionId, RemoteKey};
 
 /// Packet buffers that are kept posted, if the provider takes so many.
 const RECEIVES_MAX: usize = 128;
-
-/// The most send buffers of one route: 64 MiB.
-pub(super) const SENDS_MAX: usize = 4096;
-
-/// With this many in use, the rest are kept for destinations that have none.
-pub(super) const SENDS_SHARED_MAX: usize = 1024;
-
-/// The most send buffers that one destination holds on one route.
-pub(super) const SENDS_PER_DESTINATION_MAX: u32 = 64;
-
-/// The tcp provider queues injected packets without limit. So after this many, one takes a buffer,
-/// whose completion shows that the destination is still taking them.
-pub(super) const INJECT_RUN_MAX: u32 = 63;
 
 /// How many ready sockets one read of the queue is sure to serve.
 const SOCKETS_PER_READ: usize = 64;
@@ -47,26 +36,30 @@ pub(super) struct Parts {
     /// Indexed by [`Endpoint`].
     pub(super) ports: [Option<Port>; 3],
     pub(super) ledger: Ledger,
-    regions: Regions,
+    pub(super) regions: Regions,
     pub(super) receive_pool: Pool,
-    /// What every [`Work::Trap`] receives into. Nothing reads it.
+    /// What every trap receives into. Nothing reads it.
     pub(super) trap_room: Pages,
     /// Indexed by [`Route`].
     pub(super) send_pools: [Pool; 2],
+    /// For fills and flushes. It goes with the inbound endpoint.
+    pub(super) staging: Pool,
     pub(super) destinations: Destinations,
     pub(super) queues: Queues,
-    domain: Domain,
+    pub(super) domain: Domain,
 
     /// Receive buffers that have yet to be posted again.
     pub(super) idle_receives: Vec<Buffer>,
-    /// Endpoints whose [`Work::Trap`] has yet to be posted again.
+    /// Endpoints whose trap has yet to be posted again.
     pub(super) idle_traps: Vec<Endpoint>,
+    /// The inbound endpoint, once it has read from itself.
+    pub(super) itself: Option<Destination>,
     pub(super) abilities: Abilities,
     quirks: Quirks,
     descriptors: Descriptors,
     /// Where an injected packet is put together.
-    scratch: Vec<u8>,
-    inject_max: usize,
+    pub(super) scratch: Vec<u8>,
+    pub(super) inject_max: usize,
     /// Set once something could not be closed, and may therefore still touch memory.
     unfenced: Option<Error>,
 }
@@ -78,13 +71,16 @@ pub(super) struct Nic {
 }
 
 impl Nic {
-    pub(super) fn new(offer: &Offer, quirks: Quirks, abilities: Abilities) -> Result<Self> {
+    pub(super) fn new(offer: &Offer, quirks: Quirks, subnet_mask: Address) -> Result<Self> {
         let domain = Domain::open(offer)?;
         let mut queues = Queues::open(&domain, quirks)?;
         let destinations = Destinations::open(&domain)?;
-        let (ledger, trap_room) = (Ledger::new()?, Pages::new(abilities.packet_max)?);
-        let control = ManuallyDrop::new(Port::open(&domain, &destinations, queues.serving(None, &domain)?)?);
-        let inject_max = offer.sending().inject_size.min(abilities.packet_max);
+        let (ledger, trap_room) = (Ledger::new()?, Pages::new(PACKET_MAX)?);
+        let queue = queues.serving(None, &domain)?;
+        let control = ManuallyDrop::new(Port::open(&domain, &destinations, queue, Features::default())?);
+        let abilities = offer.abilities(&control, subnet_mask);
+        let inject_max = control.size(sys::FI_OPT_INJECT_MSG_SIZE).unwrap_or(usize::MAX);
+        let inject_max = inject_max.min(offer.sending().inject_size).min(abilities.packet_max);
         let parts = ManuallyDrop::new(Parts {
             ports: [None, None, None],
             ledger,
@@ -92,12 +88,16 @@ impl Nic {
             receive_pool: Pool::default(),
             trap_room,
             send_pools: Default::default(),
-            descriptors: Descriptors::new(queues.wait_fd().filter(|_| !quirks.runs_alone(offer.options.progress))),
+            staging: Pool::default(),
+            descriptors: Descriptors::new(
+                queues.wait_fd().filter(|_| !quirks.runs_alone(offer.query.options.progress)),
+            ),
             destinations,
             queues,
             domain,
             idle_receives: Vec::new(),
             idle_traps: Vec::new(),
+            itself: None,
             abilities,
             quirks,
             scratch: Vec::with_capacity(inject_max),
@@ -143,7 +143,11 @@ impl Parts {
     fn detach(&mut self, endpoint: Endpoint) -> Result<()> {
         match endpoint {
             Endpoint::Spare => self.send_pools[Route::Spare as usize].deregister(&mut self.domain),
-            _ => self.regions.detach(endpoint, &mut self.domain),
+            Endpoint::Outbound => self.regions.detach(endpoint, &mut self.domain),
+            Endpoint::Inbound => {
+                self.staging.deregister(&mut self.domain)?;
+                self.regions.detach(endpoint, &mut self.domain)
+            }
         }
     }
 
@@ -158,16 +162,16 @@ impl Parts {
             self.settle(work, Err(closed.clone()), sink);
         }
         self.idle_traps.retain(|&idle| idle != endpoint);
-        if endpoint == Endpoint::Spare {
-            self.send_pools[Route::Spare as usize] = Pool::default();
+        match endpoint {
+            Endpoint::Spare => self.send_pools[Route::Spare as usize] = Pool::default(),
+            Endpoint::Outbound => {}
+            Endpoint::Inbound => {
+                self.staging = Pool::default();
+                self.itself.take().inspect(|&itself| self.destinations.forget(itself));
+            }
         }
         Ok(())
     }
-}
-
-#[cold]
-fn misuse(what: &str) -> Refusal {
-    Refusal::Failed(Error::new(ErrorKind::InvalidInput, what))
 }
 
 impl Fabric for Nic {
@@ -213,77 +217,11 @@ impl Fabric for Nic {
     }
 
     fn send_packet(&mut self, route: Route, to: Destination, head: &[u8], body: &[u8]) -> Result<(), Refusal> {
-        let (parts, len) = (&mut *self.parts, head.len() + body.len());
-        let port = match route {
-            Route::Control => &*self.control,
-            Route::Spare => {
-                parts.ports[Endpoint::Spare as usize].as_ref().ok_or_else(|| misuse("the endpoint is closed"))?
-            }
-        };
-        if len > parts.abilities.packet_max {
-            return Err(misuse("the packet is larger than the rail allows"));
-        }
-        let entry = parts.destinations.get(to).ok_or_else(|| misuse("the destination is unknown"))?;
-        let (handle, backlog) = (entry.handle, entry.backlog(route));
-
-        if len <= parts.inject_max && backlog.injected < INJECT_RUN_MAX {
-            parts.scratch.clear();
-            parts.scratch.extend_from_slice(head);
-            parts.scratch.extend_from_slice(body);
-            // SAFETY: the destination is resolved, and the packet is small enough.
-            unsafe { port.inject(handle, &parts.scratch) }?;
-            backlog.injected += 1;
-            return Ok(());
-        }
-
-        let pool = &mut parts.send_pools[route as usize];
-        let pool_max = if backlog.buffers == 0 { SENDS_MAX } else { SENDS_SHARED_MAX };
-        if backlog.buffers == SENDS_PER_DESTINATION_MAX || pool.in_use() >= pool_max {
-            return Err(Refusal::Again);
-        }
-        let buffer = pool.take(&mut parts.domain, port, sys::FI_SEND).map_err(Refusal::Failed)?;
-        let span = pool.span(buffer, len);
-        // SAFETY: the buffer holds `len` bytes, and is ours until the ledger gives the work back.
-        unsafe {
-            span.start.copy_from_nonoverlapping(head.as_ptr(), head.len());
-            span.start.add(head.len()).copy_from_nonoverlapping(body.as_ptr(), body.len());
-            parts.ledger.post(port, Verb::Send { to: handle }, span, Work::PacketOut { buffer, route, to })
-        }
-        .inspect_err(|_| pool.give_back(buffer))?;
-        backlog.buffers += 1;
-        backlog.injected = 0;
-        Ok(())
+        self.parts.send_packet(&self.control, route, to, head, body)
     }
 
     fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal> {
-        let parts = &mut *self.parts;
-        let can = &parts.abilities;
-        let takes_tag = |tag: u64| can.tagged && tag >> TAG_BITS == 0;
-        let mut handle = |to| {
-            parts.destinations.get(to).map(|entry| entry.handle).ok_or_else(|| misuse("the destination is unknown"))
-        };
-        let (endpoint, slice, verb, able) = match *operation {
-            Operation::Write { to, ref source, target, notice } => {
-                let able = if notice.is_some() { can.write_notice } else { can.write };
-                (Endpoint::Outbound, source, Verb::Write { to: handle(to)?, target, notice }, able)
-            }
-            Operation::Send { to, ref source, tag } => {
-                (Endpoint::Outbound, source, Verb::SendTagged { to: handle(to)?, tag }, takes_tag(tag))
-            }
-            Operation::Receive { ref target, tag } => {
-                (Endpoint::Inbound, target, Verb::ReceiveTagged { tag }, takes_tag(tag))
-            }
-            Operation::Fill { .. } | Operation::Flush { .. } => return Err(misuse("the rail takes host memory only")),
-        };
-        if !able || !(1..=can.operation_max).contains(&slice.len()) {
-            return Err(misuse("the operation is beyond the rail's abilities"));
-        }
-        let port = parts.ports[endpoint as usize].as_ref().ok_or_else(|| misuse("the endpoint is closed"))?;
-        let descriptor = parts.regions.descriptor(slice.place().0, endpoint);
-        let descriptor = descriptor.ok_or_else(|| misuse("the memory is not registered"))?;
-        let span = Span { start: slice.as_ptr(), len: slice.len(), descriptor };
-        // SAFETY: ability and destination are checked above, and the slice keeps the memory valid.
-        unsafe { parts.ledger.post(port, verb, span, Work::Operation { id, endpoint, slice: slice.clone() }) }
+        self.parts.post(id, operation)
     }
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
@@ -310,9 +248,15 @@ impl Fabric for Nic {
             return Ok(());
         }
         let queue = parts.queues.serving(Some(endpoint), &parts.domain)?;
-        let port =
-            Port::open(&parts.domain, &parts.destinations, queue).inspect_err(|_| parts.queues.retire(endpoint))?;
-        if let Err(error) = parts.regions.attach(endpoint, &port, &mut parts.domain) {
+        let promised = if endpoint == Endpoint::Spare { Features::default() } else { parts.domain.offer.features() };
+        let port = Port::open(&parts.domain, &parts.destinations, queue, promised)
+            .inspect_err(|_| parts.queues.retire(endpoint))?;
+        let attached = match port.features() {
+            features if features == promised => parts.regions.attach(endpoint, &port, &mut parts.domain),
+            // NCCL has chosen its protocols by what was promised.
+            _ => Err(Error::new(ErrorKind::Fabric, "the provider refuses an endpoint option that it took before")),
+        };
+        if let Err(error) = attached {
             // There has been no progress, so the endpoint has accepted nothing.
             parts.unfenced = parts.detach(endpoint).and(port.close()).err();
             parts.queues.retire(endpoint);

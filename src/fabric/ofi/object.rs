@@ -4,8 +4,9 @@ use std::ffi::{CStr, c_char, c_int};
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
-use libfabric_sys::{FI_ENABLE, fid};
+use libfabric_sys::{FI_ENABLE, FI_ENOMEM, fid};
 
+use super::pinning;
 use crate::error::{Error, ErrorKind, Result};
 
 /// An open libfabric object, closed on drop. `T` starts with a [`fid`].
@@ -65,10 +66,17 @@ pub(super) fn check(call: &str, status: c_int) -> Result<()> {
 /// `code` may have either sign.
 #[cold]
 pub(super) fn failure(what: &str, code: c_int) -> Error {
+    // A NIC's queues are pinned too.
+    let advice = if code.saturating_abs() == FI_ENOMEM { pinning::limit_advice(FI_ENOMEM, 0) } else { String::new() };
+    Error::new(ErrorKind::Fabric, format!("{what} failed: {}{advice}", reason(code)))
+}
+
+/// `code` may have either sign.
+pub(super) fn reason(code: c_int) -> String {
     let code = code.saturating_abs();
     // SAFETY: `fi_strerror` gives a C string for any number.
-    let reason = libfabric_sys::library().map(|library| unsafe { text((library.fi_strerror)(code)) });
-    Error::new(ErrorKind::Fabric, format!("{what} failed: {} (error {code})", reason.unwrap_or_default()))
+    let words = libfabric_sys::library().map(|library| unsafe { text((library.fi_strerror)(code)) });
+    format!("{} (error {code})", words.unwrap_or_default())
 }
 
 /// # Safety

@@ -1,179 +1,99 @@
-//! Asks libfabric what a provider can do on this host.
+//! One entry of `fi_getinfo`'s answer.
 
-use std::ffi::{CString, c_int};
+use std::ffi::c_int;
 use std::net::IpAddr;
-use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::ptr::NonNull;
+use std::sync::{Arc, OnceLock};
 
 use libfabric_sys::{self as sys, Library, fi_info};
 
+use super::features::Features;
 use super::nic::Nic;
-use super::object::{check, failure, text};
-use crate::config::{AvType, FabricOptions, Progress};
-use crate::error::{Error, ErrorKind, Result};
+use super::object::text;
+use super::port::Port;
+use super::query::{EFA_DIRECT, InfoList, Query};
+use super::quirks::Quirks;
+use crate::error::Result;
 use crate::fabric::{Abilities, Fabric};
+use crate::memory::Kind;
 use crate::wire::{Address, PACKET_MAX};
 
 pub(super) const TAG_BITS: u32 = 48;
 
-/// What is asked of a provider besides packets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Needs {
-    pub(crate) write: bool,
-    pub(crate) tagged: bool,
-}
-
-/// What a provider does not say about itself.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Quirks {
-    /// A write with immediate data works, even when either end closes under it.
-    pub(crate) write_notice: bool,
-    /// Given virtual addresses, a writer copies straight into the target process, and closing the
-    /// target's endpoint does not stop it.
-    pub(crate) offsets_only: bool,
-    /// A queue cannot be slept on once one of its endpoints has closed.
-    pub(crate) queue_per_endpoint: bool,
-    /// Closing an endpoint whose TCP connections are still up can crash.
-    pub(crate) hang_up_first: bool,
-    /// This is the native tcp provider, in which the endpoints of a domain share one progress
-    /// engine. Its faults are described where they are worked round.
-    pub(crate) native_tcp: bool,
-}
-
-impl Quirks {
-    /// Whether the provider may open and close its sockets on a thread of its own. The native tcp
-    /// provider starts none for a domain that one thread at a time calls.
-    pub(super) fn runs_alone(self, progress: Progress) -> bool {
-        progress == Progress::Auto && !self.native_tcp
-    }
-
-    /// Hanging up needs the provider's sockets to hold still.
-    pub(crate) fn allow(self, progress: Progress) -> bool {
-        !(self.hang_up_first && self.runs_alone(progress))
-    }
-}
-
-impl AvType {
-    pub(super) fn code(self) -> Option<c_int> {
-        match self {
-            Self::Auto => None,
-            Self::Map => Some(sys::FI_AV_MAP),
-            Self::Table => Some(sys::FI_AV_TABLE),
-        }
-    }
-}
-
-/// A list that libfabric allocated.
-struct InfoList {
-    library: &'static Library,
-    head: NonNull<fi_info>,
-}
-
-impl Drop for InfoList {
-    fn drop(&mut self) {
-        // SAFETY: libfabric made the list, and no entry is borrowed any more.
-        unsafe { (self.library.fi_freeinfo)(self.head.as_ptr()) }
-    }
-}
-
-/// One way to use one NIC: an entry of `fi_getinfo`'s answer.
+/// One way to use one NIC.
 #[derive(Clone)]
 pub(crate) struct Offer {
     // Shared rather than copied: `fi_dupinfo` at our symbol version drops newer fields.
     list: Arc<InfoList>,
     info: NonNull<fi_info>,
-    needs: Needs,
-    pub(super) options: FabricOptions,
+    pub(super) query: Query,
+    features: Arc<OnceLock<Features>>,
 }
 
-// SAFETY: the list is plain data that nothing writes once `offers` has returned it.
-unsafe impl Send for InfoList {}
-// SAFETY: as above.
-unsafe impl Sync for InfoList {}
-// SAFETY: `info` points into the list.
+// SAFETY: `info` points into the list, which is plain data that nothing writes.
 unsafe impl Send for Offer {}
 // SAFETY: as above.
 unsafe impl Sync for Offer {}
 
-fn library() -> Result<&'static Library> {
-    sys::library().map_err(|cause| {
-        let advice = "install it (libfabric1 on Debian and Ubuntu), or add its directory to LD_LIBRARY_PATH";
-        Error::new(ErrorKind::Unavailable, format!("cannot load libfabric: {cause}; {advice}"))
-    })
-}
-
-/// Loads libfabric, and gives its version as a person would write it.
-pub(crate) fn release() -> Result<String> {
-    library().map(|library| format!("{}.{}", library.version >> 16, library.version & 0xffff))
-}
-
-/// What the provider with exactly this name offers. Empty if it is absent or cannot meet `needs`.
-pub(crate) fn offers(provider: &str, needs: Needs, quirks: Quirks, options: FabricOptions) -> Result<Vec<Offer>> {
-    let library = library()?;
-    let Ok(name) = CString::new(provider) else { return Ok(Vec::new()) };
-    // SAFETY: given null, `fi_dupinfo` allocates an empty entry.
-    let head = NonNull::new(unsafe { (library.fi_dupinfo)(ptr::null()) });
-    let hints = InfoList { library, head: head.ok_or_else(|| failure("fi_allocinfo", sys::FI_ENOMEM))? };
-    let mut answer = ptr::null_mut();
-    // SAFETY: the entry and its attributes are allocated, and ours alone. `fi_freeinfo` frees the name.
-    let status = unsafe {
-        let hints = &mut *hints.head.as_ptr();
-        hints.caps =
-            sys::FI_MSG | if needs.write { sys::FI_RMA } else { 0 } | if needs.tagged { sys::FI_TAGGED } else { 0 };
-        hints.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2 | sys::FI_RX_CQ_DATA;
-        (*hints.ep_attr).type_ = sys::FI_EP_RDM;
-        (*hints.fabric_attr).prov_name = libc::strdup(name.as_ptr());
-        let domain = &mut *hints.domain_attr;
-        domain.threading = sys::FI_THREAD_DOMAIN;
-        domain.data_progress = match options.progress {
-            Progress::Manual => sys::FI_PROGRESS_MANUAL,
-            Progress::Auto => sys::FI_PROGRESS_AUTO,
-        };
-        domain.control_progress = domain.data_progress;
-        domain.av_type = options.av_type.code().unwrap_or_default();
-        domain.resource_mgmt = sys::FI_RM_ENABLED;
-        domain.mr_mode = sys::FI_MR_LOCAL | sys::FI_MR_ALLOCATED | sys::FI_MR_PROV_KEY | sys::FI_MR_ENDPOINT;
-        if !quirks.offsets_only {
-            domain.mr_mode |= sys::FI_MR_VIRT_ADDR;
-        }
-        (library.fi_getinfo)(library.api_version, ptr::null(), ptr::null(), 0, hints, &mut answer)
-    };
-    if status != -sys::FI_ENODATA {
-        check("fi_getinfo", status)?;
-    }
-    let Some(head) = NonNull::new(answer) else { return Ok(Vec::new()) };
-    let list = Arc::new(InfoList { library, head });
-    // SAFETY: each entry belongs to the list, which is alive.
-    let entries = std::iter::successors(Some(head), |info| NonNull::new(unsafe { info.as_ref() }.next));
-    // Asking for `tcp` also yields `tcp;ofi_rxm`, and the like.
-    Ok(entries
-        .map(|info| Offer { list: list.clone(), info, needs, options })
-        .filter(|offer| offer.provider().eq_ignore_ascii_case(provider) && (!needs.tagged || offer.has_wide_tags()))
-        .collect())
-}
-
 impl Offer {
+    /// # Safety
+    /// `info` is an entry of `list`.
+    pub(super) unsafe fn new(list: Arc<InfoList>, info: NonNull<fi_info>, query: Query) -> Self {
+        Self { list, info, query, features: Arc::default() }
+    }
+
+    /// The same NIC, also for the memory of `kind`'s vendor if the provider has that.
+    ///
+    /// It is asked for apart because a provider may be slower with it, or start the vendor's library.
+    #[allow(dead_code)]
+    pub(crate) fn with_accelerator(&self, kind: Kind) -> Self {
+        let query = Query { accelerator: kind, ..self.query };
+        let identity = |offer: &Self| (offer.fabric_name(), offer.domain_name(), offer.info().addr_format, offer.ip());
+        let wanted = kind != Kind::Host && query.quirks.offloads;
+        let offers = wanted.then(|| query.ask(&self.provider()).ok()).flatten().unwrap_or_default();
+        let twin = offers.into_iter().find(|offer| identity(offer) == identity(self));
+        twin.unwrap_or_else(|| Self { query, features: Arc::default(), ..self.clone() })
+    }
+
+    /// What [`Self::open`] will provide, or fail for the lack of. It leaves nothing open.
+    pub(crate) fn features(&self) -> Features {
+        *self.features.get_or_init(|| Features::probe(self))
+    }
+
     /// Opens the NIC. `subnet_mask` is passed on in [`Abilities`].
     pub(crate) fn open(&self, quirks: Quirks, subnet_mask: Address) -> Result<Box<dyn Fabric>> {
+        Ok(Box::new(Nic::new(self, quirks, subnet_mask)?))
+    }
+
+    /// `port` is any endpoint of this offer. Its limits may be lower than the offer's: on
+    /// efa-direct `max_msg_size` is that of RMA, and a send has to fit one network packet.
+    pub(super) fn abilities(&self, port: &Port, subnet_mask: Address) -> Abilities {
+        let Query { needs, quirks, .. } = self.query;
+        let limit = |used: bool, option| {
+            used.then(|| port.size(option)).flatten().unwrap_or(usize::MAX).min(self.endpoint().max_msg_size)
+        };
         let write_notice = quirks.write_notice
             && self.domain().cq_data_size >= size_of::<u32>()
             && (self.info().mode | self.receiving().mode) & sys::FI_RX_CQ_DATA == 0;
-        let abilities = Abilities {
-            packet_max: self.endpoint().max_msg_size.min(PACKET_MAX),
-            operation_max: self.endpoint().max_msg_size,
-            write: self.needs.write,
-            write_notice: self.needs.write && write_notice,
-            tagged: self.needs.tagged,
-            accelerator: false,
-            known_writers: false,
+        Abilities {
+            packet_max: limit(true, sys::FI_OPT_MAX_MSG_SIZE).min(PACKET_MAX),
+            operation_max: limit(needs.write, sys::FI_OPT_MAX_RMA_SIZE)
+                .min(limit(needs.tagged, sys::FI_OPT_MAX_TAGGED_SIZE)),
+            write: needs.write,
+            write_notice: needs.write && write_notice,
+            tagged: needs.tagged,
+            accelerator: self.features().accelerator,
+            known_writers: quirks.known_writers,
             subnet_mask,
-        };
-        Ok(Box::new(Nic::new(self, quirks, abilities)?))
+        }
     }
 
-    fn provider(&self) -> String {
-        // SAFETY: libfabric fills in every entry's fabric attributes.
-        unsafe { text((*self.info().fabric_attr).prov_name) }
+    pub(super) fn provider(&self) -> String {
+        match self.fabric_name() {
+            name if name == EFA_DIRECT => name,
+            // SAFETY: libfabric fills in every entry's fabric attributes.
+            _ => unsafe { text((*self.info().fabric_attr).prov_name) },
+        }
     }
 
     pub(crate) fn fabric_name(&self) -> String {
@@ -220,7 +140,7 @@ impl Offer {
             .then(|| format!("{domain_id:04x}:{bus_id:02x}:{device_id:02x}.{function_id:x}"))
     }
 
-    fn has_wide_tags(&self) -> bool {
+    pub(super) fn has_wide_tags(&self) -> bool {
         // A provider that states no format has 64 bits.
         let format = self.endpoint().mem_tag_format;
         format == 0 || format.ilog2() + 1 >= TAG_BITS

@@ -7,6 +7,7 @@ use libfabric_sys::{self as sys, fi_addr_t, fid, fid_ep};
 
 use super::destinations::Destinations;
 use super::domain::Domain;
+use super::features::Features;
 use super::object::{Object, check, failure};
 use super::queue::Queue;
 use crate::error::{Error, ErrorKind, Result};
@@ -30,15 +31,18 @@ pub(super) enum Verb {
     SendTagged { to: fi_addr_t, tag: u64 },
     ReceiveTagged { tag: u64 },
     Write { to: fi_addr_t, target: RemoteKey, notice: Option<u32> },
+    Read { from: fi_addr_t, source: RemoteKey },
 }
 
 pub(super) struct Port {
     object: Object<fid_ep>,
     address: Address,
+    features: Features,
 }
 
 impl Port {
-    pub(super) fn open(domain: &Domain, destinations: &Destinations, queue: &Queue) -> Result<Self> {
+    /// What the provider refuses of `wanted` is no error; [`Self::features`] has the rest.
+    pub(super) fn open(domain: &Domain, destinations: &Destinations, queue: &Queue, wanted: Features) -> Result<Self> {
         let parent = domain.object.as_ptr();
         // SAFETY: the domain is open, and `Parts` drops its ports before all that they are bound to.
         let object = unsafe {
@@ -47,6 +51,7 @@ impl Port {
         };
         object.bind("fi_ep_bind", destinations.fid(), 0)?;
         object.bind("fi_ep_bind", queue.fid(), sys::FI_SEND | sys::FI_RECV)?;
+        let features = wanted.request(&object, &domain.offer);
         object.enable("fi_enable")?;
 
         let (mut name, mut len) = ([0u8; Address::LEN_MAX], Address::LEN_MAX);
@@ -55,7 +60,16 @@ impl Port {
             ((*(*object.as_ptr()).cm).getname)(object.fid(), name.as_mut_ptr().cast(), &mut len)
         })?;
         let too_long = || Error::new(ErrorKind::Limit, format!("the provider's addresses are too long: {len} bytes"));
-        Ok(Self { object, address: name.get(..len).and_then(Address::new).ok_or_else(too_long)? })
+        Ok(Self { object, address: name.get(..len).and_then(Address::new).ok_or_else(too_long)?, features })
+    }
+
+    pub(super) fn features(&self) -> Features {
+        self.features
+    }
+
+    /// One of the endpoint's size limits, if the provider states it.
+    pub(super) fn size(&self, option: c_int) -> Option<usize> {
+        self.object.get::<usize>(option)
     }
 
     pub(super) fn address(&self) -> Address {
@@ -100,6 +114,9 @@ impl Port {
                 }
                 Verb::ReceiveTagged { tag } => {
                     ("fi_trecv", ((*tagged).recv)(endpoint, start, len, descriptor, anyone, tag, 0, context))
+                }
+                Verb::Read { from, source } => {
+                    ("fi_read", ((*rma).read)(endpoint, start, len, descriptor, from, source.base, source.key, context))
                 }
                 Verb::Write { to, target, notice } => {
                     let local = libc::iovec { iov_base: start, iov_len: len };

@@ -9,7 +9,7 @@ use libfabric_sys::{self as sys, fi_cq_data_entry, fi_cq_err_entry, fid, fid_cq,
 
 use super::domain::Domain;
 use super::object::{Object, failure};
-use super::offer::Quirks;
+use super::quirks::Quirks;
 use crate::config::FabricOptions;
 use crate::error::Error;
 
@@ -45,7 +45,7 @@ impl Queue {
             Some(set) => open_queue(domain, sys::FI_WAIT_SET, set.as_ptr()),
             None => open_queue(domain, sys::FI_WAIT_FD, ptr::null_mut()),
         };
-        let batch = domain.offer.options.cq_batch.min(BATCH_MAX);
+        let batch = domain.offer.query.options.cq_batch.min(BATCH_MAX);
         let Ok(object) = waitable else {
             let object = open_queue(domain, sys::FI_WAIT_NONE, ptr::null_mut())?;
             return Ok(Self { object, wait_set: None, wait_fd: None, batch });
@@ -53,7 +53,11 @@ impl Queue {
         let mut fd: RawFd = -1;
         // SAFETY: the queue is open, and its wait object is a descriptor.
         let status = unsafe { ((*(*object.fid()).ops).control)(object.fid(), sys::FI_GETWAIT, (&raw mut fd).cast()) };
-        Ok(Self { object, wait_set, wait_fd: (status == 0 && fd >= 0).then_some(fd), batch })
+        // A descriptor that cannot be armed would never wake its sleeper.
+        let usable = status == 0
+            && fd >= 0
+            && (wait_set.is_some() || matches!(-try_wait(domain, object.fid()), 0 | sys::FI_EAGAIN));
+        Ok(Self { object, wait_set, wait_fd: usable.then_some(fd), batch })
     }
 
     pub(super) fn fid(&self) -> *mut fid {
@@ -98,13 +102,15 @@ impl Queue {
         match self.wait_set.as_ref().map(Object::as_ptr) {
             // SAFETY: the set is open.
             Some(set) => unsafe { ((*(*set).ops).wait)(set, 0) == -sys::FI_ETIMEDOUT },
-            None => {
-                let fabric = domain.fabric.as_ptr();
-                // SAFETY: the queue is open, and belongs to this fabric.
-                unsafe { ((*(*fabric).ops).trywait)(fabric, &mut self.fid(), 1) != -sys::FI_EAGAIN }
-            }
+            None => try_wait(domain, self.fid()) != -sys::FI_EAGAIN,
         }
     }
+}
+
+fn try_wait(domain: &Domain, mut queue: *mut fid) -> c_int {
+    let fabric = domain.fabric.as_ptr();
+    // SAFETY: both callers pass an open queue of this fabric.
+    unsafe { ((*(*fabric).ops).trywait)(fabric, &mut queue, 1) }
 }
 
 /// When a peer hangs up before its connection request, the tcp provider consults `errno`, which

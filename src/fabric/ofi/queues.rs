@@ -8,8 +8,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use rustix::event::epoll;
 
 use super::domain::Domain;
-use super::offer::Quirks;
 use super::queue::Queue;
+use super::quirks::Quirks;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::Endpoint;
 

@@ -1,6 +1,6 @@
 //! Packets, and the destinations that they go to.
 
-use super::super::nic::{INJECT_RUN_MAX, SENDS_PER_DESTINATION_MAX, SENDS_SHARED_MAX};
+use super::super::posting::{INJECT_RUN_MAX, SENDS_PER_DESTINATION_MAX, SENDS_SHARED_MAX};
 use super::*;
 use crate::error::ErrorKind;
 use crate::wire::PACKET_MAX;

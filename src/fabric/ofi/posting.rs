@@ -1,0 +1,159 @@
+//! Checks packets and operations against the rail's limits, and hands them to the provider.
+
+use libfabric_sys as sys;
+
+use super::ledger::Work;
+use super::nic::Parts;
+use super::offer::TAG_BITS;
+use super::port::{Port, Verb};
+use crate::error::{Error, ErrorKind};
+use crate::fabric::{Destination, Endpoint, OpId, Operation, Refusal, Route};
+use crate::memory::Slice;
+use crate::wire::RemoteKey;
+
+/// The most send buffers of one route: 64 MiB.
+pub(super) const SENDS_MAX: usize = 4096;
+
+/// With this many in use, the rest are kept for destinations that have none.
+pub(super) const SENDS_SHARED_MAX: usize = 1024;
+
+/// The most send buffers that one destination holds on one route.
+pub(super) const SENDS_PER_DESTINATION_MAX: u32 = 64;
+
+/// The tcp provider queues injected packets without limit. So after this many, one takes a buffer,
+/// whose completion shows that the destination is still taking them.
+pub(super) const INJECT_RUN_MAX: u32 = 63;
+
+/// The most fills and flushes in flight. Their buffers come to 4 MiB.
+pub(super) const READS_MAX: usize = 256;
+
+/// The most that a flush reads.
+const FLUSH_LEN: usize = 4;
+
+#[cold]
+fn misuse(what: &str) -> Refusal {
+    Refusal::Failed(Error::new(ErrorKind::InvalidInput, what))
+}
+
+fn open(ports: &[Option<Port>; 3], endpoint: Endpoint) -> Result<&Port, Refusal> {
+    ports[endpoint as usize].as_ref().ok_or_else(|| misuse("the endpoint is closed"))
+}
+
+impl Parts {
+    pub(super) fn send_packet(
+        &mut self,
+        control: &Port,
+        route: Route,
+        to: Destination,
+        head: &[u8],
+        body: &[u8],
+    ) -> Result<(), Refusal> {
+        let port = match route {
+            Route::Control => control,
+            Route::Spare => open(&self.ports, Endpoint::Spare)?,
+        };
+        let len = head.len() + body.len();
+        if len > self.abilities.packet_max {
+            return Err(misuse("the packet is larger than the rail allows"));
+        }
+        let entry = self.destinations.get(to).ok_or_else(|| misuse("the destination is unknown"))?;
+        let (handle, backlog) = (entry.handle, entry.backlog(route));
+
+        if len <= self.inject_max && backlog.injected < INJECT_RUN_MAX {
+            self.scratch.clear();
+            self.scratch.extend_from_slice(head);
+            self.scratch.extend_from_slice(body);
+            // SAFETY: the destination is resolved, and the packet is small enough.
+            unsafe { port.inject(handle, &self.scratch) }?;
+            backlog.injected += 1;
+            return Ok(());
+        }
+
+        let pool = &mut self.send_pools[route as usize];
+        let pool_max = if backlog.buffers == 0 { SENDS_MAX } else { SENDS_SHARED_MAX };
+        if backlog.buffers == SENDS_PER_DESTINATION_MAX || pool.in_use() >= pool_max {
+            return Err(Refusal::Again);
+        }
+        let buffer = pool.take(&mut self.domain, port, sys::FI_SEND).map_err(Refusal::Failed)?;
+        let span = pool.span(buffer, len);
+        // SAFETY: the buffer holds `len` bytes, and is ours until the ledger gives the work back.
+        unsafe {
+            span.start.copy_from_nonoverlapping(head.as_ptr(), head.len());
+            span.start.add(head.len()).copy_from_nonoverlapping(body.as_ptr(), body.len());
+            self.ledger.post(port, Verb::Send { to: handle }, span, Work::PacketOut { buffer, route, to })
+        }
+        .inspect_err(|_| pool.give_back(buffer))?;
+        backlog.buffers += 1;
+        backlog.injected = 0;
+        Ok(())
+    }
+
+    pub(super) fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal> {
+        let can = &self.abilities;
+        let takes_tag = |tag: u64| can.tagged && tag >> TAG_BITS == 0;
+        let mut handle = |to| {
+            self.destinations.get(to).map(|entry| entry.handle).ok_or_else(|| misuse("the destination is unknown"))
+        };
+        let (endpoint, slice, verb, able) = match *operation {
+            Operation::Write { to, ref source, target, notice } => {
+                let able = if notice.is_some() { can.write_notice } else { can.write };
+                (Endpoint::Outbound, source, Verb::Write { to: handle(to)?, target, notice }, able)
+            }
+            Operation::Send { to, ref source, tag } => {
+                (Endpoint::Outbound, source, Verb::SendTagged { to: handle(to)?, tag }, takes_tag(tag))
+            }
+            Operation::Receive { ref target, tag } => {
+                (Endpoint::Inbound, target, Verb::ReceiveTagged { tag }, takes_tag(tag))
+            }
+            Operation::Fill { ref bytes, ref target } => return self.read(id, target, Some(bytes)),
+            Operation::Flush { ref target } => return self.read(id, target, None),
+        };
+        if !able || !(1..=can.operation_max).contains(&slice.len()) {
+            return Err(misuse("the operation is beyond the rail's abilities"));
+        }
+        let port = open(&self.ports, endpoint)?;
+        let span = self.regions.span(slice, endpoint).ok_or_else(|| misuse("the memory is not registered for that"))?;
+        // SAFETY: ability and destination are checked above, and the slice keeps the memory valid.
+        unsafe { self.ledger.post(port, verb, span, Work::Operation { id, endpoint, slice: slice.clone() }) }
+    }
+
+    /// Has the inbound endpoint read from itself: `bytes` into `slice`, or else a little of `slice`.
+    fn read(&mut self, id: OpId, slice: &Slice, bytes: Option<&[u8]>) -> Result<(), Refusal> {
+        let fits = |bytes: &[u8]| bytes.len() == slice.len() && bytes.len() <= self.abilities.packet_max;
+        if !slice.is_on_accelerator() || !bytes.is_none_or(fits) {
+            return Err(misuse("the operation is beyond the rail's abilities"));
+        }
+        let port = open(&self.ports, Endpoint::Inbound)?;
+        let (region, offset) = slice.place();
+        let registered = self.regions.span(slice, Endpoint::Inbound).zip(self.regions.key(region));
+        let (span, key) = registered.ok_or_else(|| misuse("the memory is not registered for that"))?;
+        if self.staging.in_use() == READS_MAX {
+            return Err(Refusal::Again);
+        }
+        let itself = match self.itself {
+            Some(itself) => itself,
+            None => *self
+                .itself
+                .insert(self.destinations.resolve(&port.address(), &port.address()).map_err(Refusal::Failed)?),
+        };
+        let from = self.destinations.get(itself).expect("it is forgotten only with the endpoint").handle;
+        let buffer =
+            self.staging.take(&mut self.domain, port, sys::FI_READ | sys::FI_REMOTE_READ).map_err(Refusal::Failed)?;
+        let (span, source) = match bytes {
+            Some(bytes) => {
+                // SAFETY: the buffer holds that many bytes, and is ours until the ledger gives the work back.
+                unsafe {
+                    self.staging.span(buffer, bytes.len()).start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+                };
+                (span, self.staging.key(buffer).expect("the pool is registered while the endpoint is open"))
+            }
+            None => {
+                (self.staging.span(buffer, slice.len().min(FLUSH_LEN)), RemoteKey { base: key.base + offset, ..key })
+            }
+        };
+        let work = Work::Read { id, slice: slice.clone(), buffer };
+        // SAFETY: accelerator memory is registered only where there is RMA. The work holds both ends of the read.
+        unsafe { self.ledger.post(port, Verb::Read { from, source }, span, work) }
+            .inspect_err(|_| self.staging.give_back(buffer))
+    }
+}
