@@ -1,5 +1,7 @@
 //! The side that asks for one-sided transfers.
 
+mod survey;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
@@ -9,7 +11,7 @@ use super::{PAGES_MAX, job, send_note};
 use crate::actors::buffer::Pool;
 use crate::actors::job::Size;
 use crate::actors::service::{Callee, Service};
-use crate::actors::{Context, DeviceMsg, Msg, ReceiverMsg, SenderMsg};
+use crate::actors::{Context, DeviceMsg, Msg, ReceiverMsg, SenderMsg, Time};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Slice;
 use crate::slot::{Promise, RequestId};
@@ -54,6 +56,9 @@ pub(crate) struct Transaction {
 
 struct Running {
     work: Transaction,
+    since: Time,
+    /// The bytes of the pages that have left `work`.
+    started: u64,
     in_flight: usize,
     error: Option<Error>,
 }
@@ -105,7 +110,8 @@ impl Initiator {
                 .fail(Error::new(ErrorKind::Limit, format!("a remote takes {TRANSACTIONS_MAX} requests at once")));
         }
         self.serial += 1;
-        link.running.insert(self.serial, Running { work, in_flight: 0, error: None });
+        cx.trace(|| work.posted());
+        link.running.insert(self.serial, Running { work, since: cx.now, started: 0, in_flight: 0, error: None });
         link.queue.push_back(self.serial);
         if link.stream.is_none() && !std::mem::replace(&mut link.dialling, true) {
             let to = Callee::Invited(Box::new(Invitation { listener: ACCESS_LISTENER, ..link.to.device.clone() }));
@@ -134,6 +140,7 @@ impl Initiator {
             self.serial += 1;
             let (page, grant, work) = (self.serial, link.to.grant(), &mut running.work);
             let (note, inline, buffer) = if let Some(Page { local, remote, len }) = work.pages.next() {
+                running.started += len as u64;
                 let (offset, part) = (remote as u64, work.buffer.part(local, len).expect("pages are checked"));
                 match work.verb {
                     Verb::Read => {
@@ -213,7 +220,7 @@ impl Initiator {
             self.flights.remove(&page);
             running.in_flight -= 1;
             link.in_flight -= 1;
-            link.review(transaction);
+            link.review(transaction, cx);
             self.advance(id, cx);
         }
     }
@@ -225,7 +232,7 @@ impl Initiator {
             found.filter(|(_, it)| it.work.pages.len() > 0 || it.work.notice.is_some())
         {
             running.error.get_or_insert_with(Error::cancelled);
-            link.review(transaction);
+            link.review(transaction, cx);
             self.advance(id, cx);
         }
     }
@@ -250,7 +257,7 @@ impl Initiator {
         link.queue.clear();
         for transaction in link.running.keys().copied().collect::<Vec<_>>() {
             link.running.entry(transaction).and_modify(|running| running.error = Some(error.clone()));
-            link.review(transaction);
+            link.review(transaction, cx);
         }
         let pages: Vec<_> =
             self.flights.iter().filter(|(_, flight)| flight.link == id).map(|(&page, _)| page).collect();
@@ -264,11 +271,12 @@ impl Initiator {
 
 impl Link {
     /// Answers a transaction that is over, or queues its notice if only that is left.
-    fn review(&mut self, transaction: u64) {
+    fn review(&mut self, transaction: u64, cx: &mut Context<'_>) {
         let Some(running) = self.running.get(&transaction).filter(|running| running.in_flight == 0) else { return };
         if running.error.is_none() && (running.work.pages.len() > 0 || running.work.notice.is_some()) {
             return self.queue.push_front(transaction);
         }
+        cx.trace(|| running.work.finished(running.error.is_none()));
         if let Some(Running { work: Transaction { buffer, done, .. }, error, .. }) = self.running.remove(&transaction) {
             drop(buffer);
             done.answer(error.map_or(Ok(()), Err));

@@ -18,6 +18,7 @@ use self::initiator::Initiator;
 use self::target::Target;
 use super::buffer::Pool;
 use super::service::{News, Service};
+use super::survey::Survey;
 use super::{Backing, Context, DeviceMsg, Job, Reply};
 use crate::memory::Slice;
 use crate::slot::{Promise, RequestId, Slot};
@@ -71,6 +72,10 @@ impl Access {
             AccessMsg::TakeNotice(id, promise) => self.target.take_notice(id, promise),
             AccessMsg::ReturnNotice(id, slot) => self.target.return_notice(id, &slot),
         }
+    }
+
+    pub(super) fn survey(&self, survey: &mut Survey) {
+        self.initiator.survey(survey);
     }
 
     pub(super) fn hear(&mut self, news: News, cx: &mut Context<'_>) {

@@ -48,6 +48,7 @@ impl Hub {
         }
         self.scheduler.survey(&mut survey);
         self.loopback.survey(&mut survey);
+        self.access.survey(&mut survey);
         self.groups.survey(&mut survey);
         survey
     }
