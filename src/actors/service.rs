@@ -31,6 +31,8 @@ pub(crate) enum Callee {
     Invited(Box<Invitation>),
     /// A listener on a peer with which the service already has a stream.
     Known(PeerId, ListenerId),
+    /// A listener on the peer of a stream that a caller owns.
+    Beside(StreamId, ListenerId),
 }
 
 /// What a service is told of its streams.

@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::engine::{Engine, random};
 use super::request::Stop;
-use super::{Failure, Region, Request, Rights, Token};
+use super::{Device, Failure, Region, Request, Rights, Token};
 use crate::actors::{AccessMsg, Msg};
 use crate::error::Result;
+use crate::memory::Slice;
 use crate::slot::{Promise, Slot};
 use crate::wire::{GrantId, ListenerId, Voucher};
 
@@ -84,6 +86,38 @@ impl Drop for Grant {
         if self.region.is_some() {
             self.engine.executor.send(Msg::Access(AccessMsg::Revoke(self.token.0.grant(), Promise::unheeded())));
         }
+    }
+}
+
+/// Memory of a C front that peers may read and write, by its addresses and a key.
+pub(crate) struct Exposed {
+    engine: Arc<Engine>,
+    id: GrantId,
+}
+
+impl Device {
+    pub(crate) fn expose(&self, memory: Slice) -> Result<Exposed> {
+        let (engine, id) = (self.engine()?.clone(), GrantId(random()?));
+        engine.call_with(|done| Msg::Access(AccessMsg::Expose(id, memory, done)))?;
+        Ok(Exposed { engine, id })
+    }
+}
+
+impl Exposed {
+    /// What [`PeerMemory`](super::PeerMemory) takes. It is random, so a stale one reaches nothing.
+    pub(crate) fn key(&self) -> u64 {
+        u64::from_le_bytes(self.id.0)
+    }
+}
+
+impl Drop for Exposed {
+    /// A read is over for its initiator a moment before it is over here. Deregistering in that moment would
+    /// abort the initiator's other requests, so pages that are under way first get some time to end.
+    fn drop(&mut self) {
+        const PATIENCE: Duration = Duration::from_secs(1);
+        let slot = Slot::new();
+        self.engine.executor.send(Msg::Access(AccessMsg::Revoke(self.id, slot.promise())));
+        self.engine.wait(&slot, Some(PATIENCE));
     }
 }
 

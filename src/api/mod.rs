@@ -17,6 +17,7 @@ mod runtime;
 mod stream;
 
 pub use builder::Builder;
+pub(crate) use grant::Exposed;
 pub use grant::Grant;
 pub(crate) use group::RawRequest;
 pub use group::{Claimed, Destination, Filter, Group, Member};
@@ -25,6 +26,7 @@ pub use listener::Listener;
 pub(crate) use pending::Pending;
 pub(crate) use raw::RawRegion;
 pub use region::Region;
+pub(crate) use remote::PeerMemory;
 pub use remote::Remote;
 pub use request::{Failure, Request};
 pub use runtime::{Device, Runtime};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::Device;
 use super::engine::Engine;
 use super::region::Registration;
-use crate::actors::{DeviceMsg, Msg};
+use crate::actors::{AccessMsg, DeviceMsg, Msg};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Cache, DmaBuf, Kind, Lease, Memory, Slice};
 
@@ -73,6 +73,7 @@ impl Drop for RawRegion {
             return;
         }
         if Arc::strong_count(&self.lease) > 1 {
+            self.engine.executor.send(Msg::Access(AccessMsg::Evict(self.lease.clone())));
             self.engine.executor.send(Msg::Device(DeviceMsg::Revoke(self.lease.clone())));
         }
         // This needs no peer: if the stripes do not drain within the path timeout, the rails fence.

@@ -7,12 +7,13 @@ use bytes::Bytes;
 
 use super::engine::Engine;
 use super::request::Stop;
-use super::stream::read_only;
-use super::{Device, Failure, Page, Region, Request, Token};
+use super::stream::{End, read_only};
+use super::{Device, Failure, Page, Receiver, Region, Request, Sender, Token};
 use crate::actors::{AccessMsg, Msg, Transaction, Verb};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Slice;
 use crate::slot::Slot;
+use crate::wire::{GrantId, StreamId};
 
 /// The most pages in one request.
 const PAGES_MAX: usize = 1 << 20;
@@ -22,7 +23,7 @@ impl Device {
     pub fn remote(&self, token: &Token) -> Result<Remote> {
         let engine = self.engine()?.clone();
         engine.check_provider(&token.0.device)?;
-        Ok(Remote(Arc::new(Link { id: engine.new_region_id().0, engine, token: token.clone() })))
+        Ok(Remote { link: Link::new(engine), token: token.clone() })
     }
 }
 
@@ -30,13 +31,84 @@ impl Device {
 ///
 /// Pages land in any order, within a request and between requests. A request that fails may have
 /// moved some of them. It takes 4,096 requests at once, each of up to 2<sup>20</sup> pages.
-pub struct Remote(Arc<Link>);
+pub struct Remote {
+    link: Arc<Link>,
+    token: Token,
+}
 
 /// Shared with the requests.
 struct Link {
     engine: Arc<Engine>,
     id: u64,
-    token: Token,
+}
+
+impl Link {
+    fn new(engine: Arc<Engine>) -> Arc<Self> {
+        Arc::new(Self { id: engine.new_region_id().0, engine })
+    }
+
+    fn inline(&self, bytes: &[u8]) -> Result<Slice> {
+        match bytes.len() {
+            ..=Remote::INLINE_MAX => Ok(read_only(&self.engine, Bytes::copy_from_slice(bytes))),
+            len => Err(invalid(format!("an inline write takes {} bytes, not {len}", Remote::INLINE_MAX))),
+        }
+    }
+
+    /// `pages` must lie within `buffer`.
+    fn start<T>(
+        self: &Arc<Self>,
+        message: impl FnOnce(u64, Transaction) -> AccessMsg,
+        verb: Verb,
+        buffer: Slice,
+        pages: Vec<Page>,
+        notice: Option<u64>,
+        finish: impl FnOnce(Result<()>) -> T + Send + Sync + 'static,
+    ) -> Request<T> {
+        let (slot, link) = (Slot::new(), self.clone());
+        let transaction = Transaction { verb, buffer, pages: pages.into_iter(), notice, done: slot.promise() };
+        self.engine.executor.send(Msg::Access(message(self.id, transaction)));
+        let cancel = move |request| Msg::Access(AccessMsg::Cancel { link: link.id, request });
+        Request::new(&self.engine, slot, Stop::Ask(Box::new(cancel)), finish)
+    }
+}
+
+/// What the device at the other end of a stream has [exposed](Device::expose), for the C fronts.
+pub(crate) struct PeerMemory {
+    link: Arc<Link>,
+    stream: StreamId,
+}
+
+impl PeerMemory {
+    pub(crate) fn of_sender(sender: &Sender) -> Self {
+        Self::of(&sender.0)
+    }
+
+    pub(crate) fn of_receiver(receiver: &Receiver) -> Self {
+        Self::of(&receiver.0)
+    }
+
+    fn of(end: &End) -> Self {
+        Self { link: Link::new(end.engine.clone()), stream: end.id }
+    }
+
+    pub(crate) fn write(&self, source: Slice, address: usize, key: u64) -> Request<Result<()>> {
+        self.start(Verb::Write, source, address, key)
+    }
+
+    pub(crate) fn write_inline(&self, bytes: &[u8], address: usize, key: u64) -> Result<Request<Result<()>>> {
+        Ok(self.start(Verb::Inline, self.link.inline(bytes)?, address, key))
+    }
+
+    pub(crate) fn read(&self, target: Slice, address: usize, key: u64) -> Request<Result<()>> {
+        self.start(Verb::Read, target, address, key)
+    }
+
+    fn start(&self, verb: Verb, buffer: Slice, address: usize, key: u64) -> Request<Result<()>> {
+        let pages = vec![Page::new(0, address, buffer.len())];
+        let (stream, grant) = (self.stream, GrantId(key.to_le_bytes()));
+        let message = |link, transaction| AccessMsg::StartBeside { link, stream, grant, transaction };
+        self.link.start(message, verb, buffer, pages, None, |result| result)
+    }
 }
 
 impl Remote {
@@ -61,11 +133,7 @@ impl Remote {
 
     /// Writes a few bytes at `offset`. They are copied at once, so they need no region.
     pub fn write_inline(&self, bytes: &[u8], offset: usize, notice: Option<u64>) -> Request<Result<()>> {
-        let buffer = match bytes.len() {
-            ..=Self::INLINE_MAX => Ok(read_only(&self.0.engine, Bytes::copy_from_slice(bytes))),
-            len => Err(invalid(format!("an inline write takes {} bytes, not {len}", Self::INLINE_MAX))),
-        };
-        self.start(Verb::Inline, buffer, &[Page::new(0, offset, bytes.len())], notice, |result| result)
+        self.start(Verb::Inline, self.link.inline(bytes), &[Page::new(0, offset, bytes.len())], notice, |result| result)
     }
 
     fn transfer(
@@ -76,7 +144,7 @@ impl Remote {
         notice: Option<u64>,
     ) -> Request<Result<Region, Failure<Region>>> {
         // SAFETY: the closure keeps the region until the request is done.
-        let buffer = unsafe { region.lend(&self.0.engine, ..) };
+        let buffer = unsafe { region.lend(&self.link.engine, ..) };
         self.start(verb, buffer, pages, notice, |result| Failure::attach(result, region).map(|(region, ())| region))
     }
 
@@ -93,16 +161,9 @@ impl Remote {
             Err(error) => return Request::over(finish(Err(error))),
         };
         // Even a request with nothing to move asks the target, so that a bad token is never a success.
-        let pages = if pages.is_empty() { vec![Page::new(0, 0, 0)] } else { pages.to_vec() }.into_iter();
-        let (slot, link) = (Slot::new(), self.0.clone());
-        let transaction = Transaction { verb, buffer, pages, notice, done: slot.promise() };
-        link.engine.executor.send(Msg::Access(AccessMsg::Start {
-            link: link.id,
-            to: link.token.0.clone(),
-            transaction,
-        }));
-        let cancel = move |request| Msg::Access(AccessMsg::Cancel { link: link.id, request });
-        Request::new(&self.0.engine, slot, Stop::Ask(Box::new(cancel)), finish)
+        let pages = if pages.is_empty() { vec![Page::new(0, 0, 0)] } else { pages.to_vec() };
+        let message = |link, transaction| AccessMsg::Start { link, to: self.token.0.clone(), transaction };
+        self.link.start(message, verb, buffer, pages, notice, finish)
     }
 
     fn check(&self, verb: Verb, pages: &[Page], local_len: usize) -> Result<()> {
@@ -114,7 +175,7 @@ impl Remote {
         }
         for (index, page) in pages.iter().enumerate() {
             for (side, start, len) in
-                [("local", page.local, local_len), ("remote", page.remote, self.0.token.region_len())]
+                [("local", page.local, local_len), ("remote", page.remote, self.token.region_len())]
             {
                 if start.checked_add(page.len).is_none_or(|end| end > len) {
                     let what = format!("page {index}, {} bytes at {start},", page.len);
@@ -145,6 +206,6 @@ impl Drop for Link {
 
 impl fmt::Debug for Remote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Remote").field("peer", &self.0.token.0.device.process).finish_non_exhaustive()
+        f.debug_struct("Remote").field("peer", &self.token.0.device.process).finish_non_exhaustive()
     }
 }

@@ -23,7 +23,7 @@ pub(super) const JOBS_MAX: usize = Notice::SLOTS;
 pub(super) struct End {
     pub(super) device: Device,
     pub(super) engine: Arc<Engine>,
-    id: StreamId,
+    pub(super) id: StreamId,
     sends: bool,
     /// Each job in flight holds a clone.
     tickets: Arc<()>,

@@ -3,7 +3,8 @@
 use std::fmt;
 
 use super::DevicePlan;
-use crate::config::{Config, Flush};
+use crate::config::{Config, Flush, Protocol};
+use crate::fabric::ofi::Features;
 use crate::memory::{Driver, Kind, Vendor};
 
 /// What a device can do with accelerator memory.
@@ -58,7 +59,20 @@ impl DevicePlan {
     /// Every rail must be able, since any stripe may take any rail. The first call may open an endpoint on each.
     pub(crate) fn direct(&self, config: &Config) -> Result<Direct, String> {
         let driver = usable(config)?;
-        Err(format!("provider {} cannot reach {} memory", self.info.provider, driver.vendor()))
+        let rails = Vec::from_iter(self.rails.iter().map(|rail| (&rail.nic.info.name, rail.offer.features())));
+        if let Some((rail, Features { obstacle, .. })) = rails.iter().find(|(_, features)| !features.accelerator) {
+            let (provider, vendor) = (&self.info.provider, driver.vendor());
+            let why = obstacle.map_or(String::new(), |why| format!(": {why}"));
+            return Err(format!("provider {provider} cannot reach {vendor} memory through {rail}{why}"));
+        }
+        let all = |has: &dyn Fn(&Features) -> bool| rails.iter().all(|(_, features)| has(features));
+        let writes = self.info.protocol == Protocol::Rdma.to_string();
+        Ok(Direct {
+            driver,
+            dmabuf: config.gpu.dmabuf && driver.exports_dmabuf() && all(&|it| it.dmabuf),
+            ordered: all(&|it| if writes { it.ordered_writes } else { it.ordered_sends }),
+            flush: if config.gpu.flush == Flush::Cuda && !driver.can_flush() { Flush::Read } else { config.gpu.flush },
+        })
     }
 }
 

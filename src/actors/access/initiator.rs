@@ -11,11 +11,12 @@ use super::{PAGES_MAX, job, send_note};
 use crate::actors::buffer::Pool;
 use crate::actors::job::Size;
 use crate::actors::service::{Callee, Service};
-use crate::actors::{Context, DeviceMsg, Msg, ReceiverMsg, SenderMsg, Time};
+use crate::actors::stream::revoked;
+use crate::actors::{Backing, Context, DeviceMsg, Job, Msg, ReceiverMsg, SenderMsg, Time};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Slice;
+use crate::memory::{Lease, Slice};
 use crate::slot::{Promise, RequestId};
-use crate::wire::{ACCESS_LISTENER, AccessNote, Denial, Invitation, StreamId, Voucher};
+use crate::wire::{AccessNote, Denial, GrantId, Process, StreamId};
 
 /// The most transactions that one link may have.
 const TRANSACTIONS_MAX: usize = 4096;
@@ -56,6 +57,7 @@ pub(crate) struct Transaction {
 
 struct Running {
     work: Transaction,
+    grant: GrantId,
     since: Time,
     /// The bytes of the pages that have left `work`.
     started: u64,
@@ -69,14 +71,18 @@ struct Flight {
     transaction: u64,
     /// Until it is given to a job.
     buffer: Option<Slice>,
-    reads: bool,
+    /// `Inline` if the bytes went with the note.
+    verb: Verb,
+    backing: Backing,
     job_open: bool,
     /// The target has nothing more to say of it.
     answered: bool,
 }
 
+#[derive(Default)]
 struct Link {
-    to: Arc<Voucher>,
+    /// Known once a stream has opened.
+    peer: Option<Process>,
     /// Its stream, and the most bytes that go inline.
     stream: Option<(StreamId, usize)>,
     dialling: bool,
@@ -98,11 +104,15 @@ pub(super) struct Initiator {
 }
 
 impl Initiator {
-    pub(super) fn start(&mut self, id: u64, to: Arc<Voucher>, work: Transaction, cx: &mut Context<'_>) {
-        let link = self.links.entry(id).or_insert_with(|| {
-            let (stream, dialling, queue, running, in_flight, unlinked) = Default::default();
-            Link { to, stream, dialling, queue, running, in_flight, unlinked }
-        });
+    pub(super) fn start(
+        &mut self,
+        id: u64,
+        to: impl FnOnce() -> Callee,
+        grant: GrantId,
+        work: Transaction,
+        cx: &mut Context<'_>,
+    ) {
+        let link = self.links.entry(id).or_default();
         if link.running.len() == TRANSACTIONS_MAX {
             drop(work.buffer);
             return work
@@ -111,18 +121,18 @@ impl Initiator {
         }
         self.serial += 1;
         cx.trace(|| work.posted());
-        link.running.insert(self.serial, Running { work, since: cx.now, started: 0, in_flight: 0, error: None });
+        link.running.insert(self.serial, Running { work, grant, since: cx.now, started: 0, in_flight: 0, error: None });
         link.queue.push_back(self.serial);
         if link.stream.is_none() && !std::mem::replace(&mut link.dialling, true) {
-            let to = Callee::Invited(Box::new(Invitation { listener: ACCESS_LISTENER, ..link.to.device.clone() }));
-            cx.tell_device(DeviceMsg::Dial { service: Service::Access, token: id, to });
+            cx.tell_device(DeviceMsg::Dial { service: Service::Access, token: id, to: to() });
         }
         self.advance(id, cx);
     }
 
-    pub(super) fn opened(&mut self, id: u64, stream: StreamId, note_max: usize, cx: &mut Context<'_>) {
+    pub(super) fn opened(&mut self, id: u64, stream: StreamId, peer: Process, note_max: usize, cx: &mut Context<'_>) {
         let Some(link) = self.links.get_mut(&id) else { return cx.tell_device(DeviceMsg::Release(stream)) };
         (link.stream, link.dialling) = (Some((stream, note_max - AccessNote::LEN_MAX)), false);
+        link.peer = Some(peer);
         self.by_stream.insert(stream, id);
         self.advance(id, cx);
     }
@@ -138,7 +148,7 @@ impl Initiator {
                 continue;
             };
             self.serial += 1;
-            let (page, grant, work) = (self.serial, link.to.grant(), &mut running.work);
+            let (page, grant, work) = (self.serial, running.grant, &mut running.work);
             let (note, inline, buffer) = if let Some(Page { local, remote, len }) = work.pages.next() {
                 running.started += len as u64;
                 let (offset, part) = (remote as u64, work.buffer.part(local, len).expect("pages are checked"));
@@ -146,10 +156,12 @@ impl Initiator {
                     Verb::Read => {
                         (AccessNote::Read { page, grant, offset, len: len as u64 }, Slice::default(), Some(part))
                     }
-                    Verb::Write if len > inline_max.min(cx.tunables.eager_limit) => {
+                    Verb::Write if len > inline_max.min(cx.tunables.eager_limit) || part.is_on_accelerator() => {
                         (AccessNote::Write { page, grant, offset, len: len as u64 }, Slice::default(), Some(part))
                     }
-                    Verb::Write | Verb::Inline => (AccessNote::Inline { page, grant, offset }, part, None),
+                    Verb::Write | Verb::Inline => {
+                        (AccessNote::Inline { page, grant, offset }, part.clone(), Some(part))
+                    }
                 }
             } else if let Some(value) = work.notice.take_if(|_| running.in_flight == 0) {
                 (AccessNote::Notify { page, grant, value }, Slice::default(), None)
@@ -158,9 +170,12 @@ impl Initiator {
                 continue;
             };
             send_note(&mut self.pool, stream, note, &inline, cx);
-            let reads = matches!(note, AccessNote::Read { .. });
-            self.flights
-                .insert(page, Flight { link: id, transaction, buffer, reads, job_open: false, answered: false });
+            let verb = if matches!(note, AccessNote::Inline { .. }) { Verb::Inline } else { work.verb };
+            let backing = if work.verb == Verb::Inline { Backing::Loose } else { Backing::Registered };
+            self.flights.insert(
+                page,
+                Flight { link: id, transaction, buffer, verb, backing, job_open: false, answered: false },
+            );
             running.in_flight += 1;
             link.in_flight += 1;
         }
@@ -181,13 +196,14 @@ impl Initiator {
         let flight = self.flights.get_mut(&page).filter(|flight| flight.link == link && !flight.answered)?;
         let error = match note {
             AccessNote::Go { .. } => {
-                let send = SenderMsg::Send(job(flight.buffer.take_if(|_| !flight.reads)?, page, page));
+                let buffer = flight.buffer.take_if(|_| flight.verb != Verb::Read)?;
+                let send = SenderMsg::Send(Job { backing: flight.backing, ..job(buffer, page, page) });
                 flight.job_open = true;
                 cx.send(Msg::Sender(stream, send));
                 return Some(());
             }
             AccessNote::Denied { reason, .. } => Some(self.links[&link].denied(reason)),
-            _ if flight.buffer.is_some() => return None,
+            _ if flight.buffer.is_some() && flight.verb != Verb::Inline => return None,
             _ => None,
         };
         flight.answered = true;
@@ -197,7 +213,7 @@ impl Initiator {
 
     /// Posts the receive for a page that is being read. False if it is not wanted any more.
     pub(super) fn expect(&mut self, page: u64, stream: StreamId, cx: &mut Context<'_>) -> bool {
-        let Some(flight) = self.flights.get_mut(&page).filter(|flight| flight.reads) else { return false };
+        let Some(flight) = self.flights.get_mut(&page).filter(|flight| flight.verb == Verb::Read) else { return false };
         let Some(buffer) = flight.buffer.take() else { return false };
         (flight.job_open, flight.answered) = (true, true);
         cx.send(Msg::Receiver(stream, ReceiverMsg::Receive(job(buffer, page, page))));
@@ -234,6 +250,20 @@ impl Initiator {
             running.error.get_or_insert_with(Error::cancelled);
             link.review(transaction, cx);
             self.advance(id, cx);
+        }
+    }
+
+    pub(super) fn evict(&mut self, lease: &Arc<Lease>, cx: &mut Context<'_>) {
+        let uses = |link: &Link| link.running.values().any(|running| running.work.buffer.is_of(lease));
+        let links = self.links.iter().filter(|(_, link)| uses(link));
+        for (id, stream, dialling) in Vec::from_iter(links.map(|(&id, link)| (id, link.stream, link.dialling))) {
+            if let Some((stream, _)) = stream {
+                self.by_stream.remove(&stream);
+                cx.tell_device(DeviceMsg::Release(stream));
+            }
+            self.break_link(id, &revoked(), cx);
+            // A dial that is under way still answers, and a second one would leave a stream with no owner.
+            self.links.entry(id).and_modify(|link| link.dialling = dialling);
         }
     }
 
@@ -284,7 +314,7 @@ impl Link {
     }
 
     fn denied(&self, reason: Denial) -> Error {
-        let peer = self.to.device.process.to_string();
+        let peer = self.peer.as_ref().map(Process::to_string).unwrap_or_default();
         let message = format!("peer {peer} refused a one-sided request: {}", reason.describe());
         Error::of_peer(peer, Vec::new(), message).with_kind(ErrorKind::Denied)
     }

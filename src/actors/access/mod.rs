@@ -17,12 +17,12 @@ pub use self::target::Rights;
 use self::initiator::Initiator;
 use self::target::Target;
 use super::buffer::Pool;
-use super::service::{News, Service};
+use super::service::{Callee, News, Service};
 use super::survey::Survey;
 use super::{Backing, Context, DeviceMsg, Job, Reply};
-use crate::memory::Slice;
+use crate::memory::{Lease, Slice};
 use crate::slot::{Promise, RequestId, Slot};
-use crate::wire::{AccessNote, GrantId, StreamId, Tag, Voucher};
+use crate::wire::{ACCESS_LISTENER, AccessNote, GrantId, Invitation, StreamId, Tag, Voucher};
 
 /// The most pages that one link has in flight. Each takes at most one slot of a stream.
 const PAGES_MAX: usize = 128;
@@ -39,6 +39,13 @@ pub(crate) enum AccessMsg {
         to: Arc<Voucher>,
         transaction: Transaction,
     },
+    /// The same, for a grant of the device at the other end of `stream`.
+    StartBeside {
+        link: u64,
+        stream: StreamId,
+        grant: GrantId,
+        transaction: Transaction,
+    },
     /// Starts no more of the request's pages.
     Cancel {
         link: u64,
@@ -48,11 +55,16 @@ pub(crate) enum AccessMsg {
     Unlink(u64),
 
     Grant(GrantId, Slice, Rights, Promise<()>),
+    /// A grant to read and write, whose pages are named by their addresses, as a NIC's are.
+    Expose(GrantId, Slice, Promise<()>),
     /// Answered once nothing touches the region.
     Revoke(GrantId, Promise<()>),
     TakeNotice(GrantId, Promise<u64>),
     /// Undoes a `TakeNotice` whose caller has gone.
     ReturnNotice(GrantId, Slot<u64>),
+
+    /// Lets go of the memory without waiting for any peer: fails the links that use it, and revokes its grants.
+    Evict(Arc<Lease>),
 }
 
 #[derive(Default)]
@@ -64,13 +76,28 @@ pub(super) struct Access {
 impl Access {
     pub(super) fn handle(&mut self, msg: AccessMsg, cx: &mut Context<'_>) {
         match msg {
-            AccessMsg::Start { link, to, transaction } => self.initiator.start(link, to, transaction, cx),
+            AccessMsg::Start { link, to, transaction } => {
+                let callee =
+                    || Callee::Invited(Box::new(Invitation { listener: ACCESS_LISTENER, ..to.device.clone() }));
+                self.initiator.start(link, callee, to.grant(), transaction, cx);
+            }
+            AccessMsg::StartBeside { link, stream, grant, transaction } => {
+                self.initiator.start(link, || Callee::Beside(stream, ACCESS_LISTENER), grant, transaction, cx);
+            }
             AccessMsg::Cancel { link, request } => self.initiator.cancel(link, request, cx),
             AccessMsg::Unlink(link) => self.initiator.unlink(link, cx),
-            AccessMsg::Grant(id, region, rights, done) => self.target.grant(id, region, rights, done),
+            AccessMsg::Grant(id, region, rights, done) => self.target.grant(id, region, rights, None, done),
+            AccessMsg::Expose(id, region, done) => {
+                let address = region.as_ptr().addr() as u64;
+                self.target.grant(id, region, Rights::ReadWrite, Some(address), done);
+            }
             AccessMsg::Revoke(id, done) => self.target.revoke(id, done, cx),
             AccessMsg::TakeNotice(id, promise) => self.target.take_notice(id, promise),
             AccessMsg::ReturnNotice(id, slot) => self.target.return_notice(id, &slot),
+            AccessMsg::Evict(lease) => {
+                self.initiator.evict(&lease, cx);
+                self.target.evict(&lease, cx);
+            }
         }
     }
 
@@ -84,8 +111,8 @@ impl Access {
             News::Opened { token: Some(token @ OF_TARGET..), stream, .. } => {
                 self.target.dialled(token, Some(stream), cx)
             }
-            News::Opened { token: Some(link), stream, note_max, .. } => {
-                self.initiator.opened(link, stream, note_max, cx)
+            News::Opened { token: Some(link), stream, process, note_max, .. } => {
+                self.initiator.opened(link, stream, process, note_max, cx)
             }
             News::Refused { token: token @ OF_TARGET.., .. } => self.target.dialled(token, None, cx),
             News::Refused { token: link, error } => self.initiator.break_link(link, &error, cx),

@@ -1,6 +1,7 @@
 //! The side whose memory is granted. Nothing is reachable without a grant.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -11,7 +12,7 @@ use crate::actors::service::{Callee, Service};
 use crate::actors::waitlist::Waitlist;
 use crate::actors::{Context, DeviceMsg, Msg, ReceiverMsg, SenderMsg};
 use crate::error::{Error, ErrorKind};
-use crate::memory::Slice;
+use crate::memory::{Lease, Slice};
 use crate::slot::{Promise, Slot};
 use crate::wire::{ACCESS_LISTENER, AccessNote, Denial, GrantId, PeerId, StreamId};
 
@@ -36,6 +37,8 @@ pub enum Rights {
 struct Grant {
     region: Slice,
     rights: Rights,
+    /// The address of its first byte, if pages are named by address and not by offset.
+    address: Option<u64>,
     /// Pages of it that are being moved.
     errands: usize,
     revoked: Option<Promise<()>>,
@@ -47,6 +50,7 @@ struct Visitor {
     peer: PeerId,
     /// Tells it from later visitors with the same stream id.
     serial: u64,
+    /// The one grant that it comes for. A visitor that names pages by address comes for many, and outlasts each.
     grant: Option<GrantId>,
     errands: usize,
     /// The stream back, for reads.
@@ -76,14 +80,35 @@ pub(super) struct Target {
 }
 
 impl Target {
-    pub(super) fn grant(&mut self, id: GrantId, region: Slice, rights: Rights, done: Promise<()>) {
-        self.grants.insert(id, Grant { region, rights, errands: 0, revoked: None, notices: Waitlist::default() });
+    pub(super) fn grant(
+        &mut self,
+        id: GrantId,
+        region: Slice,
+        rights: Rights,
+        address: Option<u64>,
+        done: Promise<()>,
+    ) {
+        self.grants
+            .insert(id, Grant { region, rights, address, errands: 0, revoked: None, notices: Waitlist::default() });
         done.keep(());
     }
 
     pub(super) fn revoke(&mut self, id: GrantId, done: Promise<()>, cx: &mut Context<'_>) {
         self.grants.get_mut(&id).into_iter().zip([done]).for_each(|(grant, done)| grant.revoked = Some(done));
         self.retire_if_idle(id, cx);
+    }
+
+    pub(super) fn evict(&mut self, lease: &Arc<Lease>, cx: &mut Context<'_>) {
+        let grants = self.grants.iter().filter(|(_, grant)| grant.region.is_of(lease));
+        for id in Vec::from_iter(grants.map(|(&id, _)| id)) {
+            self.revoke(id, Promise::unheeded(), cx);
+            let is_current =
+                |errand: &Errand| self.visitors.get(&errand.stream).is_some_and(|it| it.serial == errand.visitor);
+            let errands = self.errands.iter().filter(|(_, errand)| errand.grant == id && is_current(errand));
+            Vec::from_iter(errands.map(|(_, errand)| errand.stream))
+                .into_iter()
+                .for_each(|stream| self.dismiss(stream, cx));
+        }
     }
 
     /// Its visitors go too, or those of an initiator that crashed would stay for good.
@@ -148,15 +173,18 @@ impl Target {
             }
             Some(_) if visitor.errands == ERRANDS_MAX => Err(Denial::BROKEN),
             Some(grant) => {
-                grant.region.part(offset as usize, len as usize).map(|part| (grant, part)).ok_or(Denial::RANGE)
+                let offset = offset.checked_sub(grant.address.unwrap_or(0));
+                let part = offset.and_then(|offset| grant.region.part(offset as usize, len as usize));
+                part.map(|part| (grant, part)).ok_or(Denial::RANGE)
             }
         };
         let answer = match (admitted, note) {
             (Err(reason), _) => AccessNote::Denied { page, reason },
             (Ok((grant, part)), note) => {
-                visitor.grant = Some(id);
+                visitor.grant = Some(id).filter(|_| grant.address.is_none());
                 match note {
-                    Inline { .. } => _ = part.fill_from(bytes),
+                    // The CPU must keep off an accelerator's memory, so there the bytes are asked for again, as a job.
+                    Inline { .. } if !part.is_on_accelerator() => _ = part.fill_from(bytes),
                     Notify { value, .. } => grant.notices.offer(value),
                     _ => {
                         grant.errands += 1;

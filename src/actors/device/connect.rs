@@ -70,6 +70,10 @@ impl Device {
         let (peer, listener) = match to {
             Callee::Known(peer, listener) if self.peers.contains_key(&peer) => (peer, listener),
             Callee::Known(..) => return Err(Error::new(ErrorKind::PeerLost, "the peer was lost as the connect began")),
+            Callee::Beside(stream, listener) => {
+                let peer = self.ends.get(usize::from(stream.0)).and_then(|end| end.peer);
+                (peer.ok_or_else(|| Error::new(ErrorKind::Closed, "the connection to the peer has ended"))?, listener)
+            }
             Callee::Invited(to) => {
                 let known = self.by_incarnation.get(&to.incarnation).copied();
                 let peer = known.or_else(|| self.add_peer(to.incarnation, to.process.clone(), cx)).ok_or_else(full)?;

@@ -3,9 +3,12 @@
 use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use once_cell::sync::OnceCell;
+
 use super::flush::Flushing;
+use super::neuron::Reaching;
 use super::status::{Failure, Outcome};
-use crate::api::{Device, GROUP_MAX, Pending, Receiver, Sender};
+use crate::api::{Device, GROUP_MAX, PeerMemory, Pending, Receiver, Sender};
 use crate::error::{Error, ErrorKind, Result};
 
 /// NCCL's own limit: 32 receives, each of which may take a whole group of sends.
@@ -25,6 +28,7 @@ pub(super) struct Comm {
     /// Only the data path takes this lock, and NCCL drives that from one thread. `regMr` and
     /// `deregMr`, which come from another, never do.
     pool: Mutex<Pool>,
+    peer_memory: OnceCell<PeerMemory>,
 }
 
 pub(super) struct Request {
@@ -36,6 +40,7 @@ pub(super) struct Request {
 pub(super) enum Work {
     Transfer(Pending),
     Flush(Flushing),
+    OneSided(Reaching),
 }
 
 impl Work {
@@ -43,6 +48,7 @@ impl Work {
         match self {
             Self::Transfer(pending) => pending.test(),
             Self::Flush(flushing) => flushing.test(end),
+            Self::OneSided(reaching) => reaching.test(),
         }
     }
 
@@ -51,6 +57,7 @@ impl Work {
         match self {
             Self::Transfer(pending) => (0..pending.parts()).for_each(|part| report(part, pending.size(part))),
             Self::Flush(_) => {}
+            Self::OneSided(reaching) => report(0, reaching.len),
         }
     }
 }
@@ -68,7 +75,7 @@ struct Pool {
 impl Comm {
     /// `Box::from_raw` closes it.
     pub(super) fn open(end: End) -> *mut Self {
-        Box::into_raw(Box::new(Self { end, pool: Mutex::default() }))
+        Box::into_raw(Box::new(Self { end, pool: Mutex::default(), peer_memory: OnceCell::new() }))
     }
 
     /// # Safety
@@ -83,6 +90,13 @@ impl Comm {
             End::Send(sender) => sender.device(),
             End::Receive(receiver) => receiver.device(),
         }
+    }
+
+    pub(super) fn peer_memory(&self) -> &PeerMemory {
+        self.peer_memory.get_or_init(|| match &self.end {
+            End::Send(sender) => PeerMemory::of_sender(sender),
+            End::Receive(receiver) => PeerMemory::of_receiver(receiver),
+        })
     }
 
     /// Wraps what `post` starts in a request. NULL is back-pressure.

@@ -4,12 +4,13 @@ use std::ffi::{CString, c_int, c_void};
 
 use once_cell::sync::OnceCell;
 
-use super::environment::{self, as_plugin};
+use super::environment::{self, GPUS};
 use super::logger::{self, LOG, LogFunction};
 use super::setup::{self, Id};
 use super::status::{Failure, Outcome, Status, entry, put};
 use crate::api::{Device, Runtime};
 use crate::config::Config;
+use crate::memory::Vendor;
 
 /// The size of NCCL's own device tables.
 const DEVICES_MAX: usize = 128;
@@ -44,8 +45,8 @@ impl Plugin {
         })
     }
 
-    fn start() -> Outcome<Self> {
-        let config = as_plugin(Config::load()?);
+    fn start(vendors: &'static [Vendor]) -> Outcome<Self> {
+        let config = environment::with_vendors(Config::load()?, vendors);
         environment::prepare_libfabric(&config);
         let runtime = Runtime::new(config.clone(), LOG.clone())?;
         let c_string = |text: &str| CString::new(text.replace('\0', "")).unwrap_or_default();
@@ -58,17 +59,17 @@ impl Plugin {
     }
 }
 
-fn init(log: Option<LogFunction>) -> Outcome {
+pub(super) fn init(log: Option<LogFunction>, vendors: &'static [Vendor]) -> Outcome {
     logger::install(log);
-    PLUGIN.get_or_try_init(Plugin::start).map(drop)
+    PLUGIN.get_or_try_init(|| Plugin::start(vendors)).map(drop)
 }
 
 pub(super) unsafe extern "C" fn init_v6(log: Option<LogFunction>) -> Status {
-    entry("init", || init(log))
+    entry("init", || init(log, GPUS))
 }
 
 pub(super) unsafe extern "C" fn init_v10(log: Option<LogFunction>, _profiler: *const c_void) -> Status {
-    entry("init", || init(log))
+    entry("init", || init(log, GPUS))
 }
 
 pub(super) unsafe extern "C" fn init_v11(
@@ -79,7 +80,7 @@ pub(super) unsafe extern "C" fn init_v11(
     _profiler: *const c_void,
 ) -> Status {
     entry("init", || {
-        init(log)?;
+        init(log, GPUS)?;
         // SAFETY: NCCL's contract.
         unsafe { put("ctx", context, Id::fresh()) }
     })

@@ -6,9 +6,11 @@ use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, Weak};
 use std::{io, ptr, thread};
 
+use once_cell::sync::OnceCell;
+
 use super::comm::Comm;
 use super::status::{Failure, Outcome, Size, Status, entry, put};
-use crate::api::{Device, RawRegion};
+use crate::api::{Device, Exposed, RawRegion};
 use crate::error::{Error, ErrorKind};
 use crate::memory::{DmaBuf, Kind, Slice, Vendor};
 
@@ -23,6 +25,9 @@ const POINTER_NEURON: c_int = 4;
 /// What NCCL holds as `mhandle`. It serves every comm of its device.
 pub(super) struct Registration {
     device: Device,
+    range: (usize, usize),
+    /// Once its key has been asked for. It drops before `region`.
+    exposed: OnceCell<Exposed>,
     /// `None` for an empty range, which still gets a handle, since NCCL takes NULL for failure.
     region: Option<RawRegion>,
 }
@@ -47,7 +52,7 @@ impl Registration {
             return Err(Failure::argument(format!("{len} bytes is too large: `test` can report at most {LEN_MAX}")));
         }
         // SAFETY: the caller's promise.
-        let Some(Self { device, region: Some(region) }) = (unsafe { registration.as_ref() }) else {
+        let Some(Self { device, region: Some(region), .. }) = (unsafe { registration.as_ref() }) else {
             let message = format!("{len} bytes at {start:p} are not registered: `mhandle` is NULL or empty");
             return Err(Failure::argument(message));
         };
@@ -65,6 +70,13 @@ impl Registration {
     pub(super) unsafe fn downgrade(registration: *const Self) -> Weak<Self> {
         // SAFETY: the caller's promise. NCCL's count stays NCCL's.
         Arc::downgrade(&ManuallyDrop::new(unsafe { Arc::from_raw(registration) }))
+    }
+
+    /// Opens the memory to one-sided transfers, which nothing can reach it by before.
+    pub(super) fn key(&self) -> Outcome<u64> {
+        let (start, len) = (ptr::without_provenance_mut(self.range.0), self.range.1);
+        let whole = || self.region().map_or(Ok(Slice::default()), |region| region.slice_at(start, len));
+        Ok(self.exposed.get_or_try_init(|| self.device.expose(whole()?))?.key())
     }
 
     pub(super) fn region(&self) -> Option<&RawRegion> {
@@ -139,7 +151,8 @@ unsafe fn register(
         put("mhandle", out, ptr::null())?;
         Comm::from_raw(comm)?.device().clone()
     };
-    let region = match size.bytes()? {
+    let range = (start.addr(), size.bytes()?);
+    let region = match range.1 {
         0 => None,
         len => {
             let kind = locate(&device, start, len, pointer)?;
@@ -149,7 +162,7 @@ unsafe fn register(
         }
     };
     // SAFETY: `out` was written above.
-    unsafe { out.write(Arc::into_raw(Arc::new(Registration { device, region }))) };
+    unsafe { out.write(Arc::into_raw(Arc::new(Registration { device, range, exposed: OnceCell::new(), region }))) };
     Ok(())
 }
 

@@ -16,6 +16,7 @@ mod lifecycle;
 mod logger;
 mod memory;
 mod name;
+pub mod neuron;
 mod properties;
 mod setup;
 mod status;

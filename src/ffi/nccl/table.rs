@@ -6,7 +6,7 @@ use std::ptr;
 use super::{connection, flush, lifecycle, memory, name, properties, transfer};
 
 /// A function whose signature depends on the version, or NULL.
-type Entry = *const ();
+pub(super) type Entry = *const ();
 
 const ABSENT: Entry = ptr::null();
 
