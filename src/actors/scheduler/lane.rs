@@ -15,6 +15,9 @@ const MEMORY: Duration = Duration::from_millis(60);
 const HORIZON: Duration = Duration::from_millis(25);
 /// An unused path gets a stripe at least this often, or it would never be found to have sped up.
 const TRIAL_PAUSE_MIN: Duration = Duration::from_millis(100);
+/// A stripe that took this much longer than the peer's pongs account for is not measured. The peer
+/// was stopped, which says nothing about the path, and would leave it looking too slow to try.
+const UNVOUCHED_MAX: Duration = Duration::from_millis(100);
 /// How long a path may deliver nothing while its peer answers pings. It doubles with each strike.
 const STALL_MAX: Duration = Duration::from_secs(1);
 /// The hold after a second strike. Each further one doubles it.
@@ -103,9 +106,12 @@ impl Lane {
     }
 
     pub(super) fn confirm(&mut self, len: usize, now: Time) {
-        let fade = (-now.since(self.confirmed_at).as_secs_f64() / MEMORY.as_secs_f64()).exp();
-        self.bytes = self.bytes * fade + len as f64;
-        self.seconds = (self.seconds * fade + self.busy(now).as_secs_f64()).max(1e-9);
+        let busy = self.busy(now);
+        if busy <= 4 * self.stalled + UNVOUCHED_MAX {
+            let fade = (-now.since(self.confirmed_at).as_secs_f64() / MEMORY.as_secs_f64()).exp();
+            self.bytes = self.bytes * fade + len as f64;
+            self.seconds = (self.seconds * fade + busy.as_secs_f64()).max(1e-9);
+        }
         (self.confirmed_at, self.failed) = (now, false);
         self.unload(len, now);
     }
