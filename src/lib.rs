@@ -36,6 +36,8 @@ mod telemetry;
 
 mod wire;
 
+#[doc(hidden)]
+pub use api::checkup;
 pub use api::{
     Builder, Device, Failure, Grant, Handle, Listener, Page, RailStats, Receiver, Region, Remote, Request, Rights,
     Runtime, Sender, Stats, Token,

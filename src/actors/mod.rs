@@ -65,8 +65,8 @@ pub(crate) enum Msg {
 /// A local rail and a rail of the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PathId {
-    local: RailId,
-    remote: RailId,
+    pub(crate) local: RailId,
+    pub(crate) remote: RailId,
 }
 
 /// All of the world that an actor sees while it handles a message.

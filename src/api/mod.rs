@@ -1,6 +1,7 @@
 //! What callers use. Each call becomes a message to the actors, and a request slot for the answer.
 
 mod builder;
+pub mod checkup;
 mod engine;
 mod exit;
 mod grant;

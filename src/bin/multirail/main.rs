@@ -2,6 +2,7 @@
 
 mod bench;
 mod console;
+mod doctor;
 mod generate;
 mod info;
 mod meeting;
@@ -41,6 +42,8 @@ enum Command {
         /// Read this file in place of the one that MULTIRAIL_CONFIG names
         file: Option<PathBuf>,
     },
+    /// Check this host, and the paths to another, for what would stop or slow a job
+    Doctor(doctor::Options),
     /// Measure latency and bandwidth with verified messages, over loopback or between two hosts
     Bench(bench::Options),
     /// Write man pages, and completions for bash, zsh and fish
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Info { json, topology } => info::run(json, topology.as_deref()),
         Command::Config { file } => show_config(file),
+        Command::Doctor(options) => doctor::run(&options),
         Command::Bench(options) => bench::run(&options),
         Command::Generate { directory } => generate::run(Arguments::command(), &directory),
     };

@@ -1,0 +1,184 @@
+//! Whether NCCL would find the plugin. This follows the search of NCCL 2.30.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::fs::File;
+use std::io::Read;
+use std::mem::MaybeUninit;
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+use super::finding::{Check, Finding, Level};
+use super::progress::Progress;
+use super::settings::variable;
+
+const OURS: &str = "multirail";
+/// aws-ofi-nccl's names. It answers to them all, and so does multirail.
+const LIBFABRIC_NAMES: [&str; 3] = ["Libfabric", "AWS Libfabric", "OFI"];
+const BUILT_IN: [&str; 2] = ["IB", "Socket"];
+const PLUGINS_MAX: usize = 14;
+const NAME_BYTES_MAX: usize = 254;
+const FILE_BYTES_MAX: u64 = 1 << 20;
+
+/// Sets the variables in NCCL's own files, as NCCL does before it loads a plugin. Gives a finding for each file
+/// that bears on multirail.
+///
+/// # Safety
+///
+/// The process has one thread.
+pub(super) unsafe fn apply_files() -> Vec<Finding> {
+    let named = variable("NCCL_CONF_FILE").filter(|file| !file.is_empty());
+    let own = named.or_else(|| Some(variable("HOME")? + "/.nccl.conf"));
+    let apply = |file: String| {
+        let mut bytes = Vec::new();
+        File::open(&file).and_then(|open| open.take(FILE_BYTES_MAX).read_to_end(&mut bytes)).ok()?;
+        let text = String::from_utf8_lossy(&bytes);
+        let mut taken = Vec::new();
+        for (name, value) in text.lines().filter(|line| !line.contains('\0')).filter_map(|line| line.split_once('=')) {
+            let ours = ["NCCL_NET", "NCCL_PROTO", "NCCL_SOCKET_IFNAME", "MULTIRAIL_", "FI_", "OFI_NCCL_"];
+            if ours.iter().any(|prefix| name.starts_with(prefix)) && variable(name).is_none() {
+                // SAFETY: the caller vouches that no other thread reads the environment.
+                unsafe { std::env::set_var(name, value) };
+                taken.push(name);
+            }
+        }
+        let message = format!("{file} sets {}, and these checks heed that", taken.join(", "));
+        (!taken.is_empty())
+            .then(|| Check::Settings.note(message, "only NCCL reads the file; export them for other jobs"))
+    };
+    own.into_iter().chain(["/etc/nccl.conf".into()]).filter_map(apply).collect()
+}
+
+/// What the environment asks of NCCL.
+pub(super) struct Wishes {
+    /// `NCCL_NET_PLUGIN`
+    plugins: Option<String>,
+    /// `NCCL_NET`
+    net: Option<String>,
+}
+
+impl Wishes {
+    /// Unsets `NCCL_NET`, so that a plugin which would take on that name shows its own.
+    ///
+    /// # Safety
+    ///
+    /// The process has one thread.
+    pub(super) unsafe fn take() -> Self {
+        let wishes = Self { plugins: variable("NCCL_NET_PLUGIN"), net: variable("NCCL_NET") };
+        // SAFETY: the caller vouches that no other thread reads the environment.
+        unsafe { std::env::remove_var("NCCL_NET") };
+        wishes
+    }
+
+    /// The entries that NCCL tries, in order.
+    fn entries(&self) -> Vec<&str> {
+        let list = self.plugins.as_deref().unwrap_or("libnccl-net.so");
+        let entries = list.split(',').filter(|entry| (1..=NAME_BYTES_MAX).contains(&entry.len()));
+        entries.take(if list.eq_ignore_ascii_case("none") { 0 } else { PLUGINS_MAX }).collect()
+    }
+
+    fn accepts(&self, name: &str) -> bool {
+        let Some(net) = &self.net else { return true };
+        let renames = name == OURS || LIBFABRIC_NAMES.contains(&name);
+        net.eq_ignore_ascii_case(name) || (renames && is_among(net, &LIBFABRIC_NAMES))
+    }
+}
+
+/// A net plugin that has loaded.
+struct Plugin {
+    name: String,
+    file: String,
+}
+
+pub(super) fn check(wishes: &Wishes, progress: &Progress) {
+    let mut obstacles = Vec::new();
+    let chosen = wishes.entries().into_iter().find_map(|entry| {
+        progress.begin(format!("loading the NCCL plugin {entry}"));
+        match load(entry) {
+            Ok(plugin) if wishes.accepts(&plugin.name) => return Some(plugin),
+            Ok(Plugin { name, file }) => obstacles.push(format!("{file} is called `{name}`")),
+            Err(reason) => obstacles.push(reason),
+        }
+        None
+    });
+    progress.add(judge(wishes, chosen, &obstacles));
+}
+
+fn judge(wishes: &Wishes, chosen: Option<Plugin>, obstacles: &[String]) -> Finding {
+    let why = match obstacles {
+        [] => "NCCL_NET_PLUGIN names no plugin".into(),
+        _ => obstacles.join("; "),
+    };
+    let cure = || format!("export NCCL_NET_PLUGIN={} NCCL_NET={OURS}", installed());
+    match (chosen, &wishes.net) {
+        (Some(Plugin { name, file }), Some(_)) if name == OURS => Check::Nccl.ok(format!("NCCL would load {file}")),
+        (Some(Plugin { name, file }), None) if name == OURS => Check::Nccl.note(
+            format!("NCCL would load {file}, but falls back to its own transports if that cannot start"),
+            format!("export NCCL_NET={OURS} to make that an error"),
+        ),
+        (Some(Plugin { name, file }), _) => {
+            Check::Nccl.warning(format!("NCCL would use the plugin `{name}` in {file}, and not multirail"), cure())
+        }
+        (None, Some(net)) if is_among(net, &BUILT_IN) => {
+            Check::Nccl.warning(format!("NCCL_NET={net} makes NCCL use a transport of its own"), cure())
+        }
+        (None, Some(net)) => Check::Nccl
+            .failure(format!("NCCL would not start, since no plugin answers to NCCL_NET={net}: {why}"), cure()),
+        (None, None) => {
+            let level = match &wishes.plugins {
+                // This may be a host for MPI or Rust programs.
+                None => Level::Note,
+                Some(_) if obstacles.is_empty() => Level::Warning,
+                Some(_) => Level::Failure,
+            };
+            Check::Nccl.finding(level, format!("NCCL would fall back to its own transports: {why}"), cure())
+        }
+    }
+}
+
+fn is_among(name: &str, names: &[&str]) -> bool {
+    names.iter().any(|known| known.eq_ignore_ascii_case(name))
+}
+
+/// The plugin that came with this program, or else words that stand for it.
+fn installed() -> String {
+    let multiarch = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
+    let beside = |program: std::path::PathBuf| {
+        let prefix = program.parent()?.parent()?;
+        let places = ["lib", "lib64", &multiarch].map(|lib| prefix.join(lib).join("libnccl-net-multirail.so"));
+        places.into_iter().chain([program.with_file_name("libnccl_net_multirail.so")]).find(|file| file.is_file())
+    };
+    let found = std::env::current_exe().ok().and_then(beside);
+    found.map_or("<the libnccl-net-multirail.so of `make install`>".into(), |file| file.display().to_string())
+}
+
+/// An entry is a file, or failing that the `X` of `libnccl-net-X.so`.
+fn load(entry: &str) -> Result<Plugin, String> {
+    let is_file_name = entry.contains('/') || (entry.starts_with("lib") && entry.ends_with(".so"));
+    // SAFETY: this runs the constructors of a library that the user has told NCCL to load.
+    let open = |file: &str| unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) };
+    let library = match open(entry) {
+        Err(_) if !is_file_name => open(&format!("libnccl-net-{entry}.so")),
+        opened => opened,
+    };
+    // Not every plugin survives being unloaded.
+    let library = std::mem::ManuallyDrop::new(library.map_err(|error| error.to_string())?);
+    let table = (6..=12).rev().find_map(|abi| {
+        // SAFETY: the symbol's address is only taken.
+        unsafe { library.get::<*const c_void>(format!("ncclNetPlugin_v{abi}").as_bytes()) }.ok().map(|it| it.into_raw())
+    });
+    let table = table.ok_or_else(|| format!("{entry} is not an NCCL net plugin"))?;
+    let mut place = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: every version of the table begins with its name. `dladdr` fills in `place`, or leaves it zero.
+    unsafe {
+        libc::dladdr(table, place.as_mut_ptr());
+        Ok(Plugin { name: text(table.cast::<*const c_char>().read()), file: text(place.assume_init().dli_fname) })
+    }
+}
+
+/// # Safety
+///
+/// `pointer` is null or a C string.
+unsafe fn text(pointer: *const c_char) -> String {
+    // SAFETY: the caller vouches for it.
+    unsafe { pointer.as_ref().map(|start| CStr::from_ptr(start)) }.unwrap_or_default().to_string_lossy().into_owned()
+}
