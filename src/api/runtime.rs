@@ -72,7 +72,8 @@ impl Runtime {
 
     /// Waits, for at most the linger time, until completed sends have been acknowledged.
     pub(crate) fn flush(&self) {
-        Engine::flush(self.devices.iter().filter_map(|device| device.0.engine.get()));
+        let siblings = self.siblings.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        Engine::flush(self.devices.iter().chain(siblings.iter().flatten()).filter_map(|device| device.0.engine.get()));
     }
 }
 
@@ -115,8 +116,18 @@ impl Device {
 
     /// Another device on the same NICs, with endpoints, completion queues and threads of its own.
     pub(crate) fn sibling(&self) -> Self {
-        let Parts { plan, config, around, siblings, .. } = &*self.0;
-        let sibling = Self::new(plan.clone(), config, around, siblings);
+        self.sibling_on(self.0.plan.clone())
+    }
+
+    /// A sibling that has the rails of `others` after this one's.
+    pub(crate) fn merged_with(&self, others: &[&Self]) -> Result<Self> {
+        let others: Vec<_> = others.iter().map(|other| &*other.0.plan).collect();
+        Ok(self.sibling_on(Arc::new(DevicePlan::merged(&self.0.plan, &others)?)))
+    }
+
+    fn sibling_on(&self, plan: Arc<DevicePlan>) -> Self {
+        let Parts { config, around, siblings, .. } = &*self.0;
+        let sibling = Self::new(plan, config, around, siblings);
         match &mut *siblings.lock().unwrap_or_else(PoisonError::into_inner) {
             Some(siblings) => siblings.push(sibling.clone()),
             None => _ = sibling.retire(),

@@ -10,7 +10,7 @@ use super::device::{DevicePlan, RailInfo, RailPlan};
 use super::interfaces::{self, Candidate, Ruling};
 use super::providers::{self, Provider};
 use super::topology::{self, Group, Nic, SPEED_DEFAULT_MBPS, Source, Tree};
-use super::{spread, sysfs};
+use super::{accelerator, spread, sysfs};
 use crate::config::{Config, FabricOptions, Interfaces, Protocol, TopologyOptions};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::ofi::{self, Needs, Offer};
@@ -119,7 +119,9 @@ impl Findings {
     pub(super) fn devices(&self, config: &Config) -> Result<Vec<DevicePlan>, Rejection> {
         let chosen = interfaces::chosen(&self.candidates, &self.rulings)
             .map_err(|why| Rejection::Unfit(format!("has no usable interface ({why})")))?;
-        let rails: Vec<_> = chosen.iter().map(|&index| self.rails[index].clone()).collect();
+        let memory = accelerator::kind(config);
+        let equip = |rail: &RailPlan| RailPlan { offer: rail.offer.with_accelerator(memory), ..rail.clone() };
+        let rails: Vec<_> = chosen.iter().map(|&index| equip(&self.rails[index])).collect();
         let nics: Vec<_> = rails.iter().map(|rail| rail.nic.clone()).collect();
         let (tree, mut options) = (Tree::of_this_host(), config.topology.clone());
         if self.provider.host_only {
@@ -153,10 +155,8 @@ impl Findings {
 /// The most that the chosen protocol can use of what the provider has.
 fn best_offers(name: &str, provider: Provider, config: &Config) -> Result<(Needs, Vec<Offer>), Rejection> {
     let ask = |needs, options| {
-        let mut offers = ofi::offers(name, needs, provider.quirks, options)
-            .map_err(|cause| Rejection::Unfit(format!("did not answer ({cause})")))?;
-        offers.retain(|offer| provider.unfit_fabric != Some(&offer.fabric_name()));
-        Ok(offers)
+        ofi::offers(name, needs, provider.quirks, options)
+            .map_err(|cause| Rejection::Unfit(format!("did not answer ({cause})")))
     };
     let least = Needs { write: false, tagged: false };
     if ask(least, FabricOptions::default())?.is_empty() {

@@ -69,13 +69,13 @@ pub(super) fn prepare_nccl(config: &Config, devices: &[Device]) {
     }
 }
 
-fn log_for(config: &Config) -> Logger {
+pub(super) fn log_for(config: &Config) -> Logger {
     let level = config.tunables.log_level;
     Logger::root(LOG.clone().filter(move |record| level.accepts(record.level())).ignore_res(), slog::o!())
 }
 
 /// Sets a variable that the user has not.
-fn suggest(log: &Logger, name: &str, value: &str, reason: &str) {
+pub(super) fn suggest(log: &Logger, name: &str, value: &str, reason: &str) {
     if env::var_os(name).is_none() {
         // SAFETY: the environment is the only way to tell NCCL and libfabric, and NCCL itself sets variables during
         // its initialisation. None of our threads exists yet, since no device has been opened.

@@ -1,9 +1,11 @@
 //! `init` and `finalize`, and the one runtime that serves every communicator of the process.
 
-use std::ffi::{CString, c_int, c_void};
+use std::ffi::{c_int, c_void};
 
 use once_cell::sync::OnceCell;
 
+use super::bandwidth::{self, Hash, hash_v6, hash_v10};
+use super::devices::{Devices, Labels};
 use super::environment::{self, GPUS};
 use super::logger::{self, LOG, LogFunction};
 use super::setup::{self, Id};
@@ -12,21 +14,12 @@ use crate::api::{Device, Runtime};
 use crate::config::Config;
 use crate::memory::Vendor;
 
-/// The size of NCCL's own device tables.
-const DEVICES_MAX: usize = 128;
-
 /// Never dropped: NCCL keeps the strings of the properties, and before v11 does not say when it is done.
 static PLUGIN: OnceCell<Plugin> = OnceCell::new();
 
 pub(super) struct Plugin {
     runtime: Runtime,
-    labels: Vec<Labels>,
-}
-
-/// A device's properties that NCCL takes as C strings.
-pub(super) struct Labels {
-    pub(super) name: CString,
-    pub(super) pci_path: Option<CString>,
+    pub(super) devices: Devices,
 }
 
 impl Plugin {
@@ -35,41 +28,38 @@ impl Plugin {
     }
 
     pub(super) fn device_count(&self) -> usize {
-        self.labels.len()
+        self.devices.count()
     }
 
     pub(super) fn device(&self, index: c_int) -> Outcome<(&Device, &Labels)> {
-        let mut devices = self.runtime.devices().iter().zip(&self.labels);
-        usize::try_from(index).ok().and_then(|index| devices.nth(index)).ok_or_else(|| {
-            Failure::argument(format!("there is no device {index}; this host has {}", self.device_count()))
-        })
+        self.devices.get(index).map(|(device, labels)| (device, labels))
     }
 
-    fn start(vendors: &'static [Vendor]) -> Outcome<Self> {
+    fn start(vendors: &'static [Vendor], hash: Option<Hash>) -> Outcome<Self> {
         let config = environment::with_vendors(Config::load()?, vendors);
         environment::prepare_libfabric(&config);
         let runtime = Runtime::new(config.clone(), LOG.clone())?;
-        let c_string = |text: &str| CString::new(text.replace('\0', "")).unwrap_or_default();
-        let labels = runtime.devices().iter().take(DEVICES_MAX).map(Device::info);
-        let labels =
-            labels.map(|info| Labels { name: c_string(&info.name), pci_path: info.pci_path.as_deref().map(c_string) });
-        let labels = labels.collect();
         environment::prepare_nccl(&config, runtime.devices());
-        Ok(Self { runtime, labels })
+        if let Some(hash) = hash {
+            let infos: Vec<_> = runtime.devices().iter().map(Device::info).collect();
+            bandwidth::announce(&infos, &config.topology, hash, &environment::log_for(&config));
+        }
+        Ok(Self { devices: Devices::new(runtime.devices()), runtime })
     }
 }
 
-pub(super) fn init(log: Option<LogFunction>, vendors: &'static [Vendor]) -> Outcome {
+/// `hash` is that of the calling NCCL. Other callers read no topology file.
+pub(super) fn init(log: Option<LogFunction>, vendors: &'static [Vendor], hash: Option<Hash>) -> Outcome {
     logger::install(log);
-    PLUGIN.get_or_try_init(|| Plugin::start(vendors)).map(drop)
+    PLUGIN.get_or_try_init(|| Plugin::start(vendors, hash)).map(drop)
 }
 
 pub(super) unsafe extern "C" fn init_v6(log: Option<LogFunction>) -> Status {
-    entry("init", || init(log, GPUS))
+    entry("init", || init(log, GPUS, Some(hash_v6)))
 }
 
 pub(super) unsafe extern "C" fn init_v10(log: Option<LogFunction>, _profiler: *const c_void) -> Status {
-    entry("init", || init(log, GPUS))
+    entry("init", || init(log, GPUS, Some(hash_v10)))
 }
 
 pub(super) unsafe extern "C" fn init_v11(
@@ -80,9 +70,12 @@ pub(super) unsafe extern "C" fn init_v11(
     _profiler: *const c_void,
 ) -> Status {
     entry("init", || {
-        init(log, GPUS)?;
+        init(log, GPUS, Some(hash_v10))?;
+        let id = Id::fresh();
         // SAFETY: NCCL's contract.
-        unsafe { put("ctx", context, Id::fresh()) }
+        unsafe { put("ctx", context, id)? };
+        Plugin::get()?.devices.enter(id);
+        Ok(())
     })
 }
 
@@ -91,6 +84,7 @@ pub(super) extern "C" fn finalize(context: Id) -> Status {
         setup::reclaim(context);
         if let Some(plugin) = PLUGIN.get() {
             plugin.runtime.flush();
+            plugin.devices.leave(context);
         }
         Ok(())
     })

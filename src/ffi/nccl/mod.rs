@@ -8,8 +8,10 @@
 //! came from this plugin and has not been closed, deregistered or reported done; no two calls use
 //! one request or one handle at once; and no call on a comm overlaps its close.
 
+mod bandwidth;
 mod comm;
 mod connection;
+mod devices;
 mod environment;
 mod flush;
 mod lifecycle;

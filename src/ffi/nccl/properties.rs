@@ -4,8 +4,9 @@ use std::ffi::{c_char, c_int};
 use std::mem::offset_of;
 use std::ptr;
 
+use super::devices::Members;
 use super::lifecycle::Plugin;
-use super::memory::POINTER_HOST;
+use super::memory::pointer_kinds;
 use super::status::{Status, entry, put};
 use crate::api::{GROUP_MAX, STREAMS_MAX};
 
@@ -65,8 +66,7 @@ pub(super) struct V9<const MEMBERS: usize = 4> {
     force_flush: c_int,
     link: Link,
     offload: Offload,
-    member_count: c_int,
-    members: [c_int; MEMBERS],
+    members: Members<MEMBERS>,
     max_p2p_bytes: usize,
     max_coll_bytes: usize,
 }
@@ -89,47 +89,54 @@ const _: () = {
     assert!(size_of::<V6>() == 48 && offset_of!(V6, link) == 28);
     assert!(size_of::<V7>() == 56 && offset_of!(V7, offload) == 48);
     assert!(size_of::<V8>() == 64 && offset_of!(V8, offload) == 52);
-    assert!(size_of::<V9>() == 104 && offset_of!(V9, member_count) == 64 && offset_of!(V9, max_p2p_bytes) == 88);
+    assert!(size_of::<V9>() == 104 && offset_of!(V9, members) == 64 && offset_of!(V9, max_p2p_bytes) == 88);
     assert!(size_of::<V11>() == 112 && offset_of!(V11, max_multi_request_size) == 104);
     assert!(size_of::<V12>() == 128 && offset_of!(V12, rail_id) == 124);
 };
 
+/// What is known of a device, in no version's layout.
+pub(super) struct Facts<'a> {
+    identity: Identity,
+    ptr_support: c_int,
+    link: Link,
+    members: &'a [c_int],
+}
+
 /// One version's `ncclNetProperties`.
 pub(super) trait Layout {
-    fn new(index: c_int, identity: Identity, link: Link) -> Self;
+    fn new(facts: Facts<'_>) -> Self;
 }
 
 impl Layout for V6 {
-    fn new(_: c_int, identity: Identity, link: Link) -> Self {
-        Self { identity, ptr_support: POINTER_HOST, link }
+    fn new(Facts { identity, ptr_support, link, .. }: Facts<'_>) -> Self {
+        Self { identity, ptr_support, link }
     }
 }
 
 impl Layout for V7 {
-    fn new(index: c_int, identity: Identity, link: Link) -> Self {
-        Self { base: V6::new(index, identity, link), offload: Offload::default() }
+    fn new(facts: Facts<'_>) -> Self {
+        Self { base: V6::new(facts), offload: Offload::default() }
     }
 }
 
 impl Layout for V8 {
-    fn new(_: c_int, identity: Identity, link: Link) -> Self {
-        Self { identity, ptr_support: POINTER_HOST, reg_is_global: 1, link, offload: Offload::default() }
+    fn new(Facts { identity, ptr_support, link, .. }: Facts<'_>) -> Self {
+        Self { identity, ptr_support, reg_is_global: 1, link, offload: Offload::default() }
     }
 }
 
 impl<const MEMBERS: usize> Layout for V9<MEMBERS> {
-    fn new(index: c_int, identity: Identity, link: Link) -> Self {
-        let V8 { identity, ptr_support, reg_is_global, link, offload } = V8::new(index, identity, link);
-        let mut members = [0; MEMBERS];
-        members[0] = index;
+    fn new(facts: Facts<'_>) -> Self {
+        let members = Members::new(facts.members);
+        let V8 { identity, ptr_support, reg_is_global, link, offload } = V8::new(facts);
         Self {
             identity,
             ptr_support,
             reg_is_global,
+            // NCCL knows which GPUs need a flush.
             force_flush: 0,
             link,
             offload,
-            member_count: 1,
             members,
             max_p2p_bytes: MESSAGE_BYTES,
             max_coll_bytes: MESSAGE_BYTES,
@@ -138,15 +145,15 @@ impl<const MEMBERS: usize> Layout for V9<MEMBERS> {
 }
 
 impl Layout for V11 {
-    fn new(index: c_int, identity: Identity, link: Link) -> Self {
-        Self { base: V9::new(index, identity, link), max_multi_request_size: 1 }
+    fn new(facts: Facts<'_>) -> Self {
+        Self { base: V9::new(facts), max_multi_request_size: 1 }
     }
 }
 
 impl Layout for V12 {
-    fn new(index: c_int, identity: Identity, link: Link) -> Self {
+    fn new(facts: Facts<'_>) -> Self {
         const UNKNOWN: i16 = -1;
-        Self { base: V9::new(index, identity, link), max_multi_request_size: 1, rail_id: UNKNOWN, plane_id: UNKNOWN }
+        Self { base: V9::new(facts), max_multi_request_size: 1, rail_id: UNKNOWN, plane_id: UNKNOWN }
     }
 }
 
@@ -171,7 +178,8 @@ pub(super) unsafe extern "C" fn get_properties<P: Layout>(index: c_int, properti
             max_comms: STREAMS_MAX as c_int,
             max_recvs: GROUP_MAX as c_int,
         };
+        let facts = Facts { identity, ptr_support: pointer_kinds(device), link, members: &labels.members };
         // SAFETY: NCCL's contract; each table names the layout of its version.
-        unsafe { put("props", properties, P::new(index, identity, link)) }
+        unsafe { put("props", properties, P::new(facts)) }
     })
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 use std::ptr;
 
-use super::{connection, flush, lifecycle, memory, name, properties, transfer};
+use super::{connection, devices, flush, lifecycle, memory, name, properties, transfer};
 
 /// A function whose signature depends on the version, or NULL.
 pub(super) type Entry = *const ();
@@ -92,6 +92,7 @@ pub static V9: Table = Table {
     get_properties: properties::get_properties::<properties::V9> as Entry,
     isend: transfer::isend_v6::<usize> as Entry,
     irecv: transfer::irecv_v6::<usize> as Entry,
+    make_vdevice: devices::make_vdevice::<4> as Entry,
     ..V8
 };
 
@@ -115,4 +116,8 @@ pub static V11: Table = Table {
 };
 
 /// `ncclNetPlugin_v12`.
-pub static V12: Table = Table { get_properties: properties::get_properties::<properties::V12> as Entry, ..V11 };
+pub static V12: Table = Table {
+    get_properties: properties::get_properties::<properties::V12> as Entry,
+    make_vdevice: devices::make_vdevice::<8> as Entry,
+    ..V11
+};

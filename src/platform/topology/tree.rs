@@ -51,6 +51,11 @@ impl PciAddress {
         let below = |text, limit| u8::try_from(hex(text)?).ok().filter(|&number| number < limit);
         Some(Self { domain, bus, device: below(device, 32)?, function: below(function, 8)? })
     }
+
+    /// The same for all functions of one card.
+    pub(crate) fn card(self) -> Self {
+        Self { function: 0, ..self }
+    }
 }
 
 /// Reads `0000:3b`.

@@ -18,6 +18,7 @@ mod faults;
 mod interface;
 mod startup;
 mod teardown;
+mod topology;
 mod transfers;
 
 use crate::harness::{Case, KIB, Lane, Net, Rank, Shape, drive, warnings};
@@ -31,8 +32,15 @@ const PLACEMENTS: [&str; 3] = ["dedicated", "shared", "caller"];
 const MIXED: Shape = Shape::varied(512 * KIB);
 
 pub(crate) fn all() -> Vec<Case> {
-    let subjects =
-        [interface::cases, startup::cases, connections::cases, transfers::cases, teardown::cases, faults::cases];
+    let subjects = [
+        interface::cases,
+        startup::cases,
+        topology::cases,
+        connections::cases,
+        transfers::cases,
+        teardown::cases,
+        faults::cases,
+    ];
     subjects.iter().flat_map(|cases| cases()).collect()
 }
 

@@ -158,6 +158,13 @@ impl Net {
         Ok(bytes)
     }
 
+    /// `count` need not be the number of `members`.
+    pub(crate) fn make_vdevice(&self, count: c_int, members: &[c_int]) -> Result<c_int, Code> {
+        let (mut properties, mut index) = ([&[count], members].concat(), -1 as c_int);
+        properties.resize(if self.version < 12 { 5 } else { 9 }, -1);
+        call!(self, 152, &raw mut index, properties.as_ptr()).map(|()| index)
+    }
+
     pub(crate) fn listen(&self) -> Result<(Pointer, Handle), Code> {
         let (mut handle, mut listener, device) = (Handle::new([UNWRITTEN; 128]), Pointer::STALE, self.device);
         match self.version {

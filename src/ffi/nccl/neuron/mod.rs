@@ -83,7 +83,7 @@ const _: () = assert!(size_of::<Properties>() == 80 && offset_of!(Properties, ma
 const _: () = assert!(size_of::<properties::V8>() <= size_of::<Properties>());
 
 unsafe extern "C" fn init(log: Option<LogFunction>) -> Status {
-    entry("init", || lifecycle::init(log, &[Vendor::Neuron]))
+    entry("init", || lifecycle::init(log, &[Vendor::Neuron], None))
 }
 
 extern "C" fn fini() -> Status {
