@@ -14,9 +14,11 @@ enum Flow {
 }
 
 fn flows() -> impl Iterator<Item = (Kind, Flow)> {
-    let flows =
-        NETWORKED.into_iter().flat_map(|kind| [Flow::Notices, Flow::Writes, Flow::Tagged].map(|flow| (kind, flow)));
-    flows.filter(|flow| !matches!(flow, (Kind::Rxm, Flow::Notices))).inspect(|(_, flow)| println!("{flow:?}"))
+    let flows = and_hardware(&NETWORKED).flat_map(|kind| {
+        let able = [(Flow::Notices, kind.has_notices()), (Flow::Writes, true), (Flow::Tagged, kind.has_tags())];
+        able.into_iter().filter(|&(_, able)| able).map(move |(flow, _)| (kind, flow))
+    });
+    flows.inspect(|(_, flow)| println!("{flow:?}"))
 }
 
 /// Starts a large transfer, and returns its source and target once a part of it has arrived.
@@ -50,7 +52,7 @@ fn assert_each_reported_once_and_some_failed(seen: &Seen) {
 }
 
 #[track_caller]
-fn assert_writes_work(pair: &mut Pair) {
+pub(super) fn assert_writes_work(pair: &mut Pair) {
     let (to, source, target) = (pair.inbound(), pair.a.region(9, noise(999)), pair.b.region(9, vec![0; 999]));
     let key = pair.b.key(&target, 0);
     pair.finish(Operation::Write { to, source: whole(&source), target: key, notice: None }).unwrap();
@@ -113,7 +115,7 @@ fn nothing_is_read_once_the_outbound_endpoint_is_closed() {
 
 #[test]
 fn idle_receives_fail_on_close_and_a_closed_endpoint_takes_no_more() {
-    for kind in ALL {
+    for kind in and_hardware(&ALL).filter(|kind| kind.has_tags()) {
         let mut side = Side::open(kind);
         let target = side.region(1, vec![0; 8]);
         let receive = |id: u32| Operation::Receive { target: whole(&target), tag: id.into() };
@@ -130,7 +132,8 @@ fn idle_receives_fail_on_close_and_a_closed_endpoint_takes_no_more() {
 
 #[test]
 fn a_new_inbound_endpoint_has_new_keys_for_old_and_new_regions() {
-    for kind in [Kind::Native, Kind::Virtual, Kind::Rxm] {
+    let has_lasting_keys = |kind: &Kind| matches!(kind, Kind::Efa | Kind::EfaDirect | Kind::Verbs);
+    for kind in and_hardware(&[Kind::Native, Kind::Virtual, Kind::Rxm]).filter(|kind| !has_lasting_keys(kind)) {
         let mut pair = Pair::open(kind);
         let (source, old) = (pair.a.region(1, vec![1; 64]), pair.b.region(1, vec![0; 64]));
         let stale = pair.b.key(&old, 0);
@@ -177,7 +180,7 @@ pub(super) fn interrupt_connections(pair: &mut Pair) {
 
 #[test]
 fn closing_in_the_middle_of_connecting_harms_nothing() {
-    for kind in TCP {
+    for kind in and_hardware(&TCP) {
         interrupt_connections(&mut Pair::open(kind));
     }
 }

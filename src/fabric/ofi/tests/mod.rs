@@ -1,8 +1,17 @@
 //! Two fabrics in one process, over loopback. `LD_LIBRARY_PATH` selects another libfabric.
+//!
+//! The hardware providers are those of `tests/provider`, which aborts on a broken rule. A process has
+//! one libfabric, so a test that wants them runs itself again.
 
+mod accelerator;
+mod breaches;
 mod closing;
+mod hardware;
 mod packets;
 mod process;
+#[path = "../../../../tests/provider/mod.rs"]
+mod provider;
+mod rerun;
 mod sleeping;
 mod transfers;
 
@@ -11,7 +20,8 @@ use std::time::{Duration, Instant};
 
 use libfabric_sys as sys;
 
-use super::{Needs, offers};
+use self::rerun::{and_hardware, strictly};
+use super::{Needs, Offer, offers};
 use crate::error::{Error, Result};
 use crate::fabric::{Destination, Endpoint, Event, Fabric, OpId, Operation, Refusal, Route};
 use crate::memory::{Lease, Slice};
@@ -30,11 +40,56 @@ enum Kind {
     ProviderKeys,
     Rxm,
     Shm,
+    Efa,
+    EfaDirect,
+    Cxi,
+    /// With keys of 4 bytes that the application picks.
+    CxiOwnKeys,
+    Verbs,
+}
+
+impl Kind {
+    fn has_tags(self) -> bool {
+        self != Self::EfaDirect
+    }
+
+    fn has_notices(self) -> bool {
+        !matches!(self, Self::Rxm | Self::Cxi | Self::CxiOwnKeys)
+    }
+
+    fn offer(self) -> Offer {
+        self.offer_for(Needs { write: true, tagged: self.has_tags() })
+    }
+
+    fn offer_for(self, needs: Needs) -> Offer {
+        let names: &[_] = match self {
+            Self::Native | Self::Virtual | Self::ProviderKeys => &["tcp", "net"],
+            Self::Rxm => &["tcp;ofi_rxm"],
+            Self::Shm => &["shm"],
+            Self::Efa => &["efa"],
+            Self::EfaDirect => &["efa-direct"],
+            Self::Cxi | Self::CxiOwnKeys => &["cxi"],
+            Self::Verbs => &["verbs;ofi_rxm"],
+        };
+        let quirks = Provider::named(names[0]).quirks;
+        (names.iter().flat_map(|name| offers(name, needs, quirks, Default::default()).unwrap()))
+            .find(|offer| self == Self::Shm || offer.domain_name() == "lo" && offer.ip().is_none_or(|ip| ip.is_ipv4()))
+            .unwrap_or_else(|| panic!("libfabric has no {names:?} on loopback"))
+    }
+}
+
+/// Changes what the provider has said. No other offer refers to the entry.
+fn edit_domain(offer: &mut Offer, edit: impl FnOnce(&mut sys::fi_domain_attr)) {
+    // SAFETY: the entry is alive, and ours alone.
+    edit(unsafe { &mut *offer.info().domain_attr });
 }
 
 const TCP: [Kind; 2] = [Kind::Native, Kind::Rxm];
 const NETWORKED: [Kind; 4] = [Kind::Native, Kind::Virtual, Kind::ProviderKeys, Kind::Rxm];
 const ALL: [Kind; 5] = [Kind::Native, Kind::Virtual, Kind::ProviderKeys, Kind::Rxm, Kind::Shm];
+const HARDWARE: [Kind; 5] = [Kind::Efa, Kind::EfaDirect, Kind::Cxi, Kind::CxiOwnKeys, Kind::Verbs];
+
+const DATA: [Endpoint; 2] = [Endpoint::Inbound, Endpoint::Outbound];
 
 /// What a fabric has reported.
 #[derive(Default)]
@@ -63,24 +118,17 @@ struct Side {
 
 impl Side {
     fn open(kind: Kind) -> Self {
-        let names: &[_] = match kind {
-            Kind::Rxm => &["tcp;ofi_rxm"],
-            Kind::Shm => &["shm"],
-            _ => &["tcp", "net"],
-        };
-        let quirks = Provider::named(names[0]).quirks;
-        let needs = Needs { write: true, tagged: true };
-        let offer = (names.iter().flat_map(|name| offers(name, needs, quirks, Default::default()).unwrap()))
-            .find(|offer| kind == Kind::Shm || offer.ip() == Some([127, 0, 0, 1].into()))
-            .unwrap_or_else(|| panic!("libfabric has no {names:?} on loopback"));
-        let modes = match kind {
-            Kind::Virtual => sys::FI_MR_LOCAL | sys::FI_MR_VIRT_ADDR,
-            Kind::ProviderKeys => sys::FI_MR_LOCAL | sys::FI_MR_VIRT_ADDR | sys::FI_MR_PROV_KEY,
-            _ => 0,
-        };
-        // SAFETY: nothing else refers to this offer's list.
-        unsafe { (*offer.info().domain_attr).mr_mode |= modes };
-        Self { fabric: offer.open(quirks, Address::NONE).unwrap(), seen: Seen::default() }
+        Self::of(kind, kind.offer())
+    }
+
+    fn of(kind: Kind, mut offer: Offer) -> Self {
+        edit_domain(&mut offer, |domain| match kind {
+            Kind::Virtual => domain.mr_mode |= sys::FI_MR_LOCAL | sys::FI_MR_VIRT_ADDR,
+            Kind::ProviderKeys => domain.mr_mode |= sys::FI_MR_LOCAL | sys::FI_MR_VIRT_ADDR | sys::FI_MR_PROV_KEY,
+            Kind::CxiOwnKeys => (domain.mr_mode, domain.mr_key_size) = (domain.mr_mode & !sys::FI_MR_PROV_KEY, 4),
+            _ => {}
+        });
+        Self { fabric: offer.open(offer.query.quirks, Address::NONE).unwrap(), seen: Seen::default() }
     }
 
     fn poll(&mut self) {
@@ -89,6 +137,11 @@ impl Side {
 
     fn close(&mut self, endpoint: Endpoint) {
         self.fabric.close(endpoint, &mut |event| self.seen.note(event)).unwrap();
+    }
+
+    fn replace(&mut self, endpoint: Endpoint) {
+        self.close(endpoint);
+        self.fabric.open(endpoint).unwrap();
     }
 
     fn region(&mut self, id: u64, bytes: Vec<u8>) -> Arc<Lease> {
@@ -111,8 +164,12 @@ struct Pair {
 
 impl Pair {
     fn open(kind: Kind) -> Self {
+        Self::of(kind, || kind.offer())
+    }
+
+    fn of(kind: Kind, offer: impl Fn() -> Offer) -> Self {
         println!("with {kind:?}");
-        Self { a: Side::open(kind), b: Side::open(kind) }
+        Self { a: Side::of(kind, offer()), b: Side::of(kind, offer()) }
     }
 
     fn control(&mut self) -> Destination {
@@ -120,6 +177,9 @@ impl Pair {
     }
 
     fn inbound(&mut self) -> Destination {
+        if self.b.fabric.abilities().known_writers {
+            self.b.fabric.resolve(&self.a.fabric.outbound_address()).unwrap();
+        }
         self.a.fabric.resolve(&self.b.fabric.inbound_address()).unwrap()
     }
 

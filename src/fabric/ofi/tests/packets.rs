@@ -19,11 +19,11 @@ fn saturate(side: &mut Side, route: Route, to: Destination, len: usize) {
 
 #[test]
 fn packets_of_every_size_arrive_intact_by_both_routes() {
-    for kind in ALL {
+    for kind in and_hardware(&ALL) {
         let mut pair = Pair::open(kind);
         let to = pair.control();
         pair.a.fabric.open(Endpoint::Spare).unwrap();
-        let sizes = [0, 1, 64, 65, 128, 129, 4096, 4097, pair.a.fabric.abilities().packet_max];
+        let sizes = [0, 1, 32, 33, 64, 65, 128, 129, 4096, 4097, pair.a.fabric.abilities().packet_max];
         let mut sent: Vec<_> = sizes.into_iter().cycle().take(1000).map(noise).collect();
         for (packet, route) in sent.iter().zip([Route::Control, Route::Spare].into_iter().cycle()) {
             pair.send(route, to, packet);
@@ -38,7 +38,7 @@ fn packets_of_every_size_arrive_intact_by_both_routes() {
 
 #[test]
 fn a_fabric_reaches_itself() {
-    for kind in TCP {
+    for kind in and_hardware(&TCP) {
         let mut side = Side::open(kind);
         let to = side.fabric.resolve(&side.fabric.control_address()).unwrap();
         eventually(|| {
@@ -65,7 +65,7 @@ fn a_packet_that_cannot_be_sent_is_refused() {
 
 #[test]
 fn malformed_addresses_are_refused() {
-    for kind in [Kind::Native, Kind::Rxm, Kind::Shm] {
+    for kind in and_hardware(&[Kind::Native, Kind::Rxm, Kind::Shm]) {
         let mut side = Side::open(kind);
         let own = side.fabric.control_address().as_bytes().to_vec();
         let mut wrong = vec![vec![], own[..own.len() - 1].to_vec(), [&own[..], &[1]].concat(), vec![0xff; own.len()]];
@@ -81,7 +81,7 @@ fn malformed_addresses_are_refused() {
 
 #[test]
 fn an_address_resolved_twice_takes_two_forgets() {
-    for kind in ALL {
+    for kind in and_hardware(&ALL) {
         let mut pair = Pair::open(kind);
         let (first, second) = (pair.control(), pair.control());
         pair.a.fabric.forget(first);
@@ -93,9 +93,9 @@ fn an_address_resolved_twice_takes_two_forgets() {
 
 #[test]
 fn forgetting_at_any_stage_of_a_connection_leaves_the_address_usable() {
-    for (kind, stage) in TCP.into_iter().flat_map(|kind| (0..6).map(move |stage| (kind, stage))) {
+    for (kind, stage) in and_hardware(&TCP).flat_map(|kind| (0..6).map(move |stage| (kind, stage))) {
         let mut pair = Pair::open(kind);
-        for len in [8, PACKET_MAX, 8] {
+        for len in [8, pair.a.fabric.abilities().packet_max, 8] {
             let to = pair.control();
             for _ in 0..=stage {
                 taken(pair.a.fabric.send_packet(Route::Control, to, &vec![1; len], &[]));
@@ -154,13 +154,14 @@ fn stalled_destinations_leave_buffers_for_the_others() {
 
 #[test]
 fn closing_the_spare_endpoint_gives_its_buffers_back() {
-    for kind in NETWORKED {
+    for kind in and_hardware(&NETWORKED) {
         let mut pair = Pair::open(kind);
         let to = pair.control();
         for _ in 0..3 {
             pair.a.fabric.open(Endpoint::Spare).unwrap();
-            pair.send(Route::Spare, to, &[5; PACKET_MAX]);
-            saturate(&mut pair.a, Route::Spare, to, PACKET_MAX);
+            let len = pair.a.fabric.abilities().packet_max;
+            pair.send(Route::Spare, to, &vec![5; len]);
+            saturate(&mut pair.a, Route::Spare, to, len);
             pair.a.close(Endpoint::Spare);
         }
         pair.deliver(Route::Control, to);

@@ -2,18 +2,8 @@
 
 use std::process::Command;
 
+use super::rerun::alone;
 use super::*;
-
-fn alone(test: impl FnOnce()) {
-    const MARK: &str = "OFI_TEST_IS_ALONE";
-    if std::env::var_os(MARK).is_some() {
-        return test();
-    }
-    let name = std::thread::current().name().unwrap().to_owned();
-    let run = Command::new(std::env::current_exe().unwrap()).args(["--exact", &name]).env(MARK, "1").output().unwrap();
-    let report = String::from_utf8_lossy(&run.stdout);
-    assert!(run.status.success() && report.contains(" 1 passed"), "{}\n{report}", run.status);
-}
 
 fn open_descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()

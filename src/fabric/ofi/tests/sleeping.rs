@@ -6,7 +6,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::*;
 
-fn readable(side: &Side, within: Duration) -> bool {
+pub(super) fn readable(side: &Side, within: Duration) -> bool {
     // SAFETY: the descriptor lasts as long as the fabric.
     let fd = unsafe { BorrowedFd::borrow_raw(side.fabric.wait_fd().unwrap()) };
     let within = Timespec::try_from(within).unwrap();
@@ -15,7 +15,7 @@ fn readable(side: &Side, within: Duration) -> bool {
 
 /// Polls until the descriptor is armed, and stays quiet.
 #[track_caller]
-fn fall_asleep(side: &mut Side) {
+pub(super) fn fall_asleep(side: &mut Side) {
     eventually(|| {
         side.poll();
         side.fabric.may_sleep() && !readable(side, Duration::from_millis(30))

@@ -6,7 +6,7 @@ const SIZES: [usize; 4] = [1, 4097, 70_000, 3 << 20];
 
 #[test]
 fn a_write_without_a_notice_is_in_place_when_it_completes() {
-    for kind in ALL {
+    for kind in and_hardware(&ALL) {
         let mut pair = Pair::open(kind);
         let to = pair.inbound();
         for (id, len) in (0..).zip(SIZES) {
@@ -22,16 +22,16 @@ fn a_write_without_a_notice_is_in_place_when_it_completes() {
 
 #[test]
 fn a_notice_arrives_whole_and_after_its_bytes() {
-    for kind in ALL {
+    for kind in and_hardware(&ALL) {
         let mut pair = Pair::open(kind);
-        assert_eq!(pair.a.fabric.abilities().write_notice, kind != Kind::Rxm);
+        assert_eq!(pair.a.fabric.abilities().write_notice, kind.has_notices());
         let to = pair.inbound();
         for (id, len) in (0..).zip(SIZES) {
             let (source, target) = (pair.a.region(id, noise(len)), pair.b.region(id, vec![0; len]));
             let notice = u32::MAX - id as u32;
             let write =
                 Operation::Write { to, source: whole(&source), target: pair.b.key(&target, 0), notice: Some(notice) };
-            if kind == Kind::Rxm {
+            if !kind.has_notices() {
                 assert!(matches!(pair.a.fabric.post(OpId(0), &write), Err(Refusal::Failed(_))));
                 continue;
             }
@@ -45,7 +45,7 @@ fn a_notice_arrives_whole_and_after_its_bytes() {
 
 #[test]
 fn tagged_messages_find_their_receives_by_all_48_bits() {
-    for kind in ALL {
+    for kind in and_hardware(&ALL).filter(|kind| kind.has_tags()) {
         let mut pair = Pair::open(kind);
         let (to, mut buffers) = (pair.inbound(), Vec::new());
         for (id, len) in (0..4).zip(SIZES) {
@@ -64,7 +64,7 @@ fn tagged_messages_find_their_receives_by_all_48_bits() {
 
 #[test]
 fn a_receive_that_is_not_filled_exactly_fails() {
-    for (kind, sent) in TCP.into_iter().flat_map(|kind| [(kind, 63), (kind, 65)]) {
+    for (kind, sent) in and_hardware(&TCP).filter(|kind| kind.has_tags()).flat_map(|kind| [(kind, 63), (kind, 65)]) {
         let mut pair = Pair::open(kind);
         let (to, source, target) = (pair.inbound(), pair.a.region(1, noise(sent)), pair.b.region(1, vec![0; 65]));
         assert!(taken(
@@ -79,7 +79,7 @@ fn a_receive_that_is_not_filled_exactly_fails() {
 
 #[test]
 fn deregistering_lets_the_memory_go_and_voids_its_key() {
-    for kind in NETWORKED {
+    for kind in and_hardware(&NETWORKED) {
         let mut pair = Pair::open(kind);
         let (to, source, target) = (pair.inbound(), pair.a.region(1, vec![1; 64]), pair.b.region(1, vec![0; 64]));
         let key = pair.b.key(&target, 0);

@@ -1,0 +1,288 @@
+/*
+ * The network: each operation is a header and its bytes on a TCP connection, and ends with the target's answer.
+ * A destination has two connections, so that operations overtake each other.
+ */
+#include "strict.h"
+
+#include <netinet/tcp.h>
+#include <sys/epoll.h>
+#include <sys/param.h>
+#include <sys/socket.h>
+
+enum { LANES = 2, EVENTS_MAX = 64, STEPS_MAX = 32, STEP_LEN_MAX = 1 << 20 };
+
+struct link {
+    LIST_ENTRY(link) in_endpoint, in_stalled;
+    struct ep *ep;
+    struct sockaddr_in to; /* Zero unless this end connected. */
+    int fd, lane;
+    uint32_t events;
+    bool listens, connected, stalled;
+    struct ops sending, waiting;
+    size_t sent;
+    /* What is arriving. `got` counts the header too. */
+    struct header header;
+    size_t got;
+    struct op *receive;
+};
+
+static void watch(struct link *link)
+{
+    uint32_t events = (link->stalled ? 0 : EPOLLIN) | (link->connected && TAILQ_EMPTY(&link->sending) ? 0 : EPOLLOUT);
+    if (events != link->events)
+        epoll_ctl(link->ep->cq->epoll, EPOLL_CTL_MOD, link->fd, &(struct epoll_event){link->events = events, {link}});
+}
+
+static struct link *adopt(struct ep *ep, int fd, bool connected)
+{
+    struct link *link = NEW(link);
+    *link = (struct link){.ep = ep, .fd = fd, .events = EPOLLIN, .connected = connected};
+    TAILQ_INIT(&link->sending);
+    TAILQ_INIT(&link->waiting);
+    LIST_INSERT_HEAD(&ep->links, link, in_endpoint);
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    epoll_ctl(ep->cq->epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){link->events, {link}});
+    watch(link);
+    return link;
+}
+
+static void stall(struct link *link, bool stalled)
+{
+    if (stalled && !link->stalled)
+        LIST_INSERT_HEAD(&link->ep->cq->stalled, link, in_stalled);
+    if (!stalled && link->stalled)
+        LIST_REMOVE(link, in_stalled);
+    link->stalled = stalled;
+}
+
+static void sever(struct link *link, int error)
+{
+    TAILQ_CONCAT(&link->waiting, &link->sending, in_line);
+    for (struct op *op; (op = TAILQ_FIRST(&link->waiting));) {
+        TAILQ_REMOVE(&link->waiting, op, in_line);
+        op->header.verb == ANSWER ? drop(op) : finish(op, error);
+    }
+    if (link->receive)
+        finish(link->receive, error);
+    stall(link, false);
+    LIST_REMOVE(link, in_endpoint);
+    epoll_ctl(link->ep->cq->epoll, EPOLL_CTL_DEL, link->fd, NULL);
+    close(link->fd);
+    free(link);
+}
+
+void hang_up(struct ep *ep)
+{
+    while (!LIST_EMPTY(&ep->links))
+        sever(LIST_FIRST(&ep->links), FI_ECANCELED);
+}
+
+static int open_socket(struct domain *domain)
+{
+    struct sockaddr_in own = {.sin_family = AF_INET, .sin_addr = domain->ip};
+    int fd = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd >= 0 && bind(fd, (struct sockaddr *)&own, sizeof own)) {
+        close(fd);
+        return -1;
+    }
+    return fd;
+}
+
+int listen_on(struct ep *ep)
+{
+    int fd = open_socket(ep->domain);
+    if (fd < 0)
+        return -FI_ENODEV;
+    listen(fd, SOMAXCONN);
+    getsockname(fd, (struct sockaddr *)&ep->name, &(socklen_t){sizeof ep->name});
+    adopt(ep, fd, true)->listens = true;
+    return 0;
+}
+
+static size_t body_len(const struct header *header)
+{
+    return header->verb == READ ? 0 : header->len;
+}
+
+/* Returns false if the connection has broken. */
+static bool push(struct link *link)
+{
+    for (struct op *op; link->connected && (op = TAILQ_FIRST(&link->sending));) {
+        size_t head = MIN(link->sent, sizeof op->header), body = link->sent - head, len = body_len(&op->header);
+        struct iovec parts[] = {{(char *)&op->header + head, sizeof op->header - head},
+                                {len ? dma_source(link->ep->domain, op->buffer) + body : NULL, len - body}};
+        ssize_t sent = sendmsg(link->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_NOSIGNAL);
+        RULE(sent >= 0 || errno != EFAULT, "a buffer is gone while it is being sent");
+        if (sent < 0)
+            return errno == EAGAIN;
+        if ((link->sent += sent) < sizeof op->header + len)
+            break;
+        link->sent = 0;
+        TAILQ_REMOVE(&link->sending, op, in_line);
+        if (op->header.verb == ANSWER)
+            drop(op);
+        else
+            TAILQ_INSERT_TAIL(&link->waiting, op, in_line);
+    }
+    return true;
+}
+
+static struct link *link_to(struct ep *ep, const struct sockaddr_in *to, int lane)
+{
+    struct link *link;
+    LIST_FOREACH(link, &ep->links, in_endpoint)
+        if (link->lane == lane && !memcmp(&link->to, to, sizeof *to))
+            return link;
+    int fd = open_socket(ep->domain);
+    if (fd < 0)
+        return NULL;
+    /* A failure shows as an event on the socket. */
+    (void)!connect(fd, (const struct sockaddr *)to, sizeof *to);
+    link = adopt(ep, fd, false);
+    link->to = *to;
+    link->lane = lane;
+    return link;
+}
+
+int transmit(struct ep *ep, struct op *op, const struct sockaddr_in *to)
+{
+    struct link *lanes[LANES];
+    bool ready = true;
+    for (int lane = 0; lane < LANES; lane++) {
+        lanes[lane] = link_to(ep, to, lane);
+        ready &= lanes[lane] && (lanes[lane]->connected || !ep->domain->profile->layered);
+    }
+    if (!ready)
+        return -FI_EAGAIN;
+    struct link *link = lanes[++ep->turn % 3 % LANES];
+    TAILQ_INSERT_TAIL(&link->sending, op, in_line);
+    if (push(link))
+        watch(link);
+    else
+        sever(link, FI_EIO);
+    return 0;
+}
+
+static struct op *match(struct ep *ep, const struct header *header)
+{
+    struct op *op;
+    TAILQ_FOREACH(op, &ep->receives, in_line)
+        if (op->header.verb == (header->verb == SEND ? RECEIVE : RECEIVE_TAGGED) && op->header.where == header->where) {
+            TAILQ_REMOVE(&ep->receives, op, in_line);
+            break;
+        }
+    return op;
+}
+
+/* Where the arriving bytes belong, and how many fit. Asked anew at each step, since a registration may close. */
+static char *target(struct link *link, size_t *room)
+{
+    struct header *header = &link->header;
+    struct op *op = header->verb == ANSWER ? TAILQ_FIRST(&link->waiting) : link->receive;
+    if (op) {
+        *room = op->header.len;
+        return op->buffer;
+    }
+    if (!header->status && link->ep->domain->profile->known_writers && !find_peer(link->ep->av, &header->from))
+        header->status = FI_EHOSTUNREACH;
+    char *start = header->status ? NULL : check_remote(link->ep, header);
+    if (!start && !header->status)
+        header->status = FI_EACCES;
+    *room = start ? header->len : 0;
+    return start;
+}
+
+static void arrived(struct link *link, char *start, size_t room)
+{
+    struct header *header = &link->header;
+    struct ep *ep = link->ep;
+    if (start && body_len(header))
+        dma_written(ep->domain, start, MIN(room, header->len));
+    if (header->verb == ANSWER) {
+        struct op *op = TAILQ_FIRST(&link->waiting);
+        TAILQ_REMOVE(&link->waiting, op, in_line);
+        finish(op, header->status);
+        return;
+    }
+    struct op *answer = new_op(ANSWER, header->verb == READ ? room : 0);
+    answer->header.status = header->status;
+    TAILQ_INSERT_TAIL(&link->sending, answer, in_line);
+    if (link->receive) {
+        link->receive->entry.len = MIN(room, header->len);
+        finish(link->receive, header->len > room ? FI_ETRUNC : 0);
+        link->receive = NULL;
+    } else if (start && header->verb == READ) {
+        memcpy(answer->copy, dma_source(ep->domain, start), answer->header.len = room);
+        counters[READS]++;
+    } else if (start && header->has_data) {
+        /* The length stays 0, since not every provider gives it. */
+        struct op *landed = new_op(LANDED, 0);
+        landed->ep = ep;
+        landed->entry.flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
+        landed->entry.data = header->data;
+        finish(landed, 0);
+    }
+}
+
+/* Returns false if the connection has broken. */
+static bool pull(struct link *link)
+{
+    struct header *header = &link->header;
+    for (int step = 0; step < STEPS_MAX; step++) {
+        char waste[4096], *into = (char *)header + link->got;
+        size_t len = sizeof *header - link->got;
+        if (link->got >= sizeof *header) {
+            /* A message with no receive holds up those behind it. */
+            if ((header->verb == SEND || header->verb == SEND_TAGGED) && !link->receive)
+                stall(link, !(link->receive = match(link->ep, header)));
+            if (link->stalled)
+                break;
+            size_t room, done = link->got - sizeof *header;
+            char *start = target(link, &room);
+            if (done == body_len(header)) {
+                arrived(link, start, room);
+                link->got = 0;
+                continue;
+            }
+            into = done < room ? dma_sink(start) + done : waste;
+            len = MIN(header->len - done, done < room ? MIN(room - done, STEP_LEN_MAX) : sizeof waste);
+        }
+        ssize_t got = recv(link->fd, into, len, 0);
+        RULE(got >= 0 || errno != EFAULT, "a buffer is gone while it is being received into");
+        if (got <= 0)
+            return got < 0 && errno == EAGAIN;
+        link->got += got;
+        /* No event would come for what is whole, so that must not wait for the next call. */
+        if (link->got == sizeof *header + body_len(header))
+            step--;
+        else if (link->got > sizeof *header)
+            break;
+    }
+    return true;
+}
+
+static void serve(struct link *link, uint32_t events)
+{
+    if (link->listens) {
+        for (int fd; (fd = accept4(link->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0;)
+            adopt(link->ep, fd, true);
+        return;
+    }
+    link->connected |= !!(events & EPOLLOUT);
+    if (pull(link) && !(link->stalled && events & (EPOLLERR | EPOLLHUP)) && push(link))
+        watch(link);
+    else
+        sever(link, FI_EIO);
+}
+
+void progress(struct cq *cq)
+{
+    for (struct link *next, *link = cq->new_receives ? LIST_FIRST(&cq->stalled) : NULL; link; link = next) {
+        next = LIST_NEXT(link, in_stalled);
+        serve(link, 0);
+    }
+    cq->new_receives = false;
+    struct epoll_event events[EVENTS_MAX];
+    for (int i = epoll_wait(cq->epoll, events, EVENTS_MAX, 0); i-- > 0;)
+        serve(events[i].data.ptr, events[i].events);
+}
