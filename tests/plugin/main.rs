@@ -4,10 +4,13 @@
 //! them do. Nothing here imports `multirail`: the ABI is declared anew, so a slip on either side shows.
 
 mod cases;
+mod hardware;
 mod harness;
+#[path = "../provider/mod.rs"]
+mod provider;
 
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    harness::main(cases::all())
+    harness::main(cases::all().into_iter().chain(hardware::cases()).collect())
 }

@@ -1,4 +1,5 @@
 //! Builds the stand-in for libfabric that `strict.h` describes. The library's tests and the plugin's share this file.
+#![allow(dead_code, reason = "each of the two uses a part")]
 
 use std::ffi::CStr;
 use std::hash::{DefaultHasher, Hash, Hasher};

@@ -32,13 +32,15 @@ pub(crate) struct Case {
     /// 0 for loopback.
     rails: usize,
     victim: Option<usize>,
+    /// libfabric is the stand-in of `tests/provider`.
+    strict: bool,
 }
 
 impl Case {
     /// Two ranks over loopback, with the newest ABI.
     pub(crate) fn new(name: impl Into<String>, body: impl Fn(&Rank) + Send + 'static) -> Self {
         let (name, body) = (name.into(), Box::new(body));
-        Self { name, body, version: 12, variables: Vec::new(), ranks: 2, rails: 0, victim: None }
+        Self { name, body, version: 12, variables: Vec::new(), ranks: 2, rails: 0, victim: None, strict: false }
     }
 
     pub(crate) fn version(self, version: u32) -> Self {
@@ -53,6 +55,16 @@ impl Case {
     /// Like [`Self::variable`], and the value tells this case from its siblings.
     pub(crate) fn variant(self, name: &'static str, value: &'static str) -> Self {
         Self { name: format!("{}::{value}", self.name), ..self }.variable(name, value)
+    }
+
+    /// Runs on the stand-in for one of `provider::PROVIDERS`.
+    pub(crate) fn on_provider(self, provider: &'static str) -> Self {
+        let name = format!("strict::{provider}::{}", self.name);
+        Self { name, strict: true, ..self }.variable("MULTIRAIL_PROVIDER", provider)
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
     }
 
     pub(crate) fn alone(self) -> Self {

@@ -70,6 +70,9 @@ pub(super) fn run(case: &Case) -> Result<(), String> {
         if bed.is_none() {
             command.env("MULTIRAIL_INTERFACES", "=lo");
         }
+        if case.strict {
+            command.env("LD_LIBRARY_PATH", crate::provider::directory());
+        }
         let bed = bed.as_deref().cloned();
         Role { case: case.name.clone(), index, library: library.clone(), bed }.hand_to(&mut command);
         let output = File::create(output_path(index)).unwrap();
@@ -88,7 +91,7 @@ pub(super) fn run(case: &Case) -> Result<(), String> {
 }
 
 fn is_setting(variable: &str) -> bool {
-    ["MULTIRAIL_", "NCCL_", "OFI_NCCL_", "FI_"].iter().any(|prefix| variable.starts_with(prefix))
+    ["MULTIRAIL_", "NCCL_", "OFI_NCCL_", "FI_", "STRICT_FABRIC"].iter().any(|prefix| variable.starts_with(prefix))
 }
 
 fn watch(ranks: &mut [Running], victim: Option<usize>) -> Result<(), String> {
