@@ -10,9 +10,9 @@ fn the_search_is_nccls() {
         build_library(&folder.path().join(format!("libnccl-net-{file}.so")), &source);
     }
     let with = |variables: &[(&str, &str)]| {
-        // The search needs no libfabric, and goes faster without.
         Report::of(doctor(&[]).env("LD_LIBRARY_PATH", folder.path()).envs(variables.iter().copied()))
     };
+    // The search needs no libfabric, and goes faster without.
     std::fs::write(folder.path().join("libfabric.so.1"), "").unwrap();
     let ours = folder.path().join("libnccl-net-multirail.so").display().to_string();
 

@@ -126,6 +126,6 @@ fn hosts_that_cannot_work_together_are_both_told_why() {
 
 #[test]
 fn the_wait_for_the_other_host_is_bounded() {
-    let report = Report::of(&mut doctor(&["--listen=127.0.0.1:0", "--timeout=5s"]));
-    report.says(&["failure doctor: while waiting for `multirail doctor --connect`", "for 5s", "-> start the other"]);
+    let report = Report::of(&mut doctor(&["--listen=127.0.0.1:0", "--timeout=4s"]));
+    report.says(&["failure doctor: while waiting for `multirail doctor --connect`", "for 4s", "-> start the other"]);
 }

@@ -59,7 +59,10 @@ fn providers(reports: &[ProviderReport]) -> Vec<Finding> {
     };
     let mut findings: Vec<_> = reports.iter().enumerate().filter_map(judge).collect();
     let absent = reports.iter().filter(|report| matches!(report.verdict, Verdict::Absent));
-    let absent: Vec<_> = absent.map(|report| report.name.as_str()).collect();
+    // Each release of libfabric has the native tcp provider under just one of its two names.
+    let is_tcp = |report: &&ProviderReport| ["tcp", "net"].contains(&&*report.name);
+    let has_tcp = reports.iter().filter(is_tcp).any(|report| report.verdict != Verdict::Absent);
+    let absent: Vec<_> = absent.filter(|report| !(has_tcp && is_tcp(report))).map(|report| &*report.name).collect();
     if !absent.is_empty() {
         findings.push(Check::Provider.note(
             format!("libfabric finds no device for {}", absent.join(", ")),

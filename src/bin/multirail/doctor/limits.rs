@@ -16,9 +16,11 @@ use super::settings;
 const LOCKED_MIN: u64 = 256 << 20;
 const LOCKED_AMPLE: u64 = 16 << 30;
 
-/// Over tcp, each rail holds this many descriptors, and this many more for each peer.
-const FILES_PER_RAIL: u64 = 32;
-const FILES_PER_PATH: u64 = 4;
+/// What a process holds whatever its rails.
+const FILES_BASE: u64 = 32;
+/// Over tcp, a rail holds about this many, and this many more for each peer: control, outbound and inbound.
+const FILES_PER_RAIL: u64 = 16;
+const FILES_PER_PATH: u64 = 3;
 const PEERS_MIN: u64 = 8;
 const PEERS_AMPLE: u64 = 256;
 
@@ -73,7 +75,7 @@ fn locked_memory(limit: Rlimit, locker: Option<&str>, has_rdma_nic: bool, exempt
 fn open_files(limit: Rlimit, socket_rails: Option<u64>) -> Finding {
     let Some(files) = limit.current else { return Check::Descriptors.ok("unlimited") };
     let rails = socket_rails.unwrap_or(1);
-    let peers = files.saturating_sub(FILES_PER_RAIL * rails) / (FILES_PER_PATH * rails);
+    let peers = files.saturating_sub(FILES_BASE + FILES_PER_RAIL * rails) / (FILES_PER_PATH * rails);
     let room = socket_rails.map_or(String::new(), |_| format!(", which leaves room for about {peers} peers"));
     let message = format!("open files (ulimit -n) are limited to {files}{room}");
     let advice = match limit.maximum.filter(|&most| most > files) {

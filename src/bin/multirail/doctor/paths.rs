@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::finding::{Check, short};
 use super::host::Host;
-use super::probe::{self, Dialling, Fault, Link, MESSAGE_BYTES, Round};
+use super::probe::{self, Cause, Dialling, Fault, Link, MESSAGE_BYTES, Round};
 use super::progress::Progress;
 use super::verdict::{self, Rail, Trial};
 use crate::Result;
@@ -53,7 +53,7 @@ pub(super) fn check(channel: Result<Channel<Message>>, connects: bool, host: Opt
         tested.map_err(|error| channel.explain(error))
     });
     if let Err(error) = outcome {
-        let advice = "look at the other host's findings too, and run both commands again when they are mended";
+        let advice = "check the address and the other host's findings, and then run both commands again";
         progress.add(Check::Path.failure(format!("the paths could not be tested: {error}"), advice));
     }
 }
@@ -178,7 +178,12 @@ impl Partner<'_> {
             false => self.agree(link.post(round))?.and_then(|all| probe::verify(all, round)).map(|()| Duration::ZERO),
         };
         let there = self.swap(&here)?.map_err(from_there);
-        Ok(here.and_then(|here| Ok(here.max(there?))))
+        let (sender, receiver) = if sends { (here, there) } else { (there, here) };
+        // A receiver that hears nothing cannot tell why, and the sender often can.
+        Ok(match receiver {
+            Err(fault) if sender.is_ok() || fault.cause != Cause::Silence => Err(fault),
+            _ => sender,
+        })
     }
 
     /// Fails on both hosts if it has failed on either.

@@ -139,7 +139,8 @@ pub(super) fn verify(receives: Vec<Receive>, round: Round) -> Result<(), Fault> 
     let landed: Vec<_> = landed.collect::<Result<_, Fault>>()?;
     landed.iter().zip(round.messages()).try_for_each(|((buffer, len), message)| {
         let wrong = pattern::first_wrong(buffer, message).or((*len != buffer.len()).then_some(*len));
-        let reason = |at| format!("wrong data: a message of {} bytes differs from what was sent at {at}", buffer.len());
+        let reason =
+            |at| format!("wrong data: a message of {} bytes differs from what was sent at byte {at}", buffer.len());
         wrong.map_or(Ok(()), |at| Err(Fault::new(Cause::WrongData, reason(at))))
     })
 }
@@ -166,14 +167,49 @@ pub(super) fn check_rails(host: &Host, progress: &Progress) {
             }
         });
     }
+    // Rails that work one by one may still exceed a limit together.
+    for device in host.devices() {
+        let name = &device.info().name;
+        progress.begin(format!("opening device {name}"));
+        if let Err(fault) = device.stats().map_err(Fault::from) {
+            progress.add(
+                Check::Rail
+                    .failure(format!("device {name} does not open: {}", fault.reason), fault.advice("run this again")),
+            );
+        }
+    }
+}
+
+fn link_to_itself(runtime: &Runtime) -> Result<Link, Fault> {
+    let device = &runtime.devices()[0];
+    let listener = device.listen()?;
+    let handle = listener.handle();
+    Dialling::start(device, listener, &handle).finish()
 }
 
 fn send_to_itself(runtime: &Runtime) -> Result<(), Fault> {
-    let (device, round) = (&runtime.devices()[0], Round { number: 0, count: 4 });
-    let listener = device.listen()?;
-    let handle = listener.handle();
-    let link = Dialling::start(device, listener, &handle).finish()?;
+    let (link, round) = (link_to_itself(runtime)?, Round { number: 0, count: 4 });
     let receives = link.post(round)?;
     link.send(link.load(round)?)?;
     verify(receives, round)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_wrong_byte_in_any_message_fails_the_round() {
+        let builder = Runtime::builder().config(Default::default()).set("transport.interfaces", "lo");
+        let (runtime, round) = (builder.build().unwrap(), Round { number: 1, count: 2 });
+        let link = link_to_itself(&runtime).unwrap();
+        for message in 0..=round.count {
+            let (receives, mut buffers) = (link.post(round).unwrap(), link.load(round).unwrap());
+            buffers[message][63] ^= 1;
+            link.send(buffers).unwrap();
+            let fault = verify(receives, round).unwrap_err();
+            assert!(fault.cause == Cause::WrongData && fault.reason.ends_with("at byte 63"), "{fault:?}");
+        }
+        assert_eq!(runtime.devices()[0].stats().unwrap().rails[0].bytes_sent, 6 * MESSAGE_BYTES as u64);
+    }
 }

@@ -1,5 +1,7 @@
 //! What the measured paths say about the network.
 
+use std::collections::BTreeSet;
+
 use multirail::RailInfo;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +13,8 @@ use super::probe::{Cause, Fault};
 const SHARE_OF_BEST: f64 = 0.5;
 /// One connection and one thread fall well short of a fast link, so only a far lower share of that means something.
 const SHARE_OF_LINK: f64 = 0.1;
+const ON_SLOWNESS: &str =
+    "look for errors (`ip -s link`), a rate limit (`tc qdisc`), a narrow PCIe link (`lspci -vv`) or other load";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Rail {
@@ -91,6 +95,7 @@ pub(super) fn judge(trials: &[Trial<'_>], rails: [&[Rail]; 2], host: &str) -> (V
         paths.push(Path { local, remote, standby: trial.standby, state, send_gbps, receive_gbps });
         findings.extend(finding);
     }
+    findings.extend(judge_links(trials, host));
     for (side, (owner, other)) in [("this host", host), (host, "this host")].into_iter().enumerate() {
         let is_used = |rail: &&Rail| trials.iter().any(|trial| [trial.local, trial.remote][side].name == rail.name);
         findings.extend(rails[side].iter().filter(|rail| !is_used(rail)).map(|rail| {
@@ -100,9 +105,13 @@ pub(super) fn judge(trials: &[Trial<'_>], rails: [&[Rail]; 2], host: &str) -> (V
             )
         }));
     }
-    let good = paths.iter().filter(|path| path.state == State::Ok).count();
+    let good = paths.iter().filter(|path| path.state != State::Dead).count();
     if good > 0 {
-        findings.insert(0, Check::Path.ok(format!("{good} of {} to {host} carried data well, both ways", paths.len())));
+        findings.insert(
+            0,
+            Check::Path
+                .ok(format!("{good} of {} to {host} carried data both ways, and every byte was right", paths.len())),
+        );
     }
     (paths, findings)
 }
@@ -113,21 +122,28 @@ fn judge_one(trial: &Trial<'_>, all: &[Trial<'_>], host: &str) -> (State, Option
         Ok(_) => trial.rate().unwrap_or_default(),
         Err(fault) => return (State::Dead, Some(dead(&name, trial.standby, fault))),
     };
-    let alike = all.iter().filter(|other| other.link_mbps() == trial.link_mbps());
-    let (best, link) = (alike.filter_map(Trial::rate).fold(rate, f64::max), trial.link_mbps() as f64 / 1e3);
-    let yardstick = if rate < best * SHARE_OF_BEST {
-        format!("where the best path like it carries {best:.2}")
-    } else if rate < link * SHARE_OF_LINK {
-        format!("on a link of {link} Gbit/s")
-    } else {
+    let best = best_rate(all, trial.link_mbps()).unwrap_or(rate);
+    if rate >= best * SHARE_OF_BEST {
         return (State::Ok, None);
-    };
+    }
     // The scheduler gives a slow path a share to match, so it holds no job back by more than its own loss.
-    let finding = Check::Path.warning(
-        format!("{name} is slow: it carries {rate:.2} Gbit/s, {yardstick}"),
-        "look for errors (`ip -s link`), a rate limit (`tc qdisc`), a narrow PCIe link (`lspci -vv`) or other load",
-    );
-    (State::Slow, Some(finding))
+    let message = format!("{name} is slow: it carries {rate:.2} Gbit/s, where the best path like it carries {best:.2}");
+    (State::Slow, Some(Check::Path.warning(message, ON_SLOWNESS)))
+}
+
+fn best_rate(trials: &[Trial<'_>], link_mbps: u64) -> Option<f64> {
+    trials.iter().filter(|trial| trial.link_mbps() == link_mbps).filter_map(Trial::rate).reduce(f64::max)
+}
+
+/// Finds paths that are all slow alike.
+fn judge_links(trials: &[Trial<'_>], host: &str) -> Vec<Finding> {
+    let judge = |link_mbps| {
+        let link = link_mbps as f64 / 1e3;
+        let best = best_rate(trials, link_mbps).filter(|&best| best < link * SHARE_OF_LINK)?;
+        let message = format!("on links of {link} Gbit/s, the best path to {host} carries only {best:.2}");
+        Some(Check::Path.warning(message, ON_SLOWNESS))
+    };
+    BTreeSet::from_iter(trials.iter().map(Trial::link_mbps)).into_iter().filter_map(judge).collect()
 }
 
 fn dead(name: &str, standby: bool, fault: &Fault) -> Finding {
@@ -165,10 +181,10 @@ mod tests {
     }
 
     #[test]
-    fn a_path_is_slow_beside_its_like_in_either_direction_or_far_below_its_link() {
+    fn a_path_is_slow_beside_its_like_in_either_direction_and_links_that_are_all_slow_are_warned_of() {
         let paths = [(100, [40.0, 41.0]), (100, [30.0, 35.0]), (100, [40.0, 15.0]), (10, [9.0, 9.0]), (25, [2.0, 2.0])];
         let (states, levels) = judged(&paths.map(|(link, gbps)| (link, false, Ok(gbps))));
-        assert_eq!(states, [State::Ok, State::Ok, State::Slow, State::Ok, State::Slow]);
+        assert_eq!(states, [State::Ok, State::Ok, State::Slow, State::Ok, State::Ok]);
         assert_eq!(levels, [Level::Warning; 2]);
     }
 
