@@ -59,7 +59,7 @@ fn sizes_offsets_and_constants_match_the_headers() {
 }
 
 #[test]
-#[ignore = "needs the headers of libfabric 2; scripts/test-libfabric2 runs it"]
+#[ignore = "needs the headers of libfabric 2, which CPATH can name"]
 fn newer_declarations_match_the_headers_of_libfabric_2() {
     assert_match(NEWER_CONSTANTS, &[(NEWER, "==")]);
 }

@@ -14,8 +14,6 @@ pub(crate) struct Provider {
     pub(super) host_only: bool,
     /// A rough one-way figure, for NCCL's cost model.
     pub(super) latency_us: f32,
-    /// A fabric of this provider that cannot be used.
-    pub(super) unfit_fabric: Option<&'static str>,
     pub(crate) quirks: Quirks,
 }
 
@@ -34,15 +32,8 @@ const NOTICES: Quirks = Quirks { write_notice: true, ..CAUTIOUS };
 const RDMA_CORE: Quirks = Quirks { offloads: true, dmabuf: true, ..NOTICES };
 const EFA: Quirks = Quirks { efa: true, ..RDMA_CORE };
 
-const UNKNOWN: Provider = Provider {
-    name: "",
-    automatic: false,
-    burns_cpu: false,
-    host_only: false,
-    latency_us: 20.0,
-    unfit_fabric: None,
-    quirks: CAUTIOUS,
-};
+const UNKNOWN: Provider =
+    Provider { name: "", automatic: false, burns_cpu: false, host_only: false, latency_us: 20.0, quirks: CAUTIOUS };
 const HARDWARE: Provider = Provider { automatic: true, latency_us: 2.0, ..UNKNOWN };
 const SOFTWARE: Provider = Provider { burns_cpu: true, ..UNKNOWN };
 const NATIVE_TCP: Provider =
@@ -147,6 +138,7 @@ mod tests {
     #[test]
     fn a_named_provider_is_never_replaced_by_another_kind() {
         assert_eq!(candidates(Some("efa"), Some("tcp")), ["efa"]);
+        assert_eq!(candidates(Some("efa-direct,efa"), Some("efa")), ["efa-direct", "efa"]);
         assert_eq!(candidates(Some("tcp;ofi_rxm"), None), ["tcp;ofi_rxm"]);
         assert_eq!(candidates(Some("NET"), None), candidates(Some("tcp"), None));
     }

@@ -26,7 +26,8 @@ static int get_option(struct fid *fid, int level, int name, void *value, size_t 
     const struct profile *profile = ((struct ep *)fid)->domain->profile;
     if (!profile->efa || option("release-1.17") || (name == OPT_MAX_TAGGED && !profile->tag_bits))
         return -FI_ENOPROTOOPT;
-    RULE(*len == (name == OPT_EMULATED_WRITE ? sizeof(bool) : sizeof(size_t)), "option %d is read as %zu bytes", name, *len);
+    RULE(*len == (name == OPT_EMULATED_WRITE ? sizeof(bool) : sizeof(size_t)),
+         "option %d is read as %zu bytes", name, *len);
     switch (name) {
     case OPT_EMULATED_WRITE: *(bool *)value = option("old-nic") && !profile->known_writers; return 0;
     case OPT_MAX_MSG:
@@ -54,7 +55,8 @@ static int enable(struct fid *fid, int command, void *argument)
 {
     struct ep *ep = (struct ep *)fid;
     ENTER(ep->domain);
-    RULE(command == FI_ENABLE && ep->av && ep->cq && !ep->enabled, "an endpoint is enabled twice, or before it is bound");
+    RULE(command == FI_ENABLE && ep->av && ep->cq && !ep->enabled,
+         "an endpoint is enabled twice, or before it is bound");
     RULE(!ep->shared_memory, "an endpoint may use shared memory, which closing it does not stop");
     int status = listen_on(ep);
     ep->enabled = !status;

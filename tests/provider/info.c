@@ -119,7 +119,8 @@ static struct fi_info *describe(const struct profile *profile, const struct ifad
     info->ep_attr->mem_tag_format = profile->tag_bits ? 0xaaaaaaaaaaaaaaaa >> (64 - profile->tag_bits) : 0;
     *info->domain_attr = (struct fi_domain_attr){
         .name = strdup(interface->ifa_name), .threading = FI_THREAD_DOMAIN, .av_type = FI_AV_TABLE,
-        .mr_mode = mr_mode_for(profile, hints), .mr_key_size = profile->key_size, .cq_data_size = profile->cq_data_size};
+        .mr_mode = mr_mode_for(profile, hints), .mr_key_size = profile->key_size,
+        .cq_data_size = profile->cq_data_size};
     *info->fabric_attr = (struct fi_fabric_attr){
         .name = strdup(profile->fabric), .prov_name = strdup(profile->provider), .api_version = version};
     return info;

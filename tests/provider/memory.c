@@ -113,7 +113,8 @@ static void locate(struct mr *mr, const struct fi_mr_attr *attr, uint64_t flags)
          "memory of interface %d is registered as %d", iface_of(mr->start), mr->iface);
     RULE(mr->iface == FI_HMEM_SYSTEM || domain->caps & FI_HMEM, "FI_HMEM was not asked for");
     /* EFA ignores the number of a Neuron device. */
-    RULE(mr->iface == FI_HMEM_SYSTEM || mr->iface == FI_HMEM_NEURON || attr->device.cuda == strict_gpu_device(mr->start),
+    RULE(mr->iface == FI_HMEM_SYSTEM || mr->iface == FI_HMEM_NEURON ||
+             attr->device.cuda == strict_gpu_device(mr->start),
          "memory of device %d is registered as %d's", strict_gpu_device(mr->start), attr->device.cuda);
 }
 
@@ -179,7 +180,8 @@ char *check_remote(struct ep *ep, const struct header *header)
     if (!mr || (mr->ep && mr->ep != ep))
         return NULL;
     uint64_t offset = header->where - (ep->domain->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)mr->start : 0);
-    RULE(mr->enabled && covers(mr, offset, header->len), "remote address %#lx is outside its registration", header->where);
+    RULE(mr->enabled && covers(mr, offset, header->len),
+         "remote address %#lx is outside its registration", header->where);
     RULE(mr->access & (header->verb == READ ? FI_REMOTE_READ : FI_REMOTE_WRITE), "a key lacks that remote access");
     RULE(mr->iface != FI_HMEM_CUDA || !ep->calls_cuda, "the endpoint is free to call CUDA");
     return mr->start + offset;

@@ -23,7 +23,8 @@ struct peer *find_peer(struct av *av, const struct sockaddr_in *name)
     return NULL;
 }
 
-static int av_insert(struct fid_av *fid, const void *address, size_t count, fi_addr_t *out, uint64_t flags, void *context)
+static int av_insert(struct fid_av *fid, const void *address, size_t count, fi_addr_t *out, uint64_t flags,
+                     void *context)
 {
     struct av *av = (struct av *)fid;
     ENTER(av->domain);
@@ -97,7 +98,8 @@ static ssize_t cq_read(struct fid_cq *fid, void *buffer, size_t room)
     size_t count = 0;
     while (count < room && !TAILQ_EMPTY(&cq->done)) {
         struct fi_cq_err_entry it = take(&cq->done);
-        ((struct fi_cq_data_entry *)buffer)[count++] = (struct fi_cq_data_entry){it.op_context, it.flags, it.len, NULL, it.data};
+        ((struct fi_cq_data_entry *)buffer)[count++] =
+            (struct fi_cq_data_entry){it.op_context, it.flags, it.len, NULL, it.data};
     }
     return count ? (ssize_t)count : -FI_EAGAIN;
 }

@@ -78,7 +78,8 @@ static void check_limits(struct ep *ep, const struct header *what)
     uint64_t capability = needs[what->verb].capability;
     RULE(ep->enabled && !ep->doomed, "work is posted on an endpoint that cannot take any");
     RULE(ep->caps & capability, "an operation needs capability %#lx, which was not asked for", capability);
-    RULE(what->len <= (capability == FI_RMA ? profile->rma_max : profile->send_max), "%lu bytes are too many", what->len);
+    RULE(what->len <= (capability == FI_RMA ? profile->rma_max : profile->send_max),
+         "%lu bytes are too many", what->len);
     RULE(capability != FI_TAGGED || what->where <= UINT64_MAX >> (64 - profile->tag_bits),
          "tag %#lx has reserved bits", what->where);
     RULE(!what->has_data || profile->writedata, "writedata is absent");
@@ -166,7 +167,8 @@ static ssize_t receive_tagged(struct fid_ep *fid, void *buffer, size_t len, void
 static ssize_t read_remote(struct fid_ep *fid, void *buffer, size_t len, void *desc, fi_addr_t from, uint64_t address,
                            uint64_t key, void *context)
 {
-    return post(fid, (struct header){READ, .len = len, .where = address, .key = key}, buffer, desc, from, given(context));
+    return post(fid, (struct header){READ, .len = len, .where = address, .key = key}, buffer, desc, from,
+                given(context));
 }
 
 static ssize_t write_remote(struct fid_ep *fid, const struct fi_msg_rma *message, uint64_t flags)

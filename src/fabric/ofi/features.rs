@@ -35,18 +35,6 @@ pub(crate) struct Features {
 }
 
 impl Features {
-    /// What two rails both have.
-    #[allow(dead_code)]
-    pub(crate) fn and(self, other: Self) -> Self {
-        Self {
-            accelerator: self.accelerator && other.accelerator,
-            dmabuf: self.dmabuf && other.dmabuf,
-            ordered_writes: self.ordered_writes && other.ordered_writes,
-            ordered_sends: self.ordered_sends && other.ordered_sends,
-            obstacle: self.obstacle.or(other.obstacle),
-        }
-    }
-
     pub(super) fn probe(offer: &Offer) -> Self {
         let query = offer.query;
         let asked = query.accelerator != Kind::Host;

@@ -23,9 +23,7 @@ mod regions;
 #[cfg(test)]
 mod tests;
 
-#[allow(unused_imports)]
 pub(crate) use features::Features;
 pub(crate) use offer::Offer;
-#[allow(unused_imports)]
 pub(crate) use query::{Needs, location, offers, release};
 pub(crate) use quirks::Quirks;

@@ -45,7 +45,6 @@ impl Offer {
     /// The same NIC, also for the memory of `kind`'s vendor if the provider has that.
     ///
     /// It is asked for apart because a provider may be slower with it, or start the vendor's library.
-    #[allow(dead_code)]
     pub(crate) fn with_accelerator(&self, kind: Kind) -> Self {
         let query = Query { accelerator: kind, ..self.query };
         let identity = |offer: &Self| (offer.fabric_name(), offer.domain_name(), offer.info().addr_format, offer.ip());
@@ -70,7 +69,8 @@ impl Offer {
     pub(super) fn abilities(&self, port: &Port, subnet_mask: Address) -> Abilities {
         let Query { needs, quirks, .. } = self.query;
         let limit = |used: bool, option| {
-            used.then(|| port.size(option)).flatten().unwrap_or(usize::MAX).min(self.endpoint().max_msg_size)
+            let stated = used.then(|| port.size(option)).flatten().filter(|&size| size > 0);
+            stated.unwrap_or(usize::MAX).min(self.endpoint().max_msg_size)
         };
         let write_notice = quirks.write_notice
             && self.domain().cq_data_size >= size_of::<u32>()

@@ -75,7 +75,6 @@ pub(crate) fn release() -> Result<String> {
 }
 
 /// Loads libfabric, and gives the file that it came from.
-#[allow(dead_code)]
 pub(crate) fn location() -> Result<PathBuf> {
     library()?.path().ok_or_else(|| Error::new(ErrorKind::Unavailable, "the loader does not say where libfabric is"))
 }
