@@ -2,6 +2,8 @@
 
 #[path = "cli/command.rs"]
 mod command;
+#[path = "cli/topology.rs"]
+mod topology;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;

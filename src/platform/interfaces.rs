@@ -106,6 +106,12 @@ pub(super) fn judge(candidates: &[Candidate], filter: &Interfaces, topology: &To
     order.into_iter().map(|(index, class)| (index, objection(class))).collect()
 }
 
+/// Whether an interface that libfabric does not offer would be a rail if it did.
+pub(super) fn is_missed(name: &str, filter: &Interfaces, topology: &TopologyOptions) -> bool {
+    Candidate { name: name.into(), ip: None, pci_address: None }.class(filter, &topology.groups.0)
+        == Ok(Class::Ordinary)
+}
+
 /// The indices of the candidates to use. If there are none, the error says why not.
 pub(super) fn chosen(candidates: &[Candidate], rulings: &[Ruling]) -> Result<Vec<usize>, String> {
     let mut by_reason = BTreeMap::<_, Vec<_>>::new();
@@ -189,6 +195,13 @@ mod tests {
         assert_eq!(chosen("lo docker0 wg0 eth0", "^eth").unwrap(), "wg0");
         assert_eq!(chosen("lo docker0", "auto").unwrap(), "lo");
         assert_eq!(chosen("lo docker0 wg0 eth0", "lo,docker,eth").unwrap(), "docker0 eth0 lo");
+    }
+
+    #[test]
+    fn a_bridge_with_no_link_is_missed_only_if_it_was_named() {
+        let missed = |name, filter: &str| is_missed(name, &filter.parse().unwrap(), &Default::default());
+        assert!(missed("eth1", "auto") && missed("docker0", "docker"));
+        assert!(!missed("docker0", "auto") && !missed("wg0", "auto") && !missed("eth1", "ib"));
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::discovery::{Findings, Rejection, libfabric_filter};
+use super::interfaces::is_missed;
 use super::{DeviceInfo, providers};
 use crate::config::Config;
 use crate::error::Result;
@@ -61,7 +62,7 @@ pub struct InterfaceReport {
     pub rejection: Option<String>,
 }
 
-/// An interface that the settings admit, and whose link is down.
+/// An interface that would be a rail if its link were up.
 #[derive(Clone, Debug, Serialize)]
 pub struct DownInterface {
     /// As the kernel has it.
@@ -101,7 +102,8 @@ pub fn survey(config: &Config) -> Result<Survey> {
     let host = if_addrs::get_if_addrs().unwrap_or_default();
     let down: BTreeSet<_> = host.iter().filter(|it| !it.is_oper_up()).map(|it| it.name.as_str()).collect();
     let (filter, words) = (&config.interfaces, config.topology.groups.0.concat());
-    survey.down.extend(down.iter().filter(|name| filter.admits(name)).map(|&name| DownInterface {
+    let missed = down.iter().filter(|name| is_missed(name, filter, &config.topology));
+    survey.down.extend(missed.map(|&name| DownInterface {
         name: name.into(),
         named: filter.names_explicitly(name) || words.iter().any(|word| word == name),
     }));
