@@ -50,6 +50,8 @@ pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use platform::host;
 pub use platform::{DeviceInfo, RailInfo};
+#[doc(hidden)]
+pub use telemetry::monitoring;
 #[doc(no_inline)]
 pub use {bytes::Bytes, slog};
 

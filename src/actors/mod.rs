@@ -58,7 +58,6 @@ pub(crate) enum Msg {
     Loopback(LoopbackMsg),
     Access(AccessMsg),
     Group(GroupMsg),
-    #[expect(dead_code, reason = "nothing sends it yet")]
     Inspect(Inspection),
 }
 

@@ -18,6 +18,7 @@ use crate::executor::Executor;
 use crate::memory::Cache;
 use crate::platform::{self, DevicePlan};
 use crate::slot::{Promise, Slot};
+use crate::telemetry::{Monitor, Watched};
 use crate::wire::{Incarnation, Invitation, Process, RegionId};
 
 /// How long a waiting caller spins before it sleeps. Waking costs about 17 µs, twice.
@@ -33,10 +34,17 @@ pub(super) struct Engine {
     pub(super) cache: Mutex<Cache<Registration>>,
     last_region: AtomicU64,
     tunables: Arc<ArcSwap<Tunables>>,
+    monitor: Arc<Monitor>,
 }
 
 impl Engine {
-    pub(super) fn start(plan: &DevicePlan, config: &Config, around: &Surroundings) -> Result<Arc<Self>> {
+    pub(super) fn start(
+        plan: &DevicePlan,
+        config: &Config,
+        around: &Surroundings,
+        monitor: &Arc<Monitor>,
+    ) -> Result<Arc<Self>> {
+        monitor.start();
         let names = || plan.info.rails.iter().map(|rail| rail.name.clone());
         let rails: Vec<_> = names().zip(plan.open_rails()?).collect();
         let (host, pid) = (rustix::system::uname(), std::process::id());
@@ -46,6 +54,7 @@ impl Engine {
         let (placement, cores) = platform::place(config.placement, plan, &around.log);
         let fabrics = rails.into_iter().map(|(_, fabric)| fabric).collect();
         let stages = Stage::build(identity.clone(), fabrics, placement == Placement::Dedicated, around);
+        let opened = Instant::now();
         let engine = Arc::new(Self {
             executor: Executor::start(stages, cores, placement == Placement::Caller, around.log.clone())?,
             identity,
@@ -54,8 +63,13 @@ impl Engine {
             cache: Mutex::default(),
             last_region: AtomicU64::new(0),
             tunables: around.tunables.clone(),
+            monitor: monitor.clone(),
         });
         exit::enlist(&engine);
+        let weak = Arc::downgrade(&engine);
+        monitor.watch(Watched::new(&plan.info, placement, opened, move |inspection| {
+            weak.upgrade().inspect(|engine| engine.executor.send(Msg::Inspect(inspection)));
+        }));
         let (info, rails) = (&plan.info, names().collect::<Vec<_>>().join(", "));
         info!(
             around.log,
@@ -168,6 +182,7 @@ impl Engine {
             return drop(thread::Builder::new().spawn(move || Self::shut_down(engines, join)));
         }
         Self::flush(engines.iter());
+        engines.iter().for_each(|engine| engine.monitor.close(join));
         for engine in engines {
             engine.wait(&engine.ask(DeviceMsg::Farewell), Some(STOP_PATIENCE));
             if engine.executor.stop(STOP_PATIENCE) && join {

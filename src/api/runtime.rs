@@ -15,6 +15,7 @@ use crate::config::{Config, Tunables};
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::accelerator::Direct;
 use crate::platform::{self, DeviceInfo, DevicePlan};
+use crate::telemetry::Monitor;
 
 /// A host's devices, and the threads that run them. A process may have several.
 ///
@@ -26,6 +27,7 @@ pub struct Runtime {
     /// As [`Self::set`] has changed it.
     config: Mutex<Config>,
     tunables: Arc<ArcSwap<Tunables>>,
+    monitor: Arc<Monitor>,
 }
 
 /// Devices beyond the listed ones, which stop with the runtime too. `None` once it has stopped.
@@ -46,9 +48,11 @@ impl Runtime {
         config.warnings().iter().for_each(|warning| warn!(log, "{warning}"));
         let plans = platform::discover(&config, &log)?;
         let (shared, siblings) = (Arc::new(config.clone()), Arc::new(Mutex::new(Some(Vec::new()))));
+        let monitor = Arc::new(Monitor::new(config.monitoring.clone(), log.clone()));
         let around = Surroundings { tunables: tunables.clone(), log };
-        let devices = plans.into_iter().map(|plan| Device::new(Arc::new(plan), &shared, &around, &siblings)).collect();
-        Ok(Self { devices, siblings, config: Mutex::new(config), tunables })
+        let devices =
+            plans.into_iter().map(|plan| Device::new(Arc::new(plan), &shared, &around, &siblings, &monitor)).collect();
+        Ok(Self { devices, siblings, config: Mutex::new(config), tunables, monitor })
     }
 
     /// Changes a setting while traffic runs. That works for those under `timeouts` and `log`, and for
@@ -81,6 +85,10 @@ impl Drop for Runtime {
     fn drop(&mut self) {
         let siblings = self.siblings.lock().unwrap_or_else(PoisonError::into_inner).take();
         let engines: Vec<_> = self.devices.iter().chain(siblings.iter().flatten()).filter_map(Device::retire).collect();
+        // Otherwise the engines close it, once they have flushed.
+        if engines.is_empty() {
+            self.monitor.close(true);
+        }
         Engine::shut_down(engines, true);
     }
 }
@@ -100,6 +108,7 @@ struct Parts {
     siblings: Siblings,
     config: Arc<Config>,
     around: Surroundings,
+    monitor: Arc<Monitor>,
     engine: OnceCell<Arc<Engine>>,
     direct: OnceCell<Result<Direct, String>>,
     /// Keeps an engine from starting while the runtime stops.
@@ -108,10 +117,16 @@ struct Parts {
 }
 
 impl Device {
-    fn new(plan: Arc<DevicePlan>, config: &Arc<Config>, around: &Surroundings, siblings: &Siblings) -> Self {
-        let (config, around, siblings) = (config.clone(), around.clone(), siblings.clone());
+    fn new(
+        plan: Arc<DevicePlan>,
+        config: &Arc<Config>,
+        around: &Surroundings,
+        siblings: &Siblings,
+        monitor: &Arc<Monitor>,
+    ) -> Self {
+        let (config, around, siblings, monitor) = (config.clone(), around.clone(), siblings.clone(), monitor.clone());
         let (engine, direct, opening, stopped) = Default::default();
-        Self(Arc::new(Parts { plan, siblings, config, around, engine, direct, opening, stopped }))
+        Self(Arc::new(Parts { plan, siblings, config, around, monitor, engine, direct, opening, stopped }))
     }
 
     /// Another device on the same NICs, with endpoints, completion queues and threads of its own.
@@ -126,8 +141,8 @@ impl Device {
     }
 
     fn sibling_on(&self, plan: Arc<DevicePlan>) -> Self {
-        let Parts { config, around, siblings, .. } = &*self.0;
-        let sibling = Self::new(plan, config, around, siblings);
+        let Parts { config, around, siblings, monitor, .. } = &*self.0;
+        let sibling = Self::new(plan, config, around, siblings, monitor);
         match &mut *siblings.lock().unwrap_or_else(PoisonError::into_inner) {
             Some(siblings) => siblings.push(sibling.clone()),
             None => _ = sibling.retire(),
@@ -157,7 +172,7 @@ impl Device {
         let _opening = self.0.opening.lock().unwrap_or_else(PoisonError::into_inner);
         self.0.engine.get_or_try_init(|| match self.0.stopped.load(Ordering::Relaxed) {
             true => Err(Error::stopped()),
-            false => Engine::start(&self.0.plan, &self.0.config, &self.0.around),
+            false => Engine::start(&self.0.plan, &self.0.config, &self.0.around, &self.0.monitor),
         })
     }
 

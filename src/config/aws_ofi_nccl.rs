@@ -79,7 +79,8 @@ pub(super) fn apply(environment: &Environment, config: &mut Config) -> Result<()
         let text = text.to_string_lossy();
         let wrong = |expected| invalid(format!("{variable}: invalid value {}; expected {expected}", echo(&text)));
         let Some(value) = meaning.translate(&text).map_err(wrong)? else { continue };
-        if let (Meaning::Number { .. }, Ok(asked @ 0..), Ok(given)) = (meaning, text.parse::<i64>(), value.parse())
+        if let (Meaning::Number { .. }, Ok(asked @ 0..), Ok(given)) =
+            (meaning, text.parse::<i64>(), value.parse::<i64>())
             && asked != given
         {
             config.warnings.push(format!("{variable} is {asked}, and the nearest that {key} can be is {given}"));

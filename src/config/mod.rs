@@ -8,6 +8,7 @@ mod environment;
 mod file;
 mod gpu;
 mod interfaces;
+mod monitoring;
 mod schema;
 mod settings;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use environment::Environment;
 pub(crate) use file::read as read_text;
 pub(crate) use gpu::{Flush, GpuOptions, InstanceType};
 pub(crate) use interfaces::Interfaces;
+pub(crate) use monitoring::Monitoring;
 pub(crate) use schema::{AvType, FabricOptions, Placement, Progress, Protocol, Tunables};
 use settings::{LOG_LEVEL, SETTINGS, STRIPE_MAX, STRIPE_MIN, Setting};
 pub(crate) use topology::TopologyOptions;
@@ -58,6 +60,7 @@ pub struct Config {
     pub(crate) fabric: FabricOptions,
     pub(crate) topology: TopologyOptions,
     pub(crate) gpu: GpuOptions,
+    pub(crate) monitoring: Monitoring,
     pub(crate) instance_type: InstanceType,
     /// Not a setting: the vendors whose memory this process's front can be given, best first.
     pub(crate) vendors: &'static [Vendor],
@@ -100,6 +103,7 @@ impl Default for Config {
             fabric: FabricOptions::default(),
             topology: TopologyOptions::default(),
             gpu: GpuOptions::default(),
+            monitoring: Monitoring::default(),
             instance_type: InstanceType::default(),
             vendors: &[],
             mpi_contexts: 1,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use slog::FilterLevel;
 
+use super::monitoring;
 use super::schema::name_of;
 use super::units::{format_duration, format_size, parse_duration, parse_size};
 use super::{AvType, Config, FabricOptions, Flush, Placement, Progress, Protocol};
@@ -209,6 +210,52 @@ pub(super) const SETTINGS: &[Setting] = &[
         shape: Shape::Bare,
         read: |config, text| count(text, CONTEXTS_MAX).map(|value| config.mpi_contexts = value),
         show: |config| config.mpi_contexts.to_string(),
+    },
+    Setting {
+        key: "monitoring.status",
+        variable: "MULTIRAIL_STATUS",
+        shape: Shape::Bare,
+        read: |config, text| choice(text, BOOLEANS).map(|value| config.monitoring.status = value),
+        show: |config| config.monitoring.status.to_string(),
+    },
+    Setting {
+        key: "monitoring.metrics_dir",
+        variable: "MULTIRAIL_METRICS_DIR",
+        shape: Shape::Text,
+        read: |config, text| monitoring::folder(text).map(|value| config.monitoring.metrics_dir = value),
+        show: |config| config.monitoring.metrics_dir.as_deref().unwrap_or("off").into(),
+    },
+    Setting {
+        key: "monitoring.metrics_interval",
+        variable: "MULTIRAIL_METRICS_INTERVAL",
+        shape: Shape::Text,
+        read: |config, text| {
+            parse_duration(text, monitoring::INTERVALS).map(|value| config.monitoring.metrics_interval = value)
+        },
+        show: |config| format_duration(config.monitoring.metrics_interval),
+    },
+    Setting {
+        key: "monitoring.metrics_address",
+        variable: "MULTIRAIL_METRICS_ADDRESS",
+        shape: Shape::Text,
+        read: |config, text| monitoring::address(text).map(|value| config.monitoring.metrics_address = value),
+        show: |config| config.monitoring.metrics_address.map_or("off".into(), |address| address.to_string()),
+    },
+    Setting {
+        key: "monitoring.trace_dir",
+        variable: "MULTIRAIL_TRACE_DIR",
+        shape: Shape::Text,
+        read: |config, text| monitoring::folder(text).map(|value| config.monitoring.trace_dir = value),
+        show: |config| config.monitoring.trace_dir.as_deref().unwrap_or("off").into(),
+    },
+    Setting {
+        key: "monitoring.trace_events",
+        variable: "MULTIRAIL_TRACE_EVENTS",
+        shape: Shape::Bare,
+        read: |config, text| {
+            count(text, monitoring::TRACE_EVENTS_MAX).map(|value| config.monitoring.trace_events = value)
+        },
+        show: |config| config.monitoring.trace_events.to_string(),
     },
     Setting {
         key: LOG_LEVEL,

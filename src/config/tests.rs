@@ -57,6 +57,12 @@ fn every_variable_reaches_its_field() {
         ("MULTIRAIL_GPU_FLUSH", "CUDA"),
         ("MULTIRAIL_INSTANCE_TYPE", "P5.48xlarge"),
         ("MULTIRAIL_MPI_CONTEXTS", "3"),
+        ("MULTIRAIL_STATUS", "off"),
+        ("MULTIRAIL_METRICS_DIR", "/m"),
+        ("MULTIRAIL_METRICS_INTERVAL", "1s"),
+        ("MULTIRAIL_METRICS_ADDRESS", "[::1]:9"),
+        ("MULTIRAIL_TRACE_DIR", "/t"),
+        ("MULTIRAIL_TRACE_EVENTS", "5"),
         ("MULTIRAIL_LOG_LEVEL", "WARNING"),
     ];
     assert_eq!(variables.len(), SETTINGS.len());
@@ -81,6 +87,11 @@ fn every_variable_reaches_its_field() {
     assert_eq!(config.gpu, GpuOptions { direct: false, dmabuf: false, flush: Flush::Cuda });
     assert_eq!(config.instance_type, InstanceType::Named("p5.48xlarge".into()));
     assert_eq!(config.mpi_contexts, 3);
+    let (metrics_dir, trace_dir, metrics_address) = (Some("/m".into()), Some("/t".into()), "[::1]:9".parse().ok());
+    let metrics_interval = Duration::from_secs(1);
+    let expected =
+        Monitoring { status: false, metrics_dir, metrics_interval, metrics_address, trace_dir, trace_events: 5 };
+    assert_eq!(config.monitoring, expected);
     assert!(config.warnings().is_empty());
     assert_eq!(values(&Config::from_toml(&config.to_string(), "printed").unwrap()), values(&config));
 }
@@ -273,7 +284,7 @@ fn the_manual_lists_every_setting_with_its_default_and_true_values() {
             Config::default().set(setting.key, value).unwrap();
         }
         // Where the manual gives a range or a closed list, it is the one that errors give.
-        let expected = Config::default().set(setting.key, "/").unwrap_err().to_string();
+        let expected = Config::default().set(setting.key, "?/").unwrap_err().to_string();
         assert!(row[3].ends_with("...") || listed.iter().all(|value| expected.contains(value)), "{expected}");
     }
     let example = manual.split("```toml").nth(1).unwrap().split("```").next().unwrap();

@@ -19,6 +19,8 @@ use std::time::{Duration, Instant};
 
 use slog::{Logger, error};
 
+pub(crate) use self::process::block_signals;
+
 use self::mailbox::Mailbox;
 use self::process::Generation;
 use crate::error::{Error, ErrorKind, Result};

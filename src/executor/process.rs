@@ -27,7 +27,7 @@ impl Generation {
 
 /// Keeps the application's signal handlers off this thread. One that called `exit` here would wait
 /// for the very actors that it had interrupted.
-pub(super) fn block_signals() {
+pub(crate) fn block_signals() {
     // SAFETY: `sigfillset` initialises the set before the other calls read it.
     unsafe {
         let mut set = std::mem::zeroed();

@@ -1,10 +1,20 @@
-//! What a trace records.
+//! What actors are asked from outside, and what they record for a trace.
 
 use std::time::Duration;
 
-use super::report::{Description, Identity};
-use crate::slot::RequestId;
+use super::report::{Activity, Description, Identity};
+use crate::slot::{Promise, RequestId};
 use crate::wire::{Notice, PeerId, RailId};
+
+/// What the hub can be asked. None of these changes what the actors do.
+#[derive(Debug)]
+pub(crate) enum Inspection {
+    /// The slot can be read before it is done: it then lacks only the traffic of rails that have not answered.
+    Report(Promise<Activity>),
+    /// Keeps this many of the latest events from now on.
+    StartTracing(usize),
+    Recording(Promise<Recording>),
+}
 
 /// Tells a request from the others that are open at the same time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

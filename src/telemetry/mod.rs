@@ -1,10 +1,26 @@
-//! What the runtime tells the people who run it.
-#![forbid(unsafe_code)]
+//! What the runtime tells the people who run it: its log, status, metrics and traces.
+#![deny(unsafe_code)]
 
-#[expect(dead_code, reason = "nothing reads a trace yet")]
+mod credentials;
+mod devices;
 pub(crate) mod events;
-#[expect(dead_code, unreachable_pub, reason = "nothing asks for a report yet")]
-pub(crate) mod report;
+mod http;
+mod metrics;
+mod monitor;
+pub mod report;
+mod server;
+mod socket;
 mod text_drain;
+mod textfile;
+mod trace;
 
+pub(crate) use devices::Watched;
+pub(crate) use monitor::Monitor;
 pub(crate) use text_drain::TextDrain;
+
+/// What `multirail status` needs.
+pub mod monitoring {
+    pub use super::report;
+    pub use super::socket::{Question, ask, find};
+    pub use super::trace::document as trace_document;
+}

@@ -1,4 +1,4 @@
-//! What a device says of itself. This is also the JSON of `multirail status`, which `docs/monitoring.md` describes.
+//! What a runtime says of itself. This is also the JSON of `multirail status`, which `docs/monitoring.md` describes.
 #![allow(missing_docs, reason = "only our own binary sees these types, and the manual describes each field")]
 
 use std::fmt;
@@ -9,6 +9,30 @@ use serde::{Deserialize, Serialize};
 pub(crate) const PEERS_LISTED_MAX: usize = 256;
 /// The most requests that a report lists.
 pub(crate) const REQUESTS_LISTED_MAX: usize = 64;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Runtime {
+    /// Counts from 0 within its process.
+    pub number: u32,
+    pub version: String,
+    /// As the launcher's variables give it.
+    pub rank: Option<u32>,
+    pub uptime_seconds: f64,
+    pub metrics_address: Option<String>,
+    /// Those that have been opened, in that order.
+    pub devices: Vec<Device>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Device {
+    pub name: String,
+    pub provider: String,
+    pub protocol: String,
+    pub placement: String,
+    /// Why there is no `activity`.
+    pub error: Option<String>,
+    pub activity: Option<Activity>,
+}
 
 /// What a device's actors have now.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -45,6 +69,9 @@ pub struct Rail {
     pub packet_bytes_received: u64,
     /// If its thread has not answered, the three counts above are short.
     pub answered: bool,
+    /// The command fills these two in, from two reports.
+    pub bytes_sent_per_second: Option<f64>,
+    pub bytes_received_per_second: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,21 +5,8 @@ use crate::actors::Context;
 use crate::actors::rail::RailMsg;
 use crate::actors::stream::Stream;
 use crate::actors::survey::Survey;
-use crate::slot::Promise;
-use crate::telemetry::events::Recording;
-use crate::telemetry::report::Activity;
+pub(crate) use crate::telemetry::events::Inspection;
 use crate::wire::RailId;
-
-/// None of these changes what the actors do.
-#[derive(Debug)]
-#[expect(dead_code, reason = "nothing sends these yet")]
-pub(crate) enum Inspection {
-    /// The slot can be read before it is done: it then lacks only the traffic of rails that have not answered.
-    Report(Promise<Activity>),
-    /// Keeps this many of the latest events from now on.
-    StartTracing(usize),
-    Recording(Promise<Recording>),
-}
 
 impl Hub {
     #[cold]

@@ -7,6 +7,7 @@ mod generate;
 mod info;
 mod meeting;
 mod pattern;
+mod status;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -44,6 +45,8 @@ enum Command {
     },
     /// Check this host, and the paths to another, for what would stop or slow a job
     Doctor(doctor::Options),
+    /// Show the rails, peers and oldest waiting requests of running processes
+    Status(status::Options),
     /// Measure latency and bandwidth with verified messages, over loopback or between two hosts
     Bench(bench::Options),
     /// Write man pages, and completions for bash, zsh and fish
@@ -58,6 +61,7 @@ fn main() -> ExitCode {
         Command::Info { json, topology } => info::run(json, topology.as_deref()),
         Command::Config { file } => show_config(file),
         Command::Doctor(options) => doctor::run(&options),
+        Command::Status(options) => status::run(&options),
         Command::Bench(options) => bench::run(&options),
         Command::Generate { directory } => generate::run(Arguments::command(), &directory),
     };

@@ -1,0 +1,153 @@
+//! Reports, for a person.
+
+use multirail::monitoring::report::{Activity, Device, Health, Kind, Peer, Rail, Request, Runtime, Wait};
+use multirail::units::format_size;
+
+use super::Seen;
+use crate::console::{self, Align};
+
+/// The most peers, and the most requests, that are shown for a device. The JSON has more.
+const ROWS_MAX: usize = 10;
+/// A ping that has been out for less than this is merely on its way.
+const SILENCE_MIN_SECONDS: f64 = 1.0;
+
+pub(super) fn describe(processes: &[Seen]) -> String {
+    processes.iter().map(process).collect::<Vec<_>>().join("\n")
+}
+
+fn process(seen: &Seen) -> String {
+    let rank = seen.runtimes.iter().find_map(|it| it.rank).map_or(String::new(), |rank| format!(", rank {rank}"));
+    let error = seen.error.as_ref().map_or(String::new(), |error| format!(" {error}"));
+    let runtimes: String = seen.runtimes.iter().map(|it| runtime(it, seen.runtimes.len() > 1)).collect();
+    format!("process {} ({}{rank}){error}\n{runtimes}", seen.pid, seen.command)
+}
+
+fn runtime(runtime: &Runtime, one_of_several: bool) -> String {
+    let prefix = if one_of_several { format!("runtime {}, ", runtime.number) } else { String::new() };
+    let mut lines: Vec<_> =
+        runtime.metrics_address.iter().map(|at| format!("metrics at http://{at}/metrics\n")).collect();
+    lines.extend(runtime.devices.iter().map(device));
+    lines.extend(runtime.devices.is_empty().then(|| "its first device is still opening, or failed to\n".into()));
+    lines.iter().map(|line| format!("{prefix}{line}")).collect()
+}
+
+fn device(device: &Device) -> String {
+    let Device { name, provider, protocol, placement, .. } = device;
+    let body = device.activity.as_ref().map_or_else(|| device.error.clone().unwrap_or_default(), activity);
+    let body: String = body.lines().map(|line| format!("  {line}").trim_end().to_owned() + "\n").collect();
+    format!("device {name} (provider {provider}, protocol {protocol}, placement {placement})\n{body}")
+}
+
+fn activity(activity: &Activity) -> String {
+    let several = activity.rails.len() > 1;
+    let rails = activity.rails.iter().map(|it| rail(it, several));
+    let mut parts = vec![
+        table(["rail", "sending", "receiving", "health", "failovers"], rails, activity.rails.len()),
+        table(["peer", "health", "requests", "paths"], activity.peers.iter().map(peer), activity.peer_count),
+        table(
+            ["request", "size", "tag", "age", "waits for"],
+            activity.requests.iter().map(request),
+            activity.request_count,
+        ),
+    ];
+    if activity.request_count == 0 {
+        parts.push("no request is waiting\n".into());
+    }
+    let counts = [
+        ("messages that no receive has matched", activity.unmatched_messages as u64),
+        ("peers lost", activity.peers_lost),
+    ];
+    parts.push(
+        counts.iter().filter(|(_, count)| *count > 0).map(|(what, count)| format!("{what}: {count}\n")).collect(),
+    );
+    parts.retain(|part| !part.is_empty());
+    parts.join("\n")
+}
+
+fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>, count: usize) -> String {
+    let rows: Vec<_> = [heading.map(String::from)].into_iter().chain(rows.take(ROWS_MAX)).collect();
+    match count {
+        0 => String::new(),
+        1..=ROWS_MAX => console::table(&rows, Align::Left),
+        _ => format!("{}and {} more\n", console::table(&rows, Align::Left), count - ROWS_MAX),
+    }
+}
+
+fn rail(rail: &Rail, one_of_several: bool) -> [String; 5] {
+    let health = match (rail.paths_up, rail.paths_down) {
+        _ if !rail.answered => "its thread does not answer".into(),
+        (0, 0) => "unused".into(),
+        (_, 0) => "up".into(),
+        (0, _) => "DOWN".into(),
+        (up, down) => format!("DOWN on {down} of {} paths", up + down),
+    };
+    let received = rail.bytes_received_per_second;
+    let about = if one_of_several && received.is_some_and(|rate| rate > 0.0) { "~" } else { "" };
+    let received = format!("{about}{}", rate(received));
+    [rail.name.clone(), rate(rail.bytes_sent_per_second), received, health, rail.failovers.to_string()]
+}
+
+fn peer(peer: &Peer) -> [String; 4] {
+    let silent = peer.silence_seconds >= SILENCE_MIN_SECONDS;
+    let health = match (peer.reached, silent) {
+        (false, _) => format!("NOT REACHED for {}", age(peer.silence_seconds)),
+        (true, true) if peer.unacknowledged => format!("SILENT for {}, owes an ack", age(peer.silence_seconds)),
+        (true, true) => format!("SILENT for {}", age(peer.silence_seconds)),
+        (true, false) if peer.requests > 0 => "answering".into(),
+        (true, false) => "idle".into(),
+    };
+    let paths = peer.paths.iter().map(|path| match path.health {
+        Health::Up if path.silence_seconds >= SILENCE_MIN_SECONDS => format!("{} silent", path.rail),
+        Health::Up => format!("{} up", path.rail),
+        Health::Down => format!("{} DOWN", path.rail),
+        Health::Untried => format!("{} unanswered", path.rail),
+    });
+    [peer.identity.to_string(), health, peer.requests.to_string(), paths.collect::<Vec<_>>().join(", ")]
+}
+
+fn request(request: &Request) -> [String; 5] {
+    let what = &request.what;
+    let peer = match (what.rank, &request.peer) {
+        (Some(rank), Some(peer)) => format!("rank {rank} on {peer}"),
+        (Some(rank), None) => format!("rank {rank}"),
+        (None, Some(peer)) => peer.to_string(),
+        (None, None) if what.kind == Kind::TaggedReceive => "any rank".into(),
+        (None, None) => "a peer".into(),
+    };
+    let wait = match request.waits_for {
+        Wait::Connect => format!("{peer} to connect"),
+        Wait::Connection => format!("a connection to {peer}"),
+        Wait::Send => format!("{peer} to send"),
+        Wait::Receive => format!("{peer} to post a receive"),
+        Wait::Path => format!("a free path to {peer}"),
+        Wait::Data => format!("the transfer with {peer} to end"),
+        Wait::Fence => "the fabric to let go of its buffer; it has failed".into(),
+    };
+    let no_tag = if what.kind == Kind::TaggedReceive { "any" } else { "-" };
+    let size = what.bytes.map_or("-".into(), |bytes| format_size(bytes as usize));
+    [
+        what.kind.words().into(),
+        size,
+        what.tag.map_or(no_tag.into(), |tag| tag.to_string()),
+        age(request.age_seconds),
+        wait,
+    ]
+}
+
+fn rate(bytes_per_second: Option<f64>) -> String {
+    match bytes_per_second.map(|rate| rate * 8.0) {
+        None => "-".into(),
+        Some(bits @ 1e9..) => format!("{:.1} Gbit/s", bits / 1e9),
+        Some(bits @ 1e6..) => format!("{:.1} Mbit/s", bits / 1e6),
+        Some(bits) => format!("{:.1} kbit/s", bits / 1e3),
+    }
+}
+
+fn age(seconds: f64) -> String {
+    match seconds {
+        7200.0.. => format!("{:.1} h", seconds / 3600.0),
+        120.0.. => format!("{:.1} min", seconds / 60.0),
+        1.0.. => format!("{seconds:.1} s"),
+        _ => format!("{:.0} ms", seconds * 1e3),
+    }
+}
