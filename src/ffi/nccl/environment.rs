@@ -60,7 +60,9 @@ pub(super) fn prepare_nccl(config: &Config, devices: &[Device]) {
         }
     }
     // Under LL and LL128 the GPU reads a buffer while it fills, which is right only if bytes land in order.
-    if !devices.iter().all(|device| device.direct().is_ok_and(|direct| direct.ordered)) {
+    // No promise covers the reads that deliver eager messages, which LL128 makes only if it sends from host memory.
+    let sends_from_host = env::var_os("NCCL_NET_GDR_READ").is_some_and(|value| value == "0");
+    if sends_from_host || !devices.iter().all(|device| device.direct().is_ok_and(|direct| direct.ordered)) {
         suggest(log, "NCCL_PROTO", "simple", "because the provider does not promise that bytes land in order");
     }
     if let Some(instance) = instance.filter(|_| config.vendors == GPUS) {

@@ -22,6 +22,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(a_job_suspended_for_longer_than_the_timeout_resumes).variable(PEER_TIMEOUT, "2s"),
         case!(peers_with_different_interfaces_use_those_that_they_share),
     ];
+    cases.push(case!(a_silent_peer_is_warned_of_once_for_all_its_connections).variable(PEER_TIMEOUT, "1s"));
     cases.extend([0, 1].map(|rail| case!(a_sender_that_exits_just_after_a_cut_loses_nothing, rail)));
     for protocol in PROTOCOLS {
         let mut all = vec![case!(every_rail_carries_data), case!(an_outage_of_every_rail_loses_nothing)];
@@ -164,6 +165,26 @@ fn a_killed_peer_is_named_in_a_remote_error(rank: &Rank, survivor: &str) {
     lane.abort();
     link.close();
     net.finalize();
+}
+
+fn a_silent_peer_is_warned_of_once_for_all_its_connections(rank: &Rank) {
+    let (net, peer) = (rank.init(), rank.peer_pid());
+    let lanes = [(); 3].map(|()| Lane::new(rank.link(&net, 0), Shape::fixed(MIB)));
+    rank.barrier();
+    if rank.sends() {
+        return rank.barrier();
+    }
+    (0..RAILS).for_each(|rail| rank.bed().apply("cut", rail));
+    warnings();
+    let mut lanes = lanes.map(|mut lane| {
+        lane.goal = 1;
+        assert_eq!(lane.step(), Ok(true));
+        lane
+    });
+    lanes.iter_mut().for_each(|lane| assert_eq!(lane.run_to_failure(), REMOTE_ERROR));
+    let timeouts = Vec::from_iter(warnings().into_iter().filter(|text| text.contains("has not answered")));
+    assert!(timeouts.len() == 1 && timeouts[0].contains(&format!("pid {peer}")), "{timeouts:#?}");
+    rank.barrier();
 }
 
 /// Streams across a stop of the receiver, and perhaps of the sender too.

@@ -14,8 +14,11 @@ macro_rules! case {
 }
 
 mod connections;
+mod drop_in;
 mod faults;
+mod gpu;
 mod interface;
+mod neuron;
 mod startup;
 mod teardown;
 mod topology;
@@ -35,6 +38,9 @@ pub(crate) fn all() -> Vec<Case> {
     let subjects = [
         interface::cases,
         startup::cases,
+        drop_in::cases,
+        gpu::cases,
+        neuron::cases,
         topology::cases,
         connections::cases,
         transfers::cases,

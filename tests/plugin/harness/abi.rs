@@ -80,10 +80,16 @@ macro_rules! call {
     (@any $argument:expr) => { _ };
 }
 
+mod direct;
+
+pub(crate) use direct::Place;
+
 /// One version's table and, from v11, a context.
 #[derive(Clone, Copy)]
 pub(crate) struct Net {
     version: u32,
+    /// The version of Neuron's table, if it is one.
+    neuron: Option<u32>,
     table: Pointer,
     library: Pointer,
     context: Pointer,
@@ -99,6 +105,7 @@ impl Net {
             let table = library.get::<*const ()>(format!("ncclNetPlugin_v{version}").as_bytes()).unwrap().into_raw();
             Self {
                 version,
+                neuron: None,
                 table: Pointer(table as _),
                 library: Pointer(library.into_raw() as _),
                 context: Pointer::NULL,
@@ -117,6 +124,7 @@ impl Net {
     }
 
     fn entry(&self, offset: usize) -> *const () {
+        let offset = if self.neuron == Some(6) && offset > 8 { offset + 8 } else { offset };
         // SAFETY: each caller stays within the table of this version.
         unsafe { *((self.table.0 + offset) as *const *const ()) }
     }
@@ -150,7 +158,7 @@ impl Net {
 
     /// The bytes of the structure, which is checked to end where it should.
     pub(crate) fn properties(&self, device: c_int) -> Result<Vec<u8>, Code> {
-        let size = [48, 56, 64, 104, 104, 112, 128][self.version as usize - 6];
+        let size = self.neuron.map_or([48, 56, 64, 104, 104, 112, 128][self.version as usize - 6], |_| 80);
         let mut words = [[UNWRITTEN; 8]; 24].map(u64::from_ne_bytes);
         call!(self, 24, device, words.as_mut_ptr())?;
         let mut bytes = words.map(u64::to_ne_bytes).concat();
@@ -209,7 +217,7 @@ impl Net {
     ) -> Result<Pointer, Code> {
         let mut registration = Pointer::STALE;
         let result = match self.version {
-            ..=7 => call!(self, 56, comm, start, len as c_int, kind, &raw mut registration),
+            ..=7 if self.neuron.is_none() => call!(self, 56, comm, start, len as c_int, kind, &raw mut registration),
             _ => call!(self, 56, comm, start, len, kind, &raw mut registration),
         };
         assert_eq!(registration.written().is_some(), result.is_ok());

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::LazyLock;
 use std::{ptr, slice};
 
-use super::{KIB, MIB, Pointer};
+use super::{KIB, MIB, Pointer, Vendor};
 
 /// Odd, so that slots come at every alignment.
 const GUARD: usize = 131;
@@ -42,16 +42,29 @@ pub(crate) struct Arena {
     pub(crate) start: Pointer,
     pub(crate) len: usize,
     room: usize,
+    /// Where the CPU finds the bytes. Apart from `start` on an accelerator.
+    view: Pointer,
+    /// For `regMr`.
+    pub(crate) pointer_kind: i32,
 }
 
 impl Arena {
     pub(crate) fn new(slots: usize, room: usize) -> Self {
+        Self::on(None, slots, room)
+    }
+
+    /// On the vendor's accelerator, if there is one.
+    pub(crate) fn on(vendor: Option<Vendor>, slots: usize, room: usize) -> Self {
         let len = slots * (room + GUARD) + GUARD;
-        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: a new mapping, wherever there is room.
-        let start = unsafe { libc::mmap(ptr::null_mut(), len, access, flags, -1, 0) };
-        assert_ne!(start, libc::MAP_FAILED, "cannot map {len} bytes");
-        let mut arena = Self { start: Pointer(start as usize), len, room };
+        let on_host = || {
+            let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+            // SAFETY: a new mapping, wherever there is room.
+            let start = unsafe { libc::mmap(ptr::null_mut(), len, access, flags, -1, 0) };
+            assert_ne!(start, libc::MAP_FAILED, "cannot map {len} bytes");
+            (Pointer(start as usize), Pointer(start as usize))
+        };
+        let (start, view) = vendor.map_or_else(on_host, |vendor| vendor.allocate(len));
+        let mut arena = Self { start, len, room, view, pointer_kind: vendor.map_or(1, |vendor| vendor.pointer_kind) };
         arena.blank_all();
         arena
     }
@@ -60,14 +73,14 @@ impl Arena {
         Pointer(self.start.0 + GUARD + slot * (self.room + GUARD))
     }
 
-    pub(super) fn fill(&mut self, slot: usize, len: usize, seed: usize) {
+    pub(crate) fn fill(&mut self, slot: usize, len: usize, seed: usize) {
         for (page, bytes) in self.bytes(self.slot(slot), len).chunks_mut(PAGE).enumerate() {
             bytes.copy_from_slice(content(seed, page, bytes.len()));
         }
     }
 
     /// Checks that the slot holds exactly this message, between intact guards.
-    pub(super) fn check(&mut self, slot: usize, len: usize, seed: usize) -> Result<(), String> {
+    pub(crate) fn check(&mut self, slot: usize, len: usize, seed: usize) -> Result<(), String> {
         let bytes = self.bytes(Pointer(self.slot(slot).0 - GUARD), self.room + 2 * GUARD);
         let (before, rest) = bytes.split_at(GUARD);
         let (message, after) = rest.split_at(len);
@@ -79,6 +92,10 @@ impl Arena {
             }
         }
         (is_blank(before) && is_blank(after)).then_some(()).ok_or_else(|| format!("overran its {len} bytes"))
+    }
+
+    pub(crate) fn copy(&mut self, slot: usize, len: usize) -> Vec<u8> {
+        self.bytes(self.slot(slot), len).to_vec()
     }
 
     pub(super) fn blank(&mut self, slot: usize, len: usize) {
@@ -106,14 +123,15 @@ impl Arena {
     fn bytes(&mut self, start: Pointer, len: usize) -> &mut [u8] {
         assert!(start.0 >= self.start.0 && start.0 + len <= self.start.0 + self.len);
         // SAFETY: the range is in the mapping, and callers keep off the slots that the plugin has.
-        unsafe { slice::from_raw_parts_mut(start.0 as *mut u8, len) }
+        unsafe { slice::from_raw_parts_mut((self.view.0 + (start.0 - self.start.0)) as *mut u8, len) }
     }
 }
 
 impl Drop for Arena {
     fn drop(&mut self) {
         // A failed assertion leaves requests in flight, and a crash would hide its message.
-        if !std::thread::panicking() {
+        // An accelerator's memory stays, so that its addresses are not taken for the host's.
+        if !std::thread::panicking() && self.view == self.start {
             // SAFETY: the mapping is ours, and has been deregistered.
             unsafe { libc::munmap(self.start.0 as _, self.len) };
         }

@@ -55,6 +55,12 @@ impl Bed {
         run(self.railbed(verb).arg(rail.to_string())).unwrap();
     }
 
+    /// Silently loses what a rank sends to its own addresses.
+    pub(crate) fn cut_loopback(&self, rank: usize) {
+        let arguments = ["-n", &self.namespace(rank), "link", "set", "lo", "down"];
+        run(Command::new("ip").args(arguments).env_remove("LD_LIBRARY_PATH")).unwrap();
+    }
+
     /// What the calling rank has sent on a rail so far.
     pub(crate) fn bytes_sent(&self, rail: usize) -> usize {
         fs::read_to_string(format!("/sys/class/net/rail{rail}/statistics/tx_bytes")).unwrap().trim().parse().unwrap()

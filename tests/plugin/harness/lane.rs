@@ -10,7 +10,7 @@ use super::{Arena, Buffer, Code, Handle, Net, Pointer, wait_for};
 pub(crate) struct Link {
     pub(crate) net: Net,
     pub(crate) comm: Pointer,
-    sends: bool,
+    pub(crate) sends: bool,
 }
 
 impl Link {
@@ -100,8 +100,15 @@ pub(crate) struct Lane {
 
 impl Lane {
     pub(crate) fn new(link: Link, shape: Shape) -> Self {
-        let arena = Arena::new(shape.window, shape.len.max(shape.room));
-        let registration = link.net.register(link.comm, arena.start, arena.len).expect("regMr");
+        Self::within(link, shape, Arena::new(shape.window, shape.len.max(shape.room)))
+    }
+
+    pub(crate) fn within(link: Link, shape: Shape, arena: Arena) -> Self {
+        let registration = link.net.register_kind(link.comm, arena.start, arena.len, arena.pointer_kind);
+        Self::registered(link, shape, arena, registration.expect("regMr"))
+    }
+
+    pub(crate) fn registered(link: Link, shape: Shape, arena: Arena, registration: Pointer) -> Self {
         Self { link, shape, arena, registration, requests: VecDeque::new(), prepared: 0, goal: 0, done: 0, refusals: 0 }
     }
 
@@ -157,8 +164,19 @@ impl Lane {
         let Some(sizes) = link.net.test(oldest)? else { return Ok(false) };
         assert_eq!(sizes.len(), 1, "test wrote the sizes {sizes:?}");
         self.requests.pop_front();
+        if !link.sends && self.arena.pointer_kind != 1 {
+            self.flush(sizes[0])?;
+        }
         self.complete(sizes[0]);
         Ok(true)
+    }
+
+    /// For the oldest message.
+    fn flush(&mut self, len: usize) -> Result<(), Code> {
+        let (Link { net, comm, .. }, start) = (self.link, self.arena.slot(self.done % self.shape.window));
+        let request = net.iflush(comm, Buffer { start, len, tag: 0, registration: self.registration })?;
+        let is_done = |request| net.test_without_sizes(request).map(|done| done.then_some(())).transpose();
+        request.map_or(Ok(()), |request| wait_for("a flush", || is_done(request)))
     }
 
     #[track_caller]

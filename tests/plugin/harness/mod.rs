@@ -7,17 +7,21 @@ mod lane;
 mod log;
 mod rank;
 mod supervisor;
+mod vendor;
 
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
 
-pub(crate) use abi::{Buffer, Code, Handle, INVALID_ARGUMENT, INVALID_USAGE, Net, Pointer, REMOTE_ERROR, SYSTEM_ERROR};
+pub(crate) use abi::{
+    Buffer, Code, Handle, INVALID_ARGUMENT, INVALID_USAGE, Net, Place, Pointer, REMOTE_ERROR, SYSTEM_ERROR,
+};
 pub(crate) use arena::Arena;
 pub(crate) use bed::Bed;
 pub(crate) use lane::{Lane, Link, Shape, drive};
 pub(crate) use log::{lines, warnings};
 pub(crate) use rank::{Rank, pause, wait_for};
+pub(crate) use vendor::{Vendor, dmabuf};
 
 pub(crate) const KIB: usize = 1024;
 pub(crate) const MIB: usize = 1024 * KIB;
@@ -34,17 +38,33 @@ pub(crate) struct Case {
     victim: Option<usize>,
     /// libfabric is the stand-in of `tests/provider`.
     strict: bool,
+    /// The library is Neuron's build, and `version` is that of its table.
+    neuron: bool,
 }
 
 impl Case {
     /// Two ranks over loopback, with the newest ABI.
     pub(crate) fn new(name: impl Into<String>, body: impl Fn(&Rank) + Send + 'static) -> Self {
         let (name, body) = (name.into(), Box::new(body));
-        Self { name, body, version: 12, variables: Vec::new(), ranks: 2, rails: 0, victim: None, strict: false }
+        Self {
+            name,
+            body,
+            version: 12,
+            variables: Vec::new(),
+            ranks: 2,
+            rails: 0,
+            victim: None,
+            strict: false,
+            neuron: false,
+        }
     }
 
     pub(crate) fn version(self, version: u32) -> Self {
         Self { name: format!("{}::v{version}", self.name), version, ..self }
+    }
+
+    pub(crate) fn neuron(self, version: u32) -> Self {
+        Self { neuron: true, ..self.version(version) }
     }
 
     pub(crate) fn variable(mut self, name: &'static str, value: &'static str) -> Self {
@@ -85,7 +105,7 @@ impl Case {
 pub(crate) fn main(cases: Vec<Case>) -> ExitCode {
     if let Some(role) = rank::Role::inherited() {
         let case = cases.iter().find(|case| case.name == role.case).expect("the supervisor named a case");
-        (case.body)(&Rank::new(role, case.version));
+        (case.body)(&Rank::new(role, case.version, case.neuron));
         return ExitCode::SUCCESS;
     }
     let arguments = Arguments::from_args();

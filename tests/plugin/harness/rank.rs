@@ -42,16 +42,17 @@ pub(crate) struct Rank {
     pub(crate) index: usize,
     pub(crate) version: u32,
     pub(crate) library: PathBuf,
+    neuron: bool,
     bed: Option<Bed>,
     /// To the other rank, in place of NCCL's bootstrap network.
     socket: UnixStream,
 }
 
 impl Rank {
-    pub(super) fn new(role: Role, version: u32) -> Self {
+    pub(super) fn new(role: Role, version: u32, neuron: bool) -> Self {
         set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
         let socket = io::stdin().as_fd().try_clone_to_owned().unwrap().into();
-        Self { index: role.index, version, library: role.library, bed: role.bed, socket }
+        Self { index: role.index, version, library: role.library, neuron, bed: role.bed, socket }
     }
 
     pub(crate) fn sends(&self) -> bool {
@@ -70,7 +71,8 @@ impl Rank {
 
     /// Loads the plugin and makes a context.
     pub(crate) fn init(&self) -> Net {
-        Net::load(&self.library, self.version).init().expect("init")
+        let load = if self.neuron { Net::load_neuron } else { Net::load };
+        load(&self.library, self.version).init().expect("init")
     }
 
     pub(crate) fn tell(&self, number: u64) {

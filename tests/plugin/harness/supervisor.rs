@@ -17,16 +17,17 @@ use super::{Bed, Case};
 const CASE_TIME_MAX: Duration = Duration::from_secs(150);
 const OUTPUT_LINES_MAX: usize = 60;
 
-static LIBRARY: LazyLock<Result<PathBuf, String>> = LazyLock::new(build_library);
+/// NCCL's and Neuron's.
+static LIBRARIES: LazyLock<Result<[PathBuf; 2], String>> = LazyLock::new(build_libraries);
 
 /// `cargo test` does not build a cdylib, so this does, with the profile of this binary.
-fn build_library() -> Result<PathBuf, String> {
+fn build_libraries() -> Result<[PathBuf; 2], String> {
     let program = env::current_exe().unwrap();
     let profile_directory = program.ancestors().nth(2).and_then(Path::file_name).unwrap().to_str().unwrap();
     let profile = if profile_directory == "debug" { "dev" } else { profile_directory };
     // Naming this test too gives dependencies the features that they were just built with.
     let output = Command::new(env!("CARGO"))
-        .args(["build", "--workspace", "--lib", "--test=plugin", "--profile", profile])
+        .args(["build", "--workspace", "--lib", "--test=plugin", "--example=neuron", "--profile", profile])
         .arg("--message-format=json-render-diagnostics")
         .arg("--target-dir")
         .arg(program.ancestors().nth(3).unwrap())
@@ -34,10 +35,15 @@ fn build_library() -> Result<PathBuf, String> {
         .output()
         .map_err(|error| format!("cannot run cargo: {error}"))?;
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
-    let library = messages.map_while(Result::ok).find(|message| message["target"]["kind"][0] == "cdylib");
-    library
+    let messages = Vec::from_iter(messages.map_while(Result::ok));
+    let file = |name| {
+        let message = messages.iter().find(|it| it["reason"] == "compiler-artifact" && it["target"]["name"] == name)?;
+        message["filenames"][0].as_str().map(PathBuf::from)
+    };
+    file("nccl_net_multirail")
+        .zip(file("neuron"))
+        .map(Into::into)
         .filter(|_| output.status.success())
-        .and_then(|message| message["filenames"][0].as_str().map(PathBuf::from))
         .ok_or_else(|| format!("cannot build the plugin:\n{}", String::from_utf8_lossy(&output.stderr)))
 }
 
@@ -54,7 +60,7 @@ impl Drop for Running {
 pub(super) fn run(case: &Case) -> Result<(), String> {
     // Before the build, which may replace the file that this process runs from.
     static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| env::current_exe().unwrap());
-    let (program, library) = (&*PROGRAM, LIBRARY.clone()?);
+    let (program, library) = (&*PROGRAM, LIBRARIES.clone()?[usize::from(case.neuron)].clone());
     let scratch = tempfile::tempdir().unwrap();
     let bed = (case.rails > 0).then(|| Bed::up(case.rails)).transpose()?;
     let output_path = |index: usize| scratch.path().join(format!("rank{index}.log"));
@@ -91,7 +97,9 @@ pub(super) fn run(case: &Case) -> Result<(), String> {
 }
 
 fn is_setting(variable: &str) -> bool {
-    ["MULTIRAIL_", "NCCL_", "OFI_NCCL_", "FI_", "STRICT_FABRIC"].iter().any(|prefix| variable.starts_with(prefix))
+    ["MULTIRAIL_", "NCCL_", "OFI_NCCL_", "FI_", "STRICT_FABRIC", "VENDOR_QUIRKS"]
+        .iter()
+        .any(|prefix| variable.starts_with(prefix))
 }
 
 fn watch(ranks: &mut [Running], victim: Option<usize>) -> Result<(), String> {
