@@ -267,6 +267,14 @@ mod tests {
     }
 
     #[test]
+    fn an_mpi_rank_gets_one_device_and_a_seat_among_its_rails() {
+        let mut config = Config::default().for_mpi_rank();
+        [("topology.groups", "lo+lo"), ("topology.copies", "3")].iter().for_each(|it| config.set(it.0, it.1).unwrap());
+        let devices = discover(&config, &Logger::root(slog::Discard, slog::o!())).unwrap();
+        assert!(matches!(&devices[..], [only] if only.rails.len() == 2 && only._seat.is_some()));
+    }
+
+    #[test]
     fn groups_choose_the_rails_and_a_missing_nic_is_left_out() {
         let devices = found_with(&[("transport.interfaces", "auto"), ("topology.groups", "lo+absent7+lo,absent8")]);
         let [device] = &devices.unwrap()[..] else { panic!("one group has a NIC") };

@@ -60,7 +60,7 @@ pub(super) fn devices(machine: &Machine, config: &Config) -> Result<Vec<DeviceIn
     })
 }
 
-/// The NICs that a provider would offer, under the names that it would give them.
+/// The NICs that a provider would offer, under the kernel's names for them.
 fn nics_of(provider: &str, machine: &Machine) -> Vec<Nic> {
     let names_in = |names: &[(PciAddress, String)], nic: &Function| -> Vec<String> {
         names.iter().filter(|(address, _)| *address == nic.address).map(|(_, name)| name.clone()).collect()
