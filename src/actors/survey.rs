@@ -33,6 +33,7 @@ pub(super) struct Survey {
     pub(super) oldest: Vec<Waiter>,
     pub(super) counts: FxHashMap<Option<PeerId>, usize>,
     pub(super) unmatched: usize,
+    pub(super) stripes_landed: u64,
 }
 
 impl Survey {

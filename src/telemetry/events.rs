@@ -54,6 +54,9 @@ pub(crate) enum Event {
     PeerGone(PeerId, Box<Identity>),
 }
 
+// The manual gives the memory that a trace takes.
+const _: () = assert!(size_of::<(Duration, Event)>() <= 96);
+
 /// A copy of a device's trace. Its times count from when the device was opened.
 #[derive(Debug, Default)]
 pub(crate) struct Recording {

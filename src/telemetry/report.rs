@@ -54,6 +54,9 @@ pub struct Activity {
     pub strays: u64,
     /// Not by rail, because a write does not tell its target how long it was.
     pub stripe_bytes_received: u64,
+    /// Those that have landed for receives that are still open, and so are not yet among those bytes.
+    pub stripes_of_open_receives: u64,
+    pub stripe_max: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

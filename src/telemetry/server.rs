@@ -95,21 +95,20 @@ pub(super) fn serve(
 impl Client {
     /// Does what needs no waiting. Returns whether there is more to do.
     fn advance(&mut self, answer: impl Fn(&[u8]) -> Option<Vec<u8>>) -> bool {
-        let outcome = match &mut self.answer {
-            Some((bytes, sent)) => send(&self.socket.0, &bytes[*sent..], SendFlags::NOSIGNAL).map(|count| {
-                *sent += count;
-                self.until = Instant::now() + PATIENCE;
-                *sent < bytes.len()
-            }),
-            None => {
-                let mut piece = [0; 1024];
-                recv(&self.socket.0, &mut piece, RecvFlags::empty()).map(|(count, _)| {
-                    self.question.extend(&piece[..count]);
-                    self.answer = answer(&self.question).map(|bytes| (bytes, 0));
-                    self.answer.is_some() || (count > 0 && self.question.len() < QUESTION_MAX)
-                })
-            }
-        };
+        let outcome = self.converse(answer);
         outcome.unwrap_or_else(|error| matches!(error, Errno::AGAIN | Errno::INTR) && Instant::now() < self.until)
+    }
+
+    fn converse(&mut self, answer: impl Fn(&[u8]) -> Option<Vec<u8>>) -> Result<bool, Errno> {
+        while self.answer.is_none() && self.question.len() < QUESTION_MAX {
+            let mut piece = [0; 1024];
+            let (count @ 1.., _) = recv(&self.socket.0, &mut piece, RecvFlags::empty())? else { break };
+            self.question.extend(&piece[..count]);
+            self.answer = answer(&self.question).map(|bytes| (bytes, 0));
+        }
+        let Some((bytes, sent)) = &mut self.answer else { return Ok(false) };
+        *sent += send(&self.socket.0, &bytes[*sent..], SendFlags::NOSIGNAL)?;
+        self.until = Instant::now() + PATIENCE;
+        Ok(*sent < bytes.len())
     }
 }

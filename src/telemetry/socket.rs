@@ -5,7 +5,7 @@
 //! could take first and no file that a killed process could leave, the kernel lets only the owner
 //! look, and it works across network and mount namespaces.
 //!
-//! A client sends one line. The answer is a line that says `ok` or what is wrong, and then a body.
+//! A client sends one line. The answer is a line that says what is wrong, or `ok LENGTH` and a body.
 
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
@@ -83,7 +83,7 @@ pub(super) fn answer(line: &[u8], body: impl FnOnce(Question) -> Result<Vec<u8>,
     let question = [Question::Status, Question::Trace].into_iter().find(|question| question.line() == line);
     let unknown = || format!("it runs multirail {}; ask with that version's command", env!("CARGO_PKG_VERSION"));
     Some(match question.ok_or_else(unknown).and_then(body) {
-        Ok(body) => [b"ok\n", &body[..]].concat(),
+        Ok(body) => [format!("ok {}\n", body.len()).as_bytes(), &body].concat(),
         Err(error) => (error + "\n").into_bytes(),
     })
 }
@@ -120,11 +120,18 @@ pub fn ask(path: &Path, question: Question, limit: Duration) -> io::Result<Vec<u
     stream.set_nonblocking(false)?;
     stream.write_all(question.line())?;
     Timed(stream, until).take(ANSWER_MAX).read_to_end(&mut answer).map_err(late)?;
-    if answer.starts_with(b"ok\n") {
-        return Ok(answer.split_off(3));
+    body_of(answer).map_err(io::Error::other)
+}
+
+fn body_of(mut answer: Vec<u8>) -> Result<Vec<u8>, String> {
+    let end = answer.iter().position(|&byte| byte == b'\n').ok_or("it closed the connection")?;
+    let line = String::from_utf8_lossy(&answer[..end]).into_owned();
+    answer.drain(..=end);
+    match line.strip_prefix("ok ") {
+        Some(len) if len == answer.len().to_string() => Ok(answer),
+        Some(_) => Err("its answer was cut short".into()),
+        None => Err(line),
     }
-    let reason = String::from_utf8_lossy(&answer[..answer.len().min(1024)]).trim().to_owned();
-    Err(io::Error::other(if reason.is_empty() { "it closed the connection".into() } else { reason }))
 }
 
 /// Has one deadline for all of its reads.
@@ -135,5 +142,17 @@ impl Read for Timed {
         let left = self.1.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
         self.0.set_read_timeout(Some(left.ok_or(io::ErrorKind::TimedOut)?))?;
         self.0.read(buffer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_part_of_an_answer_passes_for_the_whole() {
+        let whole = answer(Question::Trace.line(), |_| Ok(b"{},\n{},\n".into())).unwrap();
+        assert!((0..whole.len()).all(|len| body_of(whole[..len].into()).is_err()));
+        assert_eq!(body_of(whole).unwrap(), b"{},\n{},\n");
     }
 }

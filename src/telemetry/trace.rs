@@ -122,7 +122,8 @@ impl Writer<'_> {
     /// Spans overlap freely, so they are of the asynchronous kind. Perfetto gives each name a track.
     fn begin(&mut self, at: Duration, track: &str, args: Value) -> Value {
         self.spans += 1;
-        let (name, id) = (format!("{} {track}", self.prefix), format!("{} {}", self.prefix, self.spans));
+        // The origin keeps ids apart where containers repeat a pid.
+        let (name, id) = (format!("{} {track}", self.prefix), format!("{:x}-{}", self.origin.as_nanos(), self.spans));
         let span = json!({ "cat": "multirail", "name": name, "id2": { "local": id } });
         self.emit(span.clone(), "b", at, args);
         span

@@ -52,8 +52,48 @@ fn silent_and_senseless_clients_hold_up_no_other() {
     let _silent: Vec<_> = (0..40).map(|_| UnixStream::connect(socket_of(&puppet)).unwrap()).collect();
     assert!(exchange(&puppet, b"status 99\n").starts_with("it runs multirail "));
     assert_eq!(exchange(&puppet, &[b'x'; 100_000]), "");
-    assert!(exchange(&puppet, b"status 1\n").starts_with("ok\n{"));
+    assert!(exchange(&puppet, b"status 1\n").starts_with("ok "));
     puppet.status(&[]).success();
+}
+
+#[test]
+fn a_process_that_does_not_run_is_given_up_on_in_time() {
+    let puppet = Puppet::start(&[]);
+    puppet.stop();
+    // More than the listener's backlog holds.
+    for _ in 0..80 {
+        let outcome = monitoring::ask(&socket_of(&puppet), Question::Status, Duration::from_millis(1));
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::TimedOut);
+    }
+}
+
+#[test]
+fn with_nowhere_to_make_it_the_job_runs_on() {
+    if lacks("root, for a mount namespace", crate::can_unshare(&["--mount"])) {
+        return;
+    }
+    // SAFETY: these are system calls with constant strings, and change only the child's own mounts.
+    let seal = || unsafe {
+        rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS)?;
+        let mount = |at: &std::ffi::CStr, flags| match libc::mount(
+            c"none".as_ptr(),
+            at.as_ptr(),
+            c"tmpfs".as_ptr(),
+            flags,
+            std::ptr::null(),
+        ) {
+            0 => Ok(()),
+            _ => Err(std::io::Error::last_os_error()),
+        };
+        mount(c"/", libc::MS_REC | libc::MS_PRIVATE)?;
+        mount(c"/tmp", libc::MS_RDONLY)?;
+        mount(c"/dev/shm", libc::MS_RDONLY)
+    };
+    // SAFETY: the closure makes only those calls.
+    let mut puppet = Puppet::start_with(&[("TMPDIR", "/tmp")], |command| _ = unsafe { command.pre_exec(seal) });
+    puppet.hear_itself();
+    puppet.say("loop 1 100000");
+    assert!(crate::has_line(&puppet.warnings.join("\n"), &["`multirail status` cannot see this process", "Read-only"]));
 }
 
 #[test]

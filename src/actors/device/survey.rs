@@ -85,7 +85,8 @@ impl Device {
             peers_lost: stats.peers_lost,
             stripes_voided: stats.stripes_voided,
             strays: stats.strays,
-            stripe_bytes_received: 0,
+            stripes_of_open_receives: survey.stripes_landed,
+            ..Activity::default()
         }
     }
 

@@ -16,6 +16,7 @@ impl Hub {
                 let mut activity = self.device.report(self.survey(), cx.now);
                 self.scheduler.report(&mut activity.rails);
                 activity.stripe_bytes_received = cx.journal.stripe_bytes_received;
+                activity.stripe_max = cx.tunables.stripe_max as u64;
                 RailId::first(activity.rails.len()).for_each(|id| cx.tell_rail(id, RailMsg::Report(promise.split())));
                 promise.keep(activity);
             }

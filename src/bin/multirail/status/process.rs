@@ -43,7 +43,7 @@ impl Process {
         if user != rustix::process::geteuid().as_raw().to_string() {
             return Err(format!("belongs to user {user}, and only that user may ask it"));
         }
-        let inner_pid = field("NSpid:").split_whitespace().last().and_then(|it| it.parse().ok()).unwrap_or(pid);
+        let inner_pid = field("NStgid:").split_whitespace().last().and_then(|it| it.parse().ok()).unwrap_or(pid);
         let sockets = monitoring::find(pid, inner_pid).map_err(|error| match error.kind() {
             ErrorKind::NotFound => "does not exist".into(),
             _ => format!("keeps /proc/{pid}/fd closed: {error}. Does it run with another group, or with capabilities?"),

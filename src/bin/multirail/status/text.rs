@@ -39,8 +39,7 @@ fn device(device: &Device) -> String {
 }
 
 fn activity(activity: &Activity) -> String {
-    let several = activity.rails.len() > 1;
-    let rails = activity.rails.iter().map(|it| rail(it, several));
+    let rails = activity.rails.iter().map(rail);
     let mut parts = vec![
         table(["rail", "sending", "receiving", "health", "failovers"], rails, activity.rails.len()),
         table(["peer", "health", "requests", "paths"], activity.peers.iter().map(peer), activity.peer_count),
@@ -73,7 +72,7 @@ fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String;
     }
 }
 
-fn rail(rail: &Rail, one_of_several: bool) -> [String; 5] {
+fn rail(rail: &Rail) -> [String; 5] {
     let health = match (rail.paths_up, rail.paths_down) {
         _ if !rail.answered => "its thread does not answer".into(),
         (0, 0) => "unused".into(),
@@ -82,7 +81,7 @@ fn rail(rail: &Rail, one_of_several: bool) -> [String; 5] {
         (up, down) => format!("DOWN on {down} of {} paths", up + down),
     };
     let received = rail.bytes_received_per_second;
-    let about = if one_of_several && received.is_some_and(|rate| rate > 0.0) { "~" } else { "" };
+    let about = if rail.stripes_received > 0 && received.is_some_and(|rate| rate > 0.0) { "~" } else { "" };
     let received = format!("{about}{}", rate(received));
     [rail.name.clone(), rate(rail.bytes_sent_per_second), received, health, rail.failovers.to_string()]
 }
