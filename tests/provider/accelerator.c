@@ -45,8 +45,8 @@ static struct allocation *find(const void *address)
 void *strict_gpu_alloc(size_t len, int iface, int device)
 {
     struct allocation *it = NEW(allocation);
-    *it =
-        (struct allocation){.len = len, .fd = memfd_create("accelerator", MFD_CLOEXEC), .iface = iface, .device = device};
+    *it = (struct allocation){.len = len, .iface = iface, .device = device};
+    it->fd = memfd_create("accelerator", MFD_CLOEXEC);
     if (ftruncate(it->fd, len))
         abort();
     it->start = mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

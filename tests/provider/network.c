@@ -1,6 +1,6 @@
 /*
  * The network: each operation is a header and its bytes on a TCP connection, and ends with the target's answer.
- * A destination has two connections, so that operations overtake each other.
+ * Some operations linger, and are overtaken.
  */
 #include "strict.h"
 
@@ -9,17 +9,17 @@
 #include <sys/param.h>
 #include <sys/socket.h>
 
-enum { LANES = 2, EVENTS_MAX = 64, STEPS_MAX = 32, STEP_LEN_MAX = 1 << 20 };
+enum { EVENTS_MAX = 64, STEPS_MAX = 32, STEP_LEN_MAX = 1 << 20 };
 
 struct link {
     LIST_ENTRY(link) in_endpoint, in_stalled;
     struct ep *ep;
     struct sockaddr_in to; /* Zero unless this end connected. */
-    int fd, lane;
+    int fd;
     uint32_t events;
-    bool listens, connected, stalled;
+    bool listens, connected, stalled, may_overtake;
     struct ops sending, waiting;
-    size_t sent;
+    size_t sent, posts;
     /* What is arriving. `got` counts the header too. */
     struct header header;
     size_t got;
@@ -127,11 +127,11 @@ static bool push(struct link *link)
     return true;
 }
 
-static struct link *link_to(struct ep *ep, const struct sockaddr_in *to, int lane)
+static struct link *link_to(struct ep *ep, const struct sockaddr_in *to)
 {
     struct link *link;
     LIST_FOREACH(link, &ep->links, in_endpoint)
-        if (link->lane == lane && !memcmp(&link->to, to, sizeof *to))
+        if (!memcmp(&link->to, to, sizeof *to))
             return link;
     int fd = open_socket(ep->domain);
     if (fd < 0)
@@ -140,23 +140,22 @@ static struct link *link_to(struct ep *ep, const struct sockaddr_in *to, int lan
     (void)!connect(fd, (const struct sockaddr *)to, sizeof *to);
     link = adopt(ep, fd, false);
     link->to = *to;
-    link->lane = lane;
     return link;
 }
 
 int transmit(struct ep *ep, struct op *op, const struct sockaddr_in *to)
 {
-    struct link *lanes[LANES];
-    bool ready = true;
-    for (int lane = 0; lane < LANES; lane++) {
-        lanes[lane] = link_to(ep, to, lane);
-        ready &= lanes[lane] && (lanes[lane]->connected || !ep->domain->profile->layered);
-    }
-    if (!ready)
+    struct link *link = link_to(ep, to);
+    if (!link || (!link->connected && ep->domain->profile->layered))
         return -FI_EAGAIN;
-    struct link *link = lanes[++ep->turn % 3 % LANES];
-    TAILQ_INSERT_TAIL(&link->sending, op, in_line);
-    if (push(link))
+    struct op *last = TAILQ_LAST(&link->sending, ops);
+    if (link->may_overtake && last && !(last == TAILQ_FIRST(&link->sending) && link->sent))
+        TAILQ_INSERT_BEFORE(last, op, in_line);
+    else
+        TAILQ_INSERT_TAIL(&link->sending, op, in_line);
+    /* One that lingers goes at the next progress, if not behind the next operation. */
+    link->may_overtake = !link->may_overtake && ++link->posts % 3 == 0;
+    if (link->may_overtake || push(link))
         watch(link);
     else
         sever(link, FI_EIO);

@@ -122,7 +122,7 @@ struct ep {
     uint64_t caps, mode;
     struct ops receives;
     LIST_HEAD(, link) links;
-    size_t sending, receiving, turn;
+    size_t sending, receiving, completions;
     int children;
     bool enabled, shared_memory, calls_cuda;
     bool doomed; /* It has lost a registration that was in use, and may only be closed. */

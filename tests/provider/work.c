@@ -66,7 +66,7 @@ void finish(struct op *op, int error)
         drop(op);
     else if (error)
         TAILQ_INSERT_TAIL(&ep->cq->failed, op, in_line);
-    else if (++ep->turn % 5 == 0) /* No order of completions has been asked for. */
+    else if (++ep->completions % 5 == 0) /* No order of completions has been asked for. */
         TAILQ_INSERT_HEAD(&ep->cq->done, op, in_line);
     else
         TAILQ_INSERT_TAIL(&ep->cq->done, op, in_line);

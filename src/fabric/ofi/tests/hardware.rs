@@ -82,6 +82,17 @@ fn efa_direct_takes_writes_only_from_an_endpoint_that_it_knows() {
     });
 }
 
+#[test]
+fn the_stand_in_does_not_keep_packets_in_order() {
+    strictly("", || {
+        let mut pair = Pair::open(Kind::EfaDirect);
+        let to = pair.control();
+        (0..20).for_each(|number| pair.send(Route::Control, to, &[number]));
+        pair.until(|pair| pair.b.seen.packets.len() == 20);
+        assert!(!pair.b.seen.packets.is_sorted());
+    });
+}
+
 /// Pages of noise with the given protection, and the noise.
 fn protected(len: usize, protection: libc::c_int) -> (Pages, Arc<Lease>, Vec<u8>) {
     let (pages, bytes) = (Pages::new(len).unwrap(), noise(len));
