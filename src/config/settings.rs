@@ -323,7 +323,8 @@ fn providers(text: &str) -> Result<Option<String>, String> {
     }
     let (sign, list) = text.split_at(usize::from(text.starts_with('^')));
     let names: Vec<_> = list.split(',').map(str::trim).collect();
-    let is_part = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    let is_part =
+        |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '-'));
     let is_name = |name: &&str| name.len() <= 64 && *name != "auto" && name.split(';').all(is_part);
     if names.len() > PROVIDERS_MAX || !names.iter().all(is_name) {
         return Err(format!(

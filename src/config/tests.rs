@@ -110,6 +110,7 @@ fn variables_override_the_file_which_overrides_defaults() {
 fn providers_are_a_list_to_take_or_to_leave_out() {
     let read = |value| Config::from_toml(&format!("transport.provider = {value}"), "site.toml").map(|it| it.provider);
     assert_eq!(read("['EFA', 'tcp;ofi_rxm']").unwrap().as_deref(), Some("efa,tcp;ofi_rxm"));
+    assert_eq!(read("'efa-direct,efa'").unwrap().as_deref(), Some("efa-direct,efa"));
     assert_eq!(read("'^efa, verbs'").unwrap().as_deref(), Some("^efa,verbs"));
     for wrong in ["'^'", "'efa,'", "'efa,auto'", "'^auto'", "[]", "'efa tcp'"] {
         assert!(read(wrong).is_err(), "{wrong}");
