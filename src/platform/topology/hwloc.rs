@@ -14,8 +14,11 @@ use crate::error::{Error, ErrorKind, Result};
 const FILE_BYTES_MAX: usize = 16 << 20;
 /// Real machines stay below 20.
 const DEPTH_MAX: usize = 64;
-/// GPUs, NICs and bridges together, and also NUMA nodes. Grouping compares each GPU with each NIC.
+/// GPUs, NICs and bridges together. NICs' virtual functions can make it thousands.
 const PARTS_MAX: usize = 4096;
+/// Grouping compares each GPU with each NIC.
+const GPUS_MAX: usize = 128;
+const NUMA_NODES_MAX: usize = 256;
 const NAME_LEN_MAX: usize = 64;
 /// Enough for 16,384 cores.
 const BITMAP_WORDS_MAX: usize = 512;
@@ -90,6 +93,7 @@ struct Walk {
     machine: Machine,
     /// One for each element that has not been closed yet.
     open: Vec<Scope>,
+    gpus: usize,
     has_root: bool,
     has_machine: bool,
 }
@@ -143,11 +147,15 @@ impl Walk {
             _ => {}
         }
         let Machine { tree, interfaces, rdma_devices, .. } = &self.machine;
-        if [tree.functions.len(), tree.cores.len(), interfaces.len() + rdma_devices.len()]
-            .iter()
-            .any(|&n| n > PARTS_MAX)
-        {
-            return Err(format!("there are more than {PARTS_MAX} GPUs, NICs and bridges, or NUMA nodes"));
+        for (count, limit, what) in [
+            (tree.functions.len(), PARTS_MAX, "GPUs, NICs and bridges"),
+            (interfaces.len() + rdma_devices.len(), PARTS_MAX, "interfaces"),
+            (self.gpus, GPUS_MAX, "GPUs"),
+            (tree.cores.len(), NUMA_NODES_MAX, "NUMA nodes"),
+        ] {
+            if count > limit {
+                return Err(format!("there are more than {limit} {what}"));
+            }
         }
         Ok(scope)
     }
@@ -172,7 +180,10 @@ impl Walk {
             "machine" => self.has_machine = true,
             "numanode" => {
                 let node = attributes.require("os_index", |index| index.parse().ok())?;
-                self.machine.tree.cores.insert(node, ranges(&attributes.read("cpuset", bitmap)?.unwrap_or_default()));
+                let cores = ranges(&attributes.read("cpuset", bitmap)?.unwrap_or_default());
+                if self.machine.tree.cores.insert(node, cores).is_some() {
+                    return Err(format!("NUMA node {node} appears twice"));
+                }
                 // Format 1 has a node's buses inside it.
                 scope.above = vec![Place::Numa(node)];
                 return Ok(());
@@ -211,6 +222,7 @@ impl Walk {
         if is_bridge {
             scope.above.push(Place::Bridge(address));
         }
+        self.gpus += usize::from(function.accelerator_maker().is_some());
         let matters = function.is_nic() || function.is_bridge() || function.accelerator_maker().is_some();
         if matters && self.machine.tree.functions.insert(address, function).is_some() {
             return Err(format!("the PCI address {address} appears twice"));

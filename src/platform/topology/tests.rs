@@ -170,6 +170,10 @@ fn a_guid_is_stable_and_tells_hosts_and_devices_apart() {
 fn each_kind_of_broken_file_is_refused_with_its_line() {
     let good = Sample(SWITCHED).xml(2);
     let many = (0..5000).map(|n| format!("<object type='NUMANode' os_index='{n}'/>")).collect::<String>();
+    let functions = |kind: &str| {
+        let function = |n| format!("<object type='PCIDev' pci_busid='{n}:00:00.0' pci_type='{kind}'/>");
+        format!("<topology>{}", (0..5000).map(function).collect::<String>())
+    };
     for (text, line, words) in [
         (String::new(), 1, "describes no machine"),
         ("Machine (2048GB total)\n  Package L#0".into(), 2, "describes no machine"),
@@ -186,7 +190,10 @@ fn each_kind_of_broken_file_is_refused_with_its_line() {
         (good.replace("type=\"Package\"", "type=\"&a;\""), 5, "not valid XML"),
         (good.replace(".dtd\">", ".dtd\" [<!ENTITY a \"aa\"><!ENTITY b \"&a;&a;\">]>"), 2, "defines entities"),
         (format!("<topology>{}", "<a>".repeat(1 << 20)), 1, "more than 64 deep"),
-        (format!("<topology>{many}"), 1, "more than 4096"),
+        (format!("<topology>{many}"), 1, "more than 256 NUMA nodes"),
+        (functions("0302 [10de:2330]"), 1, "more than 128 GPUs"),
+        (functions("0200 [1d0f:efa1]"), 1, "more than 4096 GPUs, NICs and bridges"),
+        (good.replace("os_index=\"1\"", "os_index=\"0\""), 31, "NUMA node 0 appears twice"),
         (format!("<topology></{}>", "a".repeat(1 << 20)), 1, "not valid XML"),
     ] {
         let (at, cause) = hwloc::parse(&text).expect_err(words);
@@ -207,9 +214,12 @@ proptest! {
         parts in proptest::collection::vec((0..4_usize, 0..2_usize, 0..3_usize), 0..30),
     ) {
         let mut machine = String::from("bus 00\n mlx 00:00.0 first\n");
-        for (n, &(kind, cpu, bus)) in parts.iter().enumerate() {
-            let kind = if kind == 0 { "gpu" } else { "mlx" };
-            machine += &format!("cpu {cpu}\n bus {cpu}{bus}\n  {kind} a0:{n:02x}.0 n{n}\n");
+        for cpu in 0..2 {
+            machine += &format!("cpu {cpu}\n");
+            for (n, &(kind, _, bus)) in parts.iter().enumerate().filter(|(_, part)| part.1 == cpu) {
+                let kind = if kind == 0 { "gpu" } else { "mlx" };
+                machine += &format!(" bus {cpu}{bus}\n  {kind} a0:{n:02x}.0 n{n}\n");
+            }
         }
         let (_, devices) = Sample(&machine).devices(&[]);
         let mut rails: Vec<_> = devices.iter().flat_map(|device| &device.rails).map(|rail| &rail.name).collect();
