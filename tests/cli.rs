@@ -165,6 +165,59 @@ fn a_foreign_plugin_is_driven_through_its_newest_abi() {
 }
 
 #[test]
+fn several_plugins_are_compared_in_tables_and_in_a_plot() {
+    let mock = Mock::new(12);
+    let outcome = run(&mut mock.bench("", &["--plugin", "built-in", "--min-size", "128", "--plot", "both.svg"]));
+    let titles: Vec<_> =
+        outcome.success().lines().filter(|line| line.contains("multirail") || line.contains("mock")).collect();
+    assert!(titles[0].starts_with("plugin mock in mock.so (") && titles[1].starts_with("plugin multirail ("));
+    assert_eq!(titles[2..], ["multirail over mock in mock.so"]);
+    assert_eq!(outcome.stdout.lines().filter(|line| line.ends_with('x')).count(), 3, "{outcome:?}");
+
+    let svg = std::fs::read_to_string(mock.0.path().join("both.svg")).unwrap();
+    let mut reader = quick_xml::Reader::from_str(&svg);
+    while reader.read_event().unwrap() != quick_xml::events::Event::Eof {}
+    assert_eq!(svg.matches("<circle ").count(), 2 * 2 * 3, "two panels, two plugins, three sizes");
+    for text in ["mock in mock.so", "multirail", "Latency, one way (µs)", "Bandwidth (Gbit/s)", "128B", "512B"] {
+        assert!(svg.lines().any(|line| line == text), "{text}: {svg}");
+    }
+}
+
+#[test]
+fn two_hosts_compare_the_same_plugins_or_say_that_they_differ() {
+    let mock = Mock::new(12);
+    let both = ["--json", "--plugin", "built-in", "--min-size", "256"];
+    let (listener, address) = listening(&mut mock.bench("", &both));
+    let reports = json(&run(mock.bench("", &both).args(["--connect", &address])));
+    assert_eq!((&reports[0]["file"], &reports[1]["file"]), (&"mock.so".into(), &Value::Null));
+    for reports in [reports, json(&listener.finish())] {
+        assert_eq!(reports.as_array().unwrap().iter().map(measured_sizes).collect::<Vec<_>>(), [[256, 512]; 2]);
+    }
+
+    let (listener, address) = listening(&mut mock.bench("", &[]));
+    run(mock.bench("", &both).args(["--connect", &address])).assert_failure("--connect has 2, and --listen has 1");
+    listener.finish().assert_failure("--connect has 2, and --listen has 1");
+}
+
+#[test]
+fn a_plot_that_fails_loses_neither_the_figures_nor_the_last_plot() {
+    let mock = Mock::new(12);
+    let path = |name| mock.0.path().join(name);
+    std::fs::create_dir(path("folder.svg")).unwrap();
+    for name in ["nowhere/plot.svg", "folder.svg"] {
+        run(&mut mock.bench("", &["--plot", name])).assert_failure(&format!("cannot write the plot {name}"));
+    }
+    std::fs::write(path("old.svg"), "old").unwrap();
+    run(&mut mock.bench("size", &["--plot", "old.svg"])).assert_failure("wrong size");
+    assert_eq!(std::fs::read_to_string(path("old.svg")).unwrap(), "old");
+
+    std::os::unix::fs::symlink("/dev/full", path("full.svg")).unwrap();
+    let outcome = run(&mut mock.bench("", &["--plot", "full.svg"]));
+    assert!(outcome.code == Some(1) && outcome.stdout.contains("512B"), "{outcome:?}");
+    assert!(outcome.stderr.contains("cannot write the plot full.svg: No space left"), "{outcome:?}");
+}
+
+#[test]
 fn both_local_processes_are_kept_on_loopback() {
     let settings = [("NCCL_DEBUG", "INFO"), ("FI_TCP_IFACE", "rail7"), ("MULTIRAIL_INTERFACES", "rail7")];
     let outcome = run(Mock::new(12).bench("", &[]).envs(settings));
@@ -225,7 +278,11 @@ fn wrong_options_are_explained() {
     run(&mut mock.bench("", &["--min-size", "1K"])).assert_failure("--min-size 1KiB is larger than --max-size 512B");
     run(&mut mock.bench("", &["--device", "2"])).assert_failure("there is no device 2: the plugin has 2");
     run(&mut mock.bench("", &["--window", "9"])).assert_failure("ABI v6 allows 8 requests");
-    for (option, words) in [("--max-size=2G", "from 0B to 1GiB"), ("--connect=localhost", "and a port")] {
+    run(&mut mock.bench("", &["--plugin=built-in"; 6])).assert_failure("--plugin is given 7 times; the limit is 6");
+    run(&mut mock.bench("init", &["--plugin=built-in"])).assert_failure("mock.so: the plugin's init failed");
+    for (option, words) in
+        [("--max-size=2G", "from 0B to 1GiB"), ("--connect=localhost", "and a port"), ("--plot=net.so", "end in .svg")]
+    {
         let outcome = run(&mut bench(&[option]));
         assert!(outcome.code == Some(2) && outcome.stderr.contains(words), "{outcome:?}");
     }
@@ -260,8 +317,11 @@ fn a_listener_refuses_what_is_not_a_sweep() {
         (b"multirail-bench\x09".to_vec(), "speaks version 9"),
         (opening(b"\xff\xff"), "the limit is 4096"),
         (opening(&frame("{")), "cannot be read"),
-        (opening(&frame(r#"{"plan":{"size_max":1099511627776,"window":8}}"#)), "out of range"),
-        (opening(&[frame(r#"{"plan":{"size_max":8,"window":8}}"#), hello].concat()), "runs the plugin `other`"),
+        (opening(&frame(r#"{"plan":{"size_max":1099511627776,"window":8,"plugins":1}}"#)), "out of range"),
+        (
+            opening(&[frame(r#"{"plan":{"size_max":8,"window":8,"plugins":1}}"#), hello].concat()),
+            "runs the plugin `other`",
+        ),
     ] {
         let (listener, address) = listening(&mut mock.bench("", &[]));
         let mut stranger = TcpStream::connect(address).unwrap();

@@ -15,12 +15,15 @@ pub(super) enum Message {
     Plan {
         size_max: usize,
         window: usize,
+        plugins: usize,
     },
-    /// From both: the plugin's name, and the handle of its listener.
+    /// From both, for each plugin: the plugin's name, and the handle of its listener.
     Hello {
         plugin: String,
         handle: Vec<u8>,
     },
+    /// From the leader: the plugin that the next rounds and rows are for.
+    Use(usize),
     /// From the leader. The follower answers `Ready`, runs the round, and after `Verify` answers `Verified`.
     Round(Round),
     Ready,

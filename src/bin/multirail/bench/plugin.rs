@@ -53,6 +53,8 @@ pub(super) struct Plugin {
     table: NonNull<Pointer>,
     pub(super) abi: u32,
     pub(super) name: String,
+    /// `None` for the built-in one.
+    pub(super) file: Option<String>,
     context: Pointer,
     device: c_int,
     pub(super) device_name: String,
@@ -81,8 +83,9 @@ impl Plugin {
         };
         // SAFETY: every version of the table begins with its name.
         let name = unsafe { text(table.read().cast()) };
+        let file = file.map(|file| file.display().to_string());
         let mut plugin =
-            Self { table, abi, name, context: null_mut(), device: device.into(), device_name: String::new() };
+            Self { table, abi, name, file, context: null_mut(), device: device.into(), device_name: String::new() };
         plugin.init(logger::callback(speaker))?;
         plugin.device_name = plugin.find_device()?;
         Ok(plugin)

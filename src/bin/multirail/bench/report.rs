@@ -11,6 +11,7 @@ use crate::console::{self, Align};
 #[derive(Serialize)]
 pub(super) struct Report {
     plugin: String,
+    file: Option<String>,
     abi: u32,
     device: String,
     window: usize,
@@ -19,10 +20,10 @@ pub(super) struct Report {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Row {
-    size_bytes: usize,
-    latency_us: f64,
+    pub(super) size_bytes: usize,
+    pub(super) latency_us: f64,
     latency_p99_us: f64,
-    bandwidth_gbps: f64,
+    pub(super) bandwidth_gbps: f64,
     messages_per_second: f64,
     messages_verified: usize,
 }
@@ -47,11 +48,16 @@ impl Row {
 impl Report {
     pub(super) fn new(plugin: &Plugin, window: usize) -> Self {
         let (name, device) = (plugin.name.clone(), plugin.device_name.clone());
-        Self { plugin: name, abi: plugin.abi, device, window, results: Vec::new() }
+        Self { plugin: name, file: plugin.file.clone(), abi: plugin.abi, device, window, results: Vec::new() }
     }
 
-    pub(super) fn to_table(&self) -> String {
-        let Self { plugin, abi, device, window, results } = self;
+    /// Tells two builds of one plugin apart.
+    pub(super) fn label(&self) -> String {
+        self.file.as_ref().map_or(self.plugin.clone(), |file| format!("{} in {file}", self.plugin))
+    }
+
+    fn to_table(&self) -> String {
+        let (Self { abi, device, window, results, .. }, plugin) = (self, self.label());
         let heading = ["size", "latency us", "p99 us", "Gbit/s", "messages/s", "verified"].map(String::from);
         let cells = |row: &Row| {
             [
@@ -63,10 +69,41 @@ impl Report {
                 row.messages_verified.to_string(),
             ]
         };
-        let table =
-            console::table(&[heading].into_iter().chain(results.iter().map(cells)).collect::<Vec<_>>(), Align::Right);
-        console::harmless(&format!("plugin {plugin} (ABI v{abi}), device {device}, window {window}\n\n{table}"))
+        let title = format!("plugin {plugin} (ABI v{abi}), device {device}, window {window}");
+        titled_table(&title, heading, results.iter().map(cells))
     }
+
+    fn to_ratios(&self, first: &Self) -> String {
+        let cells = |(row, base): (&Row, &Row)| {
+            let latency = format!("{:.2}x", row.latency_us / base.latency_us);
+            [
+                format_size(row.size_bytes),
+                latency,
+                format!("{:.2}x", row.messages_per_second / base.messages_per_second),
+            ]
+        };
+        let (title, heading) = (format!("{} over {}", self.label(), first.label()), ["size", "latency", "bandwidth"]);
+        titled_table(&title, heading.map(String::from), self.results.iter().zip(&first.results).map(cells))
+    }
+}
+
+fn titled_table<const N: usize>(title: &str, heading: [String; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let table = console::table(&[heading].into_iter().chain(rows).collect::<Vec<_>>(), Align::Right);
+    console::harmless(&format!("{title}\n\n{table}"))
+}
+
+/// A table for each plugin, and then the ratios of each to the first.
+pub(super) fn to_text(reports: &[Report]) -> String {
+    let ratios = reports.iter().skip(1).map(|report| report.to_ratios(&reports[0]));
+    reports.iter().map(Report::to_table).chain(ratios).collect::<Vec<_>>().join("\n")
+}
+
+pub(super) fn to_json(reports: &[Report]) -> serde_json::Result<String> {
+    let text = match reports {
+        [only] => serde_json::to_string_pretty(only),
+        several => serde_json::to_string_pretty(several),
+    };
+    Ok(text? + "\n")
 }
 
 #[cfg(test)]

@@ -41,7 +41,7 @@ pub(super) struct Round {
 /// A connection in each direction between the two processes.
 pub(super) struct Link<'a> {
     plugin: Plugin,
-    pub(super) channel: &'a Channel,
+    channel: &'a Channel,
     watchdog: &'a Watchdog,
     role: Role,
     window: usize,
