@@ -23,7 +23,9 @@ pub(crate) trait Workload {
     fn step(&mut self, tests: &mut Tests) -> Result<u32>;
 
     /// The counted steps come next.
-    fn warmed_up(&mut self) {}
+    fn warmed_up(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// How the tests of requests came out.
@@ -59,7 +61,7 @@ pub(crate) fn count(workload: &mut impl Workload, warm_up: u32, messages: u32, w
                 return Err(STALLED.into());
             }
         }
-        workload.warmed_up();
+        workload.warmed_up()?;
         let idle_tests = callgrind::counted(|| run(workload, messages, watchdog))?;
         idle_tests.ok_or_else(|| STALLED.into())
     })

@@ -113,6 +113,17 @@ impl Workload for Stream<'_> {
         self.0.send(self.0.arrived + WINDOW, tests)?;
         self.0.receive(tests)
     }
+
+    /// A stream keeps the rhythm of batches that it has fallen into, so every count starts from an empty window.
+    fn warmed_up(&mut self) -> Result<()> {
+        let (flow, tests) = (&mut self.0, &mut Tests::default());
+        while flow.arrived < flow.posted || !flow.sends.is_empty() {
+            flow.send(flow.posted, tests)?;
+            flow.receive(tests)?;
+        }
+        flow.post_receives()?;
+        flow.receive(tests).map(drop)
+    }
 }
 
 /// Each message is answered before the next is sent.
@@ -142,14 +153,11 @@ pub(crate) struct Idle<'a> {
 
 impl Workload for Idle<'_> {
     fn step(&mut self, tests: &mut Tests) -> Result<u32> {
-        if self.quiet {
-            self.stream.0.post_receives().and_then(|()| self.stream.0.receive(tests)).map(|_| 1)
-        } else {
-            self.stream.step(tests)
-        }
+        if self.quiet { self.stream.0.receive(tests).map(|_| 1) } else { self.stream.step(tests) }
     }
 
-    fn warmed_up(&mut self) {
+    fn warmed_up(&mut self) -> Result<()> {
         self.quiet = true;
+        self.stream.warmed_up()
     }
 }

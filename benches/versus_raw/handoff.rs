@@ -75,17 +75,17 @@ fn actors_are_apart() -> Result<bool> {
 
 /// Each message is sent once the last has arrived.
 fn checked_run(nccl: &mut Nccl, count: usize, run: u64) -> Result<Duration> {
-    let (shape, mut slots) = (ROW.shape(), (0..WINDOW).zip(run * WINDOW as u64..));
-    // SAFETY: no request is in flight before the run, or after it.
-    slots
-        .clone()
-        .for_each(|(slot, message)| pattern::fill(unsafe { nccl.outbound.arena.slot(shape.size, slot) }, message));
-    let elapsed = ROW.exchange().run(nccl, Traffic { shape, count }, Side::First)?;
-    // SAFETY: as above.
-    match slots
-        .find_map(|(slot, message)| pattern::first_wrong(unsafe { nccl.inbound.arena.slot(shape.room, slot) }, message))
-    {
-        Some(offset) => Err(format!("byte {offset} of a message is wrong").into()),
-        None => Ok(elapsed),
+    let (shape, slots) = (ROW.shape(), (0..WINDOW).zip(run * WINDOW as u64..));
+    for (slot, message) in slots.clone() {
+        // SAFETY: no request is in flight before the run.
+        pattern::fill(unsafe { nccl.outbound.arena.slot(shape.size, slot) }, message);
     }
+    let elapsed = ROW.exchange().run(nccl, Traffic { shape, count }, Side::First)?;
+    for (slot, message) in slots {
+        // SAFETY: nor is any after it.
+        if let Some(offset) = pattern::first_wrong(unsafe { nccl.inbound.arena.slot(shape.room, slot) }, message) {
+            return Err(format!("byte {offset} of slot {slot} is wrong").into());
+        }
+    }
+    Ok(elapsed)
 }
