@@ -84,7 +84,7 @@ pub(super) unsafe extern "C" fn iwrite_inline(
         0 => Ok(&[][..]),
         _ if source.is_null() => Err(Failure::null("src")),
         // SAFETY: by NCCL's contract there are `len` bytes.
-        ..=Remote::INLINE_MAX => Ok(unsafe { slice::from_raw_parts(source, len) }),
+        1..=Remote::INLINE_MAX => Ok(unsafe { slice::from_raw_parts(source, len) }),
         _ => {
             Err(Failure::argument(format!("{len} bytes is more than `max_write_inline_size`, {}", Remote::INLINE_MAX)))
         }
