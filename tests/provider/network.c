@@ -1,5 +1,6 @@
 /*
  * The network: each operation is a header and its bytes on a TCP connection, and ends with the target's answer.
+ * An untagged send has no answer, which after a cut could stay in TCP's back-off while the other direction works.
  * Some operations linger, and are overtaken.
  */
 #include "strict.h"
@@ -121,6 +122,8 @@ static bool push(struct link *link)
         TAILQ_REMOVE(&link->sending, op, in_line);
         if (op->header.verb == ANSWER)
             drop(op);
+        else if (op->header.verb == SEND)
+            finish(op, 0);
         else
             TAILQ_INSERT_TAIL(&link->waiting, op, in_line);
     }
@@ -191,6 +194,18 @@ static char *target(struct link *link, size_t *room)
     return start;
 }
 
+/* `wanted` is what a read asks for, or null. */
+static void answer(struct link *link, char *wanted)
+{
+    struct op *op = new_op(ANSWER, wanted ? link->header.len : 0);
+    op->header.status = link->header.status;
+    if (wanted) {
+        memcpy(op->copy, dma_source(link->ep->domain, wanted), op->header.len = link->header.len);
+        counters[READS]++;
+    }
+    TAILQ_INSERT_TAIL(&link->sending, op, in_line);
+}
+
 static void arrived(struct link *link, char *start, size_t room)
 {
     struct header *header = &link->header;
@@ -203,16 +218,12 @@ static void arrived(struct link *link, char *start, size_t room)
         finish(op, header->status);
         return;
     }
-    struct op *answer = new_op(ANSWER, header->verb == READ ? room : 0);
-    answer->header.status = header->status;
-    TAILQ_INSERT_TAIL(&link->sending, answer, in_line);
+    if (header->verb != SEND)
+        answer(link, header->verb == READ ? start : NULL);
     if (link->receive) {
         link->receive->entry.len = MIN(room, header->len);
         finish(link->receive, header->len > room ? FI_ETRUNC : 0);
         link->receive = NULL;
-    } else if (start && header->verb == READ) {
-        memcpy(answer->copy, dma_source(ep->domain, start), answer->header.len = room);
-        counters[READS]++;
     } else if (start && header->has_data) {
         /* The length stays 0, since not every provider gives it. */
         struct op *landed = new_op(LANDED, 0);
