@@ -9,7 +9,7 @@ use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use crate::command::run;
 use crate::{Report, build_library, doctor};
 
-fn limited(resource: Resource, limit: u64) -> Command {
+pub(crate) fn limited(resource: Resource, limit: u64) -> Command {
     let mut command = doctor(&[]);
     let lower = move || {
         // This fails only for a user who has no such capability to lose.
@@ -125,4 +125,12 @@ fn a_nic_that_devices_repeat_is_tested_once() {
     let report = Report::of(doctor(&[]).envs([("MULTIRAIL_DEVICE_RAILS", "3"), ("MULTIRAIL_DEVICE_COPIES", "2")]));
     assert_eq!(report.findings().iter().filter(|finding| finding["check"] == "rail").count(), 1);
     report.fails(&[]);
+}
+
+#[test]
+fn a_jobs_metrics_and_traces_are_left_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let settings = ["MULTIRAIL_METRICS_DIR", "MULTIRAIL_TRACE_DIR"].map(|name| (name, folder.path()));
+    Report::of(doctor(&[]).envs(settings)).fails(&[]);
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
 }

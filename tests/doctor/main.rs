@@ -6,9 +6,12 @@ mod bed;
 #[allow(dead_code)]
 #[path = "../cli/command.rs"]
 mod command;
+mod hardware;
 mod host;
 mod nccl;
 mod paths;
+#[path = "../provider/mod.rs"]
+mod provider;
 
 use std::path::Path;
 use std::process::Command;
@@ -25,6 +28,9 @@ fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
 
 fn doctor(arguments: &[&str]) -> Command {
     let mut command = multirail(&["doctor"]);
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("OFI_NCCL_")) {
+        command.env_remove(name);
+    }
     command.args(arguments).env("MULTIRAIL_INTERFACES", "lo").env("NCCL_CONF_FILE", "/dev/null");
     command
 }

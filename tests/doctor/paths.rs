@@ -33,7 +33,7 @@ fn doctor_in(bed: &Bed, side: usize, arguments: &[&str]) -> Command {
     command
 }
 
-fn together(mut commands: [Command; 2]) -> [Report; 2] {
+pub(crate) fn together(mut commands: [Command; 2]) -> [Report; 2] {
     std::thread::scope(|scope| {
         commands.each_mut().map(|command| scope.spawn(|| Report::of(command))).map(|thread| thread.join().unwrap())
     })
@@ -44,7 +44,7 @@ fn pair_in(bed: &Bed) -> [Command; 2] {
     [doctor_in(bed, 0, &["--listen", "10.77.0.1:7000"]), doctor_in(bed, 1, &["--connect", "10.77.0.1:7000"])]
 }
 
-fn pair_on_loopback() -> [Command; 2] {
+pub(crate) fn pair_on_loopback() -> [Command; 2] {
     static HOSTS: std::sync::atomic::AtomicU8 = std::sync::atomic::AtomicU8::new(0);
     // An address of its own keeps the port free, since nothing else binds there.
     let [.., high, low] = std::process::id().to_be_bytes();

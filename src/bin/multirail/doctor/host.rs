@@ -4,6 +4,10 @@ use multirail::{Config, Device, RailInfo, Result, Runtime};
 
 use super::probe::Fault;
 
+/// The doctor must take none of a job's ports or files, and listen nowhere unasked.
+const UNWATCHED: [&str; 4] =
+    ["monitoring.status", "monitoring.metrics_dir", "monitoring.metrics_address", "monitoring.trace_dir"];
+
 /// Makes a runtime of one rail, with no thread that spins, which gives a silent peer up soon.
 const ALONE: [(&str, &str); 6] = [
     ("topology.groups", "auto"),
@@ -21,7 +25,9 @@ pub(super) struct Host {
 
 impl Host {
     pub(super) fn new(config: &Config) -> Result<Self> {
-        Ok(Self { runtime: Runtime::builder().config(config.clone()).build()?, config: config.clone() })
+        let mut config = config.clone();
+        UNWATCHED.into_iter().try_for_each(|key| config.set(key, "off"))?;
+        Ok(Self { runtime: Runtime::builder().config(config.clone()).build()?, config })
     }
 
     /// Never empty.
