@@ -56,6 +56,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         return examine(options);
     }
     let (child, channel) = SecondProcess::start()?;
+    channel.send(&News::Start)?;
     let mut report = Report::new(options.json);
     let mut activity = "starting".to_owned();
     let trouble = loop {
@@ -63,7 +64,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Ok(Some(News::Step(next))) => activity = next,
             Ok(Some(News::Finding(finding))) => report.add(finding)?,
             Ok(Some(News::Path(path))) => report.add_path(path),
-            Ok(Some(News::Done | News::Failed(_))) => break None,
+            Ok(Some(News::Start | News::Failed(_))) => {}
+            Ok(Some(News::Done)) => break None,
             Ok(None) => {
                 // Waiting for a process that is stuck in a driver would be stuck too. It dies with this one.
                 std::mem::forget(child);
@@ -85,7 +87,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 fn examine(options: &Options) -> Result<()> {
     // SAFETY: no thread has been started yet.
     let (from_files, wishes) = unsafe { (nccl::apply_files(), nccl::Wishes::take()) };
-    let progress = Progress::new(meeting::inherited()?);
+    let progress = Progress::new(meeting::inherited()?)?;
     from_files.into_iter().for_each(|finding| progress.add(finding));
 
     let config = settings::check(&progress);

@@ -4,10 +4,13 @@ use serde::{Deserialize, Serialize};
 
 use super::finding::{Finding, one_line};
 use super::verdict::Path;
+use crate::Result;
 use crate::meeting::{Channel, Dialect};
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum News {
+    /// The one message the other way.
+    Start,
     /// What it does next, which completes "while ...".
     Step(String),
     Finding(Finding),
@@ -32,8 +35,10 @@ impl Dialect for News {
 pub(super) struct Progress(Channel<News>);
 
 impl Progress {
-    pub(super) fn new(channel: Channel<News>) -> Self {
-        Self(channel)
+    /// Waits to be told to start, since the first process could not open the channel to one that had already ended.
+    pub(super) fn new(channel: Channel<News>) -> Result<Self> {
+        channel.expect(|news| matches!(news, News::Start).then_some(()))?;
+        Ok(Self(channel))
     }
 
     /// Starts a step, which has `--timeout` to end.
