@@ -10,7 +10,9 @@ use crate::{Report, doctor};
 
 fn bed(rails: usize, purpose: &str) -> Option<OwnedBed> {
     let Some(obstacle) = Bed::obstacle() else { return Some(Bed::up(rails).unwrap()) };
-    writeln!(std::io::stderr(), "*** SKIPPED: doctor with {purpose}: {obstacle} ***").unwrap();
+    // The test harness would swallow `eprintln!`.
+    let mut stderr = std::io::stderr();
+    writeln!(stderr, "*** SKIPPED: doctor with {purpose}: {obstacle} ***").unwrap();
     None
 }
 

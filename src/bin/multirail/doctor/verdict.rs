@@ -161,9 +161,11 @@ fn dead(name: &str, standby: bool, fault: &Fault) -> Finding {
 mod tests {
     use super::*;
 
-    /// Each path is its link's Gbit/s, whether it stands by, and what it gave.
-    fn judged(paths: &[(u64, bool, Result<[f64; 2], Cause>)]) -> (Vec<State>, Vec<Level>) {
-        let rail = |(at, path): (usize, &(u64, _, _))| Rail {
+    /// A path's link speed in Gbit/s, whether it stands by, and what it gave.
+    type Tested = (u64, bool, Result<[f64; 2], Cause>);
+
+    fn judged(paths: &[Tested]) -> (Vec<State>, Vec<Level>) {
+        let rail = |(at, path): (usize, &Tested)| Rail {
             name: at.to_string(),
             address: String::new(),
             speed_mbps: path.0 * 1000,
