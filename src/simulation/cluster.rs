@@ -15,6 +15,7 @@ use crate::config::Tunables;
 use crate::executor::{Actors, Rest};
 use crate::fabric::sim::{self, Keys, Profile, SharedNetwork, SimFabric};
 use crate::fabric::{Abilities, Fabric};
+use crate::memory::Kind;
 use crate::slot::{Promise, Slot};
 use crate::wire::{Incarnation, Process};
 
@@ -64,7 +65,7 @@ pub(crate) struct Node {
     seats: Vec<Seat>,
     pub(crate) identity: Identity,
     pub(crate) nics: Vec<usize>,
-    pub(crate) has_accelerator: bool,
+    has_accelerator: bool,
     pub(crate) paused_until: Duration,
 }
 
@@ -113,6 +114,11 @@ impl Cluster {
             paused_until: Duration::ZERO,
         });
         index
+    }
+
+    /// Mostly an accelerator's memory, if the node's rails take that.
+    pub(crate) fn kind_for(&mut self, node: usize) -> Kind {
+        if self.nodes[node].has_accelerator && self.rng.u8(..3) > 0 { Kind::Cuda(0) } else { Kind::Host }
     }
 
     pub(crate) fn is_alive(&self, node: usize) -> bool {

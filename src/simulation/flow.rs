@@ -69,10 +69,7 @@ pub(crate) struct Flow {
 impl Flow {
     /// `depths` are the counts of buffers. A receiver needs enough for its largest group.
     pub(crate) fn open(cluster: &mut Cluster, nodes: [usize; 2], depths: [usize; 2], messages: Vec<Message>) -> Self {
-        let kinds = nodes.map(|node| match cluster.nodes[node].has_accelerator && cluster.rng.u8(..3) > 0 {
-            true => Kind::Cuda(0),
-            false => Kind::Host,
-        });
+        let kinds = nodes.map(|node| cluster.kind_for(node));
         Self::open_on(cluster, nodes, kinds, depths, messages)
     }
 

@@ -9,13 +9,13 @@ use crate::ErrorKind;
 use crate::actors::{
     AccessMsg, Backing, DeviceMsg, Job, Moved, Msg, Page, ReceiverMsg, Reply, Rights, SenderMsg, Transaction, Verb,
 };
-use crate::memory::{Lease, Slice};
+use crate::memory::{Kind, Lease, Slice};
 use crate::slot::{Promise, Slot};
 use crate::wire::{GrantId, ListenerId, RegionId, Tag, Voucher};
 
 fn bytes_of(slice: &Slice) -> Vec<u8> {
     let mut bytes = Vec::new();
-    slice.append_to(&mut bytes);
+    slice.by_dma().append_to(&mut bytes);
     bytes
 }
 
@@ -33,14 +33,15 @@ impl Cluster {
         region
     }
 
-    fn random_buffer(&mut self, len: usize) -> Slice {
+    fn random_buffer(&mut self, kind: Kind, len: usize) -> Slice {
         let mut bytes = vec![0; len];
         self.rng.fill(&mut bytes);
-        Lease::owned(self.lend(), bytes).whole()
+        Lease::owned_as(kind, self.lend(), bytes).whole()
     }
 
     fn registered_buffer(&mut self, node: usize, len: usize) -> Slice {
-        let buffer = self.random_buffer(len);
+        let kind = self.kind_for(node);
+        let buffer = self.random_buffer(kind, len);
         self.call(node, |done| DeviceMsg::Register(buffer.memory().unwrap().clone(), done));
         buffer
     }
@@ -93,7 +94,7 @@ pub(super) fn cancel_at_random(seed: u64) {
 
     let post = |cluster: &mut Cluster, side: usize| {
         let len = if side == 0 { cluster.rng.usize(..=LEN_MAX) >> cluster.pick([0, 0, 5]) } else { LEN_MAX };
-        let (mut buffer, mut backing, slot) = (cluster.random_buffer(len), Backing::Loose, Slot::new());
+        let (mut buffer, mut backing, slot) = (cluster.random_buffer(Kind::Host, len), Backing::Loose, Slot::new());
         let (region, made) = (buffer.place().0, side == 1 && cluster.rng.bool());
         if made {
             (buffer, backing) = (Slice::default(), Backing::Unsized { region, limit: LEN_MAX });
