@@ -40,7 +40,7 @@ use self::journal::Journal;
 use self::rail::RailMsg;
 use self::scheduler::SchedulerMsg;
 use self::service::{News, Service};
-use self::stream::StreamMsg;
+use self::stream::{Spares, StreamMsg};
 use self::time::Time;
 use crate::config::Tunables;
 use crate::wire::{Frame, PeerId, RailId, StreamId};
@@ -74,6 +74,7 @@ struct Context<'a> {
     tunables: &'a Tunables,
     log: &'a Logger,
     outbox: &'a mut VecDeque<Msg>,
+    spares: &'a mut Spares,
     journal: &'a mut Journal,
 }
 

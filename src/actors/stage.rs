@@ -20,7 +20,7 @@ use super::loopback::Loopback;
 use super::rail::Rail;
 use super::scheduler::Scheduler;
 use super::service::Service;
-use super::stream::Stream;
+use super::stream::{Spares, Stream};
 use super::time::Clock;
 use super::{Context, DeviceMsg, Identity, Msg, Time};
 use crate::config::Tunables;
@@ -58,6 +58,7 @@ pub(crate) struct Stage {
     queue: VecDeque<Msg>,
     clock: Clock,
     journal: Journal,
+    spares: Spares,
     deadline: Time,
     tunables: Cache<Arc<ArcSwap<Tunables>>, Arc<Tunables>>,
     log: Logger,
@@ -72,6 +73,7 @@ impl Stage {
             queue: VecDeque::new(),
             clock: Clock::default(),
             journal: Journal::default(),
+            spares: Spares::default(),
             deadline: Time::NEVER,
             tunables: Cache::new(around.tunables.clone()),
             log: around.log.clone(),
@@ -87,7 +89,8 @@ impl Stage {
         });
         stages[0].post(Msg::Device(DeviceMsg::Serve(ACCESS_LISTENER, Service::Access)));
         for (id, fabric) in RailId::first(count).zip(fabrics) {
-            stages[if apart { 1 + id.index() } else { 0 }].cast.rails[id.index()] = Some(Rail::new(id, fabric));
+            stages[if apart { 1 + id.index() } else { 0 }].cast.rails[id.index()] =
+                Some(Rail::new(id, fabric, apart || count == 1));
         }
         stages
     }
@@ -103,8 +106,8 @@ impl Actors for Stage {
     fn turn(&mut self, elapsed: Duration, elsewhere: &mut dyn FnMut(usize, Msg)) -> bool {
         let now = self.clock.advance(elapsed, self.deadline);
         self.journal.elapsed = elapsed;
-        let (outbox, journal) = (&mut self.queue, &mut self.journal);
-        let cx = &mut Context { now, tunables: self.tunables.load(), log: &self.log, outbox, journal };
+        let (outbox, journal, spares) = (&mut self.queue, &mut self.journal, &mut self.spares);
+        let cx = &mut Context { now, tunables: self.tunables.load(), log: &self.log, outbox, journal, spares };
         // What the caller has posted leaves before the rails are read, which takes system calls.
         let mut busy = self.cast.settle(cx, elsewhere);
         self.cast.rails.iter_mut().flatten().for_each(|rail| rail.poll(cx));

@@ -29,7 +29,7 @@ ids! {
     RegionId(u64);
     /// A send goes to the oldest receive on its stream that has the same tag.
     Tag(u32);
-    /// The 32 bits that arrive with a stripe: stream (16), slot (8), generation (2), stripe (6).
+    /// The 32 bits that arrive with a stripe: stream (16), slot (8), generation (1), fills (1), stripe (6).
     Notice(u32);
 }
 
@@ -41,9 +41,9 @@ impl Notice {
     /// the stripe field can count, so that a repeat is told from a new stripe.
     pub(crate) const STRIPE_WINDOW: u64 = 32;
 
-    /// Names a slot. Only the low bits of `generation` count.
+    /// Names a slot. Only the low bit of `generation` counts.
     pub(crate) fn new(stream: StreamId, slot: u8, generation: u8) -> Self {
-        Self(u32::from(stream.0) << 16 | u32::from(slot) << 8 | u32::from(generation & 3) << 6)
+        Self(u32::from(stream.0) << 16 | u32::from(slot) << 8 | u32::from(generation & 1) << 7)
     }
 
     pub(crate) fn stream(self) -> StreamId {
@@ -54,8 +54,19 @@ impl Notice {
         usize::from((self.0 >> 8) as u8)
     }
 
-    pub(crate) fn with_stripe(self, number: u64) -> Self {
-        Self(self.0 & !63 | (number & 63) as u32)
+    /// What the advert called this stripe's slot.
+    pub(crate) fn slot_name(self) -> Self {
+        Self(self.0 & !127)
+    }
+
+    /// Names a stripe of this slot. It `fills` if it is the last of a message as long as the receive.
+    pub(crate) fn with_stripe(self, number: u64, fills: bool) -> Self {
+        Self(self.slot_name().0 | u32::from(fills) << 6 | (number & 63) as u32)
+    }
+
+    /// Such a stripe stands in for the `Sent` frame, which would cost a packet.
+    pub(crate) fn fills_slot(self) -> bool {
+        self.0 & 64 != 0
     }
 
     /// How many stripes this one comes after stripe `base`, modulo 64.

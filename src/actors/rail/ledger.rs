@@ -1,5 +1,7 @@
 //! Who owns each operation of a rail, and so who hears of its completion.
 
+use std::time::Duration;
+
 use slab::Slab;
 use slog::debug;
 
@@ -7,11 +9,13 @@ use super::Awaited;
 use super::target::Target;
 use crate::actors::buffer::{Chunk, Pool};
 use crate::actors::scheduler::{SchedulerMsg, Ticket};
-use crate::actors::{Context, DeviceMsg, LoopbackMsg, Msg};
+use crate::actors::{Context, DeviceMsg, LoopbackMsg, Msg, Time};
 use crate::fabric::{Event, OpId, Operation};
 use crate::slot::Promise;
 use crate::telemetry::report::Activity;
 use crate::wire::{BadPacket, Header, Notice, RailId};
+
+const LIVELY_FOR: Duration = Duration::from_micros(500);
 
 pub(super) struct Op {
     pub(super) operation: Operation,
@@ -38,6 +42,8 @@ pub(super) struct Ledger {
     /// Outbound operations that the provider holds, for all targets.
     pub(super) posted: usize,
     pub(super) traffic: Traffic,
+    /// It has had an event so lately that another is likely.
+    pub(super) lively_until: Time,
     ops: Slab<Op>,
     buffers: Pool,
 }
@@ -49,6 +55,7 @@ impl Ledger {
             targets: Slab::new(),
             posted: 0,
             traffic: Traffic::default(),
+            lively_until: Time::default(),
             ops: Slab::new(),
             buffers: Pool::default(),
         }
@@ -61,6 +68,10 @@ impl Ledger {
             rail.stripes_received += own.stripes_received;
             rail.answered = true;
         });
+    }
+
+    pub(super) fn has_operations(&self) -> bool {
+        !self.ops.is_empty()
     }
 
     pub(super) fn add(&mut self, op: Op) -> OpId {
@@ -84,6 +95,7 @@ impl Ledger {
     }
 
     pub(super) fn report(&mut self, event: Event<'_>, cx: &mut Context<'_>) {
+        self.lively_until = cx.now + LIVELY_FOR;
         match event {
             Event::Packet(packet) => match Header::decode(packet) {
                 Ok((header, body)) => {

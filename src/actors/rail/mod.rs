@@ -11,6 +11,7 @@ mod writers;
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use slog::debug;
@@ -29,6 +30,9 @@ use crate::memory::{Memory, Slice};
 use crate::slot::Promise;
 use crate::telemetry::report::Activity;
 use crate::wire::{Address, Epoch, Header, Notice, PeerId, RailId, RegionId, RemoteKey};
+
+/// How often a quiet rail is polled while others share its thread. On tcp each poll is a system call.
+const QUIET_POLL_PAUSE: Duration = Duration::from_micros(10);
 
 /// What a rail can be told.
 #[derive(Debug)]
@@ -98,12 +102,15 @@ pub(super) struct Rail {
     receive_retry: Retry,
     regions: Vec<RegionId>,
     head: Vec<u8>,
+    /// No other rail shares its thread.
+    alone: bool,
+    poll_at: Time,
     /// `None` if the provider takes writes from anyone.
     acquaintances: Option<FxHashMap<PeerId, Acquaintance>>,
 }
 
 impl Rail {
-    pub(super) fn new(id: RailId, fabric: Box<dyn Fabric>) -> Self {
+    pub(super) fn new(id: RailId, fabric: Box<dyn Fabric>, alone: bool) -> Self {
         Self {
             acquaintances: fabric.abilities().known_writers.then(FxHashMap::default),
             fabric,
@@ -115,6 +122,8 @@ impl Rail {
             receive_retry: Retry::default(),
             regions: Vec::new(),
             head: Vec::new(),
+            alone,
+            poll_at: Time::default(),
         }
     }
 
@@ -170,8 +179,11 @@ impl Rail {
 
     /// Reads the completion queue, then does whatever that or the time has made possible.
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) {
-        let ledger = &mut self.ledger;
-        self.fabric.poll(&mut |event| ledger.report(event, cx));
+        if cx.now < self.ledger.lively_until || cx.now >= self.poll_at || self.ledger.has_operations() {
+            let ledger = &mut self.ledger;
+            self.fabric.poll(&mut |event| ledger.report(event, cx));
+            self.poll_at = cx.now + if self.alone { Duration::ZERO } else { QUIET_POLL_PAUSE };
+        }
         self.tend_endpoints(cx);
         if !self.backed_up.is_empty() {
             let mut backed_up = std::mem::take(&mut self.backed_up);

@@ -74,14 +74,14 @@ impl Link {
         self.lanes[lane].load(len, cx.now);
         transfer.unconfirmed[at].place = Some(Place { lane, epoch });
         cx.trace(|| {
-            let (stripe, rail) = (transfer.notice(&transfer.unconfirmed[at]), self.lanes[lane].path.local);
+            let (stripe, rail) = (transfer.unconfirmed[at].notice, self.lanes[lane].path.local);
             Event::StripeSent { peer: self.peer, stripe, rail, len }
         });
         if self.terms.mode == Modes::TAGGED {
             transfer.unconfirmed[at].awaits_ready = true;
             let stripe = transfer.unconfirmed[at];
             let (offset, len) = (stripe.offset as u64, len as u64);
-            cx.tell_peer(self.peer, Frame::Expect { stripe: transfer.notice(&stripe), rail, epoch, offset, len });
+            cx.tell_peer(self.peer, Frame::Expect { stripe: stripe.notice, rail, epoch, offset, len });
         } else {
             self.lend(id, transfer, at, cx);
         }
@@ -90,7 +90,8 @@ impl Link {
 
     fn cut(&self, transfer: &mut Transfer, len: usize, cx: &mut Context<'_>) -> usize {
         let (number, offset) = (transfer.stripes_cut, transfer.cut);
-        transfer.unconfirmed.push(Stripe { number, offset, len, place: None, awaits_ready: false });
+        let notice = transfer.advert.slot.with_stripe(number, transfer.fills && offset + len == transfer.len);
+        transfer.unconfirmed.push(Stripe { number, notice, offset, len, place: None, awaits_ready: false });
         transfer.stripes_cut += 1;
         transfer.cut += len;
         self.announce_if_cut(transfer, cx);
@@ -98,7 +99,7 @@ impl Link {
     }
 
     pub(super) fn announce_if_cut(&self, transfer: &Transfer, cx: &mut Context<'_>) {
-        if let Some(job) = transfer.job.as_ref().filter(|_| transfer.cut == transfer.len) {
+        if let Some(job) = transfer.job.as_ref().filter(|_| transfer.cut == transfer.len && !transfer.fills) {
             let (slot, total, stripes) = (transfer.advert.slot, job.buffer.len() as u64, transfer.stripes_cut);
             cx.tell_peer(self.peer, Frame::Sent { slot, total, stripes });
         }
@@ -141,7 +142,7 @@ impl Link {
         let (Some(place), Some(source)) = (stripe.place, source) else {
             unreachable!("a transfer keeps its job while it has a stripe to send");
         };
-        let (notice, to) = (transfer.notice(&stripe), self.target(place.lane));
+        let (notice, to) = (stripe.notice, self.target(place.lane));
         let carrier = if self.terms.mode == Modes::TAGGED {
             Carrier::Tagged(notice.tag(self.terms.incarnation, place.epoch))
         } else {

@@ -241,7 +241,7 @@ impl Scheduler {
 
     fn confirm(&mut self, peer: PeerId, notice: Notice, cx: &mut Context<'_>) -> Option<()> {
         let link = self.links.get_mut(&peer)?;
-        let id = *link.by_slot.get(&notice.with_stripe(0))?;
+        let id = *link.by_slot.get(&notice.slot_name())?;
         let transfer = &mut self.transfers[id];
         let at = transfer.find(notice)?;
         let place = transfer.unconfirmed[at].place?;
@@ -257,7 +257,7 @@ impl Scheduler {
     /// Does nothing if the stripe has been given up meanwhile.
     fn send_awaited(&mut self, peer: PeerId, notice: Notice, rail: RailId, epoch: Epoch, cx: &mut Context<'_>) {
         let Some(link) = self.links.get_mut(&peer) else { return };
-        let Some(&id) = link.by_slot.get(&notice.with_stripe(0)) else { return };
+        let Some(&id) = link.by_slot.get(&notice.slot_name()) else { return };
         let transfer = &mut self.transfers[id];
         let Some(at) = transfer.find(notice) else { return };
         let stripe = &mut transfer.unconfirmed[at];

@@ -51,7 +51,7 @@ impl Scheduler {
                     link.lanes[place.lane].unload(stripe.len, cx.now);
                     stripe.awaits_ready = false;
                     voided += 1;
-                    let stripe = transfer.advert.slot.with_stripe(stripe.number);
+                    let stripe = stripe.notice;
                     cx.trace(|| Event::StripeEnded { peer, stripe, confirmed: false });
                 }
             }

@@ -23,6 +23,7 @@ pub(super) struct Place {
 #[derive(Clone, Copy)]
 pub(super) struct Stripe {
     pub(super) number: u64,
+    pub(super) notice: Notice,
     pub(super) offset: usize,
     pub(super) len: usize,
     /// `None` once a fence has voided it, until it is sent again.
@@ -40,6 +41,8 @@ pub(super) struct Transfer {
     pub(super) since: Time,
     /// What is to be moved: the message, less what does not fit the receive.
     pub(super) len: usize,
+    /// The message is as long as its receive, and not empty, so its last stripe can say that.
+    pub(super) fills: bool,
     /// The bytes and the stripes that have been cut so far.
     pub(super) cut: usize,
     pub(super) stripes_cut: u64,
@@ -64,17 +67,29 @@ impl Transfer {
         unconfirmed: Vec<Stripe>,
         since: Time,
     ) -> Self {
+        let fills = job.buffer.len() as u64 == advert.len && advert.len > 0;
         let (len, job, recall_at) = (job.buffer.len().min(advert.len as usize), Some(job), Time::NEVER);
         let (cut, stripes_cut, lent, error, queued) = Default::default();
-        Self { peer, stream, job, advert, since, len, cut, stripes_cut, unconfirmed, lent, error, recall_at, queued }
-    }
-
-    pub(super) fn notice(&self, stripe: &Stripe) -> Notice {
-        self.advert.slot.with_stripe(stripe.number)
+        Self {
+            peer,
+            stream,
+            job,
+            advert,
+            since,
+            len,
+            fills,
+            cut,
+            stripes_cut,
+            unconfirmed,
+            lent,
+            error,
+            recall_at,
+            queued,
+        }
     }
 
     pub(super) fn find(&self, notice: Notice) -> Option<usize> {
-        self.unconfirmed.iter().position(|stripe| self.notice(stripe) == notice)
+        self.unconfirmed.iter().position(|stripe| stripe.notice == notice)
     }
 
     pub(super) fn is_delivered(&self) -> bool {

@@ -1,10 +1,12 @@
 //! The communicators of a one-way stream. They match sends to receives, and know nothing of rails.
 
+mod early;
 mod receiver;
 mod sender;
 
 use std::sync::Arc;
 
+pub(super) use early::Spares;
 pub(super) use receiver::Receiver;
 pub(crate) use receiver::ReceiverMsg;
 pub(super) use sender::Sender;

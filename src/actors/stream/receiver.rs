@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
+use super::early::Early;
 use super::{Remote, Waiting, revoked};
 use crate::actors::buffer::{Chunk, Pool};
 use crate::actors::loopback::Delivery;
@@ -67,6 +68,31 @@ struct Slot {
     sent: Option<(u64, u64)>,
 }
 
+/// Puts eager messages into their buffers.
+#[derive(Default)]
+struct EagerDelivery {
+    /// The cost of those that it has.
+    released: u64,
+    /// The rail of the last one to arrive, which was working then.
+    via: RailId,
+    /// For those on their way to an accelerator.
+    pool: Pool,
+}
+
+impl EagerDelivery {
+    fn deliver(&mut self, mut job: Job, bytes: &[u8], cx: &mut Context<'_>) {
+        job.size_for(bytes.len());
+        self.released += eager_cost(bytes.len());
+        if job.buffer.is_on_accelerator() && !bytes.is_empty() {
+            let (total, fitting) = (bytes.len(), &bytes[..bytes.len().min(job.buffer.len())]);
+            let bytes = self.pool.filled(|buffer| buffer.extend_from_slice(fitting));
+            return cx.send(Msg::Loopback(LoopbackMsg::Fill { job, bytes, total, rail: self.via }));
+        }
+        job.buffer.fill_from(bytes);
+        job.received(bytes.len(), cx);
+    }
+}
+
 #[derive(Default)]
 pub(in crate::actors) struct Receiver {
     id: StreamId,
@@ -77,16 +103,11 @@ pub(in crate::actors) struct Receiver {
     /// How often each slot has been used.
     generations: Vec<u8>,
     adverts_sent: u64,
-    /// Eager messages that came before their receive, oldest first.
-    early: VecDeque<(Tag, Box<[u8]>)>,
+    early: Early,
     arrived: u64,
-    released: u64,
+    delivery: EagerDelivery,
     released_told: u64,
     last_was_eager: bool,
-    /// The rail of the last eager message, which was working then.
-    via: RailId,
-    /// For eager messages on their way to an accelerator.
-    pool: Pool,
     ended: Option<Error>,
     waiting: Waiting,
 }
@@ -103,7 +124,7 @@ impl Receiver {
                 Some(())
             }
             ReceiverMsg::Eager { tag, floor, bytes, via } => {
-                self.via = via;
+                self.delivery.via = via;
                 self.take_eager(tag, floor, bytes.bytes(), cx)
             }
             ReceiverMsg::Sent { slot, total, stripes } => self.take_sent(slot, total, stripes, cx),
@@ -132,9 +153,9 @@ impl Receiver {
     fn receive(&mut self, job: Job, cx: &mut Context<'_>) {
         cx.trace(|| job.posted(Kind::Receive, self.remote.peer));
         // Messages that were sent before an orderly close are still delivered after it.
-        let early = self.early.iter().position(|(tag, _)| *tag == job.tag);
-        if let Some((_, bytes)) = early.and_then(|at| self.early.remove(at)) {
-            self.deliver(job, &bytes, cx);
+        if let Some(bytes) = self.early.take(job.tag) {
+            self.delivery.deliver(job, bytes, cx);
+            self.early.tidy(cx.spares);
         } else if let Some(error) = &self.ended {
             job.fail(error, cx);
         } else if self.slots.len() < Notice::SLOTS {
@@ -156,7 +177,7 @@ impl Receiver {
         let (region, offset) = job.buffer.place();
         let len =
             if matches!(job.backing, Backing::Unsized { .. }) { Advert::UNSIZED } else { job.buffer.len() as u64 };
-        let (arrived, released) = (self.arrived, self.released);
+        let (arrived, released) = (self.arrived, self.delivery.released);
         let advert = Advert { tag: job.tag, slot: name, region, offset, len, arrived, released };
         // Small messages need no advert, so while they are what comes this can ride on a reply.
         let (frame, patient) =
@@ -201,11 +222,11 @@ impl Receiver {
         let fits = |index: &usize| self.slots[*index].job.tag == tag && self.slots[*index].number >= floor;
         if let Some(index) = self.order.iter().map(|&index| usize::from(index)).find(fits) {
             let job = self.vacate(index);
-            self.deliver(job, bytes, cx);
+            self.delivery.deliver(job, bytes, cx);
         } else if self.ended.is_some() {
             return None;
-        } else if self.arrived - self.released <= EAGER_CREDIT {
-            self.early.push_back((tag, bytes.into()));
+        } else if self.arrived - self.delivery.released <= EAGER_CREDIT {
+            self.early.push(tag, bytes, cx.spares);
         } else {
             cx.tell_device(DeviceMsg::Breach(self.remote.peer, "it sent more than its credit"));
             return None;
@@ -213,34 +234,22 @@ impl Receiver {
         Some(())
     }
 
-    fn deliver(&mut self, mut job: Job, bytes: &[u8], cx: &mut Context<'_>) {
-        job.size_for(bytes.len());
-        self.released += eager_cost(bytes.len());
-        if job.buffer.is_on_accelerator() && !bytes.is_empty() {
-            let (total, fitting) = (bytes.len(), &bytes[..bytes.len().min(job.buffer.len())]);
-            let bytes = self.pool.filled(|buffer| buffer.extend_from_slice(fitting));
-            return cx.send(Msg::Loopback(LoopbackMsg::Fill { job, bytes, total, rail: self.via }));
-        }
-        job.buffer.fill_from(bytes);
-        job.received(bytes.len(), cx);
-    }
-
     /// Adverts carry credit too, so this frame is needed only while the sender runs ahead.
     fn return_credit(&mut self, cx: &mut Context<'_>) {
-        if self.released - self.released_told >= EAGER_CREDIT / 4 {
-            self.released_told = self.released;
-            let frame = Frame::Credit { stream: self.remote.stream, arrived: self.arrived, released: self.released };
+        if self.delivery.released - self.released_told >= EAGER_CREDIT / 4 {
+            self.released_told = self.delivery.released;
+            let frame =
+                Frame::Credit { stream: self.remote.stream, arrived: self.arrived, released: self.delivery.released };
             cx.tell_peer(self.remote.peer, frame);
         }
     }
 
     fn slot(&mut self, notice: Notice) -> Option<&mut Slot> {
-        self.slots.get_mut(notice.slot()).filter(|slot| slot.name == notice.with_stripe(0))
+        self.slots.get_mut(notice.slot()).filter(|slot| slot.name == notice.slot_name())
     }
 
     fn take_sent(&mut self, name: Notice, total: u64, stripes: u64, cx: &mut Context<'_>) -> Option<()> {
         self.slot(name)?.sent = Some((total, stripes));
-        self.last_was_eager = false;
         self.complete_if_whole(name.slot(), cx);
         Some(())
     }
@@ -253,6 +262,9 @@ impl Receiver {
         }
         slot.landed_ahead |= bit;
         slot.rails.insert(rail);
+        if stripe.fills_slot() {
+            slot.sent = Some((slot.job.buffer.len() as u64, slot.landed + stripe.stripes_after(slot.landed) + 1));
+        }
         let run = slot.landed_ahead.trailing_ones();
         slot.landed += u64::from(run);
         slot.landed_ahead = slot.landed_ahead.unbounded_shr(run);
@@ -270,6 +282,7 @@ impl Receiver {
                     slot.rails,
                 )));
             }
+            self.last_was_eager = false;
             self.vacate(index).received(total as usize, cx);
         }
     }
@@ -305,7 +318,7 @@ impl Receiver {
         let error = self.ended.as_ref()?;
         if !self.slots.is_empty() {
             // These may have come after a message that is now lost, and must not take its place.
-            self.early.clear();
+            self.early = Early::default();
         }
         self.order.clear();
         self.slots.drain().for_each(|slot| slot.job.fail(error, cx));
