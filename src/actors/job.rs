@@ -108,12 +108,13 @@ impl Job {
                 cx.send(Msg::Service(service, News::Done { token, result }));
             }
             Reply::Caller { ticket, part, made, promise } => {
-                let buffer = Some(self.buffer).filter(|_| made).unwrap_or_default();
+                let buffer = Some(self.buffer).filter(|_| made);
                 drop(ticket);
                 match result {
-                    Ok(size) => {
-                        promise.keep_with(|moved| (moved.sizes[usize::from(part)], moved.made) = (size, buffer))
-                    }
+                    Ok(size) => promise.keep_with(|moved| {
+                        moved.sizes[usize::from(part)] = size;
+                        buffer.into_iter().for_each(|buffer| moved.made = buffer);
+                    }),
                     Err(error) => promise.fail(error),
                 }
             }

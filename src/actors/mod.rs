@@ -61,6 +61,9 @@ pub(crate) enum Msg {
     Inspect(Inspection),
 }
 
+// Up to this size a move is a few instructions, and beyond it a call.
+const _: () = assert!(size_of::<Msg>() <= 128);
+
 /// A local rail and a rail of the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PathId {
@@ -79,18 +82,22 @@ struct Context<'a> {
 }
 
 impl Context<'_> {
+    #[inline(always)]
     fn send(&mut self, msg: Msg) {
         self.outbox.push_back(msg);
     }
 
+    #[inline(always)]
     fn tell_device(&mut self, msg: DeviceMsg) {
         self.send(Msg::Device(msg));
     }
 
+    #[inline(always)]
     fn tell_scheduler(&mut self, msg: SchedulerMsg) {
         self.send(Msg::Scheduler(msg));
     }
 
+    #[inline(always)]
     fn tell_rail(&mut self, rail: RailId, msg: RailMsg) {
         self.send(Msg::Rail(rail, msg));
     }

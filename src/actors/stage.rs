@@ -28,6 +28,9 @@ use crate::executor::{Actors, Rest};
 use crate::fabric::Fabric;
 use crate::wire::{ACCESS_LISTENER, RailId, StreamId};
 
+/// How long a stream of posted messages may keep the rails from being read.
+const POLL_DELAY_MAX: Duration = Duration::from_micros(20);
+
 /// What every stage of a runtime shares.
 #[derive(Clone)]
 pub(crate) struct Surroundings {
@@ -60,6 +63,7 @@ pub(crate) struct Stage {
     journal: Journal,
     spares: Spares,
     deadline: Time,
+    poll_by: Time,
     tunables: Cache<Arc<ArcSwap<Tunables>>, Arc<Tunables>>,
     log: Logger,
 }
@@ -75,6 +79,7 @@ impl Stage {
             journal: Journal::default(),
             spares: Spares::default(),
             deadline: Time::NEVER,
+            poll_by: Time::default(),
             tunables: Cache::new(around.tunables.clone()),
             log: around.log.clone(),
         };
@@ -99,6 +104,7 @@ impl Stage {
 impl Actors for Stage {
     type Msg = Msg;
 
+    #[inline]
     fn post(&mut self, msg: Msg) {
         self.queue.push_back(msg);
     }
@@ -108,10 +114,14 @@ impl Actors for Stage {
         self.journal.elapsed = elapsed;
         let (outbox, journal, spares) = (&mut self.queue, &mut self.journal, &mut self.spares);
         let cx = &mut Context { now, tunables: self.tunables.load(), log: &self.log, outbox, journal, spares };
-        // What the caller has posted leaves before the rails are read, which takes system calls.
-        let mut busy = self.cast.settle(cx, elsewhere);
-        self.cast.rails.iter_mut().flatten().for_each(|rail| rail.poll(cx));
-        busy |= self.cast.settle(cx, elsewhere);
+        // What the caller has posted leaves before the rails are read, which takes system calls. It
+        // may well be all that the caller waits for, so the rails can wait for the next turn.
+        let mut busy = !cx.outbox.is_empty() && self.cast.settle(cx, elsewhere);
+        if !busy || now >= self.poll_by {
+            self.poll_by = now + POLL_DELAY_MAX;
+            self.cast.rails.iter_mut().flatten().for_each(|rail| rail.poll(cx));
+            busy |= !cx.outbox.is_empty() && self.cast.settle(cx, elsewhere);
+        }
         // Timers come last, so that they judge no silence while its answer lies unread.
         self.deadline = self.cast.deadline();
         if let Some(hub) = self.cast.hub.as_mut().filter(|_| self.deadline <= now) {
@@ -160,8 +170,10 @@ impl Cast {
                 busy = true;
             }
             if let Some(hub) = &mut self.hub {
-                hub.scheduler.dispatch(cx);
-                if cx.outbox.is_empty() {
+                if hub.scheduler.has_ready() {
+                    hub.scheduler.dispatch(cx);
+                }
+                if cx.outbox.is_empty() && hub.device.has_output() {
                     hub.device.flush(cx);
                 }
             }

@@ -28,8 +28,7 @@ impl End {
             self.engine.executor.assist();
             return None;
         }
-        let spare = self.spare.try_lock().ok().and_then(|mut spare| spare.pop());
-        let slot = spare.and_then(|mut slot| slot.recycle().then_some(slot)).unwrap_or_else(Slot::new);
+        let slot = self.spare.try_lock().ok().and_then(|mut spare| spare.pop()).unwrap_or_else(Slot::new);
         for (part, (buffer, tag)) in (0..).zip(parts) {
             self.engine.executor.send(address(self.job(&slot, part, buffer, Tag(tag), Backing::Registered)));
         }
@@ -89,34 +88,28 @@ impl Receiver {
 /// A send or receive that has been posted. Dropping it does not stop it.
 pub(crate) struct Pending {
     end: Arc<End>,
-    /// `None` only while dropping.
+    /// `None` once it has succeeded.
     slot: Option<Slot<Moved>>,
     parts: usize,
 }
 
 impl Pending {
-    /// Makes progress. `Some` once the request is over and its buffers are free.
-    pub(crate) fn test(&self) -> Option<Result<()>> {
-        if !self.end.engine.is_ours() {
+    /// Makes progress. `Some` once the request is over and its buffers are free. If it has
+    /// succeeded, `report` gets each part and the bytes that it moved, the first time.
+    #[inline]
+    pub(crate) fn test(&mut self, mut report: impl FnMut(usize, usize)) -> Option<Result<()>> {
+        let (engine, Some(slot)) = (&self.end.engine, &self.slot) else { return Some(Ok(())) };
+        if !engine.is_ours() {
             return Some(Err(forked()));
         }
-        self.slot.as_ref().filter(|slot| self.end.engine.test(slot)).map(|slot| slot.read(|_| ()))
-    }
-
-    /// The bytes that one part moved, once the request has succeeded.
-    pub(crate) fn size(&self, part: usize) -> usize {
-        self.slot.as_ref().and_then(|slot| slot.read(|moved| moved.sizes[part].len).ok()).unwrap_or(0)
-    }
-
-    pub(crate) fn parts(&self) -> usize {
-        self.parts
-    }
-}
-
-impl Drop for Pending {
-    fn drop(&mut self) {
-        if let Some(mut spare) = self.end.spare.try_lock().ok().filter(|spare| spare.len() < JOBS_MAX) {
-            spare.extend(self.slot.take());
+        let sizes = |moved: &mut Moved| (0..self.parts).for_each(|part| report(part, moved.sizes[part].len));
+        let result = engine.test(slot).then(|| slot.read(sizes))?;
+        // With no error in it, a slot is fit for another request as it is: that writes all that it reads.
+        if let Some(slot) = self.slot.take_if(|_| result.is_ok())
+            && let Some(mut spare) = self.end.spare.try_lock().ok().filter(|spare| spare.len() < JOBS_MAX)
+        {
+            spare.push(slot);
         }
+        Some(result)
     }
 }

@@ -27,6 +27,12 @@ impl<C: Chime> Bell<C> {
     pub(super) fn ring(&self) {
         // With the fence in `sleep_unless`: either it sees the work, or this sees it sleeping.
         fence(Ordering::SeqCst);
+        self.ring_under_lock();
+    }
+
+    /// For work that is made under the lock that the sleeper held for [`Self::announce`], which stands in for the fence.
+    #[inline]
+    pub(super) fn ring_under_lock(&self) {
         if self.sleeping.load(Ordering::Relaxed) && self.sleeping.swap(false, Ordering::Relaxed) {
             self.chime.strike();
         }
@@ -37,10 +43,14 @@ impl<C: Chime> Bell<C> {
         self.chime.strike();
     }
 
-    /// Runs `sleep`, which must end when the chime is struck, unless there is work.
-    pub(super) fn sleep_unless(&self, has_work: impl FnOnce() -> bool, sleep: impl FnOnce(&C)) {
+    /// Comes before each [`Self::sleep_unless`].
+    pub(super) fn announce(&self) {
         // Swaps, because loom does not order a plain store against another thread's swap.
         self.sleeping.swap(true, Ordering::Relaxed);
+    }
+
+    /// Runs `sleep`, which must end when the chime is struck, unless there is work.
+    pub(super) fn sleep_unless(&self, has_work: impl FnOnce() -> bool, sleep: impl FnOnce(&C)) {
         fence(Ordering::SeqCst);
         if !has_work() {
             sleep(&self.chime);
@@ -126,10 +136,33 @@ mod loom_tests {
             let (bell, work) = &*shared;
             let mut done = 0;
             while done < 2 {
+                bell.announce();
                 bell.sleep_unless(|| work.load(Ordering::Relaxed) > done, Latch::wait);
                 done = work.load(Ordering::Relaxed);
             }
             assert_eq!(done, 2);
+        });
+    }
+
+    #[test]
+    fn the_sleeper_never_misses_work_that_is_made_under_its_lock() {
+        loom::model(|| {
+            let shared = Arc::new((Bell::new(Latch::default()), Mutex::new(false)));
+            let other = shared.clone();
+            loom::thread::spawn(move || {
+                let mut work = other.1.lock().unwrap();
+                *work = true;
+                other.0.ring_under_lock();
+            });
+            loop {
+                let work = shared.1.lock().unwrap();
+                if *work {
+                    break;
+                }
+                shared.0.announce();
+                drop(work);
+                shared.0.sleep_unless(|| false, Latch::wait);
+            }
         });
     }
 }

@@ -61,7 +61,14 @@ impl<M> Mailbox<M> {
     }
 
     /// Takes what is there now.
-    pub(super) fn drain(&self, mut take: impl FnMut(M)) {
+    #[inline]
+    pub(super) fn drain(&self, take: impl FnMut(M)) {
+        if !self.is_empty() {
+            self.drain_all(take);
+        }
+    }
+
+    fn drain_all(&self, mut take: impl FnMut(M)) {
         let mut empty_channel =
             || (0..self.receiver.len()).map_while(|_| self.receiver.try_recv().ok()).for_each(&mut take);
         if !self.spilling.load(Ordering::Acquire) {
@@ -74,6 +81,7 @@ impl<M> Mailbox<M> {
         self.spilling.store(false, Ordering::Release);
     }
 
+    #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.receiver.is_empty() && !self.spilling.load(Ordering::Acquire)
     }

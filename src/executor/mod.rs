@@ -76,7 +76,7 @@ struct Shared<A: Actors> {
     handed_over: AtomicBool,
     stopping: AtomicBool,
     running: AtomicUsize,
-    started: Instant,
+    started: Duration,
     log: Logger,
 }
 
@@ -98,7 +98,8 @@ impl<A: Actors> Executor<A> {
         };
         let seats = actors.into_iter().map(seat).collect::<std::io::Result<_>>().map_err(failed)?;
         let (visits, handed_over, stopping, running) = Default::default();
-        let shared = Shared { seats, borrowable, visits, handed_over, stopping, running, started: Instant::now(), log };
+        let shared =
+            Shared { seats, borrowable, visits, handed_over, stopping, running, started: process::uptime(), log };
         let executor = Self { shared: Arc::new(shared), threads: Mutex::default(), generation: Generation::current() };
         for (index, core) in cores.into_iter().enumerate() {
             let shared = executor.shared.clone();
@@ -124,25 +125,33 @@ impl<A: Actors> Executor<A> {
     }
 
     /// Sends to the first seat. If the executor has stopped, or is not ours, the message is dropped.
+    #[inline]
     pub(crate) fn send(&self, msg: A::Msg) {
+        let mailbox = &self.shared.seats[0].mailbox;
+        if let Some(Some(Occupant { actors, .. })) = self.borrow().as_deref_mut() {
+            // Whatever is in the mailbox was sent first.
+            mailbox.drain(|earlier| actors.post(earlier));
+            actors.post(msg);
+            return mailbox.bell.ring_under_lock();
+        }
         if self.is_ours() {
-            self.shared.seats[0].mailbox.send(msg);
+            mailbox.send(msg);
         }
     }
 
     /// Takes a turn on the caller's thread, if that is allowed and nobody else is taking one.
+    #[inline]
     pub(crate) fn assist(&self) {
-        let shared = &*self.shared;
-        let Some(mut seat) =
-            (shared.borrowable && self.is_ours()).then(|| shared.seats[0].occupant.try_lock().ok()).flatten()
-        else {
-            return;
-        };
+        let (shared, Some(mut seat)) = (&*self.shared, self.borrow()) else { return };
         shared.visits.store(shared.visits.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
         shared.turn(0, &mut seat);
-        drop(seat);
         // The turn may have set a timer that the sleeping thread knows nothing of.
-        shared.seats[0].mailbox.bell.ring();
+        shared.seats[0].mailbox.bell.ring_under_lock();
+    }
+
+    #[inline]
+    fn borrow(&self) -> Option<MutexGuard<'_, Option<Occupant<A>>>> {
+        (self.shared.borrowable && self.is_ours()).then(|| self.shared.seats[0].occupant.try_lock().ok()).flatten()
     }
 
     /// Says that the caller is going to sleep, so the thread must take over now.
@@ -192,7 +201,7 @@ impl<A: Actors> Shared<A> {
         let outer = IN_TURN.replace(true);
         let turn = catch_unwind(AssertUnwindSafe(|| {
             self.seats[index].mailbox.drain(|msg| actors.post(msg));
-            actors.turn(self.started.elapsed(), &mut |to, msg| outgoing[to].push_back(msg))
+            actors.turn(process::uptime() - self.started, &mut |to, msg| outgoing[to].push_back(msg))
         }));
         IN_TURN.set(outer);
         let busy = turn.unwrap_or_else(|panic| {
@@ -205,12 +214,17 @@ impl<A: Actors> Shared<A> {
             self.request_stop();
             false
         });
+        (self.seats.len() > 1 && self.pass_on(outgoing)) || busy
+    }
+
+    /// Returns whether some messages found no room.
+    fn pass_on(&self, outgoing: &mut [VecDeque<A::Msg>]) -> bool {
         let mut spilled = false;
         for (seat, queue) in self.seats.iter().zip(outgoing).filter(|(_, queue)| !queue.is_empty()) {
             seat.mailbox.send_batch(queue);
             spilled |= !queue.is_empty();
         }
-        busy || spilled
+        spilled
     }
 
     fn request_stop(&self) {

@@ -1,7 +1,8 @@
-//! Living in someone else's process: forks and signals.
+//! Living in someone else's process: its forks, signals and clock.
 
 use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -23,6 +24,15 @@ impl Generation {
     pub(super) fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
     }
+}
+
+/// The monotonic clock. `Instant` takes 50 more instructions to give the same, on every turn.
+#[inline]
+pub(super) fn uptime() -> Duration {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `now` is valid for a write. The call cannot fail with this clock.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
 
 /// Keeps the application's signal handlers off this thread. One that called `exit` here would wait

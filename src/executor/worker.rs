@@ -73,6 +73,9 @@ impl<A: Actors> Worker<'_, A> {
         let idle = self.worked_at.elapsed();
         let spin = if shared.borrowable { Duration::ZERO } else { SPIN };
         let rest = occupant.as_mut().filter(|_| idle >= spin).map_or(Rest::Busy, |it| it.actors.rest());
+        if rest != Rest::Busy {
+            seat.mailbox.bell.announce();
+        }
         drop(occupant);
 
         let blind_limit = self.blind.then(|| (idle / BLIND_SHARE).min(BLIND_SLEEP_MAX));
@@ -82,7 +85,7 @@ impl<A: Actors> Worker<'_, A> {
             Rest::For(limit) => Some(blind_limit.map_or(limit, |blind| blind.min(limit))),
             Rest::UntilWoken => blind_limit,
         };
-        let has_work = || !seat.mailbox.is_empty() || shared.visits.load(Ordering::Relaxed) != visits;
+        let has_work = || !seat.mailbox.is_empty();
         // SAFETY: the rails own these descriptors, and are dropped only after this thread has left.
         seat.mailbox.bell.sleep_unless(has_work, |chime| unsafe { chime.wait(&self.fds, limit) });
     }

@@ -1,4 +1,4 @@
-//! How single values are laid out: little-endian, except that a `u64` is LEB128.
+//! How single values are laid out: little-endian, except that a `u64` leaves out its leading zeros.
 
 use super::Address;
 
@@ -37,29 +37,43 @@ macro_rules! little_endian {
 }
 little_endian!(u8, u16, u32);
 
-// Sizes and counters are mostly small, and a packet that fits the provider's inject size is cheaper.
-impl Field for u64 {
+impl Field for bool {
     fn put(&self, out: &mut Vec<u8>) {
-        let mut rest = *self;
-        while rest >= 0x80 {
-            out.push(rest as u8 | 0x80);
-            rest >>= 7;
-        }
-        out.push(rest as u8);
+        out.push(u8::from(*self));
     }
 
     fn take(input: &mut &[u8]) -> Option<Self> {
-        let mut value = 0;
-        for shift in (0..64).step_by(7) {
-            let byte = u8::take(input)?;
-            if shift == 63 && byte > 1 {
-                return None;
-            }
-            value |= u64::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                break;
-            }
+        u8::take(input).filter(|&byte| byte <= 1).map(|byte| byte == 1)
+    }
+}
+
+/// A `u64` up to this is one byte. Otherwise that byte is this plus the count of bytes that follow.
+const SHORT_MAX: u8 = 247;
+
+// Sizes and counters are mostly small, and a packet that fits the provider's inject size is cheaper.
+// Unlike LEB128 this needs no loop, so a job's counters cost no more in its third week than in its first minute.
+impl Field for u64 {
+    #[inline]
+    fn put(&self, out: &mut Vec<u8>) {
+        if *self <= u64::from(SHORT_MAX) {
+            return out.push(*self as u8);
         }
+        let unused = self.leading_zeros() as usize / 8;
+        let mut bytes = [SHORT_MAX + 8 - unused as u8; 9];
+        bytes[1..].copy_from_slice(&self.to_le_bytes());
+        out.extend_from_slice(&bytes);
+        out.truncate(out.len() - unused);
+    }
+
+    #[inline]
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        let first = u8::take(input)?;
+        let Some(len @ 1..) = first.checked_sub(SHORT_MAX).map(usize::from) else { return Some(first.into()) };
+        let value = match input.first_chunk() {
+            Some(&word) => u64::from_le_bytes(word) & u64::MAX >> (64 - 8 * len),
+            None => input.get(..len)?.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)),
+        };
+        *input = &input[len..];
         Some(value)
     }
 }

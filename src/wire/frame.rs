@@ -95,6 +95,9 @@ messages! {
     22 Outbound { rail: RailId, life: Epoch, address: Address }
     /// `rail` knows that address of the recipient's rail `writer`.
     23 Admitted { rail: RailId, writer: RailId, life: Epoch }
+
+    /// Whether the sender has a use for adverts from now on. At first it has.
+    24 Demand { stream: StreamId, adverts: bool }
 }
 
 impl Frame {

@@ -53,6 +53,7 @@ fn every_frame([a, b, c, d, e]: [u64; 5], small: u32, rail: RailId, address: Add
         Frame::Note { stream, len: 3 },
         Frame::Outbound { rail, life: epoch, address },
         Frame::Admitted { rail, writer: RailId::default(), life: epoch },
+        Frame::Demand { stream, adverts: a % 2 == 1 },
     ]
 }
 

@@ -159,6 +159,9 @@ impl Device {
             Frame::Credit { stream, arrived, released } => {
                 cx.send(Msg::Sender(self.sender(peer, stream)?, SenderMsg::Credit { arrived, released }));
             }
+            Frame::Demand { stream, adverts } => {
+                cx.send(Msg::Receiver(self.receiver(peer, stream)?, ReceiverMsg::Demand(adverts)));
+            }
             Frame::Eager { stream, tag, floor, .. } => {
                 cx.send(Msg::Receiver(
                     self.receiver(peer, stream)?,

@@ -41,6 +41,7 @@ use self::regions::{Region, Registrant};
 use super::buffer::{Buffer, Chunk, Pool};
 use super::rail::Awaited;
 use super::service::{Callee, News, Service};
+use super::stream::Remote;
 use super::{Context, Job, Msg, Time};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::Fabric;
@@ -94,7 +95,11 @@ pub(crate) enum DeviceMsg {
 
     // From streams and the scheduler.
     Frame(PeerId, Frame),
-    Eager(PeerId, Frame, Job),
+    Eager {
+        to: Remote,
+        floor: u64,
+        job: Job,
+    },
     /// Sends the frame, after the keys of `region`. If it is `patient`, it waits a moment for company.
     Advertise {
         peer: PeerId,
@@ -296,7 +301,7 @@ impl Device {
             DeviceMsg::Release(stream) => self.abandon(stream, cx),
 
             DeviceMsg::Frame(peer, frame) => self.push(peer, &frame, cx),
-            DeviceMsg::Eager(peer, frame, job) => self.push_eager(peer, &frame, job, cx),
+            DeviceMsg::Eager { to, floor, job } => self.push_eager(to, floor, job, cx),
             DeviceMsg::Advertise { peer, region, frame, patient } => self.advertise(peer, region, &frame, patient, cx),
             DeviceMsg::Adopt(memory, stream) => self.register(&memory, Registrant::Stream(stream), cx),
             DeviceMsg::Waiting { stream, waiting } => self.set_waiting(stream, waiting, cx),

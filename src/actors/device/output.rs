@@ -12,6 +12,7 @@ use super::Device;
 use super::path::Health;
 use super::session::Payload;
 use crate::actors::rail::RailMsg;
+use crate::actors::stream::Remote;
 use crate::actors::{Context, Job, Time};
 use crate::error::{Error, ErrorKind};
 use crate::slot::Promise;
@@ -43,8 +44,9 @@ impl Device {
     }
 
     /// The send is complete once it has been copied: the session keeps the copy until it is acked.
-    pub(super) fn push_eager(&mut self, peer: PeerId, frame: &Frame, job: Job, cx: &mut Context<'_>) {
-        match self.push_with(peer, frame, Payload::User(&job.buffer), false, cx) {
+    pub(super) fn push_eager(&mut self, to: Remote, floor: u64, job: Job, cx: &mut Context<'_>) {
+        let frame = Frame::Eager { stream: to.stream, tag: job.tag, floor, len: job.buffer.len() as u16 };
+        match self.push_with(to.peer, &frame, Payload::User(&job.buffer), false, cx) {
             true => job.sent(cx),
             false => job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx),
         }
@@ -80,6 +82,10 @@ impl Device {
         }
     }
 
+    pub(in crate::actors) fn has_output(&self) -> bool {
+        !self.touched.is_empty() || !self.to_linger.is_empty()
+    }
+
     /// Sends what is due. Called when every message has been handled.
     pub(in crate::actors) fn flush(&mut self, cx: &mut Context<'_>) {
         // Only now has every send and close that came before these reached its session.
@@ -89,7 +95,7 @@ impl Device {
                 .for_each(|id| self.linger(id, &done, cx));
             done.keep(());
         }
-        for id in self.touched.drain(..) {
+        for &id in &self.touched {
             let Some(peer) = self.peers.get_mut(&id) else { continue };
             // With no request left, the caller may not come back to send what is put off.
             if peer.session.flush_at <= cx.now || (peer.waiting == 0 && peer.session.owes_unsent()) {
@@ -99,6 +105,7 @@ impl Device {
                 self.flush_timers.push(Reverse((peer.timer_at, id)));
             }
         }
+        self.touched.clear();
     }
 
     pub(super) fn fire_flush_timers(&mut self, now: Time) {

@@ -29,8 +29,10 @@ struct Outgoing {
 
 pub(super) struct Session {
     body_max: usize,
-    /// From the oldest that is not acked. The first `sent` are out; the last may still be growing.
+    /// From the oldest that is not acked. The first `sent` are out.
     outgoing: VecDeque<Outgoing>,
+    /// The bytes of the last of them, until it is full or leaves. Empty if none is growing.
+    growing: Vec<u8>,
     sent: usize,
     acked: u64,
     /// The packets before this one hold something that ends a request or a stream, on either side.
@@ -47,9 +49,9 @@ pub(super) struct Session {
 
 impl Session {
     pub(super) fn new() -> Self {
-        let (outgoing, sent, acked, owed, stuck_for, received, received_told, early) = Default::default();
+        let (outgoing, growing, sent, acked, owed, stuck_for, received, received_told, early) = Default::default();
         let (body_max, flush_at) = (PACKET_MIN - Header::LEN_MAX, Time::NEVER);
-        Self { body_max, outgoing, sent, acked, owed, stuck_for, received, received_told, early, flush_at }
+        Self { body_max, outgoing, growing, sent, acked, owed, stuck_for, received, received_told, early, flush_at }
     }
 
     pub(super) fn set_packet_max(&mut self, packet_max: usize) {
@@ -67,11 +69,13 @@ impl Session {
                 Payload::Bytes(bytes) => bytes.len(),
                 Payload::User(slice) => slice.len(),
             };
-        if !self.outgoing.back().is_some_and(|last| self.has_unsent() && last.body.len() + len_max <= self.body_max) {
-            self.outgoing.push_back(Outgoing { body: pool.take(), sent_at: Time::NEVER });
+        if self.growing.is_empty() || self.growing.len() + len_max > self.body_max {
+            self.seal();
+            let body;
+            (body, self.growing) = pool.take_apart();
+            self.outgoing.push_back(Outgoing { body, sent_at: Time::NEVER });
         }
-        let last = self.outgoing.len() - 1;
-        let body = Arc::make_mut(&mut self.outgoing[last].body);
+        let body = &mut self.growing;
         frame.encode(body);
         match payload {
             Payload::Bytes(bytes) => body.extend_from_slice(bytes),
@@ -84,6 +88,12 @@ impl Session {
             self.owed = self.acked + self.outgoing.len() as u64;
         }
         self.flush_at = self.flush_at.min(flush_at);
+    }
+
+    fn seal(&mut self) {
+        if let Some(last) = self.outgoing.back_mut().filter(|_| !self.growing.is_empty()) {
+            std::mem::swap(Arc::make_mut(&mut last.body), &mut self.growing);
+        }
     }
 
     fn has_unsent(&self) -> bool {
@@ -113,7 +123,12 @@ impl Session {
 
     /// The next packet that the window lets out, and its number.
     pub(super) fn next_packet(&mut self, now: Time) -> Option<(u64, Buffer)> {
-        let packet = self.outgoing.get_mut(self.sent).filter(|_| (self.sent as u64) < PACKET_WINDOW)?;
+        if !self.has_unsent() || self.sent as u64 == PACKET_WINDOW {
+            return None;
+        } else if self.sent + 1 == self.outgoing.len() {
+            self.seal();
+        }
+        let packet = &mut self.outgoing[self.sent];
         packet.sent_at = now;
         self.sent += 1;
         Some((self.acked + self.sent as u64 - 1, packet.body.clone()))
@@ -161,7 +176,7 @@ impl Session {
         if count > 0 && self.sent as u64 == PACKET_WINDOW && self.has_unsent() {
             self.flush_at = now;
         }
-        self.outgoing.drain(..count).for_each(|packet| pool.give(packet.body));
+        (0..count).map_while(|_| self.outgoing.pop_front()).for_each(|packet| pool.give(packet.body));
         self.stuck_for.take_if(|_| count > 0);
         self.sent -= count;
         self.acked += count as u64;

@@ -132,8 +132,11 @@ impl Rail {
             RailMsg::Learn(id, address) => self.learn(id, &address, cx),
             RailMsg::Forget(id) => self.forget(id, cx),
             RailMsg::Packet(to, header, body) => {
-                if let Some(&at) = self.index.get(&to) {
-                    self.ledger.targets[at].queue_packet(QueuedPacket { header, body, since: cx.now });
+                let Some(&at) = self.index.get(&to) else { return };
+                let packet = QueuedPacket { header, body, since: cx.now };
+                let is_next = to.route == Some(Route::Control) && self.ledger.targets[at].packets.is_empty();
+                if !(is_next && self.send_packet(at, Route::Control, &packet, cx)) {
+                    self.ledger.targets[at].queue_packet(packet);
                     self.start(at, cx);
                 }
             }
@@ -178,6 +181,7 @@ impl Rail {
     }
 
     /// Reads the completion queue, then does whatever that or the time has made possible.
+    #[inline]
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) {
         if cx.now < self.ledger.lively_until || cx.now >= self.poll_at || self.ledger.has_operations() {
             let ledger = &mut self.ledger;
@@ -190,7 +194,7 @@ impl Rail {
             backed_up.retain(|&at| cx.now < self.ledger.targets[at].retry.at || !self.post_queue(at, cx));
             self.backed_up = backed_up;
         }
-        if cx.now >= self.receive_retry.at {
+        if !self.receives.is_empty() && cx.now >= self.receive_retry.at {
             self.post_receives(cx);
         }
     }
@@ -268,22 +272,28 @@ impl Rail {
         if route == Route::Spare && !self.open_spare(cx) {
             self.ledger.targets[at].packets.clear();
         }
-        let target = &mut self.ledger.targets[at];
-        while let Some(packet) = target.packets.front() {
-            if cx.now.since(packet.since) < Target::PACKET_AGE_MAX {
-                self.head.clear();
-                packet.header.encode(&mut self.head);
-                let body = packet.body.as_deref().map_or(&[][..], Vec::as_slice);
-                match self.fabric.send_packet(route, target.destination, &self.head, body) {
-                    Ok(()) => {
-                        target.retry.reset();
-                        self.ledger.traffic.packet_bytes_sent += (self.head.len() + body.len()) as u64;
-                    }
-                    Err(Refusal::Again) => return false,
-                    Err(Refusal::Failed(error)) => debug!(cx.log, "a packet was lost: {error}"),
-                }
+        while let Some(packet) = self.ledger.targets[at].packets.pop_front() {
+            if cx.now.since(packet.since) < Target::PACKET_AGE_MAX && !self.send_packet(at, route, &packet, cx) {
+                self.ledger.targets[at].packets.push_front(packet);
+                return false;
             }
-            target.packets.pop_front();
+        }
+        true
+    }
+
+    /// Returns false if it has to be tried again.
+    #[inline]
+    fn send_packet(&mut self, at: usize, route: Route, packet: &QueuedPacket, cx: &mut Context<'_>) -> bool {
+        let (target, body) = (&mut self.ledger.targets[at], packet.body.as_deref().map_or(&[][..], Vec::as_slice));
+        self.head.clear();
+        packet.header.encode(&mut self.head);
+        match self.fabric.send_packet(route, target.destination, &self.head, body) {
+            Ok(()) => {
+                target.retry.reset();
+                self.ledger.traffic.packet_bytes_sent += (self.head.len() + body.len()) as u64;
+            }
+            Err(Refusal::Again) => return false,
+            Err(Refusal::Failed(error)) => debug!(cx.log, "a packet was lost: {error}"),
         }
         true
     }

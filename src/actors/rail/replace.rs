@@ -61,10 +61,15 @@ impl Endpoints {
 }
 
 impl Rail {
+    #[inline]
     pub(super) fn tend_endpoints(&mut self, cx: &mut Context<'_>) {
-        if self.endpoints.doomed.is_empty() && cx.now < self.endpoints.deadline {
-            return;
+        if !self.endpoints.doomed.is_empty() || cx.now >= self.endpoints.deadline {
+            self.mend_endpoints(cx);
         }
+    }
+
+    #[cold]
+    fn mend_endpoints(&mut self, cx: &mut Context<'_>) {
         if cx.now >= self.endpoints.inbound_retry {
             self.reset_inbound(cx);
         }

@@ -23,7 +23,7 @@ pub(crate) use self::transfer::Ticket;
 
 use self::lane::Lane;
 use self::link::Link;
-use self::transfer::{Stripe, Transfer};
+use self::transfer::{Room, Stripe, Transfer};
 use super::device::REGIONS_MAX;
 use super::stream::{SenderMsg, StreamMsg, revoked};
 use super::{Context, DeviceMsg, Job, Msg, PathId, Stats, Time};
@@ -31,7 +31,7 @@ use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
 use crate::slot::Promise;
 use crate::telemetry::events::Event;
-use crate::wire::{Advert, Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, StreamId};
+use crate::wire::{Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, StreamId};
 
 /// A transfer with more than this left takes turns with the others. Shorter ones go in order.
 const TURN_MAX: usize = 8 << 20;
@@ -43,7 +43,7 @@ pub(crate) enum SchedulerMsg {
         peer: PeerId,
         stream: StreamId,
         job: Job,
-        advert: Advert,
+        advert: Room,
     },
     /// Fails the stream's transfers, unless they have been delivered.
     Cancel(StreamId, Error),
@@ -136,6 +136,10 @@ impl Scheduler {
         }
     }
 
+    pub(super) fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
     pub(super) fn deadline(&self) -> Time {
         self.recalls.front().map_or(Time::NEVER, |&(at, _)| at)
     }
@@ -147,7 +151,7 @@ impl Scheduler {
         }
     }
 
-    fn admit(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Advert, cx: &mut Context<'_>) {
+    fn admit(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Room, cx: &mut Context<'_>) {
         let Some(link) = self.links.get_mut(&peer) else {
             job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx);
             return cx.send(Msg::Sender(stream, SenderMsg::Settled));

@@ -2,7 +2,22 @@
 
 use crate::actors::{Context, Job, Time};
 use crate::error::Error;
-use crate::wire::{Advert, Epoch, Notice, PeerId, StreamId};
+use crate::wire::{Advert, Epoch, Notice, PeerId, RegionId, StreamId};
+
+/// The part of an advert that says where the message goes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Room {
+    pub(super) slot: Notice,
+    pub(super) region: RegionId,
+    pub(super) offset: u64,
+    len: u64,
+}
+
+impl From<Advert> for Room {
+    fn from(Advert { slot, region, offset, len, .. }: Advert) -> Self {
+        Self { slot, region, offset, len }
+    }
+}
 
 /// Comes back from the rail with a stripe, to say which it was.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +52,7 @@ pub(super) struct Transfer {
     pub(super) stream: StreamId,
     /// `None` once the caller has its answer.
     pub(super) job: Option<Job>,
-    pub(super) advert: Advert,
+    pub(super) advert: Room,
     pub(super) since: Time,
     /// What is to be moved: the message, less what does not fit the receive.
     pub(super) len: usize,
@@ -63,7 +78,7 @@ impl Transfer {
         peer: PeerId,
         stream: StreamId,
         job: Job,
-        advert: Advert,
+        advert: Room,
         unconfirmed: Vec<Stripe>,
         since: Time,
     ) -> Self {

@@ -4,6 +4,7 @@ mod early;
 mod receiver;
 mod sender;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 pub(super) use early::Spares;
@@ -66,6 +67,15 @@ impl Stream {
 
 pub(super) fn revoked() -> Error {
     Error::new(ErrorKind::Cancelled, "the connection was aborted: memory was deregistered while a request was using it")
+}
+
+/// Takes out the first item that is `wanted`, which nearly always is the very first.
+#[inline]
+fn take_first<T>(queue: &mut VecDeque<T>, wanted: impl Fn(&T) -> bool) -> Option<T> {
+    match wanted(queue.front()?) {
+        true => queue.pop_front(),
+        false => queue.remove(queue.iter().position(wanted)?),
+    }
 }
 
 /// Keeps the device told whether a stream is waiting on its peer. Only then is the peer pinged.

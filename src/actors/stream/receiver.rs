@@ -1,4 +1,5 @@
-//! The receiving end of a stream. Each posted buffer takes a slot and is advertised.
+//! The receiving end of a stream. Each posted buffer takes a slot and is advertised, unless
+//! the sender has said that it sends only small messages.
 
 mod survey;
 
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::early::Early;
-use super::{Remote, Waiting, revoked};
+use super::{Remote, Waiting, revoked, take_first};
 use crate::actors::buffer::{Chunk, Pool};
 use crate::actors::loopback::Delivery;
 use crate::actors::rail::{Awaited, RailMsg};
@@ -35,6 +36,8 @@ pub(crate) enum ReceiverMsg {
         stripes: u64,
     },
     Landed(Notice, RailId),
+    /// Whether the sender has a use for adverts.
+    Demand(bool),
     /// Fails the request's receive, if the sender gives its advert back unused.
     Cancel(RequestId),
     Withdrawn(Notice),
@@ -103,6 +106,9 @@ pub(in crate::actors) struct Receiver {
     /// How often each slot has been used.
     generations: Vec<u8>,
     adverts_sent: u64,
+    /// Receives that are not advertised, and since when, oldest first. All are newer than the slots.
+    held: VecDeque<(Job, Time)>,
+    holds: bool,
     early: Early,
     arrived: u64,
     delivery: EagerDelivery,
@@ -129,6 +135,13 @@ impl Receiver {
             }
             ReceiverMsg::Sent { slot, total, stripes } => self.take_sent(slot, total, stripes, cx),
             ReceiverMsg::Landed(stripe, rail) => self.count_stripe(stripe, rail, cx),
+            ReceiverMsg::Demand(adverts) => {
+                self.holds = !adverts;
+                while let Some((job, since)) = adverts.then(|| self.held.pop_front()).flatten() {
+                    self.advertise(job, since, false, cx);
+                }
+                Some(())
+            }
             ReceiverMsg::Cancel(request) => {
                 self.withdraw(request, cx);
                 Some(())
@@ -147,7 +160,7 @@ impl Receiver {
             }
             self.return_credit(cx);
         }
-        self.waiting.set(self.id, self.ended.is_none() && !self.slots.is_empty(), cx);
+        self.waiting.set(self.id, self.ended.is_none() && self.slots.len() + self.held.len() > 0, cx);
     }
 
     fn receive(&mut self, job: Job, cx: &mut Context<'_>) {
@@ -158,17 +171,18 @@ impl Receiver {
             self.early.tidy(cx.spares);
         } else if let Some(error) = &self.ended {
             job.fail(error, cx);
-        } else if self.slots.len() < Notice::SLOTS {
-            self.advertise(job, cx);
+        } else if self.slots.len() + self.held.len() == Notice::SLOTS {
+            let message = format!("a connection takes {} receives at once", Notice::SLOTS);
+            job.fail(&Error::new(ErrorKind::Limit, message), cx);
+        } else if self.holds {
+            self.held.push_back((job, cx.now));
         } else {
-            job.fail(
-                &Error::new(ErrorKind::Limit, format!("a connection takes {} receives at once", Notice::SLOTS)),
-                cx,
-            );
+            // Small messages need no advert, so while they are what comes this can ride on a reply.
+            self.advertise(job, cx.now, self.last_was_eager && !self.slots.is_empty(), cx);
         }
     }
 
-    fn advertise(&mut self, mut job: Job, cx: &mut Context<'_>) {
+    fn advertise(&mut self, mut job: Job, since: Time, patient: bool, cx: &mut Context<'_>) {
         job.adopt(self.id, cx);
         let index = self.slots.vacant_key();
         self.generations.resize(self.generations.len().max(index + 1), 0);
@@ -179,12 +193,10 @@ impl Receiver {
             if matches!(job.backing, Backing::Unsized { .. }) { Advert::UNSIZED } else { job.buffer.len() as u64 };
         let (arrived, released) = (self.arrived, self.delivery.released);
         let advert = Advert { tag: job.tag, slot: name, region, offset, len, arrived, released };
-        // Small messages need no advert, so while they are what comes this can ride on a reply.
-        let (frame, patient) =
-            (Frame::Advert { stream: self.remote.stream, advert }, self.last_was_eager && !self.slots.is_empty());
+        let frame = Frame::Advert { stream: self.remote.stream, advert };
         cx.tell_device(DeviceMsg::Advertise { peer: self.remote.peer, region, frame, patient });
         self.released_told = released;
-        let (number, since) = (self.adverts_sent, cx.now);
+        let number = self.adverts_sent;
         self.slots.insert(Slot {
             job,
             name,
@@ -200,6 +212,9 @@ impl Receiver {
     }
 
     fn withdraw(&mut self, request: RequestId, cx: &mut Context<'_>) {
+        while let Some((job, _)) = take_first(&mut self.held, |(job, _)| job.is_part_of(request)) {
+            job.fail(&Error::cancelled(), cx);
+        }
         for (_, slot) in self.slots.iter().filter(|(_, slot)| self.ended.is_none() && slot.job.is_part_of(request)) {
             cx.tell_peer(self.remote.peer, Frame::Withdraw { stream: self.remote.stream, slot: slot.name });
         }
@@ -222,6 +237,8 @@ impl Receiver {
         let fits = |index: &usize| self.slots[*index].job.tag == tag && self.slots[*index].number >= floor;
         if let Some(index) = self.order.iter().map(|&index| usize::from(index)).find(fits) {
             let job = self.vacate(index);
+            self.delivery.deliver(job, bytes, cx);
+        } else if let Some((job, _)) = take_first(&mut self.held, |(job, _)| job.tag == tag) {
             self.delivery.deliver(job, bytes, cx);
         } else if self.ended.is_some() {
             return None;
@@ -288,9 +305,7 @@ impl Receiver {
     }
 
     fn vacate(&mut self, index: usize) -> Job {
-        if let Some(at) = self.order.iter().position(|&other| usize::from(other) == index) {
-            self.order.remove(at);
-        }
+        take_first(&mut self.order, |&other| usize::from(other) == index);
         self.slots.remove(index).job
     }
 
@@ -301,13 +316,15 @@ impl Receiver {
     }
 
     pub(super) fn revoke(&mut self, lease: &Arc<Lease>, cx: &mut Context<'_>) {
-        if self.slots.iter().any(|(_, slot)| slot.job.buffer.is_of(lease)) {
+        let mut jobs = self.slots.iter().map(|(_, slot)| &slot.job).chain(self.held.iter().map(|(job, _)| job));
+        if jobs.any(|job| job.buffer.is_of(lease)) {
             self.end(revoked(), cx);
         }
     }
 
     pub(super) fn end(&mut self, error: Error, cx: &mut Context<'_>) {
         if self.ended.is_none() {
+            self.held.drain(..).for_each(|(job, _)| job.fail(&error, cx));
             self.ended = Some(error);
             self.waiting.set(self.id, false, cx);
             cx.tell_device(DeviceMsg::Close { stream: self.id, exposed: !self.slots.is_empty() });

@@ -10,7 +10,7 @@ mod survey;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Remote, Waiting, revoked};
+use super::{Remote, Waiting, revoked, take_first};
 use crate::actors::scheduler::SchedulerMsg;
 use crate::actors::{Context, DeviceMsg, Job, Time};
 use crate::error::Error;
@@ -18,6 +18,10 @@ use crate::memory::Lease;
 use crate::slot::RequestId;
 use crate::telemetry::report::Kind;
 use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, RegionId, StreamId, Tag, eager_cost};
+
+/// After this many eager messages in a row, the receiver is told to keep its adverts. The next large
+/// message then waits a round trip for one, which this many have paid for.
+const EAGER_RUN: u32 = 32;
 
 /// What the sending end can be told.
 #[derive(Debug)]
@@ -55,6 +59,8 @@ pub(in crate::actors) struct Sender {
     /// Adverts with no send yet, and their numbers.
     adverts: VecDeque<(u64, Advert)>,
     adverts_seen: u64,
+    /// Eager messages since a send last needed an advert. At [`EAGER_RUN`], none are coming.
+    eager_run: u32,
     /// Blind messages that the receiver may not have seen: their tags, and `spent` before each.
     blind: VecDeque<(Tag, u64)>,
     spent: u64,
@@ -83,16 +89,13 @@ impl Sender {
             (SenderMsg::Send(job), None) => self.send(job, cx),
             (SenderMsg::Accepted { remote, eager_max }, None) => (self.remote, self.eager_max) = (remote, eager_max),
             (SenderMsg::Cancel(request), None) => {
-                let queued = self.queued.iter().position(|(job, _)| job.is_part_of(request));
-                queued
-                    .and_then(|at| self.queued.remove(at))
-                    .into_iter()
-                    .for_each(|(job, _)| job.fail(&Error::cancelled(), cx));
+                if let Some((job, _)) = take_first(&mut self.queued, |(job, _)| job.is_part_of(request)) {
+                    job.fail(&Error::cancelled(), cx);
+                }
                 self.send_queued_blind(cx);
             }
             (SenderMsg::Withdraw(slot), None) => {
-                if let Some(at) = self.adverts.iter().position(|(_, advert)| advert.slot == slot) {
-                    self.adverts.remove(at);
+                if take_first(&mut self.adverts, |(_, advert)| advert.slot == slot).is_some() {
                     cx.tell_peer(self.remote.peer, Frame::Withdrawn { slot });
                 }
             }
@@ -115,12 +118,12 @@ impl Sender {
 
     fn send(&mut self, job: Job, cx: &mut Context<'_>) {
         cx.trace(|| job.posted(Kind::Send, self.remote.peer));
-        let at_hand = self.adverts.iter().position(|(_, advert)| advert.tag == job.tag);
-        if let Some((number, advert)) = at_hand.and_then(|at| self.adverts.remove(at)) {
+        if let Some((number, advert)) = take_first(&mut self.adverts, |(_, advert)| advert.tag == job.tag) {
             self.send_into(job, number, advert, cx);
         } else if self.may_go_blind(&job, self.queued.len(), cx) {
             self.send_blind(job, cx);
         } else {
+            self.demand_adverts(cx);
             self.queued.push_back((job, cx.now));
         }
     }
@@ -129,10 +132,9 @@ impl Sender {
         let number = self.adverts_seen;
         self.adverts_seen += 1;
         self.take_credit(advert.arrived, advert.released);
-        let queued = self.queued.iter().position(|(job, _)| job.tag == advert.tag);
-        if let Some(crossed) = self.blind.iter().position(|&(tag, _)| tag == advert.tag) {
-            self.blind.remove(crossed);
-        } else if let Some((job, _)) = queued.and_then(|at| self.queued.remove(at)) {
+        if take_first(&mut self.blind, |&(tag, _)| tag == advert.tag).is_some() {
+            // A blind message crossed it, and has filled that receive.
+        } else if let Some((job, _)) = take_first(&mut self.queued, |(job, _)| job.tag == advert.tag) {
             self.send_into(job, number, advert, cx);
         } else if self.adverts.len() < Notice::SLOTS {
             self.adverts.push_back((number, advert));
@@ -187,15 +189,32 @@ impl Sender {
     }
 
     fn transfer(&mut self, mut job: Job, advert: Advert, cx: &mut Context<'_>) {
+        self.demand_adverts(cx);
         job.adopt(self.id, cx);
         self.transfers += 1;
-        cx.tell_scheduler(SchedulerMsg::Transfer { peer: self.remote.peer, stream: self.id, job, advert });
+        cx.tell_scheduler(SchedulerMsg::Transfer {
+            peer: self.remote.peer,
+            stream: self.id,
+            job,
+            advert: advert.into(),
+        });
     }
 
     fn send_eager(&mut self, job: Job, floor: u64, cx: &mut Context<'_>) {
         self.spent += eager_cost(job.buffer.len());
-        let frame = Frame::Eager { stream: self.remote.stream, tag: job.tag, floor, len: job.buffer.len() as u16 };
-        cx.tell_device(DeviceMsg::Eager(self.remote.peer, frame, job));
+        cx.tell_device(DeviceMsg::Eager { to: self.remote, floor, job });
+        if self.eager_run < EAGER_RUN && self.queued.is_empty() {
+            self.eager_run += 1;
+            if self.eager_run == EAGER_RUN {
+                cx.tell_peer(self.remote.peer, Frame::Demand { stream: self.remote.stream, adverts: false });
+            }
+        }
+    }
+
+    fn demand_adverts(&mut self, cx: &mut Context<'_>) {
+        if std::mem::take(&mut self.eager_run) == EAGER_RUN {
+            cx.tell_peer(self.remote.peer, Frame::Demand { stream: self.remote.stream, adverts: true });
+        }
     }
 
     pub(super) fn revoke(&mut self, lease: Arc<Lease>, cx: &mut Context<'_>) {

@@ -44,20 +44,13 @@ pub(super) enum Work {
 }
 
 impl Work {
-    fn test(&mut self, end: &End) -> Option<Result<()>> {
+    /// If it has succeeded, `report` gets each buffer and the bytes that it moved.
+    #[inline]
+    fn test(&mut self, end: &End, mut report: impl FnMut(usize, usize)) -> Option<Result<()>> {
         match self {
-            Self::Transfer(pending) => pending.test(),
+            Self::Transfer(pending) => pending.test(report),
             Self::Flush(flushing) => flushing.test(end),
-            Self::OneSided(reaching) => reaching.test(),
-        }
-    }
-
-    /// Reports the bytes that each buffer moved, once the work has succeeded.
-    pub(super) fn sizes(&self, mut report: impl FnMut(usize, usize)) {
-        match self {
-            Self::Transfer(pending) => (0..pending.parts()).for_each(|part| report(part, pending.size(part))),
-            Self::Flush(_) => {}
-            Self::OneSided(reaching) => report(0, reaching.len),
+            Self::OneSided(reaching) => reaching.test().map(|result| result.map(|()| report(0, reaching.len))),
         }
     }
 }
@@ -135,22 +128,20 @@ impl Drop for Comm {
 }
 
 impl Request {
-    /// If the request has succeeded, shows it to `done` and frees it. One that has failed stays
+    /// If the request has succeeded, reports its sizes, frees it and returns true. One that has failed stays
     /// with the caller until the comm closes, and fails again if it is tested again.
     ///
     /// # Safety
     /// `request` came from [`Comm::start`] on a comm that is still open, and no other thread uses it.
-    pub(super) unsafe fn test(request: NonNull<Self>, done: impl FnOnce(&Work)) -> Outcome {
+    pub(super) unsafe fn test(request: NonNull<Self>, report: impl FnMut(usize, usize)) -> Outcome<bool> {
         // SAFETY: the caller's promise.
         let (comm, slot) = unsafe { (&*(*request.as_ptr()).comm, &mut (*request.as_ptr()).work) };
         let work = slot.as_mut().ok_or_else(|| Failure::usage("the request has already been reported done"))?;
-        if let Some(result) = work.test(&comm.end) {
-            result.map_err(|error| comm.pool().failure(error))?;
-            done(work);
-            *slot = None;
-            comm.pool().free.push(request);
-        }
-        Ok(())
+        let Some(result) = work.test(&comm.end, report) else { return Ok(false) };
+        result.map_err(|error| comm.pool().failure(error))?;
+        *slot = None;
+        comm.pool().free.push(request);
+        Ok(true)
     }
 }
 

@@ -99,10 +99,10 @@ impl Flushing {
         if let (Stage::Deferred(_), End::Receive(receiver)) = (&self.stage, end) {
             self.post(receiver);
         }
-        let error = match &self.stage {
+        let error = match &mut self.stage {
             Stage::Deferred(_) => return None,
             Stage::Failed(error) => return Some(Err(error.clone())),
-            Stage::Posted(pending) => match pending.test()? {
+            Stage::Posted(pending) => match pending.test(|_, _| ())? {
                 Ok(()) => return Some(Ok(())),
                 Err(error) => error,
             },

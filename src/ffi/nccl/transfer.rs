@@ -83,14 +83,12 @@ pub(super) unsafe extern "C" fn test(request: *mut Request, done: *mut c_int, si
         // SAFETY: NCCL's contract, by which `sizes` is NULL or has room for each buffer of the request.
         unsafe {
             put("done", done, 0)?;
-            Request::test(NonNull::new(request).ok_or_else(|| Failure::null("request"))?, |work| {
-                done.write(1);
-                if !sizes.is_null() {
-                    // `Registration::slice` has let through only what fits an int.
-                    work.sizes(|part, size| sizes.add(part).write(size as c_int));
-                }
-            })
+            let request = NonNull::new(request).ok_or_else(|| Failure::null("request"))?;
+            // `Registration::slice` has let through only what fits an int.
+            let report = |part, size| NonNull::new(sizes).into_iter().for_each(|it| it.add(part).write(size as c_int));
+            done.write(Request::test(request, report)?.into());
         }
+        Ok(())
     })
 }
 

@@ -17,5 +17,6 @@ impl Receiver {
             };
             survey.add_job(&slot.job, Kind::Receive, wait, slot.since, self.id);
         }
+        self.held.iter().for_each(|(job, since)| survey.add_job(job, Kind::Receive, Wait::Send, *since, self.id));
     }
 }
