@@ -139,6 +139,15 @@ pub(super) fn a_rail_that_passes_only_pings_is_left_out() {
 }
 
 #[test]
+fn a_stripe_that_is_lost_without_a_word_is_sent_again_while_others_keep_its_path_busy() {
+    let mut world = streaming([&spec(&[RAIL]); 2]);
+    world.cluster.network.lock().nics[0].loses_stripe = true;
+    world.run_for(5 * SECOND);
+    assert!(world.cluster.count(0).stripes_voided > 0);
+    world.finish_whole();
+}
+
+#[test]
 fn a_peer_that_only_pings_can_reach_is_warned_of_and_given_up() {
     for (eager_limit, backs_off) in [(80, true), (15 * 1024, true), (15 * 1024, false)] {
         let mut spec = spec(&[RAIL]);

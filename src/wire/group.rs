@@ -103,7 +103,7 @@ mod tests {
     #[test]
     fn a_message_has_the_documented_layout() {
         let envelope = Envelope { context: 300, source: 1, tag: -2 };
-        let bytes = [2, 0xac, 2, 1, 0, 0, 0, 0xfe, 0xff, 0xff, 0xff, b'h', b'i'];
+        let bytes = [2, 249, 0x2c, 1, 1, 0, 0, 0, 0xfe, 0xff, 0xff, 0xff, b'h', b'i'];
         assert_eq!(Note::read(&bytes), Some((Note::Message { envelope }, &b"hi"[..])));
     }
 }

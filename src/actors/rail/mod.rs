@@ -53,7 +53,7 @@ pub(crate) enum RailMsg {
     Receive(Awaited, Slice),
     /// A `Fill` or a `Flush`, for this errand of the loopback actor.
     Read(usize, Operation),
-    /// Lets a peer's outbound endpoint write, in place of the one before it, and tells the peer.
+    /// Lets a peer's outbound endpoint write, and tells the peer.
     Admit {
         peer: PeerId,
         writer: RailId,

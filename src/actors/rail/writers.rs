@@ -13,7 +13,8 @@ use crate::wire::{Address, Epoch, Frame, PeerId, RAILS_MAX, RailId};
 /// What a rail and one peer know of each other. Both are indexed by the peer's rails.
 #[derive(Default)]
 pub(super) struct Acquaintance {
-    writers: [Option<Destination>; RAILS_MAX],
+    /// Its present outbound endpoint, and the one before, whose last stripes may still be on their way.
+    writers: [[Option<Destination>; 2]; RAILS_MAX],
     /// The life of our outbound endpoint that it knows.
     admitted: [Option<Epoch>; RAILS_MAX],
 }
@@ -28,8 +29,9 @@ impl Rail {
     pub(super) fn admit(&mut self, peer: PeerId, writer: RailId, life: Epoch, address: &Address, cx: &mut Context<'_>) {
         let Some(all) = &mut self.acquaintances else { return };
         let new = self.fabric.resolve(address).inspect_err(|error| debug!(cx.log, "cannot admit {address:?}: {error}"));
-        let old = std::mem::replace(&mut all.entry(peer).or_default().writers[writer.index()], new.clone().ok());
-        old.into_iter().for_each(|old| self.fabric.forget(old));
+        let known = &mut all.entry(peer).or_default().writers[writer.index()];
+        known[1].into_iter().for_each(|old| self.fabric.forget(old));
+        *known = [new.clone().ok(), known[0]];
         if new.is_ok() {
             cx.tell_peer(peer, Frame::Admitted { rail: self.ledger.rail, writer, life });
         }
@@ -43,7 +45,7 @@ impl Rail {
 
     pub(super) fn dismiss(&mut self, peer: PeerId) {
         let gone = self.acquaintances.as_mut().and_then(|all| all.remove(&peer));
-        gone.iter().flat_map(|it| it.writers).flatten().for_each(|writer| self.fabric.forget(writer));
+        gone.iter().flat_map(|it| it.writers).flatten().flatten().for_each(|writer| self.fabric.forget(writer));
     }
 
     /// Follows the opening of a new outbound endpoint.

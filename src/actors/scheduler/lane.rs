@@ -20,6 +20,9 @@ const TRIAL_PAUSE_MIN: Duration = Duration::from_millis(100);
 const UNVOUCHED_MAX: Duration = Duration::from_millis(100);
 /// How long a path may deliver nothing while its peer answers pings. It doubles with each strike.
 const STALL_MAX: Duration = Duration::from_secs(1);
+/// How long one stripe may go missing while others get through. A provider can lose a stripe that it
+/// has reported as sent, when its connection is reset, and carry on over a new one.
+const MISSING_MAX: Duration = Duration::from_secs(4);
 /// The hold after a second strike. Each further one doubles it.
 const HOLD_MIN: Duration = Duration::from_millis(250);
 const HOLD_MAX: Duration = Duration::from_secs(32);
@@ -45,6 +48,10 @@ pub(super) struct Lane {
     counted_until: Time,
     confirmed_at: Time,
     stalled: Duration,
+    /// The backlog is watched in rounds. One ends when all that was loaded before it is unloaded.
+    round: u32,
+    earlier_backlog: usize,
+    round_age: Duration,
     /// A stripe has failed since the last confirmation.
     failed: bool,
     strikes: u32,
@@ -66,6 +73,9 @@ impl Lane {
             counted_until: now,
             confirmed_at: now,
             stalled: Duration::ZERO,
+            round: 0,
+            earlier_backlog: 0,
+            round_age: Duration::ZERO,
             failed: false,
             strikes: 0,
             struck_at: now,
@@ -100,12 +110,14 @@ impl Lane {
         self.backlog == 0 && idle >= TRIAL_PAUSE_MIN && idle.as_secs_f64() >= 20.0 * self.finish(len, now)
     }
 
-    pub(super) fn load(&mut self, len: usize, now: Time) {
+    /// Returns the round, which goes with the stripe until it is unloaded.
+    pub(super) fn load(&mut self, len: usize, now: Time) -> u32 {
         (self.unconfirmed_for, self.counted_until) = (self.busy(now), now);
         self.backlog += len;
+        self.round
     }
 
-    pub(super) fn confirm(&mut self, len: usize, now: Time) {
+    pub(super) fn confirm(&mut self, len: usize, round: u32, now: Time) {
         let busy = self.busy(now);
         if busy <= 4 * self.stalled + UNVOUCHED_MAX {
             let fade = (-now.since(self.confirmed_at).as_secs_f64() / MEMORY.as_secs_f64()).exp();
@@ -113,21 +125,27 @@ impl Lane {
             self.seconds = (self.seconds * fade + busy.as_secs_f64()).max(1e-9);
         }
         (self.confirmed_at, self.failed) = (now, false);
-        self.unload(len, now);
+        self.unload(len, round, now);
     }
 
     /// Without [`Self::confirm`], leaves the rate alone: a lost stripe says nothing about it.
-    pub(super) fn unload(&mut self, len: usize, now: Time) {
+    pub(super) fn unload(&mut self, len: usize, round: u32, now: Time) {
         self.backlog -= len;
+        self.earlier_backlog -= if round == self.round { 0 } else { len };
         (self.counted_until, self.unconfirmed_for, self.stalled) = (now, Duration::ZERO, Duration::ZERO);
     }
 
     /// Counts `span`, in which the peer was answering. True if the path has now stalled.
     pub(super) fn stall(&mut self, span: Duration) -> bool {
         self.stalled = if self.backlog + self.lent > 0 { self.stalled + span } else { Duration::ZERO };
-        let stalled = self.stalled >= STALL_MAX * (1 << self.strikes.min(2));
+        self.round_age += span;
+        if self.earlier_backlog == 0 {
+            (self.round, self.earlier_backlog, self.round_age) = (self.round.wrapping_add(1), self.backlog, Duration::ZERO);
+        }
+        let patience = 1 << self.strikes.min(2);
+        let stalled = self.stalled >= STALL_MAX * patience || self.round_age >= MISSING_MAX * patience;
         if stalled {
-            self.stalled = Duration::ZERO;
+            (self.stalled, self.round_age) = Default::default();
         }
         stalled
     }

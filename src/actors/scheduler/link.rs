@@ -71,8 +71,8 @@ impl Link {
         let at = voided.unwrap_or_else(|| self.cut(transfer, len, cx));
         let rail = self.lanes[lane].path.remote;
         let epoch = self.inbound[rail.index()].epoch;
-        self.lanes[lane].load(len, cx.now);
-        transfer.unconfirmed[at].place = Some(Place { lane, epoch });
+        let round = self.lanes[lane].load(len, cx.now);
+        transfer.unconfirmed[at].place = Some(Place { lane, epoch, round });
         cx.trace(|| {
             let (stripe, rail) = (transfer.unconfirmed[at].notice, self.lanes[lane].path.local);
             Event::StripeSent { peer: self.peer, stripe, rail, len }

@@ -250,7 +250,7 @@ impl Scheduler {
         let at = transfer.find(notice)?;
         let place = transfer.unconfirmed[at].place?;
         let (lane, len) = (&mut link.lanes[place.lane], transfer.unconfirmed.remove(at).len);
-        lane.confirm(len, cx.now);
+        lane.confirm(len, place.round, cx.now);
         cx.trace(|| Event::StripeEnded { peer, stripe: notice, confirmed: true });
         self.bytes_sent[lane.path.local.index()] += len as u64;
         link.stuck_for = Default::default();

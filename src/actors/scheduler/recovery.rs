@@ -48,7 +48,7 @@ impl Scheduler {
             let transfer = &mut self.transfers[id];
             for stripe in &mut transfer.unconfirmed {
                 if let Some(place) = stripe.place.take_if(|place| link.lanes[place.lane].path.remote == rail) {
-                    link.lanes[place.lane].unload(stripe.len, cx.now);
+                    link.lanes[place.lane].unload(stripe.len, place.round, cx.now);
                     stripe.awaits_ready = false;
                     voided += 1;
                     let stripe = stripe.notice;

@@ -32,6 +32,7 @@ pub(crate) struct Ticket {
 pub(super) struct Place {
     pub(super) lane: usize,
     pub(super) epoch: Epoch,
+    pub(super) round: u32,
 }
 
 /// A stripe that the receiver has not confirmed.

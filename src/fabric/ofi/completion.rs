@@ -10,7 +10,6 @@ use super::nic::Parts;
 use super::object::failure;
 use super::port::{Port, Span, Verb};
 use super::queue::{BATCH_MAX, Batch, Queue};
-use super::queues::Queues;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{Endpoint, Event, Refusal};
 
@@ -22,7 +21,7 @@ const LANDED: u64 = sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA;
 impl Parts {
     /// Reads each queue once. Returns whether any held something.
     pub(super) fn read_batch(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
-        (0..Queues::SLOTS).try_fold(false, |any, slot| Ok(self.read_queue(slot, sink)? || any))
+        (0..self.queues.slots_used()).try_fold(false, |any, slot| Ok(self.read_queue(slot, sink)? || any))
     }
 
     fn read_queue(&mut self, slot: usize, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {

@@ -22,7 +22,7 @@ pub(super) struct Queues {
 }
 
 impl Queues {
-    pub(super) const SLOTS: usize = 4;
+    const SLOTS: usize = 4;
 
     pub(super) fn open(domain: &Domain, quirks: Quirks) -> Result<Self> {
         let mut queues = Self { slots: Default::default(), merged: None, quirks };
@@ -59,6 +59,10 @@ impl Queues {
             // It can fail only if the descriptor is not being watched.
             let _ = epoll::delete(merged, fd);
         }
+    }
+
+    pub(super) fn slots_used(&self) -> usize {
+        if self.quirks.queue_per_endpoint { Self::SLOTS } else { 1 }
     }
 
     pub(super) fn get(&mut self, slot: usize) -> Option<&mut Queue> {

@@ -221,6 +221,10 @@ impl Fabric for SimFabric {
         let known = net.nics[net.ports[to].nic].ever_known.contains(&net.ports[from].address);
         assert!(known || !self.abilities.known_writers, "a stripe left before its target knew the writer");
 
+        if std::mem::take(&mut net.nics[self.nic].loses_stripe) {
+            net.report(self.nic, Report::Completed(id, true));
+            return Ok(());
+        }
         // As into a socket's buffer: the bytes then land even if the sender gives up.
         let bytes = net.rng.bool().then(|| network::read(&net.lent, slice));
         let completes_early = bytes.is_some() && !matches!(aim, Aim::Write(_, None)) && net.rng.bool();

@@ -65,6 +65,8 @@ pub(crate) struct Nic {
     /// What it has written to accelerator memory since it last read from there. The accelerator may not see it yet.
     pub(super) unflushed: Vec<(RegionId, u64)>,
     pub(crate) flushes: u64,
+    /// Its next stripe is reported as sent, and never arrives.
+    pub(crate) loses_stripe: bool,
     pub(super) destinations: Slab<Address>,
     /// It takes stripes only from its destinations.
     known_writers: bool,
