@@ -140,7 +140,8 @@ impl Lane {
         self.stalled = if self.backlog + self.lent > 0 { self.stalled + span } else { Duration::ZERO };
         self.round_age += span;
         if self.earlier_backlog == 0 {
-            (self.round, self.earlier_backlog, self.round_age) = (self.round.wrapping_add(1), self.backlog, Duration::ZERO);
+            (self.round, self.earlier_backlog, self.round_age) =
+                (self.round.wrapping_add(1), self.backlog, Duration::ZERO);
         }
         let patience = 1 << self.strikes.min(2);
         let stalled = self.stalled >= STALL_MAX * patience || self.round_age >= MISSING_MAX * patience;

@@ -4,6 +4,9 @@
 //! of its domain's sockets, and procfs shows what is in such a set. They open and close only
 //! during calls on that domain, so none of them can change hands while its owner looks.
 
+use std::fmt::Write;
+use std::fs::File;
+use std::io::Read;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Instant;
 
@@ -18,12 +21,15 @@ const SWEEP_RARITY: u32 = 1000;
 pub(super) struct Descriptors {
     root: Option<RawFd>,
     next_sweep: Instant,
+    /// Kept for their memory, so that sweeps allocate nothing beside steady traffic.
+    all: Vec<RawFd>,
+    text: String,
 }
 
 impl Descriptors {
     /// `root` must stay open for as long as the result is used.
     pub(super) fn new(root: Option<RawFd>) -> Self {
-        Self { root, next_sweep: Instant::now() }
+        Self { root, next_sweep: Instant::now(), all: Vec::new(), text: String::new() }
     }
 
     /// Marks every descriptor close-on-exec, which libfabric does not. A socket that lives on in a
@@ -45,9 +51,8 @@ impl Descriptors {
 
     /// Shuts down the socket that listens at `address`, and all that it has accepted.
     /// Returns how many descriptors the domain has in all.
-    pub(super) fn hang_up(&self, address: &Address) -> usize {
-        let all = self.list();
-        for &fd in &all {
+    pub(super) fn hang_up(&mut self, address: &Address) -> usize {
+        for fd in self.list() {
             let Ok(name) = getsockname(fd) else { continue };
             // SAFETY: the name holds that many bytes, which the kernel wrote.
             let name = unsafe { std::slice::from_raw_parts(name.as_ptr().cast::<u8>(), name.addr_len() as usize) };
@@ -55,29 +60,35 @@ impl Descriptors {
                 let _ = shutdown(fd, Shutdown::Both);
             }
         }
-        all.len()
+        self.all.len()
     }
 
-    fn list(&self) -> Vec<BorrowedFd<'_>> {
-        let mut all = Vec::from_iter(self.root);
+    fn list(&mut self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.all.clear();
+        self.all.extend(self.root);
         let mut next = 0;
-        while let Some(&fd) = all.get(next) {
+        while let Some(&fd) = self.all.get(next) {
             next += 1;
             // SAFETY: an epoll set lists open descriptors, and see the top of this file.
             let is_socket = getsockname(unsafe { BorrowedFd::borrow_raw(fd) }).is_ok();
-            if !is_socket && !all[..next - 1].contains(&fd) {
-                all.extend(members(fd));
+            if !is_socket && !self.all[..next - 1].contains(&fd) {
+                self.add_members(fd);
             }
         }
         // SAFETY: as above.
-        all.into_iter().map(|fd| unsafe { BorrowedFd::borrow_raw(fd) }).collect()
+        self.all.iter().map(|&fd| unsafe { BorrowedFd::borrow_raw(fd) })
     }
-}
 
-/// What the epoll set `fd` watches. Nothing if it is no such set, or procfs is missing.
-fn members(fd: RawFd) -> Vec<RawFd> {
-    let text = std::fs::read_to_string(format!("/proc/thread-self/fdinfo/{fd}")).unwrap_or_default();
-    text.lines().filter_map(member).collect()
+    /// Adds what the epoll set `fd` watches. Nothing if it is no such set, or procfs is missing.
+    fn add_members(&mut self, fd: RawFd) {
+        self.text.clear();
+        _ = write!(self.text, "/proc/thread-self/fdinfo/{fd}");
+        let file = File::open(&self.text);
+        self.text.clear();
+        if file.and_then(|mut file| file.read_to_string(&mut self.text)).is_ok() {
+            self.all.extend(self.text.lines().filter_map(member));
+        }
+    }
 }
 
 /// Reads a line such as `tfd: 7 events: 19 data: 5583 pos:0 ino:2b3e sdev:8`.
