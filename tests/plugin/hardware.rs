@@ -38,5 +38,5 @@ fn suits(case: &str, provider: &str) -> bool {
     let needs_tags = case.contains("sendrecv") || case.contains("different_protocols");
     // The others' addresses have no subnets, so any rail may pair with any.
     let needs_subnets = case.contains("different_interfaces");
-    !case.contains("tcp") && !(needs_tags && provider == "efa-direct") && (!needs_subnets || provider == "verbs")
+    !(case.contains("tcp") || needs_tags && provider == "efa-direct" || needs_subnets && provider != "verbs")
 }
