@@ -32,6 +32,8 @@ mod slot;
 
 mod sync;
 
+mod tally;
+
 mod telemetry;
 
 mod wire;

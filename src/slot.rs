@@ -27,6 +27,14 @@ struct Answer<T> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct RequestId(usize);
 
+impl RequestId {
+    pub(crate) const NONE: Self = Self(0);
+
+    pub(crate) fn of<T>(shared: &Arc<T>) -> Self {
+        Self(Arc::as_ptr(shared).addr())
+    }
+}
+
 /// The caller's side of a request.
 pub(crate) struct Slot<T>(Arc<Shared<T>>);
 
@@ -52,7 +60,7 @@ impl<T> Slot<T> {
     }
 
     pub(crate) fn request(&self) -> RequestId {
-        RequestId(Arc::as_ptr(&self.0).addr())
+        RequestId::of(&self.0)
     }
 
     pub(crate) fn is_done(&self) -> bool {
@@ -89,7 +97,7 @@ impl<T> Promise<T> {
     }
 
     pub(crate) fn request(&self) -> RequestId {
-        RequestId(self.0.as_ref().map_or(0, |shared| Arc::as_ptr(shared).addr()))
+        self.0.as_ref().map_or(RequestId::NONE, RequestId::of)
     }
 
     pub(crate) fn answer(self, result: Result<T>) {

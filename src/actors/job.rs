@@ -7,16 +7,13 @@ use super::{Context, DeviceMsg, Msg};
 use crate::error::Error;
 use crate::memory::{Lease, Slice};
 use crate::slot::{Promise, RequestId};
+use crate::tally::Mark;
 use crate::wire::{RegionId, StreamId, Tag};
-
-/// The most buffers in one grouped receive.
-pub(crate) const GROUP_MAX: usize = 8;
 
 /// What a request moved.
 #[derive(Debug, Default)]
 pub(crate) struct Moved {
-    /// By part.
-    pub(crate) sizes: [Size; GROUP_MAX],
+    pub(crate) size: Size,
     /// The buffer that was made for a receive of unknown size.
     pub(crate) made: Slice,
 }
@@ -56,7 +53,9 @@ pub(crate) enum Backing {
 #[derive(Debug)]
 pub(crate) enum Reply {
     /// The caller counts the clones of `ticket` to know how many jobs its stream has.
-    Caller { ticket: Arc<()>, part: u8, made: bool, promise: Promise<Moved> },
+    Caller { ticket: Arc<()>, made: bool, promise: Promise<Moved> },
+    /// A C front, which hears only how many bytes moved.
+    Poller(Mark),
     /// It gets [`News::Done`] with this token.
     Service(Service, u64),
 }
@@ -97,6 +96,7 @@ impl Job {
         self.finish(Err(error.clone()), cx);
     }
 
+    #[inline]
     fn finish(self, result: Result<Size, Error>, cx: &mut Context<'_>) {
         cx.trace(|| self.finished(result.is_ok()));
         if self.backing == Backing::Adopted {
@@ -107,16 +107,14 @@ impl Job {
                 drop(self.buffer);
                 cx.send(Msg::Service(service, News::Done { token, result }));
             }
-            Reply::Caller { ticket, part, made, promise } => {
-                let buffer = Some(self.buffer).filter(|_| made);
+            Reply::Poller(mark) => {
+                drop(self.buffer);
+                mark.answer(result.map(|size| size.len));
+            }
+            Reply::Caller { ticket, made, promise } => {
+                let made = Some(self.buffer).filter(|_| made).unwrap_or_default();
                 drop(ticket);
-                match result {
-                    Ok(size) => promise.keep_with(|moved| {
-                        moved.sizes[usize::from(part)] = size;
-                        buffer.into_iter().for_each(|buffer| moved.made = buffer);
-                    }),
-                    Err(error) => promise.fail(error),
-                }
+                promise.answer(result.map(|size| Moved { size, made }));
             }
         }
     }

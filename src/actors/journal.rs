@@ -75,7 +75,8 @@ impl Job {
 
     fn key(&self) -> Option<Key> {
         match &self.reply {
-            Reply::Caller { promise, part, .. } => Some(Key::Caller(promise.request(), *part)),
+            Reply::Caller { promise, .. } => Some(Key::Caller(promise.request(), 0)),
+            Reply::Poller(mark) => Some(Key::Caller(mark.request(), mark.part())),
             Reply::Service(Service::Access, token) => Some(Key::Page(*token)),
             Reply::Service(..) => None,
         }

@@ -30,7 +30,7 @@ pub(crate) use access::{AccessMsg, Transaction, Verb};
 pub use access::{Page, Rights};
 pub(crate) use device::{DeviceMsg, Identity, STREAMS_MAX};
 pub use device::{RailStats, Stats};
-pub(crate) use job::{Backing, GROUP_MAX, Job, Moved, Reply};
+pub(crate) use job::{Backing, Job, Moved, Reply};
 pub(crate) use loopback::LoopbackMsg;
 pub(crate) use stage::{Inspection, Stage, Surroundings};
 pub(crate) use stream::{ReceiverMsg, SenderMsg};

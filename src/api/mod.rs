@@ -31,10 +31,12 @@ pub(crate) use remote::PeerMemory;
 pub use remote::Remote;
 pub use request::{Failure, Request};
 pub use runtime::{Device, Runtime};
+pub(crate) use stream::JOBS_MAX;
 pub use stream::{Receiver, Sender};
 
+pub(crate) use crate::actors::STREAMS_MAX;
 pub(crate) use crate::actors::group::Pattern;
 pub use crate::actors::group::Status;
-pub(crate) use crate::actors::{GROUP_MAX, STREAMS_MAX};
 pub use crate::actors::{Page, RailStats, Rights, Stats};
+pub(crate) use crate::tally::GROUP_MAX;
 pub(crate) use crate::wire::Envelope;

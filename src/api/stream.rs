@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::ops::RangeBounds;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 
@@ -17,7 +17,7 @@ use crate::slot::{Promise, Slot};
 use crate::wire::{Notice, StreamId, Tag};
 
 /// The most buffers that one end may have in flight.
-pub(super) const JOBS_MAX: usize = Notice::SLOTS;
+pub(crate) const JOBS_MAX: usize = Notice::SLOTS;
 
 /// Either end. Its requests share it, and the last holder closes the stream.
 pub(super) struct End {
@@ -28,32 +28,12 @@ pub(super) struct End {
     /// Each job in flight holds a clone.
     tickets: Arc<()>,
     closed: AtomicBool,
-    /// Slots of finished `Pending`s, so that steady traffic allocates none.
-    pub(super) spare: Mutex<Vec<Slot<Moved>>>,
 }
 
 impl End {
     pub(super) fn new(device: Device, engine: Arc<Engine>, id: StreamId, sends: bool) -> Arc<Self> {
-        let (tickets, closed, spare) = Default::default();
-        Arc::new(Self { device, engine, id, sends, tickets, closed, spare })
-    }
-
-    pub(super) fn has_room(&self, jobs: usize) -> bool {
-        Arc::strong_count(&self.tickets) - 1 + jobs <= JOBS_MAX
-    }
-
-    pub(super) fn job(&self, slot: &Slot<Moved>, part: u8, buffer: Slice, tag: Tag, backing: Backing) -> Job {
-        let made = matches!(backing, Backing::Unsized { .. });
-        let reply = Reply::Caller { ticket: self.tickets.clone(), part, made, promise: slot.promise() };
-        Job { buffer, tag, backing, reply }
-    }
-
-    /// The message that has this end send or receive `job`.
-    pub(super) fn transfer(&self, job: Job) -> Msg {
-        match self.sends {
-            true => Msg::Sender(self.id, SenderMsg::Send(job)),
-            false => Msg::Receiver(self.id, ReceiverMsg::Receive(job)),
-        }
+        let (tickets, closed) = Default::default();
+        Arc::new(Self { device, engine, id, sends, tickets, closed })
     }
 
     fn start<T>(
@@ -62,13 +42,20 @@ impl End {
         backing: Backing,
         finish: impl FnOnce(Result<Moved>) -> T + Send + Sync + 'static,
     ) -> Request<T> {
+        let has_room = Arc::strong_count(&self.tickets) <= JOBS_MAX;
         let full = || Error::new(ErrorKind::Limit, format!("a stream takes {JOBS_MAX} requests at once"));
-        let buffer = match buffer.and_then(|buffer| self.has_room(1).then_some(buffer).ok_or_else(full)) {
+        let buffer = match buffer.and_then(|buffer| has_room.then_some(buffer).ok_or_else(full)) {
             Ok(buffer) => buffer,
             Err(error) => return Request::over(finish(Err(error))),
         };
         let (slot, end) = (Slot::new(), self.clone());
-        self.engine.executor.send(self.transfer(self.job(&slot, 0, buffer, Tag(0), backing)));
+        let made = matches!(backing, Backing::Unsized { .. });
+        let reply = Reply::Caller { ticket: self.tickets.clone(), made, promise: slot.promise() };
+        let job = Job { buffer, tag: Tag(0), backing, reply };
+        self.engine.executor.send(match self.sends {
+            true => Msg::Sender(self.id, SenderMsg::Send(job)),
+            false => Msg::Receiver(self.id, ReceiverMsg::Receive(job)),
+        });
         let cancel = move |request| match end.sends {
             true => Msg::Sender(end.id, SenderMsg::Cancel(request)),
             false => Msg::Receiver(end.id, ReceiverMsg::Cancel(request)),
@@ -177,7 +164,7 @@ impl Receiver {
 }
 
 fn fitted(moved: &Moved, room: usize) -> Result<usize> {
-    match moved.sizes[0] {
+    match moved.size {
         size if size.len == size.total => Ok(size.len),
         size => {
             let message = format!("a message of {} bytes does not fit a buffer of {room} bytes", size.total);

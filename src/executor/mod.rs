@@ -65,6 +65,29 @@ struct Occupant<A: Actors> {
     actors: A,
     /// By seat: messages that have not yet gone into its mailbox. An actor never waits for room.
     outgoing: Vec<VecDeque<A::Msg>>,
+    habit: Habit,
+}
+
+/// Whether callers send prompt messages one at a time, or in bursts that gain by sharing a turn.
+#[derive(Default)]
+struct Habit {
+    /// Since a caller last asked for progress.
+    sent: usize,
+    bursts: bool,
+}
+
+impl Habit {
+    /// Returns whether the message should have a turn to itself.
+    fn note_sent(&mut self) -> bool {
+        self.sent += 1;
+        self.sent == 1 && !self.bursts
+    }
+
+    fn note_asked(&mut self) {
+        if self.sent > 0 {
+            self.bursts = std::mem::take(&mut self.sent) > 1;
+        }
+    }
 }
 
 struct Shared<A: Actors> {
@@ -94,7 +117,10 @@ impl<A: Actors> Executor<A> {
         let count = actors.len();
         let seat = |actors| {
             let outgoing = (0..count).map(|_| VecDeque::new()).collect();
-            Ok(Seat { occupant: Mutex::new(Some(Occupant { actors, outgoing })), mailbox: Mailbox::new()? })
+            Ok(Seat {
+                occupant: Mutex::new(Some(Occupant { actors, outgoing, habit: Habit::default() })),
+                mailbox: Mailbox::new()?,
+            })
         };
         let seats = actors.into_iter().map(seat).collect::<std::io::Result<_>>().map_err(failed)?;
         let (visits, handed_over, stopping, running) = Default::default();
@@ -127,11 +153,25 @@ impl<A: Actors> Executor<A> {
     /// Sends to the first seat. If the executor has stopped, or is not ours, the message is dropped.
     #[inline]
     pub(crate) fn send(&self, msg: A::Msg) {
+        self.send_and(msg, |_| false);
+    }
+
+    /// For a message that a peer may be waiting for. Unless callers send those in bursts, it is handled at once.
+    #[inline]
+    pub(crate) fn send_promptly(&self, msg: A::Msg) {
+        self.send_and(msg, Habit::note_sent);
+    }
+
+    #[inline]
+    fn send_and(&self, msg: A::Msg, wants_turn: impl FnOnce(&mut Habit) -> bool) {
         let mailbox = &self.shared.seats[0].mailbox;
-        if let Some(Some(Occupant { actors, .. })) = self.borrow().as_deref_mut() {
+        if let Some(Some(occupant)) = self.borrow().as_deref_mut() {
             // Whatever is in the mailbox was sent first.
-            mailbox.drain(|earlier| actors.post(earlier));
-            actors.post(msg);
+            mailbox.drain(|earlier| occupant.actors.post(earlier));
+            occupant.actors.post(msg);
+            if wants_turn(&mut occupant.habit) {
+                self.shared.turn(0, occupant);
+            }
             return mailbox.bell.ring_under_lock();
         }
         if self.is_ours() {
@@ -142,9 +182,11 @@ impl<A: Actors> Executor<A> {
     /// Takes a turn on the caller's thread, if that is allowed and nobody else is taking one.
     #[inline]
     pub(crate) fn assist(&self) {
-        let (shared, Some(mut seat)) = (&*self.shared, self.borrow()) else { return };
+        let (shared, mut seat) = (&*self.shared, self.borrow());
+        let Some(Some(occupant)) = seat.as_deref_mut() else { return };
         shared.visits.store(shared.visits.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
-        shared.turn(0, &mut seat);
+        occupant.habit.note_asked();
+        shared.turn(0, occupant);
         // The turn may have set a timer that the sleeping thread knows nothing of.
         shared.seats[0].mailbox.bell.ring_under_lock();
     }
@@ -193,11 +235,10 @@ thread_local! {
 
 impl<A: Actors> Shared<A> {
     /// One turn of a seat. A panic in it stops the executor, which fails every request.
-    fn turn(&self, index: usize, seat: &mut Option<Occupant<A>>) -> bool {
-        let Some(Occupant { actors, outgoing }) = seat.as_mut().filter(|_| !self.stopping.load(Ordering::Relaxed))
-        else {
+    fn turn(&self, index: usize, Occupant { actors, outgoing, .. }: &mut Occupant<A>) -> bool {
+        if self.stopping.load(Ordering::Relaxed) {
             return false;
-        };
+        }
         let outer = IN_TURN.replace(true);
         let turn = catch_unwind(AssertUnwindSafe(|| {
             self.seats[index].mailbox.drain(|msg| actors.post(msg));

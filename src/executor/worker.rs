@@ -10,6 +10,8 @@ use crate::platform::Core;
 
 /// How long a thread with a core of its own spins after its last work. Waking costs about 17 µs.
 const SPIN: Duration = Duration::from_micros(500);
+/// How often it yields meanwhile. A yield takes longer than a message between two cores.
+const YIELD_PAUSE: Duration = Duration::from_micros(20);
 /// How often the thread of a borrowed seat looks whether callers are still coming.
 const STAND_BACK: Duration = Duration::from_millis(1);
 /// Callers who take fewer turns than this in that time would starve the rails.
@@ -25,6 +27,8 @@ struct Worker<'a, A: Actors> {
     blind: bool,
     visits_seen: u64,
     worked_at: Instant,
+    /// `None` if it may share its core, and so yields at every chance.
+    yield_at: Option<Instant>,
 }
 
 pub(super) fn run<A: Actors>(shared: &Shared<A>, index: usize, core: &Core) {
@@ -39,10 +43,10 @@ pub(super) fn run<A: Actors>(shared: &Shared<A>, index: usize, core: &Core) {
     let _leave = Leave(shared);
 
     super::process::block_signals();
-    core.enter();
+    let yield_at = core.enter().then(Instant::now);
     let sources = hold(&shared.seats[index].occupant).as_ref().map(|it| it.actors.wait_fds()).unwrap_or_default();
     let (fds, blind) = (sources.iter().flatten().copied().collect(), sources.contains(&None));
-    let mut worker = Worker { shared, index, fds, blind, visits_seen: 0, worked_at: Instant::now() };
+    let mut worker = Worker { shared, index, fds, blind, visits_seen: 0, worked_at: Instant::now(), yield_at };
     while !shared.stopping.load(Ordering::SeqCst) {
         worker.step();
     }
@@ -61,7 +65,7 @@ impl<A: Actors> Worker<'_, A> {
             },
             false => hold(&seat.occupant),
         };
-        if shared.turn(self.index, &mut occupant) {
+        if occupant.as_mut().is_some_and(|occupant| shared.turn(self.index, occupant)) {
             self.worked_at = Instant::now();
             drop(occupant);
             // A caller on this core has to run to see what the turn did.
@@ -70,7 +74,8 @@ impl<A: Actors> Worker<'_, A> {
             }
             return;
         }
-        let idle = self.worked_at.elapsed();
+        let now = Instant::now();
+        let idle = now - self.worked_at;
         let spin = if shared.borrowable { Duration::ZERO } else { SPIN };
         let rest = occupant.as_mut().filter(|_| idle >= spin).map_or(Rest::Busy, |it| it.actors.rest());
         if rest != Rest::Busy {
@@ -80,14 +85,21 @@ impl<A: Actors> Worker<'_, A> {
 
         let blind_limit = self.blind.then(|| (idle / BLIND_SHARE).min(BLIND_SLEEP_MAX));
         let limit = match rest {
-            // Two threads that spin on one core without yielding take 8 ms to exchange a message.
-            Rest::Busy => return thread::yield_now(),
+            Rest::Busy => return self.pause(now),
             Rest::For(limit) => Some(blind_limit.map_or(limit, |blind| blind.min(limit))),
             Rest::UntilWoken => blind_limit,
         };
         let has_work = || !seat.mailbox.is_empty();
         // SAFETY: the rails own these descriptors, and are dropped only after this thread has left.
         seat.mailbox.bell.sleep_unless(has_work, |chime| unsafe { chime.wait(&self.fds, limit) });
+    }
+
+    /// Two threads that spin on one core without yielding take 8 ms to exchange a message.
+    fn pause(&mut self, now: Instant) {
+        if self.shared.borrowable || self.yield_at.is_none_or(|at| now >= at) {
+            thread::yield_now();
+            self.yield_at = self.yield_at.map(|_| now + YIELD_PAUSE);
+        }
     }
 
     fn stand_back(&mut self) {

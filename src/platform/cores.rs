@@ -111,15 +111,17 @@ pub(super) fn claim_name(name: &str) -> Option<UnixDatagram> {
 }
 
 impl Core {
-    /// Moves the calling thread here.
-    pub(crate) fn enter(&self) {
+    /// Moves the calling thread here. Returns whether it has a core to itself, with others left for the application.
+    pub(crate) fn enter(&self) -> bool {
         let pin = |claim: &Claim| core_affinity::set_for_current(core_affinity::CoreId { id: claim.core });
-        if !self.claim.as_ref().is_some_and(pin) {
+        let pinned = self.claim.as_ref().is_some_and(pin);
+        if !pinned {
             let mut set = CpuSet::new();
             self.allowed.iter().for_each(|&core| set.set(core));
             // If the cores have been taken away since, the inherited ones will have to do.
             let _ = sched_setaffinity(None, &set);
         }
+        pinned && self.allowed.len() > 1
     }
 }
 

@@ -96,7 +96,7 @@ impl DevicePlan {
     /// In the order of `info.rails`.
     pub(crate) fn open_rails(&self) -> Result<Vec<Box<dyn Fabric>>> {
         let open = |rail: &RailPlan| {
-            rail.offer.open(self.provider.quirks, rail.subnet_mask).map_err(|cause| {
+            rail.offer.open(rail.subnet_mask).map_err(|cause| {
                 let (name, provider) = (&rail.nic.info.name, &self.info.provider);
                 Error::new(cause.kind(), format!("cannot open {name} with provider {provider}: {cause}"))
             })

@@ -4,11 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::answer::Answer;
 use super::cluster::Cluster;
-use crate::actors::{Backing, DeviceMsg, Job, LoopbackMsg, Moved, Msg, ReceiverMsg, Reply, SenderMsg};
+use crate::actors::{Backing, DeviceMsg, Job, LoopbackMsg, Msg, ReceiverMsg, SenderMsg};
 use crate::error::Error;
 use crate::memory::{Kind, Lease, Slice};
 use crate::slot::Slot;
+use crate::tally::Tally;
 use crate::wire::{ListenerId, RegionId, StreamId, Tag};
 
 const POISON: u8 = 0xa5;
@@ -25,15 +27,15 @@ pub(crate) struct Message {
 
 /// A request, and each of its messages with the buffer that it has.
 struct Request {
-    slot: Slot<Moved>,
+    answer: Answer,
     parts: Vec<(usize, usize)>,
     /// As with NCCL, a receive into accelerator memory is flushed before it is read.
-    flush: Option<Slot<Moved>>,
+    flush: Option<Answer>,
 }
 
 impl Request {
     fn is_done(&self) -> bool {
-        self.slot.is_done() && self.flush.as_ref().is_none_or(Slot::is_done)
+        self.answer.is_done() && self.flush.as_ref().is_none_or(Answer::is_done)
     }
 }
 
@@ -156,8 +158,12 @@ impl Flow {
         let first = end.todo.iter().position(|&message| messages[message].tag == tag).unwrap();
         let taken = end.todo.drain(first..first + group).collect::<Vec<_>>();
         let parts: Vec<_> = taken.into_iter().map(|message| (message, end.free.pop().unwrap())).collect();
-        let (slot, id, node) = (Slot::new(), end.id.read(|id| *id).unwrap(), end.node);
-        for (part, &(message, buffer)) in (0..).zip(&parts) {
+        let (id, node) = (end.id.read(|id| *id).unwrap(), end.node);
+        let mut answer = match parts[..] {
+            [(message, _)] if message % 2 == 1 => Answer::Awaited(Slot::new()),
+            _ => Answer::Polled(Tally::new()),
+        };
+        for &(message, buffer) in &parts {
             let Message { tag, len, room, .. } = self.messages[message];
             self.check_poison(side, buffer);
             let buffer = self.buffer(side, buffer, [len, room][side]);
@@ -166,8 +172,7 @@ impl Flow {
             }
             let (region, start) = buffer.place();
             cluster.network.lock().lent.entry(region).or_default().push(start..start + buffer.len() as u64);
-            let reply = Reply::Caller { ticket: Arc::default(), part, made: false, promise: slot.promise() };
-            let job = Job { buffer, tag: Tag(tag), backing: Backing::Registered, reply };
+            let job = Job { buffer, tag: Tag(tag), backing: Backing::Registered, reply: answer.reply() };
             let msg = if side == 0 {
                 Msg::Sender(id, SenderMsg::Send(job))
             } else {
@@ -175,27 +180,26 @@ impl Flow {
             };
             cluster.send(node, msg);
         }
-        self.sides[side].requests.push(Request { slot, parts, flush: None });
+        self.sides[side].requests.push(Request { answer, parts, flush: None });
         true
     }
 
     /// Starts the flush of a receive that is done. False if it needs none.
     fn flush(&self, cluster: &mut Cluster, request: &mut Request) -> bool {
         let on_accelerator = self.sides[1].lease.memory().kind() != Kind::Host;
-        let Some(sizes) = request.slot.read(|moved| moved.sizes).ok().filter(|_| on_accelerator) else { return false };
-        let slot = request.flush.insert(Slot::new());
-        for (part, &(_, buffer)) in (0..).zip(&request.parts) {
-            let buffer = self.buffer(1, buffer, sizes[usize::from(part)].len);
-            let reply = Reply::Caller { ticket: Arc::default(), part, made: false, promise: slot.promise() };
-            let job = Job { buffer, tag: Tag(0), backing: Backing::Registered, reply };
+        let Some(sizes) = request.answer.read().ok().filter(|_| on_accelerator) else { return false };
+        let answer = request.flush.insert(Answer::Polled(Tally::new()));
+        for (&(_, buffer), (len, _)) in request.parts.iter().zip(sizes) {
+            let buffer = self.buffer(1, buffer, len);
+            let job = Job { buffer, tag: Tag(0), backing: Backing::Registered, reply: answer.reply() };
             cluster.send(self.sides[1].node, Msg::Loopback(LoopbackMsg::Flush { job, patient: true }));
         }
         true
     }
 
     fn check(&mut self, cluster: &mut Cluster, side: usize, request: Request) {
-        let flushed = request.flush.map_or(Ok(()), |slot| slot.read(|_| ()));
-        let outcome = flushed.and(request.slot.read(|moved| moved.sizes));
+        let flushed = request.flush.map_or(Ok(()), |answer| answer.read().map(drop));
+        let outcome = flushed.and(request.answer.read());
         for (part, &(message, buffer)) in request.parts.iter().enumerate() {
             let Message { len, room, .. } = self.messages[message];
             let whole = self.buffer(side, buffer, self.stride);
@@ -206,7 +210,7 @@ impl Flow {
                 whole.by_dma().append_to(&mut actual);
                 expected.truncate(room);
                 assert_eq!(
-                    (sizes[part].len, sizes[part].total),
+                    (sizes[part].0, sizes[part].1.unwrap_or(len)),
                     (expected.len(), len),
                     "wrong size of message {message}"
                 );

@@ -3,6 +3,7 @@
 //! `MULTIRAIL_TEST_SEEDS=FIRST..END cargo test --lib random_faults` runs a range, or replays one.
 #![cfg_attr(fuzzing, allow(dead_code, reason = "the fuzz targets use only a part"))]
 
+mod answer;
 mod cluster;
 mod flow;
 pub(crate) mod fuzz;

@@ -77,7 +77,7 @@ impl Posted {
     fn outcome(&self) -> Option<Vec<u8>> {
         let read = |moved: &mut Moved| {
             let buffer = if self.buffer.memory().is_some() { &self.buffer } else { &moved.made };
-            bytes_of(&buffer.part(0, moved.sizes[0].len).unwrap())
+            bytes_of(&buffer.part(0, moved.size.len).unwrap())
         };
         self.slot.read(read).inspect_err(|error| assert_eq!(error.kind(), ErrorKind::Cancelled, "{error}")).ok()
     }
@@ -99,7 +99,7 @@ pub(super) fn cancel_at_random(seed: u64) {
         if made {
             (buffer, backing) = (Slice::default(), Backing::Unsized { region, limit: LEN_MAX });
         }
-        let reply = Reply::Caller { ticket: Arc::default(), part: 0, made, promise: slot.promise() };
+        let reply = Reply::Caller { ticket: Arc::default(), made, promise: slot.promise() };
         let job = Job { buffer: buffer.clone(), tag: Tag(0), backing, reply };
         let msg = if side == 0 {
             Msg::Sender(sender, SenderMsg::Send(job))

@@ -15,8 +15,8 @@ pub(crate) type Pointer = *mut c_void;
 /// Calls the entry at an index of the table, with the signature that the arguments imply.
 macro_rules! call {
     ($index:literal, $($argument:expr),+) => {{
-        // SAFETY: each use passes the types that NCCL's header has for this entry, and memory that outlives its use.
         let function: extern "C" fn($(call!(@any $argument)),+) -> c_int =
+            // SAFETY: each use passes the types that NCCL's header has for this entry, and memory that outlives its use.
             unsafe { std::mem::transmute((&raw const V12).cast::<Pointer>().add($index).read()) };
         assert_eq!(function($($argument),+), 0, "entry {} failed", $index);
     }};

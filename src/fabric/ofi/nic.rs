@@ -71,8 +71,8 @@ pub(super) struct Nic {
 }
 
 impl Nic {
-    pub(super) fn new(offer: &Offer, quirks: Quirks, subnet_mask: Address) -> Result<Self> {
-        let domain = Domain::open(offer)?;
+    pub(super) fn new(offer: &Offer, subnet_mask: Address) -> Result<Self> {
+        let (domain, quirks) = (Domain::open(offer)?, offer.query.quirks);
         let mut queues = Queues::open(&domain, quirks)?;
         let destinations = Destinations::open(&domain)?;
         let (ledger, trap_room) = (Ledger::new()?, Pages::new(PACKET_MAX)?);
@@ -225,8 +225,9 @@ impl Fabric for Nic {
     }
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
-        let read = self.parts.read_batch(sink);
-        if let Err(error) = self.parts.repost(&self.control).and(read) {
+        // Buffers go back at the next poll, so that posting them does not delay what they brought.
+        let reposted = self.parts.repost(&self.control);
+        if let Err(error) = reposted.and(self.parts.read_batch(sink)) {
             sink(Event::Fault(error));
         }
     }

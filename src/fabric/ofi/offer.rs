@@ -12,7 +12,6 @@ use super::nic::Nic;
 use super::object::text;
 use super::port::Port;
 use super::query::{EFA_DIRECT, InfoList, Query};
-use super::quirks::Quirks;
 use crate::error::Result;
 use crate::fabric::{Abilities, Fabric};
 use crate::memory::Kind;
@@ -60,8 +59,8 @@ impl Offer {
     }
 
     /// Opens the NIC. `subnet_mask` is passed on in [`Abilities`].
-    pub(crate) fn open(&self, quirks: Quirks, subnet_mask: Address) -> Result<Box<dyn Fabric>> {
-        Ok(Box::new(Nic::new(self, quirks, subnet_mask)?))
+    pub(crate) fn open(&self, subnet_mask: Address) -> Result<Box<dyn Fabric>> {
+        Ok(Box::new(Nic::new(self, subnet_mask)?))
     }
 
     /// `port` is any endpoint of this offer. Its limits may be lower than the offer's: on

@@ -120,7 +120,7 @@ impl Parts {
     /// Has the inbound endpoint read from itself: `bytes` into `slice`, or else a little of `slice`.
     fn read(&mut self, id: OpId, slice: &Slice, bytes: Option<&[u8]>) -> Result<(), Refusal> {
         let fits = |bytes: &[u8]| bytes.len() == slice.len() && bytes.len() <= self.abilities.packet_max;
-        if !slice.is_on_accelerator() || !bytes.is_none_or(fits) {
+        if !self.abilities.accelerator || !slice.is_on_accelerator() || !bytes.is_none_or(fits) {
             return Err(misuse("the operation is beyond the rail's abilities"));
         }
         let port = open(&self.ports, Endpoint::Inbound)?;

@@ -8,14 +8,14 @@ use once_cell::sync::OnceCell;
 use super::flush::Flushing;
 use super::neuron::Reaching;
 use super::status::{Failure, Outcome};
-use crate::api::{Device, GROUP_MAX, PeerMemory, Pending, Receiver, Sender};
+use crate::api::{Device, GROUP_MAX, JOBS_MAX, PeerMemory, Pending, Receiver, Sender};
 use crate::error::{Error, ErrorKind, Result};
 
-/// NCCL's own limit: 32 receives, each of which may take a whole group of sends.
-const REQUESTS_MAX: usize = 32 * GROUP_MAX;
+// NCCL's own limit is 32 receives, each of which may take a whole group of sends.
+const _: () = assert!(JOBS_MAX >= 32 * GROUP_MAX);
 
-/// A flush cannot be refused for the moment, so flushes have as much room again.
-const WITH_FLUSHES_MAX: usize = 2 * REQUESTS_MAX;
+/// A flush cannot be refused for the moment, so flushes have room of their own.
+const FLUSHES_MAX: usize = 256;
 
 pub(super) enum End {
     Send(Sender),
@@ -33,12 +33,15 @@ pub(super) struct Comm {
 
 pub(super) struct Request {
     comm: *const Comm,
+    pending: Pending,
     /// `None` while the request is free.
     work: Option<Work>,
+    /// What it takes of the comm's room. A flush takes none.
+    buffers: usize,
 }
 
 pub(super) enum Work {
-    Transfer(Pending),
+    Transfer,
     Flush(Flushing),
     OneSided(Reaching),
 }
@@ -46,10 +49,10 @@ pub(super) enum Work {
 impl Work {
     /// If it has succeeded, `report` gets each buffer and the bytes that it moved.
     #[inline]
-    fn test(&mut self, end: &End, mut report: impl FnMut(usize, usize)) -> Option<Result<()>> {
+    fn test(&mut self, pending: &Pending, mut report: impl FnMut(usize, usize)) -> Option<Result<()>> {
         match self {
-            Self::Transfer(pending) => pending.test(report),
-            Self::Flush(flushing) => flushing.test(end),
+            Self::Transfer => pending.test(report),
+            Self::Flush(flushing) => flushing.test(pending),
             Self::OneSided(reaching) => reaching.test().map(|result| result.map(|()| report(0, reaching.len))),
         }
     }
@@ -61,6 +64,9 @@ struct Pool {
     /// Boxes, kept as pointers because NCCL holds copies.
     all: Vec<NonNull<Request>>,
     free: Vec<NonNull<Request>>,
+    /// Of the requests that are in use.
+    buffers: usize,
+    flushes: usize,
     /// A broken connection fails every request with the same words, which are worth logging once.
     last_failure: Option<String>,
 }
@@ -92,27 +98,32 @@ impl Comm {
         })
     }
 
-    /// Wraps what `post` starts in a request. NULL is back-pressure.
-    pub(super) fn start(&self, post: impl FnOnce() -> Result<Option<Work>>) -> Outcome<*mut Request> {
+    /// Wraps what `post` starts, on this many buffers, in a request. NULL is back-pressure.
+    #[inline]
+    pub(super) fn start(
+        &self,
+        buffers: usize,
+        post: impl FnOnce(&mut Pending) -> Result<Work>,
+    ) -> Outcome<*mut Request> {
         let mut pool = self.pool();
-        if pool.in_use() >= REQUESTS_MAX {
+        if pool.buffers + buffers > JOBS_MAX {
             // The caller holds requests, and testing them makes the progress that a refusal owes.
             return Ok(ptr::null_mut());
         }
-        let work = post().map_err(|error| pool.failure(error))?;
-        Ok(work.map_or(ptr::null_mut(), |work| pool.hold(self, work)))
+        pool.hold(self, buffers, post)
     }
 
     /// Never gives NULL, which for a flush would mean that it is done.
-    pub(super) fn start_flush(&self, post: impl FnOnce() -> Flushing) -> Outcome<*mut Request> {
+    pub(super) fn start_flush(&self, post: impl FnOnce(&mut Pending) -> Flushing) -> Outcome<*mut Request> {
         let mut pool = self.pool();
-        if pool.in_use() == WITH_FLUSHES_MAX {
-            let message = format!("a comm takes {WITH_FLUSHES_MAX} receives and flushes that are not yet tested");
+        if pool.flushes == FLUSHES_MAX {
+            let message = format!("a comm takes {FLUSHES_MAX} flushes that are not yet tested");
             return Err(Error::new(ErrorKind::Limit, message).into());
         }
-        Ok(pool.hold(self, Work::Flush(post())))
+        pool.hold(self, 0, |pending| Ok(Work::Flush(post(pending))))
     }
 
+    #[inline]
     fn pool(&self) -> MutexGuard<'_, Pool> {
         self.pool.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -133,33 +144,54 @@ impl Request {
     ///
     /// # Safety
     /// `request` came from [`Comm::start`] on a comm that is still open, and no other thread uses it.
+    #[inline]
     pub(super) unsafe fn test(request: NonNull<Self>, report: impl FnMut(usize, usize)) -> Outcome<bool> {
         // SAFETY: the caller's promise.
-        let (comm, slot) = unsafe { (&*(*request.as_ptr()).comm, &mut (*request.as_ptr()).work) };
-        let work = slot.as_mut().ok_or_else(|| Failure::usage("the request has already been reported done"))?;
-        let Some(result) = work.test(&comm.end, report) else { return Ok(false) };
+        let Self { comm, pending, work: place, buffers } = unsafe { &mut *request.as_ptr() };
+        // SAFETY: the same.
+        let comm = unsafe { &**comm };
+        let work = place.as_mut().ok_or_else(|| Failure::usage("the request has already been reported done"))?;
+        let Some(result) = work.test(pending, report) else { return Ok(false) };
         result.map_err(|error| comm.pool().failure(error))?;
-        *slot = None;
-        comm.pool().free.push(request);
+        *place = None;
+        let mut pool = comm.pool();
+        pool.buffers -= *buffers;
+        pool.flushes -= usize::from(*buffers == 0);
+        pool.free.push(request);
         Ok(true)
     }
 }
 
 impl Pool {
-    fn in_use(&self) -> usize {
-        self.all.len() - self.free.len()
-    }
-
-    fn hold(&mut self, comm: &Comm, work: Work) -> *mut Request {
-        let request = self.free.pop().unwrap_or_else(|| self.grow(comm)).as_ptr();
+    #[inline]
+    fn hold(
+        &mut self,
+        comm: &Comm,
+        buffers: usize,
+        post: impl FnOnce(&mut Pending) -> Result<Work>,
+    ) -> Outcome<*mut Request> {
+        let place = self.free.pop().unwrap_or_else(|| self.grow(comm));
         // SAFETY: the pool keeps the request alive, and nobody else uses a free one.
-        unsafe { (*request).work = Some(work) };
-        request
+        let request = unsafe { &mut *place.as_ptr() };
+        match post(&mut request.pending) {
+            Ok(work) => (request.work, request.buffers) = (Some(work), buffers),
+            Err(error) => {
+                self.free.push(place);
+                return Err(self.failure(error));
+            }
+        }
+        self.buffers += buffers;
+        self.flushes += usize::from(buffers == 0);
+        Ok(place.as_ptr())
     }
 
     #[cold]
     fn grow(&mut self, comm: &Comm) -> NonNull<Request> {
-        let request = NonNull::from(Box::leak(Box::new(Request { comm, work: None })));
+        let pending = match &comm.end {
+            End::Send(sender) => sender.pending(),
+            End::Receive(receiver) => receiver.pending(),
+        };
+        let request = NonNull::from(Box::leak(Box::new(Request { comm, pending, work: None, buffers: 0 })));
         self.all.push(request);
         self.free.reserve(self.all.len());
         request

@@ -1,10 +1,8 @@
 //! `regMr`, `regMrDmaBuf` and `deregMr`.
 
 use std::ffi::{c_int, c_void};
-use std::mem::ManuallyDrop;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
-use std::sync::{Arc, Weak};
-use std::{io, ptr, thread};
+use std::{io, ptr};
 
 use once_cell::sync::OnceCell;
 
@@ -61,15 +59,6 @@ impl Registration {
             return Err(Failure::argument(format!("`mhandle` belongs to another device, {}", device.info().name)));
         }
         Ok(region.slice_at(start, len)?)
-    }
-
-    /// A reference that does not hold up `deregMr`.
-    ///
-    /// # Safety
-    /// As for [`Self::slice`], and `registration` is not NULL.
-    pub(super) unsafe fn downgrade(registration: *const Self) -> Weak<Self> {
-        // SAFETY: the caller's promise. NCCL's count stays NCCL's.
-        Arc::downgrade(&ManuallyDrop::new(unsafe { Arc::from_raw(registration) }))
     }
 
     /// Opens the memory to one-sided transfers, which nothing can reach it by before.
@@ -162,7 +151,7 @@ unsafe fn register(
         }
     };
     // SAFETY: `out` was written above.
-    unsafe { out.write(Arc::into_raw(Arc::new(Registration { device, range, exposed: OnceCell::new(), region }))) };
+    unsafe { out.write(Box::into_raw(Box::new(Registration { device, range, exposed: OnceCell::new(), region }))) };
     Ok(())
 }
 
@@ -197,12 +186,7 @@ pub(super) unsafe extern "C" fn dereg_mr(_comm: *const c_void, registration: *co
         // NULL is what a failed `regMr` leaves for teardown.
         if !registration.is_null() {
             // SAFETY: by NCCL's contract this came from `register`, and is not used again.
-            let mut registration = unsafe { Arc::from_raw(registration) };
-            // The drop must happen here, and not in a `test` that has it for a moment to post a flush.
-            while let Err(shared) = Arc::try_unwrap(registration) {
-                registration = shared;
-                thread::yield_now();
-            }
+            drop(unsafe { Box::from_raw(registration.cast_mut()) });
         }
         Ok(())
     })

@@ -29,7 +29,10 @@ pub(super) unsafe extern "C" fn isend_v6<S: Size>(
             (comm, Registration::slice(registration, comm, start, size)?)
         };
         let End::Send(sender) = &comm.end else { return Err(Failure::argument("the comm is one that receives")) };
-        let request = comm.start(|| Ok(sender.post(source, tag.cast_unsigned())?.map(Work::Transfer)))?;
+        let request = comm.start(1, |pending| {
+            sender.post(pending, source, tag.cast_unsigned());
+            Ok(Work::Transfer)
+        })?;
         // SAFETY: `out` was written above.
         unsafe { out.write(request) };
         Ok(())
@@ -71,7 +74,10 @@ pub(super) unsafe extern "C" fn irecv_v6<S: Size>(
                 )
             };
         }
-        let request = comm.start(|| Ok(receiver.post(parts.iter_mut().map(std::mem::take))?.map(Work::Transfer)))?;
+        let request = comm.start(parts.len(), |pending| {
+            receiver.post(pending, parts.iter_mut().map(std::mem::take));
+            Ok(Work::Transfer)
+        })?;
         // SAFETY: `out` was written above.
         unsafe { out.write(request) };
         Ok(())

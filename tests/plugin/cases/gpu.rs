@@ -37,8 +37,7 @@ pub(super) fn cases() -> Vec<Case> {
             .variant(PROTOCOL, "sendrecv"),
         case!(each_kind_of_flush_does_only_its_own, "cuda").on_provider("efa"),
         case!(each_kind_of_flush_does_only_its_own, "off").on_provider("efa"),
-        case!(a_flush_that_finds_no_room_is_not_reported_done, "kept").on_provider("efa"),
-        case!(a_flush_that_finds_no_room_is_not_reported_done, "freed").on_provider("efa"),
+        case!(a_flush_is_not_held_up_by_a_comm_that_is_full_of_receives).on_provider("efa"),
     ];
     let unordered = || case!(nccl_keeps_its_protocols_only_where_bytes_land_in_order, false).alone();
     cases.extend([
@@ -55,6 +54,7 @@ pub(super) fn cases() -> Vec<Case> {
     for quirk in ["none", "no-flush", "flush-fails"] {
         cases.push(case!(a_flush_whose_rail_has_died, quirk).on_provider("efa").on_bed(1));
     }
+    cases.push(case!(deregistering_ends_a_flush_that_hangs).on_provider("efa").on_bed(1));
     cases
 }
 
@@ -183,28 +183,32 @@ fn each_kind_of_flush_does_only_its_own(rank: &Rank, kind: &str) {
     rank.barrier();
 }
 
-fn a_flush_that_finds_no_room_is_not_reported_done(rank: &Rank, memory: &str) {
+fn a_flush_is_not_held_up_by_a_comm_that_is_full_of_receives(rank: &Rank) {
     const ROOM: usize = 256;
     let (cuda, link) = start(rank, "cuda");
     let mut received = Unflushed::new(rank, cuda, link);
     let mut filler = Lane::new(link, Shape { window: ROOM, ..Shape::fixed(8) });
-    let mut flush = None;
     if !rank.sends() {
         filler.goal = ROOM;
         (0..ROOM).for_each(|_| assert_eq!(filler.step(), Ok(true)));
-        flush = received.flush();
-        assert!((0..100).all(|_| link.net.test_without_sizes(flush.expect("a request")) == Ok(false)));
-        assert!(!received.is_seen());
-        if memory == "freed" {
-            link.net.deregister(link.comm, received.buffer.registration).unwrap();
-        }
+        let flush = received.flush().expect("a request");
+        wait_for("the flush", || link.net.test(flush).unwrap());
+        assert!(received.is_seen());
     }
     rank.barrier();
     filler.transfer(ROOM - filler.goal).unwrap();
-    if let Some(flush) = flush {
-        let outcome = wait_for("the flush", || link.net.test(flush).transpose());
-        assert_eq!(outcome.is_ok(), memory == "kept");
-        assert!(outcome.is_err() || received.is_seen());
+    rank.barrier();
+}
+
+fn deregistering_ends_a_flush_that_hangs(rank: &Rank) {
+    rank.set_variable("MULTIRAIL_LINGER", "0");
+    let (cuda, link) = start(rank, "cuda");
+    let mut received = Unflushed::new(rank, cuda, link);
+    if !rank.sends() {
+        rank.bed().cut_loopback(rank.index);
+        let flush = received.flush().expect("a request");
+        link.net.deregister(link.comm, received.buffer.registration).unwrap();
+        assert!(link.net.test(flush).is_err() && !received.is_seen());
     }
     rank.barrier();
 }

@@ -128,7 +128,7 @@ impl Side {
             Kind::CxiOwnKeys => (domain.mr_mode, domain.mr_key_size) = (domain.mr_mode & !sys::FI_MR_PROV_KEY, 4),
             _ => {}
         });
-        Self { fabric: offer.open(offer.query.quirks, Address::NONE).unwrap(), seen: Seen::default() }
+        Self { fabric: offer.open(Address::NONE).unwrap(), seen: Seen::default() }
     }
 
     fn poll(&mut self) {

@@ -48,8 +48,8 @@ unsafe fn start<T>(
         Comm::from_raw(comm)?
     };
     let buffer = buffer(comm)?;
-    let work = |request| Some(Work::OneSided(Reaching { request, outcome: None, len }));
-    let request = comm.start(|| post(comm.peer_memory(), buffer).map(work))?;
+    let work = |request| Work::OneSided(Reaching { request, outcome: None, len });
+    let request = comm.start(1, |_| post(comm.peer_memory(), buffer).map(work))?;
     // SAFETY: `out` was written above.
     unsafe { out.write(request) };
     Ok(())

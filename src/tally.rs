@@ -1,0 +1,165 @@
+//! A leaner [request slot](crate::slot), for a caller that only polls and wants only sizes.
+//!
+//! Each part has a word of its own, so a part that succeeds takes no lock and counts nothing down.
+#![forbid(unsafe_code)]
+
+use std::fmt;
+
+use crate::error::{Error, Result};
+use crate::slot::RequestId;
+use crate::sync::atomic::{AtomicUsize, Ordering};
+use crate::sync::{Arc, Mutex, lock};
+
+/// The most buffers in one grouped receive.
+pub(crate) const GROUP_MAX: usize = 8;
+
+/// What a part's word holds in place of a size.
+const OPEN: usize = usize::MAX;
+const FAILED: usize = usize::MAX - 1;
+
+struct Shared {
+    sizes: [AtomicUsize; GROUP_MAX],
+    error: Mutex<Option<Error>>,
+}
+
+/// The caller's side. It serves one request after another.
+pub(crate) struct Tally {
+    shared: Arc<Shared>,
+    parts: u8,
+}
+
+impl Tally {
+    pub(crate) fn new() -> Self {
+        let sizes = std::array::from_fn(|_| AtomicUsize::new(0));
+        Self { shared: Arc::new(Shared { sizes, error: Mutex::new(None) }), parts: 0 }
+    }
+
+    /// Starts a request with no parts. The one before must be done.
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        assert!(self.is_done(), "a tally is reused with its request in flight");
+        if self.sizes().any(|size| size == FAILED) {
+            *lock(&self.shared.error) = None;
+        }
+        self.parts = 0;
+    }
+
+    /// Adds a part, of which there are at most [`GROUP_MAX`].
+    #[inline]
+    pub(crate) fn add(&mut self) -> Mark {
+        self.shared.sizes[usize::from(self.parts)].store(OPEN, Ordering::Relaxed);
+        self.parts += 1;
+        Mark { shared: Some(self.shared.clone()), part: self.parts - 1 }
+    }
+
+    #[inline]
+    fn sizes(&self) -> impl Iterator<Item = usize> {
+        self.shared.sizes[..usize::from(self.parts)].iter().map(|size| size.load(Ordering::Acquire))
+    }
+
+    #[inline]
+    pub(crate) fn is_done(&self) -> bool {
+        self.sizes().all(|size| size != OPEN)
+    }
+
+    /// The size of each part, or the first error of any. Meaningful once done.
+    #[inline]
+    pub(crate) fn read(&self) -> Result<impl Iterator<Item = usize>> {
+        match self.sizes().any(|size| size == FAILED) {
+            true => Err(lock(&self.shared.error).clone().expect("a part stores its error before it fails")),
+            false => Ok(self.sizes()),
+        }
+    }
+}
+
+/// The actors' side of one part. Dropping it fails the request.
+pub(crate) struct Mark {
+    shared: Option<Arc<Shared>>,
+    part: u8,
+}
+
+impl Mark {
+    pub(crate) fn request(&self) -> RequestId {
+        self.shared.as_ref().map_or(RequestId::NONE, RequestId::of)
+    }
+
+    pub(crate) fn part(&self) -> u8 {
+        self.part
+    }
+
+    #[inline]
+    pub(crate) fn answer(mut self, result: Result<usize>) {
+        self.settle(result);
+    }
+
+    #[inline]
+    fn settle(&mut self, result: Result<usize>) {
+        let Some(shared) = self.shared.take() else { return };
+        let size = result.unwrap_or_else(|error| {
+            lock(&shared.error).get_or_insert(error);
+            FAILED
+        });
+        shared.sizes[usize::from(self.part)].store(size, Ordering::Release);
+    }
+}
+
+impl Drop for Mark {
+    #[inline]
+    fn drop(&mut self) {
+        if self.shared.is_some() {
+            self.settle(Err(Error::stopped()));
+        }
+    }
+}
+
+impl fmt::Debug for Mark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mark").field("part", &self.part).finish()
+    }
+}
+
+#[cfg(all(test, multirail_loom))]
+mod loom_tests {
+    use loom::cell::UnsafeCell;
+
+    use super::*;
+
+    fn wait(tally: &Tally) -> Result<Vec<usize>> {
+        while !tally.is_done() {
+            loom::thread::yield_now();
+        }
+        tally.read().map(Iterator::collect)
+    }
+
+    #[test]
+    fn a_caller_that_sees_it_done_sees_every_part_and_its_bytes() {
+        loom::model(|| {
+            let (mut tally, buffers) = (Tally::new(), Arc::new([UnsafeCell::new(()), UnsafeCell::new(())]));
+            for part in 0..2 {
+                let (mark, buffers) = (tally.add(), buffers.clone());
+                loom::thread::spawn(move || {
+                    buffers[part].with_mut(|_| ());
+                    mark.answer(Ok(7 + part));
+                });
+            }
+            assert_eq!(wait(&tally).unwrap(), [7, 8]);
+            buffers.iter().for_each(|buffer| buffer.with_mut(|_| ()));
+        });
+    }
+
+    #[test]
+    fn a_dropped_mark_fails_the_request_and_never_reaches_the_next() {
+        loom::model(|| {
+            let mut tally = Tally::new();
+            let (kept, dropped) = (tally.add(), tally.add());
+            loom::thread::spawn(move || drop(dropped));
+            kept.answer(Ok(1));
+            assert_eq!(wait(&tally).unwrap_err().kind(), crate::ErrorKind::Stopped);
+            tally.clear();
+            let marks = [tally.add(), tally.add()];
+            assert!(!tally.is_done());
+            marks.into_iter().for_each(|mark| mark.answer(Err(Error::cancelled())));
+            assert_eq!(wait(&tally).unwrap_err().kind(), crate::ErrorKind::Cancelled);
+        });
+    }
+}
