@@ -6,8 +6,8 @@
 //!
 //! - post jobs with `Reply::Service`, at most `Notice::SLOTS` at a time: sends on a stream that it
 //!   dialled, receives on one that came to it. They get striping and failover like any other;
-//! - send *notes* with `DeviceMsg::Note`, from either end. They arrive once, in order, and in order
-//!   with adverts. Nothing limits them, so a service must keep credits of its own;
+//! - send *notes* with `DeviceMsg::Note`, from either end. They arrive once and in order, but may
+//!   overtake the adverts of earlier receives. Nothing limits them, so a service must keep credits of its own;
 //! - say with `DeviceMsg::Want` that it is waiting on the peer, which is then pinged and can time out.
 //!
 //! Jobs that are open when a stream ends or is released still get their [`News::Done`].

@@ -57,7 +57,7 @@ messages! {
 
     5 Advert { stream: StreamId, advert: Advert }
     /// A whole message, whose `len` bytes follow. It fills the oldest receive with its tag whose
-    /// advert is numbered `floor` or later, or waits for one.
+    /// advert is numbered `floor` or later or has not been sent, or waits for one.
     6 Eager { stream: StreamId, tag: Tag, floor: u64, len: u16 }
     7 Credit { stream: StreamId, arrived: u64, released: u64 }
     /// A message of `total` bytes, less what does not fit `slot`, comes in this many stripes.

@@ -41,9 +41,9 @@ impl Notice {
     /// the stripe field can count, so that a repeat is told from a new stripe.
     pub(crate) const STRIPE_WINDOW: u64 = 32;
 
-    /// Names a slot. Only the low bit of `generation` counts.
-    pub(crate) fn new(stream: StreamId, slot: u8, generation: u8) -> Self {
-        Self(u32::from(stream.0) << 16 | u32::from(slot) << 8 | u32::from(generation & 1) << 7)
+    /// Names a slot. Its `generation` differs from that of its last use.
+    pub(crate) fn new(stream: StreamId, slot: u8, generation: bool) -> Self {
+        Self(u32::from(stream.0) << 16 | u32::from(slot) << 8 | u32::from(generation) << 7)
     }
 
     pub(crate) fn stream(self) -> StreamId {

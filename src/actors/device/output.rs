@@ -18,7 +18,8 @@ use crate::error::{Error, ErrorKind};
 use crate::slot::Promise;
 use crate::wire::{Frame, Kind, PeerId};
 
-/// Long enough for a caller who has just completed a receive to post the next, or to reply.
+/// Long enough for a caller who has just completed a receive to post the next, or to reply,
+/// and for one who makes many connections to begin the next.
 const PATIENCE: Duration = Duration::from_micros(30);
 const FORGET_DELAY: Duration = Duration::from_millis(2);
 
@@ -34,7 +35,8 @@ pub(super) struct Linger {
 
 impl Device {
     pub(super) fn push(&mut self, peer: PeerId, frame: &Frame, cx: &mut Context<'_>) {
-        self.push_with(peer, frame, Payload::Bytes(&[]), matches!(frame, Frame::Got { .. }), cx);
+        let patient = matches!(frame, Frame::Got { .. } | Frame::Connect { .. } | Frame::Accept { .. });
+        self.push_with(peer, frame, Payload::Bytes(&[]), patient, cx);
     }
 
     /// Sends to every peer that has a session.

@@ -114,7 +114,7 @@ impl Ledger {
                     self.targets[target].retry.reset();
                 }
                 if let Err(error) = &result {
-                    debug!(cx.log, "a stripe failed: {error}");
+                    debug!(cx.log, "an operation failed: {error}");
                 }
                 self.finish(op, result.is_ok(), cx);
             }

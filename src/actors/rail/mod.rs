@@ -320,7 +320,7 @@ impl Rail {
                 Ok(()) => self.ledger.receive_posted(op, cx),
                 Err(Refusal::Again) => return self.receive_retry.refused(cx.now),
                 Err(Refusal::Failed(error)) => {
-                    debug!(cx.log, "a receive was refused: {error}");
+                    debug!(cx.log, "a receive or read was refused: {error}");
                     self.ledger.finish(op, false, cx);
                 }
             }

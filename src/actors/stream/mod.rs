@@ -1,6 +1,7 @@
-//! The communicators of a one-way stream. They match sends to receives, and know nothing of rails.
+//! The communicators of a one-way stream. They match sends to receives, and leave the choice of rails to the scheduler.
 
 mod early;
+mod landing;
 mod receiver;
 mod sender;
 

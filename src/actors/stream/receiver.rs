@@ -9,6 +9,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::early::Early;
+use super::landing::Landing;
 use super::{Remote, Waiting, revoked, take_first};
 use crate::actors::buffer::{Chunk, Pool};
 use crate::actors::loopback::Delivery;
@@ -18,7 +19,7 @@ use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
 use crate::slot::RequestId;
 use crate::telemetry::report::Kind;
-use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, RailId, RailSet, StreamId, Tag, eager_cost};
+use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, RailId, StreamId, Tag, eager_cost};
 
 /// What the receiving end can be told.
 #[derive(Debug)]
@@ -61,14 +62,7 @@ struct Slot {
     name: Notice,
     number: u64,
     since: Time,
-    /// Every stripe before this one has landed.
-    landed: u64,
-    /// Bit `n` is set if stripe `landed + n` has.
-    landed_ahead: u32,
-    /// The rails that they landed on.
-    rails: RailSet,
-    /// The message's length and its count of stripes, once the sender has said.
-    sent: Option<(u64, u64)>,
+    landing: Landing,
 }
 
 /// Puts eager messages into their buffers.
@@ -103,8 +97,8 @@ pub(in crate::actors) struct Receiver {
     slots: Slab<Slot>,
     /// Indices into `slots`, oldest first.
     order: VecDeque<u8>,
-    /// How often each slot has been used.
-    generations: Vec<u8>,
+    /// By slot. It flips with each use.
+    generations: Vec<bool>,
     adverts_sent: u64,
     /// Receives that are not advertised, and since when, oldest first. All are newer than the slots.
     held: VecDeque<(Job, Time)>,
@@ -185,8 +179,8 @@ impl Receiver {
     fn advertise(&mut self, mut job: Job, since: Time, patient: bool, cx: &mut Context<'_>) {
         job.adopt(self.id, cx);
         let index = self.slots.vacant_key();
-        self.generations.resize(self.generations.len().max(index + 1), 0);
-        self.generations[index] = self.generations[index].wrapping_add(1);
+        self.generations.resize(self.generations.len().max(index + 1), false);
+        self.generations[index] ^= true;
         let name = Notice::new(self.id, index as u8, self.generations[index]);
         let (region, offset) = job.buffer.place();
         let len =
@@ -197,16 +191,7 @@ impl Receiver {
         cx.tell_device(DeviceMsg::Advertise { peer: self.remote.peer, region, frame, patient });
         self.released_told = released;
         let number = self.adverts_sent;
-        self.slots.insert(Slot {
-            job,
-            name,
-            number,
-            since,
-            landed: 0,
-            landed_ahead: 0,
-            rails: RailSet::default(),
-            sent: None,
-        });
+        self.slots.insert(Slot { job, name, number, since, landing: Landing::default() });
         self.order.push_back(index as u8);
         self.adverts_sent += 1;
     }
@@ -266,37 +251,26 @@ impl Receiver {
     }
 
     fn take_sent(&mut self, name: Notice, total: u64, stripes: u64, cx: &mut Context<'_>) -> Option<()> {
-        self.slot(name)?.sent = Some((total, stripes));
+        self.slot(name)?.landing.sent = Some((total, stripes));
         self.complete_if_whole(name.slot(), cx);
         Some(())
     }
 
     fn count_stripe(&mut self, stripe: Notice, rail: RailId, cx: &mut Context<'_>) -> Option<()> {
         let slot = self.slot(stripe)?;
-        let bit = 1u32.checked_shl(stripe.stripes_after(slot.landed) as u32)?;
-        if slot.landed_ahead & bit != 0 {
-            return None;
-        }
-        slot.landed_ahead |= bit;
-        slot.rails.insert(rail);
-        if stripe.fills_slot() {
-            slot.sent = Some((slot.job.buffer.len() as u64, slot.landed + stripe.stripes_after(slot.landed) + 1));
-        }
-        let run = slot.landed_ahead.trailing_ones();
-        slot.landed += u64::from(run);
-        slot.landed_ahead = slot.landed_ahead.unbounded_shr(run);
+        slot.landing.count(stripe, rail, slot.job.buffer.len())?;
         self.complete_if_whole(stripe.slot(), cx);
         Some(())
     }
 
     fn complete_if_whole(&mut self, index: usize, cx: &mut Context<'_>) {
         let slot = &self.slots[index];
-        if let Some((total, _)) = slot.sent.filter(|&(_, stripes)| stripes == slot.landed) {
+        if let Some(total) = slot.landing.whole() {
             cx.journal.stripe_bytes_received += total.min(slot.job.buffer.len() as u64);
             if slot.job.buffer.is_on_accelerator() {
                 cx.send(Msg::Loopback(LoopbackMsg::Delivered(
                     Delivery::to(&slot.job.buffer, total as usize),
-                    slot.rails,
+                    slot.landing.rails,
                 )));
             }
             self.last_was_eager = false;

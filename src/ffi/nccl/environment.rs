@@ -10,7 +10,6 @@ use super::logger::LOG;
 use crate::api::Device;
 use crate::config::Config;
 use crate::memory::Vendor;
-use crate::platform::accelerator;
 use crate::platform::ec2::Instance;
 
 pub(super) const GPUS: &[Vendor] = &[Vendor::Cuda, Vendor::Rocm];
@@ -25,16 +24,6 @@ pub(super) fn with_vendors(mut config: Config, vendors: &'static [Vendor]) -> Co
         instance.advise(&mut config, env::var("FI_PROVIDER").ok().filter(|list| !list.is_empty()).as_deref());
     }
     Config { vendors, ..config }
-}
-
-/// Whether the CUDA driver or the ROCm runtime finds a GPU.
-pub fn has_gpu() -> bool {
-    accelerator::find(GPUS).is_ok()
-}
-
-/// How a device of a runtime made from [`as_plugin`] reaches GPU memory, or why it does not.
-pub fn gpu_direct(device: &Device) -> Result<String, String> {
-    device.direct().map(|direct| direct.to_string()).map_err(String::from)
 }
 
 /// Must come before libfabric is loaded, which is when it reads its variables.

@@ -14,6 +14,7 @@ mod connection;
 mod devices;
 mod environment;
 mod flush;
+mod gpu;
 mod lifecycle;
 mod logger;
 mod memory;
@@ -25,6 +26,7 @@ mod status;
 mod table;
 mod transfer;
 
-pub use environment::{as_plugin, gpu_direct, has_gpu};
+pub use environment::as_plugin;
+pub use gpu::{gpu_direct, has_gpu};
 pub use name::answer_to_nccl_net;
 pub use table::{Table, V6, V7, V8, V9, V10, V11, V12};

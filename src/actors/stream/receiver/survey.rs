@@ -8,9 +8,9 @@ impl Receiver {
     pub(in crate::actors) fn survey(&self, survey: &mut Survey) {
         survey.unmatched += self.early.len();
         for slot in self.order.iter().map(|&index| &self.slots[usize::from(index)]) {
-            let landed = slot.landed + u64::from(slot.landed_ahead.count_ones());
+            let landed = slot.landing.stripes();
             survey.stripes_landed += landed;
-            let wait = match (&self.ended, slot.sent.is_some() || landed > 0) {
+            let wait = match (&self.ended, slot.landing.sent.is_some() || landed > 0) {
                 (Some(_), _) => Wait::Fence,
                 (None, true) => Wait::Data,
                 (None, false) => Wait::Send,
