@@ -106,7 +106,7 @@ impl DevicePlan {
 
     /// The subnets that this host reaches through interfaces other than the device's rails.
     pub(crate) fn other_subnets(&self) -> Vec<Subnet> {
-        super::interfaces::other_subnets(&self.info.rails)
+        super::subnets::other_subnets(&self.info.rails)
     }
 
     /// The provider, under one name for all releases of libfabric.

@@ -10,7 +10,7 @@ use super::device::{DevicePlan, RailInfo, RailPlan};
 use super::interfaces::{self, Candidate, Ruling};
 use super::providers::{self, Provider};
 use super::topology::{self, Group, Nic, SPEED_DEFAULT_MBPS, Source, Tree};
-use super::{accelerator, spread, sysfs};
+use super::{accelerator, spread, subnets, sysfs};
 use crate::config::{Config, FabricOptions, Interfaces, Protocol, TopologyOptions};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::ofi::{self, Needs, Offer};
@@ -197,7 +197,7 @@ fn plan_rail(offer: &Offer, on_host: Option<&Interface>) -> (Candidate, RailPlan
         speed_mbps: speed_mbps.or_else(|| sysfs::speed_mbps(candidate.interface())).unwrap_or(SPEED_DEFAULT_MBPS),
         pci_address: candidate.pci_address.clone(),
     };
-    let subnet_mask = on_host.map(interfaces::netmask).map_or(Address::NONE, interfaces::subnet_mask);
+    let subnet_mask = on_host.map(subnets::netmask).map_or(Address::NONE, subnets::subnet_mask);
     (candidate, RailPlan { nic: Nic { info, pci_path }, offer: offer.clone(), subnet_mask })
 }
 

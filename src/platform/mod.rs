@@ -9,6 +9,7 @@ pub(crate) mod ec2;
 mod interfaces;
 mod providers;
 mod spread;
+mod subnets;
 mod survey;
 mod sysfs;
 pub(crate) mod topology;

@@ -9,6 +9,7 @@ mod gpu;
 mod host;
 mod limits;
 mod nccl;
+mod nccl_conf;
 mod paths;
 mod probe;
 mod progress;
@@ -86,7 +87,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 fn examine(options: &Options) -> Result<()> {
     // SAFETY: no thread has been started yet.
-    let (from_files, wishes) = unsafe { (nccl::apply_files(), nccl::Wishes::take()) };
+    let (from_files, wishes) = unsafe { (nccl_conf::apply(), nccl::Wishes::take()) };
     let progress = Progress::new(meeting::inherited()?)?;
     from_files.into_iter().for_each(|finding| progress.add(finding));
 
