@@ -4,5 +4,6 @@
 
 use multirail::ffi::mpi::{TABLE, Table};
 
+// SAFETY: nothing else defines the name, and `exports.map` keeps it inside the component.
 #[unsafe(no_mangle)]
 static multirail_mpi: Table = TABLE;

@@ -3,7 +3,7 @@
 //! They are the lowest layer: whatever is set for multirail itself, in a variable or in a file, wins.
 
 use super::environment::Environment;
-use super::settings::{SETTINGS, STRIPE_MIN, STRIPE_SIZES};
+use super::settings::{COPIES_MAX, EAGER_MAX, SETTINGS, STRIPE_MIN, STRIPE_SIZES};
 use super::wording::{echo, printable};
 use super::{Config, FabricOptions, Source, invalid};
 use crate::Result;
@@ -50,7 +50,7 @@ const ALIASES: &[Alias] = {
     &[
         alias("OFI_NCCL_PROTOCOL", "transport.protocol", Within("", "")),
         alias("OFI_NCCL_EXCLUDE_TCP_IF", "transport.interfaces", Within("^=", "")),
-        alias("OFI_NCCL_EAGER_MAX_SIZE", "transport.eager_limit", size(0, 15 << 10)),
+        alias("OFI_NCCL_EAGER_MAX_SIZE", "transport.eager_limit", size(0, EAGER_MAX)),
         alias("OFI_NCCL_MIN_STRIPE_SIZE", STRIPE_MIN, size(*STRIPE_SIZES.start(), *STRIPE_SIZES.end())),
         alias(
             "OFI_NCCL_PROGRESS_MODEL",
@@ -59,7 +59,7 @@ const ALIASES: &[Alias] = {
         ),
         alias("OFI_NCCL_CQ_READ_COUNT", "fabric.cq_batch", count(FabricOptions::CQ_BATCH_MAX)),
         alias("OFI_NCCL_FORCE_NUM_RAILS", "topology.rails", count(RAILS_MAX)),
-        alias("OFI_NCCL_NIC_DUP_CONNS", "topology.copies", count(super::settings::COPIES_MAX)),
+        alias("OFI_NCCL_NIC_DUP_CONNS", "topology.copies", count(COPIES_MAX)),
         alias("OFI_NCCL_NET_LATENCY", "topology.latency", Within("", "us")),
         alias("OFI_NCCL_DISABLE_DMABUF", "gpu.dmabuf", Switch("false")),
         alias("OFI_NCCL_GDR_FLUSH_DISABLE", "gpu.flush", Switch("off")),

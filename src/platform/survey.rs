@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use serde::Serialize;
-
 use super::discovery::{Findings, Rejection, libfabric_filter};
 use super::interfaces::is_missed;
 use super::{DeviceInfo, providers};
@@ -12,7 +10,7 @@ use crate::error::Result;
 use crate::fabric::ofi;
 
 /// What [`survey`] finds.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Survey {
     /// Its version, such as `1.17`.
     pub libfabric: String,
@@ -27,7 +25,7 @@ pub struct Survey {
 }
 
 /// One provider.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub struct ProviderReport {
     /// As libfabric has it.
     pub name: String,
@@ -38,8 +36,7 @@ pub struct ProviderReport {
 }
 
 /// Whether a provider would be used.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// A job would use it.
     Chosen,
@@ -52,7 +49,7 @@ pub enum Verdict {
 }
 
 /// One interface of one provider.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub struct InterfaceReport {
     /// The name that it has as a rail.
     pub name: String,
@@ -63,7 +60,7 @@ pub struct InterfaceReport {
 }
 
 /// An interface that would be a rail if its link were up.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub struct DownInterface {
     /// As the kernel has it.
     pub name: String,
