@@ -213,17 +213,27 @@ impl Config {
 
     /// Applies the rules that span settings. It runs after the last layer, since a later one may mend an earlier one.
     fn reconciled(mut self) -> Result<Self> {
+        // A bound that gave way earlier may have no more need to.
+        let default = Tunables::default();
+        for (key, bound, default) in [
+            (STRIPE_MIN, &mut self.tunables.stripe_min, default.stripe_min),
+            (STRIPE_MAX, &mut self.tunables.stripe_max, default.stripe_max),
+        ] {
+            if matches!(self.sources.get(key), Some(Source::Follows(_))) {
+                self.sources.remove(key);
+                *bound = default;
+            }
+        }
         let Tunables { stripe_min, stripe_max, .. } = self.tunables;
         if stripe_min <= stripe_max {
             return Ok(self);
         }
         match (self.source(STRIPE_MIN), self.source(STRIPE_MAX)) {
-            (Source::Default | Source::Follows(_), _)
-            | (Source::Alias(_), Source::File { .. } | Source::Variable(_) | Source::Program) => {
+            (Source::Default, _) | (Source::Alias(_), Source::File { .. } | Source::Variable(_) | Source::Program) => {
                 self.tunables.stripe_min = stripe_max;
                 self.sources.insert(STRIPE_MIN, Source::Follows(STRIPE_MAX));
             }
-            (_, Source::Default | Source::Follows(_)) => {
+            (_, Source::Default) => {
                 self.tunables.stripe_max = stripe_min;
                 self.sources.insert(STRIPE_MAX, Source::Follows(STRIPE_MIN));
             }

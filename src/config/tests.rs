@@ -260,6 +260,17 @@ fn a_default_stripe_bound_gives_way_but_a_chosen_one_does_not() {
 }
 
 #[test]
+fn a_stripe_bound_that_gave_way_returns_to_its_default() {
+    for (key, squeezing, easing) in [(STRIPE_MAX, "4K", "2M"), (STRIPE_MIN, "4M", "32K")] {
+        let [mut by_detour, mut at_once] = [(); 2].map(|()| Config::default());
+        by_detour.set(key, squeezing).unwrap();
+        by_detour.set(key, easing).unwrap();
+        at_once.set(key, easing).unwrap();
+        assert_eq!(by_detour.to_string(), at_once.to_string());
+    }
+}
+
+#[test]
 fn a_refused_set_changes_nothing() {
     let mut config = Config::default();
     config.set("transport.stripe_max", "128K").unwrap();
