@@ -142,6 +142,19 @@ fn the_built_in_plugin_passes_a_sweep_with_either_protocol() {
 }
 
 #[test]
+fn a_sweep_on_one_host_sets_aside_groups_that_lack_loopback() {
+    let site = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&site, "topology.groups = 'absent1+absent2'").unwrap();
+    for (variable, value, device) in [
+        ("MULTIRAIL_CONFIG", site.path().to_str().unwrap(), "lo"),
+        ("MULTIRAIL_GROUPS", "absent1,absent2", "lo"),
+        ("MULTIRAIL_GROUPS", "lo+lo", "lo+lo#2"),
+    ] {
+        assert_eq!(json(&run(bench(&["--json", "--max-size", "8"]).env(variable, value)))["device"], device);
+    }
+}
+
+#[test]
 fn the_built_in_plugin_gives_both_hosts_the_same_table() {
     let (listener, address) = listening(&mut bench(&[]));
     let outcome = run(&mut bench(&["--connect", &address, "--min-size", "32K", "--max-size", "64K"]));

@@ -13,6 +13,11 @@ pub(super) unsafe fn confine(foreign_plugin: bool) {
         console::note("ignoring MULTIRAIL_INTERFACES: without --listen or --connect the sweep runs over loopback");
     }
     let mut variables = vec![("MULTIRAIL_INTERFACES", "lo")];
+    // A site's groups name its real NICs, which would leave `lo` out. Groups of `lo` itself make sense here.
+    if !given("MULTIRAIL_GROUPS").is_some_and(|groups| groups.to_string_lossy().split([',', '+']).any(|it| it == "lo"))
+    {
+        variables.push(("MULTIRAIL_GROUPS", "auto"));
+    }
     if foreign_plugin {
         let interfaces = ["FI_TCP_IFACE", "FI_NET_IFACE", "FI_SOCKETS_IFACE", "FI_UDP_IFACE", "NCCL_SOCKET_IFNAME"];
         variables.extend(interfaces.map(|name| (name, "lo")));
