@@ -3,7 +3,7 @@
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, MutexGuard, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Device;
 use super::engine::Engine;
@@ -11,6 +11,10 @@ use super::region::Registration;
 use crate::actors::{AccessMsg, DeviceMsg, Msg};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Cache, DmaBuf, Kind, Lease, Memory, Slice};
+
+/// How often a region that is being dropped is revoked again. A revocation ends only the work that
+/// is there, and a message that was on its way can start more: a read into accelerator memory.
+const REVOKE_EVERY: Duration = Duration::from_millis(50);
 
 impl Engine {
     fn cache(&self) -> MutexGuard<'_, Cache<Registration>> {
@@ -74,13 +78,51 @@ impl Drop for RawRegion {
         }
         if Arc::strong_count(&self.lease) > 1 {
             self.engine.executor.send(Msg::Access(AccessMsg::Evict(self.lease.clone())));
-            self.engine.executor.send(Msg::Device(DeviceMsg::Revoke(self.lease.clone())));
         }
+        let mut revoked_at = None::<Instant>;
         // This needs no peer: if the stripes do not drain within the path timeout, the rails fence.
         while Arc::strong_count(&self.lease) > 1 {
+            if revoked_at.is_none_or(|at| at.elapsed() >= REVOKE_EVERY) {
+                self.engine.executor.send(Msg::Device(DeviceMsg::Revoke(self.lease.clone())));
+                revoked_at = Some(Instant::now());
+            }
             self.engine.executor.hand_over();
             thread::sleep(Duration::from_micros(100));
         }
         fence(Ordering::Acquire);
+    }
+}
+
+#[cfg(all(test, not(multirail_loom)))]
+mod tests {
+    use super::*;
+    use crate::actors::{Backing, Job, ReceiverMsg, Reply};
+    use crate::slot::Slot;
+    use crate::wire::Tag;
+    use crate::{Config, Runtime};
+
+    #[test]
+    fn dropping_a_region_ends_work_that_starts_after_the_first_revocation() {
+        let mut config = Config::default();
+        config.set("transport.interfaces", "lo").unwrap();
+        let runtime = Runtime::new(config, slog::Logger::root(slog::Discard, slog::o!())).unwrap();
+        let device = &runtime.devices()[0];
+        let listener = device.listen().unwrap();
+        let (connecting, receiver) = (device.connect(&listener.handle()), listener.accept().wait().unwrap());
+        let _sender = connecting.wait().unwrap();
+
+        let (start, slot) = (vec![0u8; 64].leak().as_mut_ptr(), Slot::new());
+        // SAFETY: the bytes are never freed, and nothing else touches them.
+        let region = unsafe { device.register_raw(start, 64, Kind::Host, None) }.unwrap();
+        let reply = Reply::Caller { ticket: Arc::default(), made: false, promise: slot.promise() };
+        let job = Job { buffer: region.slice_at(start, 64).unwrap(), tag: Tag(0), backing: Backing::Registered, reply };
+        let dropping = thread::spawn(|| drop(region));
+        thread::sleep(2 * REVOKE_EVERY);
+        device.engine().unwrap().executor.send(Msg::Receiver(receiver.0.id, ReceiverMsg::Receive(job)));
+        let posted = Instant::now();
+        while !dropping.is_finished() {
+            assert!(posted.elapsed() < Duration::from_secs(30), "the drop hangs");
+            thread::sleep(REVOKE_EVERY);
+        }
     }
 }
