@@ -16,7 +16,7 @@ use crate::actors::{Context, LoopbackMsg, Msg};
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
 use crate::slot::Promise;
-use crate::wire::{Frame, PeerId, StreamId};
+use crate::wire::{Frame, PeerId, RegionId, StreamId};
 
 /// The most stream ends that a device may have.
 pub(crate) const STREAMS_MAX: usize = 1 << 16;
@@ -40,6 +40,9 @@ pub(super) struct End {
     pub(super) peer_closed: bool,
     pub(super) dropped: bool,
     pub(super) exposure: Exposure,
+    /// The regions that are being registered for its jobs. An answer can come after the end is
+    /// freed, and must not be taken for that of a stream which has its id by then.
+    pub(super) adopting: Vec<RegionId>,
     /// Why completed sends may not have arrived, if its peer was lost with some not acked.
     pub(super) unacked: Option<Error>,
 }

@@ -36,6 +36,9 @@ pub(super) enum Registrant {
 
 impl Device {
     pub(super) fn register(&mut self, memory: &Arc<Memory>, by: Registrant, cx: &mut Context<'_>) {
+        if let Registrant::Stream(stream) = by {
+            self.end(stream).adopting.push(memory.id());
+        }
         if self.regions.len() == REGIONS_MAX {
             let error = Error::new(ErrorKind::Limit, format!("a device takes {REGIONS_MAX} registrations"));
             return self.answer(memory.id(), by, Some(error), cx);
@@ -69,13 +72,27 @@ impl Device {
                 self.deregister(id, done.split(), cx);
                 done.fail(error);
             }
-            (Registrant::Stream(_), None) => {}
-            (Registrant::Stream(stream), Some(error)) => self.fail(stream, error, cx),
+            (Registrant::Stream(stream), error) => {
+                if let (Some(()), Some(error)) = (self.end_adoption(stream, id), error) {
+                    self.fail(stream, error, cx);
+                }
+            }
         }
     }
 
+    /// Returns `None` if the end that asked for `region` is gone.
+    fn end_adoption(&mut self, stream: StreamId, region: RegionId) -> Option<()> {
+        let adopting = &mut self.ends.get_mut(usize::from(stream.0))?.adopting;
+        adopting.swap_remove(adopting.iter().position(|&other| other == region)?);
+        Some(())
+    }
+
     pub(super) fn deregister(&mut self, region: RegionId, done: Promise<()>, cx: &mut Context<'_>) {
-        for id in self.regions.remove(&region).unwrap_or_default().peers {
+        let Region { peers, pending, .. } = self.regions.remove(&region).unwrap_or_default();
+        if let Some(Pending { by: Registrant::Stream(stream), .. }) = pending {
+            self.end_adoption(stream, region);
+        }
+        for id in peers {
             self.peers.get_mut(&id).map(|peer| peer.regions.remove(&region));
             self.push(id, &Frame::Forget { region }, cx);
         }
