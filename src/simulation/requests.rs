@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cluster::Cluster;
-use super::tests::check_seeds;
+use super::tests::{RAIL, check_seeds, spec};
 use crate::ErrorKind;
 use crate::actors::{
     AccessMsg, Backing, DeviceMsg, Job, Moved, Msg, Page, ReceiverMsg, Reply, Rights, SenderMsg, Transaction, Verb,
 };
 use crate::memory::{Kind, Lease, Slice};
 use crate::slot::{Promise, Slot};
-use crate::wire::{GrantId, ListenerId, RegionId, Tag, Voucher};
+use crate::wire::{GrantId, ListenerId, RegionId, StreamId, Tag, Voucher};
 
 fn bytes_of(slice: &Slice) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -24,6 +24,17 @@ impl Cluster {
         let mut cluster = Self::new(seed);
         cluster.populate(2, Duration::from_secs(60));
         cluster
+    }
+
+    /// A stream from node 0 to node 1.
+    fn connect(&mut self) -> (StreamId, StreamId) {
+        let (listener, accepted) = (ListenerId([1; 8]), Slot::new());
+        self.call(1, |done| DeviceMsg::Listen(listener, done));
+        let to = Box::new(self.nodes[1].identity.invitation(listener, 0));
+        let sender = self.call(0, |opened| DeviceMsg::Connect { to, opened, accepted: accepted.promise() });
+        let receiver = self.call(1, |stream| DeviceMsg::Accept(listener, stream));
+        self.recover(|_| accepted.is_done());
+        (sender, receiver)
     }
 
     /// A region that the fabric may touch until it is taken out of `lent`.
@@ -85,12 +96,8 @@ impl Posted {
 
 pub(super) fn cancel_at_random(seed: u64) {
     const LEN_MAX: usize = 9000;
-    let (mut cluster, listener, accepted) = (Cluster::pair(seed), ListenerId([1; 8]), Slot::new());
-    cluster.call(1, |done| DeviceMsg::Listen(listener, done));
-    let to = Box::new(cluster.nodes[1].identity.invitation(listener, 0));
-    let sender = cluster.call(0, |opened| DeviceMsg::Connect { to, opened, accepted: accepted.promise() });
-    let receiver = cluster.call(1, |stream| DeviceMsg::Accept(listener, stream));
-    cluster.recover(|_| accepted.is_done());
+    let mut cluster = Cluster::pair(seed);
+    let (sender, receiver) = cluster.connect();
 
     let post = |cluster: &mut Cluster, side: usize| {
         let len = if side == 0 { cluster.rng.usize(..=LEN_MAX) >> cluster.pick([0, 0, 5]) } else { LEN_MAX };
@@ -155,6 +162,26 @@ pub(super) fn cancel_at_random(seed: u64) {
 #[test]
 fn a_cancelled_request_takes_no_message_and_loses_none() {
     check_seeds(10, cancel_at_random);
+}
+
+#[test]
+fn a_registration_that_fails_after_its_stream_has_closed_harms_nothing() {
+    check_seeds(4, |seed| {
+        let (mut cluster, mut spec) = (Cluster::new(seed), spec(&[RAIL; 2]));
+        spec.apart = true;
+        (0..2).for_each(|_| _ = cluster.add_node(&spec));
+        let (sender, receiver) = cluster.connect();
+        cluster.network.lock().nics.iter_mut().for_each(|nic| nic.refuses_memory = true);
+        cluster.sloth = Duration::from_millis(1);
+        let (buffer, slot) = (cluster.random_buffer(Kind::Host, 1000), Slot::new());
+        let reply = Reply::Caller { ticket: Arc::default(), made: false, promise: slot.promise() };
+        let job = Job { buffer, tag: Tag(0), backing: Backing::Loose, reply };
+        cluster.send(1, Msg::Receiver(receiver, ReceiverMsg::Receive(job)));
+        cluster.ask(0, |flushed| DeviceMsg::Drop(sender, flushed));
+        cluster.ask(1, |flushed| DeviceMsg::Drop(receiver, flushed));
+        cluster.check_empty();
+        assert!(slot.is_done() && slot.read(|_| ()).is_err());
+    });
 }
 
 /// Each batch has a part of the granted region to itself, and its pages go there back to front.
@@ -258,4 +285,33 @@ pub(super) fn move_pages_at_random(seed: u64) {
 #[test]
 fn one_sided_batches_survive_faults_cancels_and_revocation() {
     check_seeds(10, move_pages_at_random);
+}
+
+#[test]
+fn a_write_that_lands_as_its_grant_is_revoked_succeeds() {
+    const LEN: usize = 4096;
+    let outcomes = (0..100).map(|step| {
+        let (mut cluster, grant, slot) = (Cluster::new(step), GrantId([7; 8]), Slot::new());
+        (0..2).for_each(|_| _ = cluster.add_node(&spec(&[RAIL])));
+        let [local, remote] = [0, 1].map(|node| cluster.registered_buffer(node, LEN));
+        cluster.send(1, Msg::Access(AccessMsg::Grant(grant, remote.clone(), Rights::Write, Promise::unheeded())));
+        let to = Arc::new(Voucher { device: cluster.nodes[1].identity.invitation(ListenerId(grant.0), 0), len: 0 });
+        let (pages, done) = (vec![Page::new(0, 0, LEN)], slot.promise());
+        let transaction = Transaction {
+            verb: Verb::Write,
+            buffer: local.clone(),
+            pages: pages.clone().into_iter(),
+            notice: None,
+            done,
+        };
+        cluster.send(0, Msg::Access(AccessMsg::Start { link: 0, to, transaction }));
+        cluster.idle_for(Duration::from_micros(40 * step));
+        cluster.send(1, Msg::Access(AccessMsg::Revoke(grant, Promise::unheeded())));
+        cluster.recover(|_| slot.is_done());
+        let batch = Batch { slot, local, remote, pages, may_fail: true };
+        (batch.has_landed(), batch.slot.read(|()| ()).map_err(|error| error.kind()))
+    });
+    let mut outcomes = Vec::from_iter(outcomes);
+    outcomes.dedup();
+    assert_eq!(outcomes, [(false, Err(ErrorKind::Denied)), (true, Ok(()))]);
 }

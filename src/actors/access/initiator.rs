@@ -5,7 +5,7 @@ mod survey;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{PAGES_MAX, job, send_note};
 use crate::actors::buffer::Pool;
@@ -63,6 +63,8 @@ struct Running {
     started: u64,
     in_flight: usize,
     error: Option<Error>,
+    /// Why its link broke, if only jobs were left by then. It is the error if one of them fails.
+    broken: Option<Error>,
 }
 
 /// A page, or a notice, that the target has been asked for.
@@ -121,7 +123,8 @@ impl Initiator {
         }
         self.serial += 1;
         cx.trace(|| work.posted());
-        link.running.insert(self.serial, Running { work, grant, since: cx.now, started: 0, in_flight: 0, error: None });
+        let running = Running { work, grant, since: cx.now, started: 0, in_flight: 0, error: None, broken: None };
+        link.running.insert(self.serial, running);
         link.queue.push_back(self.serial);
         if link.stream.is_none() && !std::mem::replace(&mut link.dialling, true) {
             cx.tell_device(DeviceMsg::Dial { service: Service::Access, token: id, to: to() });
@@ -231,7 +234,7 @@ impl Initiator {
         let Flight { link: id, transaction, job_open, answered, .. } = self.flights[&page];
         let Some(link) = self.links.get_mut(&id) else { return };
         let Some(running) = link.running.get_mut(&transaction) else { return };
-        running.error = running.error.take().or(error);
+        running.error = running.error.take().or(error.map(|error| running.broken.take().unwrap_or(error)));
         if answered && !job_open {
             self.flights.remove(&page);
             running.in_flight -= 1;
@@ -280,13 +283,24 @@ impl Initiator {
         self.break_link(id, revoked.as_ref().unwrap_or(error), cx);
     }
 
-    /// Fails all that the link has. Its next transaction dials again.
+    /// Fails all that still needs the target. The link's next transaction dials again.
+    ///
+    /// A job's outcome can come after the end of its stream, so where the target has answered every
+    /// page, the jobs decide.
     pub(super) fn break_link(&mut self, id: u64, error: &Error, cx: &mut Context<'_>) {
         let Some(link) = self.links.get_mut(&id) else { return };
         (link.stream, link.dialling) = (None, false);
         link.queue.clear();
+        let unanswered = self.flights.values().filter(|flight| flight.link == id && !flight.answered);
+        let unanswered: FxHashSet<_> = unanswered.map(|flight| flight.transaction).collect();
         for transaction in link.running.keys().copied().collect::<Vec<_>>() {
-            link.running.entry(transaction).and_modify(|running| running.error = Some(error.clone()));
+            link.running.entry(transaction).and_modify(|running| {
+                let all_asked = running.in_flight > 0 && running.work.pages.len() == 0 && running.work.notice.is_none();
+                match all_asked && running.error.is_none() && !unanswered.contains(&transaction) {
+                    true => running.broken = Some(error.clone()),
+                    false => running.error = Some(error.clone()),
+                }
+            });
             link.review(transaction, cx);
         }
         let pages: Vec<_> =
