@@ -3,12 +3,16 @@
 //!
 //! An errand belongs to no stream, so a message that came before an orderly close still arrives.
 
+mod history;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
 use slab::Slab;
 
+pub(crate) use self::history::Delivery;
+
+use self::history::History;
 use super::buffer::Buffer;
 use super::rail::RailMsg;
 use super::stream::revoked;
@@ -16,12 +20,10 @@ use super::survey::{Survey, Via};
 use super::{Context, DeviceMsg, Job, Time};
 use crate::error::{Error, ErrorKind};
 use crate::fabric::Operation;
-use crate::memory::{Lease, Slice};
+use crate::memory::Lease;
 use crate::telemetry::report::{Kind, Wait};
-use crate::wire::{RailId, RailSet, RegionId};
+use crate::wire::{RailId, RailSet};
 
-/// Between one and two times this many deliveries are remembered. An older one is flushed on every rail.
-const DELIVERIES_MIN: usize = 16 * 1024;
 /// How many path timeouts a flush that is not patient takes to fail.
 const HASTY_TIMEOUTS: u32 = 5;
 
@@ -38,17 +40,6 @@ pub(crate) enum LoopbackMsg {
     Revoke(Arc<Lease>),
     /// The rail has let go of the errand's buffer.
     Returned { errand: usize, rail: RailId, succeeded: bool },
-}
-
-/// The bytes that one receive got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Delivery((RegionId, u64), usize);
-
-impl Delivery {
-    /// For a message of `total` bytes.
-    pub(super) fn to(buffer: &Slice, total: usize) -> Self {
-        Self(buffer.place(), total.min(buffer.len()))
-    }
 }
 
 struct Errand {
@@ -68,15 +59,14 @@ struct Errand {
 pub(super) struct Loopback {
     rails: usize,
     errands: Slab<Errand>,
-    /// The newer, and the older.
-    deliveries: [FxHashMap<Delivery, RailSet>; 2],
+    history: History,
     check_at: Time,
 }
 
 impl Loopback {
     pub(super) fn new(rails: usize) -> Self {
-        let (errands, deliveries) = Default::default();
-        Self { rails, errands, deliveries, check_at: Time::NEVER }
+        let (errands, history) = Default::default();
+        Self { rails, errands, history, check_at: Time::NEVER }
     }
 
     pub(super) fn handle(&mut self, msg: LoopbackMsg, cx: &mut Context<'_>) {
@@ -84,11 +74,10 @@ impl Loopback {
             LoopbackMsg::Fill { job, bytes, total, rail } => {
                 self.start(job, Some((bytes, total)), RailSet::of(rail), cx.tunables.peer_timeout, cx);
             }
-            LoopbackMsg::Delivered(delivery, rails) => self.remember(delivery, rails),
+            LoopbackMsg::Delivered(delivery, rails) => self.history.remember(delivery, rails),
             LoopbackMsg::Flush { job, .. } if !job.buffer.is_on_accelerator() => job.sent(cx),
             LoopbackMsg::Flush { job, patient } => {
-                let delivery = Delivery::to(&job.buffer, usize::MAX);
-                let rails = self.deliveries.iter().find_map(|it| it.get(&delivery).copied());
+                let rails = self.history.rails_of(Delivery::to(&job.buffer, usize::MAX));
                 let limit =
                     if patient { cx.tunables.peer_timeout } else { Some(HASTY_TIMEOUTS * cx.tunables.path_timeout) };
                 self.start(job, None, rails.unwrap_or(RailSet::first(self.rails)), limit, cx);
@@ -100,14 +89,6 @@ impl Loopback {
             }
             LoopbackMsg::Returned { errand, rail, succeeded } => self.take_back(errand, rail, succeeded, cx),
         }
-    }
-
-    fn remember(&mut self, delivery: Delivery, rails: RailSet) {
-        if self.deliveries[0].len() == DELIVERIES_MIN {
-            self.deliveries.swap(0, 1);
-            self.deliveries[0].clear();
-        }
-        self.deliveries[0].insert(delivery, rails);
     }
 
     fn start(
@@ -132,7 +113,7 @@ impl Loopback {
         match (&errand.message, succeeded) {
             (Some((_, total)), true) => {
                 let delivery = Delivery::to(&errand.job.buffer, *total);
-                self.remember(delivery, RailSet::of(rail));
+                self.history.remember(delivery, RailSet::of(rail));
             }
             // Any rail can deliver, but only the one that wrote can flush.
             (Some(_), false) => {
