@@ -51,6 +51,24 @@ structures! { FIXED:
         wait_set: *mut fid_wait,
     }
 
+    struct fi_eq_attr {
+        size: usize,
+        flags: u64,
+        wait_obj: c_int,
+        signaling_vector: c_int,
+        wait_set: *mut fid_wait,
+    }
+
+    struct fi_eq_err_entry {
+        fid: *mut fid,
+        context: *mut c_void,
+        data: u64,
+        err: c_int,
+        prov_errno: c_int,
+        err_data: *mut c_void,
+        err_data_size: usize,
+    }
+
     struct fi_wait_attr {
         wait_obj: c_int,
         flags: u64,
@@ -240,6 +258,11 @@ structures! { PREFIXES:
         ops: *const fi_ops_cq,
     }
 
+    struct fid_eq {
+        fid: fid,
+        ops: *const fi_ops_eq,
+    }
+
     struct fid_wait {
         fid: fid,
         ops: *const fi_ops_wait,
@@ -270,7 +293,8 @@ structures! { PREFIXES:
     struct fi_ops_fabric {
         size: usize,
         domain: unsafe extern "C" fn(*mut fid_fabric, *mut fi_info, *mut *mut fid_domain, *mut c_void) -> c_int,
-        _unused: [usize; 2],
+        _passive_ep: usize,
+        eq_open: unsafe extern "C" fn(*mut fid_fabric, *mut fi_eq_attr, *mut *mut fid_eq, *mut c_void) -> c_int,
         wait_open: unsafe extern "C" fn(*mut fid_fabric, *mut fi_wait_attr, *mut *mut fid_wait) -> c_int,
         trywait: unsafe extern "C" fn(*mut fid_fabric, *mut *mut fid, c_int) -> c_int,
     }
@@ -300,6 +324,12 @@ structures! { PREFIXES:
         read: unsafe extern "C" fn(*mut fid_cq, *mut c_void, usize) -> isize,
         _readfrom: usize,
         readerr: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_err_entry, u64) -> isize,
+    }
+
+    struct fi_ops_eq {
+        size: usize,
+        _read: usize,
+        readerr: unsafe extern "C" fn(*mut fid_eq, *mut fi_eq_err_entry, u64) -> isize,
     }
 
     struct fi_ops_wait {

@@ -1,11 +1,12 @@
 //! What a rail needs from a network. `ofi` provides it with libfabric, `sim` in memory.
 //!
-//! A [`Fabric`] is one NIC: a domain, one completion queue, and up to four endpoints.
+//! A [`Fabric`] is one NIC: a domain, up to four endpoints, and their completion queues: one
+//! for all, or one each where the provider cannot share it.
 //!
 //! | Endpoint | Touches | Lifetime |
 //! |---|---|---|
 //! | control | the fabric's own packet buffers; sends and receives packets | as long as the fabric |
-//! | [`Endpoint::Spare`] | the same buffers; only sends packets | replaceable; starts closed |
+//! | [`Endpoint::Spare`] | packet buffers of its own; only sends packets | replaceable; starts closed |
 //! | [`Endpoint::Outbound`] | user memory that is being sent | replaceable; starts open |
 //! | [`Endpoint::Inbound`] | user memory that is being received into | replaceable; starts open |
 //!
@@ -66,6 +67,9 @@ pub(crate) struct Abilities {
     pub(crate) accelerator: bool,
     /// A write lands only if its target has resolved the writer's [`Fabric::outbound_address`].
     pub(crate) known_writers: bool,
+    /// Once a packet is lost, its destination holds all later ones from that endpoint for good, and
+    /// delivers none.
+    pub(crate) lasting_loss: bool,
     /// The address bits that are equal within this rail's subnet. [`Address::NONE`] if it has none.
     pub(crate) subnet_mask: Address,
 }
@@ -106,13 +110,15 @@ pub(crate) enum Event<'a> {
     /// The operation is over, and the fabric has dropped its [`Slice`]. A receive that was not
     /// filled exactly is an error.
     Completed(OpId, Result<()>),
-    /// An error that belongs to no operation: a lost packet, or a broken incoming write.
+    /// An error that belongs to no operation: a lost packet, a broken incoming write, or a failure of
+    /// the provider's own work.
     Fault(Error),
 }
 
 /// One NIC. Only its rail actor calls it, from one thread at a time. No call blocks.
 ///
-/// Dropping it closes every endpoint before any registration or buffer is let go.
+/// Dropping it closes every endpoint before any registration or buffer is let go, and aborts the
+/// process if one that touches user memory cannot be closed.
 pub(crate) trait Fabric: Send {
     fn abilities(&self) -> Abilities;
 
@@ -156,7 +162,7 @@ pub(crate) trait Fabric: Send {
     /// operation on that endpoint is reported as completed or failed before this returns. After
     /// it, nothing that used the endpoint touches memory or causes an event.
     ///
-    /// An error means that this cannot be promised; the fabric then leaks what it holds.
+    /// An error means that this cannot be promised, so no buffer may go back to its owner.
     fn close(&mut self, endpoint: Endpoint, sink: &mut dyn FnMut(Event<'_>)) -> Result<()>;
 
     /// Opens a closed endpoint, under a new address. Opening the inbound endpoint gives every

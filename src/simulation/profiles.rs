@@ -96,6 +96,36 @@ fn a_receive_that_no_rail_can_deliver_fails_at_the_peer_timeout() {
 }
 
 #[test]
+fn a_message_that_comes_after_a_revocation_is_ended_by_the_next() {
+    let mut world = to_accelerator(8, 1);
+    world.flows[0].starts[0] = SECOND;
+    world.run_for(SECOND);
+    world.cluster.network.lock().faults.cq_error = 1.0;
+    for _ in 0..2 {
+        world.flows[0].revoke(&mut world.cluster, 1);
+        world.run_for(50 * MS);
+    }
+    assert!(world.run(SECOND, World::is_over) && world.flows[0].sides[1].error.is_some());
+}
+
+#[test]
+fn under_efa_a_peer_holds_few_of_the_packets_that_follow_a_loss() {
+    PROFILE.set(Some(Profile::Efa));
+    let mut world = World::new(1);
+    let nodes = [(); 2].map(|()| world.cluster.add_node(&spec(&[RAIL])));
+    let messages = vec![Message { tag: 0, len: MESSAGE, room: MESSAGE, grouped: false }];
+    world.flows.push(Flow::open(&mut world.cluster, nodes, [1, 1], messages));
+    world.flows[0].starts[0] = 4 * 3600 * SECOND;
+    for (cable, seconds) in [(Cable::Whole, 1), (Cable::Cut, 5), (Cable::Whole, 4 * 3600)] {
+        world.set_cable(0..1, cable);
+        world.run_for(seconds * SECOND);
+    }
+    assert!(world.run(SECOND, World::is_over) && world.flows[0].is_whole());
+    let withheld: u64 = world.cluster.network.lock().nics.iter().map(|nic| nic.withheld).sum();
+    assert!((1..300).contains(&withheld), "{withheld}");
+}
+
+#[test]
 fn a_registration_that_one_rail_refuses_is_undone_on_the_others() {
     let mut world = World::new(1);
     let node = world.cluster.add_node(&spec(&[RAIL; 4]));

@@ -31,6 +31,12 @@ pub(crate) fn cases() -> Vec<Case> {
         all.retain(|case| chosen.iter().any(|start| case.name().starts_with(start)) && suits(case.name(), provider));
         cases.extend(all.into_iter().map(|case| case.on_provider(provider)));
     }
+    // Before 2.2, efa's endpoints can share neither an address vector nor a completion queue.
+    for provider in ["efa", "efa-direct"] {
+        let usual = |case: &Case| USUAL.iter().any(|start| case.name().starts_with(start));
+        let all = crate::cases::all().into_iter().filter(|case| usual(case) && suits(case.name(), provider));
+        cases.extend(all.map(|case| case.on_provider(provider).variant("STRICT_FABRIC", "release-2.1")));
+    }
     cases
 }
 

@@ -104,7 +104,7 @@ long strict_count(const char *what)
 {
     static const char *const names[COUNTERS] = {
         [REGISTRATIONS] = "registrations", [DMABUFS] = "dmabufs", [READS] = "reads", [GPU_WRITES] = "gpu writes",
-        [ORDERED_ENDPOINTS] = "ordered endpoints", [DOMAINS] = "domains"};
+        [ORDERED_ENDPOINTS] = "ordered endpoints", [DOMAINS] = "domains", [ADDRESSES] = "addresses"};
     for (int i = 0; i < COUNTERS; i++)
         if (!strcmp(what, names[i]))
             return counters[i];

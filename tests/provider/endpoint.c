@@ -43,10 +43,17 @@ static int bind_to(struct fid *fid, struct fid *other, uint64_t flags)
     struct ep *ep = (struct ep *)fid;
     RULE(!ep->enabled, "an endpoint is bound after it is enabled");
     if (other->fclass == FI_CLASS_AV) {
+        if (((struct av *)other)->was_bound && efa_before(ep->domain->profile, 2, 2))
+            return -FI_ENOSYS;
         (ep->av = (struct av *)other)->children++;
+        ep->av->was_bound = true;
+    } else if (other->fclass == FI_CLASS_EQ) {
+        (ep->eq = (struct eq *)other)->children++;
     } else {
         RULE(other->fclass == FI_CLASS_CQ && flags == (FI_SEND | FI_RECV), "only one queue for both ways is modelled");
         (ep->cq = (struct cq *)other)->children++;
+        RULE((ep->cq->children == 1 && !ep->cq->lost_endpoint) || !efa_before(ep->domain->profile, 2, 3),
+             "endpoints share a queue, where one that closes leaves completions that point to it");
     }
     return 0;
 }
@@ -79,6 +86,8 @@ static int close_endpoint(struct fid *fid)
     struct ep *ep = (struct ep *)fid;
     ENTER(ep->domain);
     RULE(!ep->children, "an endpoint is closed before the registrations that are bound to it");
+    if (option("close-fails"))
+        return -FI_EBUSY;
     ep->enabled = false;
     hang_up(ep);
     for (struct op *op; (op = TAILQ_FIRST(&ep->receives));) {
@@ -87,6 +96,8 @@ static int close_endpoint(struct fid *fid)
     }
     if (ep->av)
         ep->av->children--;
+    if (ep->eq)
+        ep->eq->children--;
     if (ep->cq) {
         ep->cq->children--;
         ep->cq->doomed -= ep->doomed;

@@ -19,7 +19,7 @@ const struct profile profiles[] = {
     {.provider = "efa", .fabric = "efa", .caps = COMMON | FI_TAGGED, .tag_bits = 64,
      .mr_mode = BASIC | FI_MR_HMEM, .mr_mode_if_offered = FI_MR_LOCAL, .address_format = FI_ADDR_EFA,
      .address_len = 32, .key_size = 4, .cq_data_size = 4, .inject_max = 3928, .send_max = SIZE_MAX,
-     .rma_max = SIZE_MAX, .depth = 512, .efa = true, .writedata = true, .shared_memory = true},
+     .rma_max = SIZE_MAX, .depth = 512, .efa = true, .writedata = true, .numbered = true, .shared_memory = true},
     {.provider = "cxi", .fabric = "cxi", .caps = COMMON | FI_TAGGED, .tag_bits = 48,
      .mr_mode = FI_MR_ENDPOINT | FI_MR_ALLOCATED, .mr_mode_if_offered = FI_MR_PROV_KEY, .address_format = FI_ADDR_CXI,
      .address_len = 8, .key_size = 8, .cq_data_size = 8, .inject_max = 192, .send_max = UINT32_MAX,
@@ -49,7 +49,16 @@ void breach(const char *format, ...)
 
 uint32_t fi_version(void)
 {
-    return option("release-1.17") ? FI_VERSION(1, 17) : FI_VERSION(2, 6);
+    const char *words = getenv("STRICT_FABRIC"), *release = words ? strstr(words, "release-") : NULL;
+    unsigned major = 2, minor = 6;
+    if (release)
+        sscanf(release, "release-%u.%u", &major, &minor);
+    return FI_VERSION(major, minor);
+}
+
+bool efa_before(const struct profile *profile, int major, int minor)
+{
+    return profile->efa && fi_version() < FI_VERSION(major, minor);
 }
 
 const char *fi_strerror(int code)
@@ -97,7 +106,7 @@ static bool suits(const struct profile *profile, const struct fi_info *hints)
 {
     const char *name = hints->fabric_attr->prov_name;
     uint64_t caps = (profile->caps | REACH) & ~(option("no-hmem") ? FI_HMEM : 0);
-    return !(profile->known_writers && option("release-1.17")) && (!name || !strcmp(name, profile->provider)) &&
+    return !(profile->known_writers && efa_before(profile, 2, 1)) && (!name || !strcmp(name, profile->provider)) &&
            hints->ep_attr->type == FI_EP_RDM && !(hints->caps & ~caps) && !(mode_for(profile, hints) & ~hints->mode) &&
            !(mr_mode_for(profile, hints) & ~hints->domain_attr->mr_mode) &&
            hints->domain_attr->data_progress != FI_PROGRESS_AUTO;

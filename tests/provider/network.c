@@ -58,6 +58,12 @@ static void stall(struct link *link, bool stalled)
 
 static void sever(struct link *link, int error)
 {
+    /* The target of an emulated write has an operation of its own, whose failure belongs to no completion queue. */
+    struct ep *ep = link->ep;
+    if (ep->enabled && ep->domain->profile->numbered && link->got >= sizeof link->header && link->header.verb == WRITE) {
+        RULE(ep->eq, "an internal operation has failed on an endpoint with no event queue");
+        ep->eq->errors++;
+    }
     TAILQ_CONCAT(&link->waiting, &link->sending, in_line);
     for (struct op *op; (op = TAILQ_FIRST(&link->waiting));) {
         TAILQ_REMOVE(&link->waiting, op, in_line);

@@ -1,4 +1,4 @@
-/* Fabrics, domains, address vectors and completion queues. */
+/* Fabrics, domains, address vectors, completion queues and event queues. */
 #include "strict.h"
 
 #include <sys/epoll.h>
@@ -29,6 +29,7 @@ static int av_insert(struct fid_av *fid, const void *address, size_t count, fi_a
     struct av *av = (struct av *)fid;
     ENTER(av->domain);
     RULE(count == 1 && !flags, "only single, plain insertions are modelled");
+    RULE(av->children || !efa_before(av->domain->profile, 2, 2), "an address is inserted with no endpoint bound");
     /* Every profile's address starts as a sockaddr_in does. */
     struct sockaddr_in name = {0};
     memcpy(&name, address, offsetof(struct sockaddr_in, sin_zero));
@@ -36,6 +37,10 @@ static int av_insert(struct fid_av *fid, const void *address, size_t count, fi_a
     if (name.sin_family != AF_INET || !name.sin_port)
         return 0;
     RULE(!find_peer(av, &name), "an address is inserted twice");
+    for (size_t i = 0; i < av->forgotten_count; i++)
+        RULE(memcmp(&av->forgotten[i], &name, sizeof name),
+             "an address is inserted again, so its endpoint will take our messages for repeats");
+    counters[ADDRESSES]++;
     size_t at = 0;
     while (at < av->count && av->peers[at].live)
         at++;
@@ -51,6 +56,12 @@ static int av_remove(struct fid_av *fid, fi_addr_t *handle, size_t count, uint64
     ENTER(av->domain);
     RULE(count == 1 && *handle < av->count && av->peers[*handle].live, "an unknown address is removed");
     RULE(!av->peers[*handle].users, "an address is removed with operations to it in flight");
+    RULE(!efa_before(av->domain->profile, 2, 6), "an address is removed, which breaks one that reuses its number");
+    if (av->peers[*handle].sent_to && av->domain->profile->numbered) {
+        av->forgotten = realloc(av->forgotten, (av->forgotten_count + 1) * sizeof *av->forgotten);
+        av->forgotten[av->forgotten_count++] = av->peers[*handle].name;
+    }
+    counters[ADDRESSES]--;
     av->peers[*handle].live = false;
     return 0;
 }
@@ -61,7 +72,10 @@ static int av_close(struct fid *fid)
     ENTER(av->domain);
     RULE(!av->children, "an address vector is closed before its endpoints");
     av->domain->children--;
+    for (size_t i = 0; i < av->count; i++)
+        counters[ADDRESSES] -= av->peers[i].live;
     free(av->peers);
+    free(av->forgotten);
     free(av);
     return 0;
 }
@@ -168,6 +182,38 @@ static int open_cq(struct fid_domain *parent, struct fi_cq_attr *attr, struct fi
     return 0;
 }
 
+static ssize_t eq_read_error(struct fid_eq *fid, struct fi_eq_err_entry *entry, uint64_t flags)
+{
+    struct eq *eq = (struct eq *)fid;
+    RULE(!entry->err_data_size || entry->err_data, "an error entry is not zeroed");
+    if (!eq->errors)
+        return -FI_EAGAIN;
+    eq->errors--;
+    *entry = (struct fi_eq_err_entry){.err = FI_EIO};
+    return sizeof *entry;
+}
+
+static int eq_close(struct fid *fid)
+{
+    struct eq *eq = (struct eq *)fid;
+    RULE(!eq->children, "an event queue is closed before its endpoints");
+    eq->fabric->children--;
+    free(eq);
+    return 0;
+}
+
+static int open_eq(struct fid_fabric *parent, struct fi_eq_attr *attr, struct fid_eq **out, void *context)
+{
+    static struct fi_ops base = {.close = eq_close};
+    static struct fi_ops_eq calls = {.readerr = eq_read_error};
+    RULE(attr->wait_obj == FI_WAIT_NONE && !attr->flags, "only plain event queues are modelled");
+    struct eq *eq = NEW(eq);
+    *eq = (struct eq){.fid = {{FI_CLASS_EQ, context, &base}, &calls}, .fabric = (struct fabric *)parent};
+    eq->fabric->children++;
+    *out = &eq->fid;
+    return 0;
+}
+
 static int domain_close(struct fid *fid)
 {
     struct domain *domain = (struct domain *)fid;
@@ -200,7 +246,7 @@ static int open_domain(struct fid_fabric *parent, struct fi_info *info, struct f
 
 static int fabric_close(struct fid *fid)
 {
-    RULE(!((struct fabric *)fid)->children, "a fabric is closed before its domains");
+    RULE(!((struct fabric *)fid)->children, "a fabric is closed before its domains and event queues");
     free(fid);
     return 0;
 }
@@ -208,7 +254,7 @@ static int fabric_close(struct fid *fid)
 int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *context)
 {
     static struct fi_ops base = {.close = fabric_close};
-    static struct fi_ops_fabric calls = {.domain = open_domain, .trywait = try_wait};
+    static struct fi_ops_fabric calls = {.domain = open_domain, .eq_open = open_eq, .trywait = try_wait};
     for (const struct profile *profile = profiles; profile->provider; profile++)
         if (!strcmp(profile->fabric, attr->name)) {
             struct fabric *fabric = NEW(fabric);

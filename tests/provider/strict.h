@@ -5,6 +5,8 @@
  *
  * The variable STRICT_FABRIC holds any of these words:
  *   release-1.17   that version: no endpoint options, dmabuf or efa-direct
+ *   release-1.22   that version, and likewise release-2.1 and release-2.5: efa's older rules for vectors and queues
+ *   close-fails    no endpoint can be closed
  *   old-nic        EFA without ordered writes; efa emulates them, and efa-direct needs FI_RX_CQ_DATA
  *   no-hmem        built without accelerators
  *   calls-cuda     FI_OPT_CUDA_API_PERMITTED cannot be turned off
@@ -49,6 +51,7 @@ struct profile {
     size_t address_len, key_size, cq_data_size, inject_max, send_max, rma_max, depth;
     unsigned tag_bits;
     bool efa, wait_fd, writedata;
+    bool numbered;       /* It numbers messages for each address, and has operations of its own that can fail. */
     bool shared_memory;  /* Used for peers on this host, unless it is turned off. */
     bool known_writers;  /* RMA needs its initiator in the target's address vector. */
     bool pins_writable;  /* Whatever access is asked for. */
@@ -90,7 +93,7 @@ struct mr {
 
 struct peer {
     struct sockaddr_in name;
-    bool live;
+    bool live, sent_to;
     int users;
 };
 
@@ -98,8 +101,16 @@ struct av {
     struct fid_av fid;
     struct domain *domain;
     struct peer *peers;
-    size_t count;
+    struct sockaddr_in *forgotten; /* Removed after something numbered was sent to them. */
+    size_t count, forgotten_count;
     int children;
+    bool was_bound;
+};
+
+struct eq {
+    struct fid_eq fid;
+    struct fabric *fabric;
+    int errors, children;
 };
 
 TAILQ_HEAD(ops, op);
@@ -118,6 +129,7 @@ struct ep {
     struct domain *domain;
     struct av *av;
     struct cq *cq;
+    struct eq *eq;
     struct sockaddr_in name;
     uint64_t caps, mode;
     struct ops receives;
@@ -153,6 +165,7 @@ struct op {
 /* info.c */
 extern const struct profile profiles[];
 bool option(const char *word);
+bool efa_before(const struct profile *profile, int major, int minor);
 _Noreturn void breach(const char *format, ...) __attribute__((format(printf, 1, 2)));
 #define RULE(kept, ...) ((kept) ? (void)0 : breach(__VA_ARGS__))
 #define NEW(type) ((struct type *)calloc(1, sizeof(struct type)))
@@ -187,7 +200,7 @@ void progress(struct cq *cq);
 void hang_up(struct ep *ep);
 
 /* accelerator.c */
-enum counter { REGISTRATIONS, DMABUFS, READS, GPU_WRITES, ORDERED_ENDPOINTS, DOMAINS, COUNTERS };
+enum counter { REGISTRATIONS, DMABUFS, READS, GPU_WRITES, ORDERED_ENDPOINTS, DOMAINS, ADDRESSES, COUNTERS };
 extern atomic_long counters[COUNTERS];
 int iface_of(const void *address);
 void check_dmabuf(const struct dmabuf *dmabuf);

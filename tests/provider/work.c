@@ -120,6 +120,7 @@ static ssize_t post(struct fid_ep *fid, struct header what, const void *buffer, 
         ep->cq->new_receives = true;
         return 0;
     }
+    ep->av->peers[peer].sent_to |= what.verb == SEND || what.verb == SEND_TAGGED;
     int status = transmit(ep, op, &ep->av->peers[peer].name);
     if (status) {
         count(op, -1);

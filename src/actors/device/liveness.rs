@@ -238,7 +238,8 @@ impl Device {
                 Health::Up => peer.has_work(),
                 _ => peer.paths[at].preferred || (short && peer.needs(at, &pace, now)),
             };
-            for ping in wanted.then(|| peer.paths[at].pings(pause, &pace, now)).into_iter().flatten() {
+            let lasting_loss = self.own.rails[peer.paths[at].id.local.index()].lasting_loss;
+            for ping in wanted.then(|| peer.paths[at].pings(pause, lasting_loss, &pace, now)).into_iter().flatten() {
                 peer.emit_ping(at, peer.header(&self.own, Kind::Ping, at), ping, &self.own, &mut self.pool, cx);
             }
         }

@@ -162,6 +162,7 @@ struct RailIdentity {
     inbound: Address,
     /// The first outbound endpoint, if peers must know it.
     outbound: Option<Address>,
+    lasting_loss: bool,
 }
 
 impl Identity {
@@ -186,6 +187,7 @@ impl Identity {
             subnet_mask: fabric.abilities().subnet_mask,
             inbound: fabric.inbound_address(),
             outbound: fabric.abilities().known_writers.then(|| fabric.outbound_address()),
+            lasting_loss: fabric.abilities().lasting_loss,
         });
         Ok(Self { incarnation, profile, rails: rails.collect(), other_subnets: Vec::new() })
     }

@@ -49,8 +49,16 @@ mod tests {
     fn pair(own: &[u8], theirs: &[u8]) -> (Vec<(usize, usize)>, usize) {
         let addresses = |subnets: &[u8], host| subnets.iter().map(|&it| Address::new(&[it, host]).unwrap()).collect();
         let subnet_mask = Address::new(&[255, 0]).unwrap();
-        let rails =
-            vec![RailIdentity { name: String::new(), subnet_mask, inbound: Address::NONE, outbound: None }; own.len()];
+        let rails = vec![
+            RailIdentity {
+                name: String::new(),
+                subnet_mask,
+                inbound: Address::NONE,
+                outbound: None,
+                lasting_loss: false
+            };
+            own.len()
+        ];
         let (modes, process) = (Modes::TAGGED, Process::new(b"", 0));
         let profile = Profile { modes, packet_max: 0, operation_max: 0, process, rails: addresses(own, 1) };
         let other_subnets = vec![Subnet { address: Address::new(&[LEFT_OUT, 1]).unwrap(), mask: subnet_mask }];

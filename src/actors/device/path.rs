@@ -92,15 +92,29 @@ impl Path {
     ///
     /// After a cut, a TCP connection retries ever more rarely, up to two minutes apart. So a silent
     /// path is also tried from the spare endpoint, which is replaced until it gets through.
-    pub(super) fn pings(&mut self, pause: Duration, pace: &Pace, now: Time) -> impl Iterator<Item = Ping> + use<> {
+    ///
+    /// Under `lasting_loss` the control endpoint may never get through again, and each ping from it
+    /// then stays in the peer's memory. So those slow down without limit: some 250 in a month.
+    pub(super) fn pings(
+        &mut self,
+        pause: Duration,
+        lasting_loss: bool,
+        pace: &Pace,
+        now: Time,
+    ) -> impl Iterator<Item = Ping> + use<> {
         let silence = self.silence(now);
-        let lost = silence >= 2 * pace.path_timeout || self.health == Health::Down;
+        // TCP gets the time for one retransmission. Where a loss lasts, there is none to wait for.
+        let patience = if lasting_loss { pace.path_timeout } else { 2 * pace.path_timeout };
+        let lost = silence >= patience || self.health == Health::Down;
         let pause = match silence {
             Duration::ZERO => pause,
             _ if self.health == Health::Up && !lost => pace.brisk,
             _ => (silence / 16).clamp(pace.brisk, PAUSE_MAX),
         };
-        let control_pause = if self.route == Route::Spare { PAUSE_MAX } else { pause };
+        let mut control_pause = if self.route == Route::Spare { PAUSE_MAX } else { pause };
+        if lasting_loss {
+            control_pause = control_pause.max(self.probes[Route::Control as usize].silence(now) / 16);
+        }
         let control = self.probes[Route::Control as usize].send(control_pause, now);
         let spare = (lost || self.route == Route::Spare) && self.probes[Route::Spare as usize].send(pause, now);
         let pings = [(control, false), (spare, true)].into_iter().filter(|&(due, _)| due);
@@ -156,9 +170,9 @@ mod tests {
     fn a_pong_that_a_cut_held_up_does_not_revive_the_path() {
         let (pace, at) = (Pace::new(&Tunables::default()), |ms| Time::default() + Duration::from_millis(ms));
         let mut path = Path::new(PathId { local: Default::default(), remote: Default::default() }, true);
-        let before = path.pings(pace.brisk, &pace, at(10)).next().unwrap();
+        let before = path.pings(pace.brisk, false, &pace, at(10)).next().unwrap();
         assert!(path.miss(pace.path_timeout, &pace, at(300)));
-        let after = path.pings(pace.brisk, &pace, at(400)).next().unwrap();
+        let after = path.pings(pace.brisk, false, &pace, at(400)).next().unwrap();
         assert_eq!([before, after].map(|ping| path.answered(ping, &pace, at(700))), [false, true]);
     }
 }

@@ -5,6 +5,7 @@ use std::ptr;
 
 use libfabric_sys as sys;
 
+use super::events::EventQueue;
 use super::ledger::Work;
 use super::nic::Parts;
 use super::object::failure;
@@ -62,6 +63,14 @@ impl Parts {
                 Some(work) => self.settle(work, Err(failure(what, entry.err)), sink),
                 None => sink(Event::Fault(failure(what, entry.err))),
             }
+        }
+    }
+
+    /// Empties the event queue. Only progress adds to it, so this ends.
+    #[cold]
+    pub(super) fn read_events(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
+        while let Some(error) = self.domain.events.as_mut().and_then(EventQueue::read_error) {
+            sink(Event::Fault(error));
         }
     }
 

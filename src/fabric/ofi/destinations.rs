@@ -1,21 +1,49 @@
-//! The address vector.
+//! The remote endpoints that a NIC knows, and the address vectors that hold them.
 //!
 //! Providers mishandle an address that is inserted twice, or removed while a send to it is in
-//! flight. So each is inserted once, and stays until it has neither users nor sends.
+//! flight. So each is inserted once, and stays at least until it has neither users nor sends.
+//!
+//! On efa it stays longer. Removing it starts the numbers of our messages again, and the remote
+//! endpoint, which remembers them, throws the next ones away as repeats.
 
-use std::ptr;
+use std::collections::BTreeMap;
 
-use libfabric_sys::{self as sys, fi_addr_t, fid, fid_av};
+use libfabric_sys::{self as sys, fi_addr_t};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::domain::Domain;
-use super::object::{Object, check};
+use super::vector::{Vector, unusable};
 use crate::error::{Error, ErrorKind, Result};
-use crate::fabric::{Destination, Route};
+use crate::fabric::{Destination, Endpoint, Refusal, Route};
 use crate::wire::Address;
 
+/// Counts those that are kept without a user too.
 const DESTINATIONS_MAX: usize = 1 << 20;
+
+/// The most addresses without a user that efa's shared vector keeps. Each fence of a peer leaves one.
+pub(super) const IDLE_MAX: usize = 1 << 14;
+
+/// One for the control endpoint, and then one for each [`Endpoint`].
+const SLOTS: usize = 4;
+const ABSENT: fi_addr_t = sys::FI_ADDR_NOTAVAIL;
+
+/// `None` is the control endpoint.
+fn slot(endpoint: Option<Endpoint>) -> usize {
+    endpoint.map_or(0, |endpoint| endpoint as usize + 1)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Layout {
+    /// One vector serves all endpoints. Beyond `idle_max` addresses with no user, the oldest is removed.
+    Shared { idle_max: usize },
+    /// Each endpoint has a vector, which takes an address at its first use and keeps it until they close.
+    ///
+    /// This is for efa before libfabric 2.6. There, removing an address whose queue pair number has
+    /// been reused drops the look-up of its successor, and removing that one then crashes. Before
+    /// 2.2 a vector also takes only one endpoint in its life.
+    Apart,
+}
 
 /// The packets that one route has sent to one destination.
 #[derive(Clone, Copy, Default)]
@@ -27,23 +55,35 @@ pub(super) struct Backlog {
 }
 
 pub(super) struct Entry {
-    pub(super) handle: fi_addr_t,
+    /// By slot.
+    handles: [fi_addr_t; SLOTS],
     address: Address,
     users: usize,
     backlogs: [Backlog; 2],
+    /// Its key in [`Destinations::idle`], if it is there.
+    idle_since: Option<u64>,
 }
 
 impl Entry {
     pub(super) fn backlog(&mut self, route: Route) -> &mut Backlog {
         &mut self.backlogs[route as usize]
     }
+
+    fn is_unused(&self) -> bool {
+        self.users == 0 && self.backlogs.iter().all(|backlog| backlog.buffers == 0)
+    }
 }
 
 pub(super) struct Destinations {
-    object: Object<fid_av>,
+    /// By slot. A shared one is the first.
+    vectors: [Option<Vector>; SLOTS],
+    layout: Layout,
     entries: Slab<Entry>,
     by_address: FxHashMap<Address, usize>,
+    /// The unused entries of a shared vector, oldest first.
+    idle: BTreeMap<u64, usize>,
     spelling: Spelling,
+    known_writers: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -68,82 +108,154 @@ impl Spelling {
 }
 
 impl Destinations {
-    pub(super) fn open(domain: &Domain) -> Result<Self> {
-        let parent = domain.object.as_ptr();
-        let type_ = domain.offer.query.options.av_type.code().unwrap_or(domain.offer.domain().av_type);
-        // SAFETY: zeroes leave every choice to the provider. The domain is open, and outlives this.
-        let object = unsafe {
-            let mut attributes = sys::fi_av_attr { type_, ..std::mem::zeroed() };
-            Object::open("fi_av_open", |out| ((*(*parent).ops).av_open)(parent, &mut attributes, out, ptr::null_mut()))?
+    pub(super) fn new(domain: &Domain) -> Self {
+        let offer = &domain.offer;
+        let layout = match offer.is_efa_before(2, 6) {
+            true => Layout::Apart,
+            false => Layout::Shared { idle_max: if offer.numbers_messages() { IDLE_MAX } else { 0 } },
         };
-        let spelling = match domain.offer.info().addr_format {
-            _ if domain.offer.has_socket_addresses() => Spelling::Socket,
+        let spelling = match offer.info().addr_format {
+            _ if offer.has_socket_addresses() => Spelling::Socket,
             sys::FI_ADDR_STR => Spelling::Text,
             _ => Spelling::Opaque,
         };
-        Ok(Self { object, entries: Slab::new(), by_address: FxHashMap::default(), spelling })
+        let (vectors, entries, by_address, idle) = Default::default();
+        Self { vectors, layout, entries, by_address, idle, spelling, known_writers: offer.query.quirks.known_writers }
     }
 
-    pub(super) fn fid(&self) -> *mut fid {
-        self.object.fid()
+    /// The vector to which `endpoint` is to be bound. Unless that is done next, call [`Self::retire`].
+    pub(super) fn serving(&mut self, endpoint: Option<Endpoint>, domain: &Domain) -> Result<&Vector> {
+        match &mut self.vectors[slot(endpoint.filter(|_| self.layout == Layout::Apart))] {
+            Some(vector) => Ok(vector),
+            empty => Ok(empty.insert(Vector::open(domain)?)),
+        }
+    }
+
+    /// Call once `endpoint` is closed.
+    pub(super) fn retire(&mut self, endpoint: Endpoint) {
+        let slot = slot(Some(endpoint));
+        if self.vectors[slot].take().is_some() {
+            self.entries.retain(|_, entry| {
+                entry.handles[slot] = ABSENT;
+                let needless = entry.is_unused() && entry.handles == [ABSENT; SLOTS];
+                if needless {
+                    self.by_address.remove(&entry.address);
+                }
+                !needless
+            });
+        }
+    }
+
+    /// Tells a new inbound endpoint of every address that may be a writer's, where it has to know them.
+    pub(super) fn admit_writers(&mut self) {
+        if self.known_writers && self.layout == Layout::Apart {
+            let used: Vec<_> = self.entries.iter().filter(|(_, it)| it.users > 0).map(|(index, _)| index).collect();
+            // The writes of one that is refused fail, and the fence that follows comes here again.
+            used.into_iter().for_each(|index| _ = self.reach(Destination(index as u64), Some(Endpoint::Inbound)));
+        }
     }
 
     /// `own` is the address of any local endpoint.
     pub(super) fn resolve(&mut self, address: &Address, own: &Address) -> Result<Destination> {
-        if let Some(&index) = self.by_address.get(address) {
-            self.entries[index].users += 1;
-            return Ok(Destination(index as u64));
-        }
-        let invalid = |why| Error::new(ErrorKind::InvalidInput, format!("cannot use the address {address:?}: {why}"));
+        let index = match self.by_address.get(address) {
+            Some(&index) => index,
+            None => self.add(address, own)?,
+        };
+        let (entry, inbound) = (&mut self.entries[index], slot(Some(Endpoint::Inbound)));
+        entry.users += 1;
+        entry.idle_since.take().inspect(|since| _ = self.idle.remove(since));
+        let inserted = match self.layout {
+            Layout::Shared { .. } => self.insert(index, 0).map(|handle| self.entries[index].handles.fill(handle)),
+            Layout::Apart if self.known_writers && self.vectors[inbound].is_some() => {
+                self.insert(index, inbound).map(drop)
+            }
+            Layout::Apart => Ok(()),
+        };
+        let destination = Destination(index as u64);
+        inserted.inspect_err(|_| self.forget(destination)).map(|()| destination)
+    }
+
+    fn add(&mut self, address: &Address, own: &Address) -> Result<usize> {
         if !self.spelling.admits(own.as_bytes(), address.as_bytes()) {
-            return Err(invalid("it belongs to another provider or address family"));
+            return Err(unusable(address, "it belongs to another provider or address family"));
         }
         if self.entries.len() == DESTINATIONS_MAX {
             return Err(Error::new(ErrorKind::Limit, format!("a rail can know at most {DESTINATIONS_MAX} endpoints")));
         }
-        // Providers cast the bytes to their own structure, so they have to be aligned.
-        #[repr(align(8))]
-        struct Aligned([u8; Address::LEN_MAX]);
-        let mut bytes = Aligned([0; Address::LEN_MAX]);
-        bytes.0[..address.as_bytes().len()].copy_from_slice(address.as_bytes());
-        let (vector, mut handle) = (self.object.as_ptr(), sys::FI_ADDR_NOTAVAIL);
-        // SAFETY: the vector is open, and the bytes have the size and shape of one address.
-        let inserted =
-            unsafe { ((*(*vector).ops).insert)(vector, bytes.0.as_ptr().cast(), 1, &mut handle, 0, ptr::null_mut()) };
-        check("fi_av_insert", inserted)?;
-        if inserted != 1 || handle == sys::FI_ADDR_NOTAVAIL {
-            return Err(invalid("the provider refuses it"));
-        }
-        let index = self.entries.insert(Entry { handle, address: *address, users: 1, backlogs: Default::default() });
+        let (users, backlogs, idle_since) = Default::default();
+        let index =
+            self.entries.insert(Entry { handles: [ABSENT; SLOTS], address: *address, users, backlogs, idle_since });
         self.by_address.insert(*address, index);
-        Ok(Destination(index as u64))
+        Ok(index)
     }
 
-    pub(super) fn get(&mut self, destination: Destination) -> Option<&mut Entry> {
-        self.entries.get_mut(destination.0 as usize).filter(|entry| entry.users > 0)
+    /// Does nothing if the vector has the address already.
+    #[cold]
+    fn insert(&mut self, index: usize, slot: usize) -> Result<fi_addr_t> {
+        let entry = &mut self.entries[index];
+        if entry.handles[slot] == ABSENT {
+            let closed = || Error::new(ErrorKind::InvalidInput, "the endpoint is closed");
+            let vector = self.vectors[slot].as_mut().ok_or_else(closed)?;
+            // SAFETY: `add` has checked the spelling, and a vector is kept only while it has its endpoint.
+            entry.handles[slot] = unsafe { vector.insert(&entry.address) }?;
+        }
+        Ok(entry.handles[slot])
+    }
+
+    /// What the local endpoint `from` calls `destination`, and its entry.
+    #[inline]
+    pub(super) fn reach(
+        &mut self,
+        destination: Destination,
+        from: Option<Endpoint>,
+    ) -> Result<(fi_addr_t, &mut Entry), Refusal> {
+        let (index, slot) = (destination.0 as usize, slot(from));
+        let handle = match self.entries.get(index).filter(|entry| entry.users > 0).map(|entry| entry.handles[slot]) {
+            None => return Err(unknown()),
+            Some(ABSENT) => self.insert(index, slot).map_err(Refusal::Failed)?,
+            Some(handle) => handle,
+        };
+        Ok((handle, &mut self.entries[index]))
     }
 
     pub(super) fn forget(&mut self, destination: Destination) {
-        if let Some(entry) = self.get(destination) {
+        if let Some(entry) = self.entries.get_mut(destination.0 as usize).filter(|entry| entry.users > 0) {
             entry.users -= 1;
-            self.remove_if_unused(destination.0 as usize);
+            if entry.is_unused() {
+                self.shelve(destination.0 as usize);
+            }
         }
     }
 
     /// Notes that a send buffer has come back.
     pub(super) fn sent(&mut self, destination: Destination, route: Route) {
-        self.entries[destination.0 as usize].backlog(route).buffers -= 1;
-        self.remove_if_unused(destination.0 as usize);
-    }
-
-    fn remove_if_unused(&mut self, index: usize) {
-        let entry = &self.entries[index];
-        if entry.users == 0 && entry.backlogs.iter().all(|backlog| backlog.buffers == 0) {
-            let (vector, mut entry) = (self.object.as_ptr(), self.entries.remove(index));
-            self.by_address.remove(&entry.address);
-            // A failure leaves an idle entry with the provider, which harms nothing.
-            // SAFETY: the vector is open and holds the handle.
-            unsafe { ((*(*vector).ops).remove)(vector, &mut entry.handle, 1, 0) };
+        let entry = &mut self.entries[destination.0 as usize];
+        entry.backlog(route).buffers -= 1;
+        if entry.is_unused() {
+            self.shelve(destination.0 as usize);
         }
     }
+
+    /// Keeps or removes an entry that has just become unused.
+    #[cold]
+    fn shelve(&mut self, index: usize) {
+        if self.entries[index].handles == [ABSENT; SLOTS] {
+            self.by_address.remove(&self.entries.remove(index).address);
+        } else if let Layout::Shared { idle_max } = self.layout {
+            let since = self.idle.last_key_value().map_or(0, |(newest, _)| newest + 1);
+            self.entries[index].idle_since = Some(since);
+            self.idle.insert(since, index);
+            if let Some((_, oldest)) = (self.idle.len() > idle_max).then(|| self.idle.pop_first()).flatten() {
+                let entry = self.entries.remove(oldest);
+                self.by_address.remove(&entry.address);
+                // SAFETY: the handle is this vector's, and an idle entry has nothing in flight.
+                self.vectors[0].iter_mut().for_each(|vector| unsafe { vector.remove(entry.handles[0]) });
+            }
+        }
+    }
+}
+
+#[cold]
+fn unknown() -> Refusal {
+    Refusal::Failed(Error::new(ErrorKind::InvalidInput, "the destination is unknown"))
 }

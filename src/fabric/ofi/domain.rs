@@ -6,6 +6,7 @@ use std::{mem, ptr};
 
 use libfabric_sys::{self as sys, fid_domain, fid_fabric, fid_mr};
 
+use super::events::EventQueue;
 use super::object::{Object, reason};
 use super::offer::Offer;
 use super::pinning;
@@ -17,6 +18,8 @@ use crate::wire::RemoteKey;
 /// Everything that is made from a domain must be dropped before it.
 pub(super) struct Domain {
     pub(super) object: Object<fid_domain>,
+    /// Every endpoint is bound to it, where there is one.
+    pub(super) events: Option<EventQueue>,
     pub(super) fabric: Object<fid_fabric>,
     pub(super) offer: Offer,
     mr_mode: c_int,
@@ -65,10 +68,12 @@ impl Domain {
             let object = Object::open("fi_domain", |out| open(parent, offer.as_ptr(), out, ptr::null_mut()))?;
             (fabric, object)
         };
+        // SAFETY: the order of our fields closes it before the fabric.
+        let events = offer.query.quirks.efa.then(|| unsafe { EventQueue::open(&fabric) }).transpose()?;
         let attributes = offer.domain();
         let key_bytes = if attributes.mr_key_size == 0 { size_of::<u32>() } else { attributes.mr_key_size };
         let keys = KeyPool::new(key_bytes, start);
-        Ok(Self { object, fabric, offer: offer.clone(), mr_mode: attributes.mr_mode, keys })
+        Ok(Self { object, events, fabric, offer: offer.clone(), mr_mode: attributes.mr_mode, keys })
     }
 
     /// Whether memory of this kind can be registered.

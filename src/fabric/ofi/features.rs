@@ -4,12 +4,12 @@ use std::ffi::c_int;
 
 use libfabric_sys::{self as sys, fid_ep};
 
-use super::destinations::Destinations;
 use super::domain::Domain;
 use super::object::Object;
 use super::offer::Offer;
 use super::port::Port;
 use super::queue::Queue;
+use super::vector::Vector;
 use crate::error::Result;
 use crate::memory::Kind;
 
@@ -67,8 +67,8 @@ impl Features {
     fn try_out(self, offer: &Offer) -> Result<Self> {
         let domain = Domain::open(offer)?;
         let queue = Queue::open(&domain, offer.query.quirks)?;
-        let destinations = Destinations::open(&domain)?;
-        let port = Port::open(&domain, &destinations, &queue, self)?;
+        let vector = Vector::open(&domain)?;
+        let port = Port::open(&domain, &vector, &queue, self)?;
         Ok(port.features())
     }
 

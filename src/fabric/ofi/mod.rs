@@ -7,6 +7,7 @@ mod completion;
 mod descriptors;
 mod destinations;
 mod domain;
+mod events;
 mod features;
 mod ledger;
 mod nic;
@@ -22,6 +23,7 @@ mod quirks;
 mod regions;
 #[cfg(test)]
 mod tests;
+mod vector;
 
 pub(crate) use features::Features;
 pub(crate) use offer::Offer;

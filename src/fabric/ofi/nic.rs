@@ -1,5 +1,6 @@
 //! One open NIC: the [`Fabric`] trait's calls, and the life of its endpoints.
 
+use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -68,16 +69,18 @@ pub(super) struct Nic {
     control: ManuallyDrop<Port>,
     parts: ManuallyDrop<Parts>,
     owner_pid: u32,
+    /// The event queue is read each time that this wraps. It holds only what is logged, and has a lock.
+    polls: u8,
 }
 
 impl Nic {
     pub(super) fn new(offer: &Offer, subnet_mask: Address) -> Result<Self> {
         let (domain, quirks) = (Domain::open(offer)?, offer.query.quirks);
         let mut queues = Queues::open(&domain, quirks)?;
-        let destinations = Destinations::open(&domain)?;
+        let mut destinations = Destinations::new(&domain);
         let (ledger, trap_room) = (Ledger::new()?, Pages::new(PACKET_MAX)?);
-        let queue = queues.serving(None, &domain)?;
-        let control = ManuallyDrop::new(Port::open(&domain, &destinations, queue, Features::default())?);
+        let (vector, queue) = (destinations.serving(None, &domain)?, queues.serving(None, &domain)?);
+        let control = ManuallyDrop::new(Port::open(&domain, vector, queue, Features::default())?);
         let abilities = offer.abilities(&control, subnet_mask);
         let inject_max = control.size(sys::FI_OPT_INJECT_MSG_SIZE).unwrap_or(usize::MAX);
         let inject_max = inject_max.min(offer.sending().inject_size).min(abilities.packet_max);
@@ -104,7 +107,7 @@ impl Nic {
             inject_max,
             unfenced: None,
         });
-        let mut nic = Self { control, parts, owner_pid: std::process::id() };
+        let mut nic = Self { control, parts, owner_pid: std::process::id(), polls: 0 };
         let parts = &mut *nic.parts;
         for _ in 0..offer.receiving().size.clamp(1, RECEIVES_MAX) {
             parts.idle_receives.push(parts.receive_pool.take(&mut parts.domain, &nic.control, sys::FI_RECV)?);
@@ -151,11 +154,22 @@ impl Parts {
         }
     }
 
+    fn open_port(&mut self, endpoint: Endpoint, wanted: Features) -> Result<Port> {
+        let vector = self.destinations.serving(Some(endpoint), &self.domain)?;
+        Port::open(&self.domain, vector, self.queues.serving(Some(endpoint), &self.domain)?, wanted)
+    }
+
+    /// Closes what a closed endpoint had to itself.
+    fn retire(&mut self, endpoint: Endpoint) {
+        self.queues.retire(endpoint);
+        self.destinations.retire(endpoint);
+    }
+
     fn fence(&mut self, endpoint: Endpoint, sink: &mut dyn FnMut(Event<'_>)) -> Result<()> {
         let Some(port) = self.ports[endpoint as usize].take() else { return Ok(()) };
         self.shut(endpoint, port, sink)?;
         self.drain(sink)?;
-        self.queues.retire(endpoint);
+        self.retire(endpoint);
         // A provider may drop an endpoint's work without a word.
         let closed = Error::new(ErrorKind::Cancelled, "the endpoint was closed");
         for work in self.ledger.take_all(endpoint) {
@@ -230,6 +244,10 @@ impl Fabric for Nic {
         if let Err(error) = reposted.and(self.parts.read_batch(sink)) {
             sink(Event::Fault(error));
         }
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls == 0 {
+            self.parts.read_events(sink);
+        }
     }
 
     fn close(&mut self, endpoint: Endpoint, sink: &mut dyn FnMut(Event<'_>)) -> Result<()> {
@@ -248,10 +266,8 @@ impl Fabric for Nic {
         if parts.ports[endpoint as usize].is_some() {
             return Ok(());
         }
-        let queue = parts.queues.serving(Some(endpoint), &parts.domain)?;
         let promised = if endpoint == Endpoint::Spare { Features::default() } else { parts.domain.offer.features() };
-        let port = Port::open(&parts.domain, &parts.destinations, queue, promised)
-            .inspect_err(|_| parts.queues.retire(endpoint))?;
+        let port = parts.open_port(endpoint, promised).inspect_err(|_| parts.retire(endpoint))?;
         let attached = match port.features() {
             features if features == promised => parts.regions.attach(endpoint, &port, &mut parts.domain),
             // NCCL has chosen its protocols by what was promised.
@@ -260,10 +276,13 @@ impl Fabric for Nic {
         if let Err(error) = attached {
             // There has been no progress, so the endpoint has accepted nothing.
             parts.unfenced = parts.detach(endpoint).and(port.close()).err();
-            parts.queues.retire(endpoint);
+            parts.retire(endpoint);
             return Err(error);
         }
         parts.ports[endpoint as usize] = Some(port);
+        if endpoint == Endpoint::Inbound {
+            parts.destinations.admit_writers();
+        }
         if parts.quirks.native_tcp {
             parts.idle_traps.push(endpoint);
         }
@@ -296,11 +315,16 @@ impl Drop for Nic {
             return;
         }
         let parts = &mut *self.parts;
-        let mut fenced = parts.unfenced.is_none();
-        for endpoint in [Endpoint::Inbound, Endpoint::Outbound, Endpoint::Spare] {
-            fenced &= parts.fence(endpoint, &mut |_| ()).is_ok();
+        let mut endpoints = [Endpoint::Inbound, Endpoint::Outbound, Endpoint::Spare].into_iter();
+        let failure = parts.unfenced.take().or_else(|| endpoints.find_map(|it| parts.fence(it, &mut |_| ()).err()));
+        // Requests fail once their rails are dropped, and that hands their buffers back.
+        if let Some(error) = failure {
+            let words = "multirail: aborting, because late data could corrupt memory: cannot close an endpoint";
+            let _ = writeln!(std::io::stderr(), "{words}: {error}");
+            std::process::abort();
         }
-        fenced &= parts.hang_up(&self.control, &mut |_| ()).is_ok();
+        // The control endpoint touches only our own buffers, so if it stays open a leak will do.
+        let mut fenced = parts.hang_up(&self.control, &mut |_| ()).is_ok();
         if parts.domain.binds_to_endpoints() {
             for pool in [&mut parts.receive_pool, &mut parts.send_pools[Route::Control as usize]] {
                 fenced &= pool.deregister(&mut parts.domain).is_ok();

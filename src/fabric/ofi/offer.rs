@@ -83,8 +83,19 @@ impl Offer {
             tagged: needs.tagged,
             accelerator: self.features().accelerator,
             known_writers: quirks.known_writers,
+            lasting_loss: self.numbers_messages(),
             subnet_mask,
         }
+    }
+
+    /// efa numbers the messages from each endpoint to each other, and delivers them in that order
+    /// whether or not order was asked for. efa-direct adds nothing to what the NIC does.
+    pub(super) fn numbers_messages(&self) -> bool {
+        self.query.quirks.efa && self.fabric_name() != EFA_DIRECT
+    }
+
+    pub(super) fn is_efa_before(&self, major: u32, minor: u32) -> bool {
+        self.query.quirks.efa && self.library().version < major << 16 | minor
     }
 
     pub(super) fn provider(&self) -> String {

@@ -5,11 +5,11 @@ use std::ptr;
 
 use libfabric_sys::{self as sys, fi_addr_t, fid, fid_ep};
 
-use super::destinations::Destinations;
 use super::domain::Domain;
 use super::features::Features;
 use super::object::{Object, check, failure};
 use super::queue::Queue;
+use super::vector::Vector;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::Refusal;
 use crate::wire::{Address, RemoteKey};
@@ -42,15 +42,16 @@ pub(super) struct Port {
 
 impl Port {
     /// What the provider refuses of `wanted` is no error; [`Self::features`] has the rest.
-    pub(super) fn open(domain: &Domain, destinations: &Destinations, queue: &Queue, wanted: Features) -> Result<Self> {
+    pub(super) fn open(domain: &Domain, vector: &Vector, queue: &Queue, wanted: Features) -> Result<Self> {
         let parent = domain.object.as_ptr();
         // SAFETY: the domain is open, and `Parts` drops its ports before all that they are bound to.
         let object = unsafe {
             let open = (*(*parent).ops).endpoint;
             Object::open("fi_endpoint", |out| open(parent, domain.offer.as_ptr(), out, ptr::null_mut()))?
         };
-        object.bind("fi_ep_bind", destinations.fid(), 0)?;
+        object.bind("fi_ep_bind", vector.fid(), 0)?;
         object.bind("fi_ep_bind", queue.fid(), sys::FI_SEND | sys::FI_RECV)?;
+        domain.events.iter().try_for_each(|events| object.bind("fi_ep_bind", events.fid(), 0))?;
         let features = wanted.request(&object, &domain.offer);
         object.enable("fi_enable")?;
 

@@ -48,16 +48,16 @@ impl Parts {
         head: &[u8],
         body: &[u8],
     ) -> Result<(), Refusal> {
-        let port = match route {
-            Route::Control => control,
-            Route::Spare => open(&self.ports, Endpoint::Spare)?,
+        let (port, from) = match route {
+            Route::Control => (control, None),
+            Route::Spare => (open(&self.ports, Endpoint::Spare)?, Some(Endpoint::Spare)),
         };
         let len = head.len() + body.len();
         if len > self.abilities.packet_max {
             return Err(misuse("the packet is larger than the rail allows"));
         }
-        let entry = self.destinations.get(to).ok_or_else(|| misuse("the destination is unknown"))?;
-        let (handle, backlog) = (entry.handle, entry.backlog(route));
+        let (handle, entry) = self.destinations.reach(to, from)?;
+        let backlog = entry.backlog(route);
 
         if len <= self.inject_max && backlog.injected < INJECT_RUN_MAX {
             self.scratch.clear();
@@ -91,9 +91,7 @@ impl Parts {
     pub(super) fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal> {
         let can = &self.abilities;
         let takes_tag = |tag: u64| can.tagged && tag >> TAG_BITS == 0;
-        let mut handle = |to| {
-            self.destinations.get(to).map(|entry| entry.handle).ok_or_else(|| misuse("the destination is unknown"))
-        };
+        let mut handle = |to| self.destinations.reach(to, Some(Endpoint::Outbound)).map(|(handle, _)| handle);
         let (endpoint, slice, verb, able) = match *operation {
             Operation::Write { to, ref source, target, notice } => {
                 let able = if notice.is_some() { can.write_notice } else { can.write };
@@ -136,7 +134,7 @@ impl Parts {
                 .itself
                 .insert(self.destinations.resolve(&port.address(), &port.address()).map_err(Refusal::Failed)?),
         };
-        let from = self.destinations.get(itself).expect("it is forgotten only with the endpoint").handle;
+        let (from, _) = self.destinations.reach(itself, Some(Endpoint::Inbound))?;
         let buffer =
             self.staging.take(&mut self.domain, port, sys::FI_READ | sys::FI_REMOTE_READ).map_err(Refusal::Failed)?;
         let (span, source) = match bytes {

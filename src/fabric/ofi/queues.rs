@@ -2,6 +2,10 @@
 //!
 //! ofi_rxm leaves a closed endpoint in its queue's wait set, and crashes on it at the next attempt
 //! to sleep. There, each replaceable endpoint has a queue that closes with it.
+//!
+//! So it has on efa before libfabric 2.3, which leaves a closed endpoint's completions in the queue
+//! and follows their pointers. 1.22 also gives no receive buffers to an endpoint that joins a queue
+//! after its first read.
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
@@ -25,6 +29,8 @@ impl Queues {
     const SLOTS: usize = 4;
 
     pub(super) fn open(domain: &Domain, quirks: Quirks) -> Result<Self> {
+        let quirks =
+            Quirks { queue_per_endpoint: quirks.queue_per_endpoint || domain.offer.is_efa_before(2, 3), ..quirks };
         let mut queues = Self { slots: Default::default(), merged: None, quirks };
         if quirks.queue_per_endpoint {
             queues.merged = Some(epoll::create(epoll::CreateFlags::CLOEXEC).map_err(cannot_watch)?);

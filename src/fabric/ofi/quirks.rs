@@ -20,7 +20,8 @@ pub(crate) struct Quirks {
     pub(crate) offloads: bool,
     /// It registers a dmabuf by its descriptor, in every release that has the flag.
     pub(crate) dmabuf: bool,
-    /// It has EFA's endpoint options, and goes through shared memory unless told not to.
+    /// It has EFA's endpoint options, goes through shared memory unless told not to, and needs an
+    /// event queue. `destinations.rs` and `queues.rs` say what its endpoints cannot share.
     pub(crate) efa: bool,
     /// A write lands only if its target has inserted the writer's address.
     pub(crate) known_writers: bool,

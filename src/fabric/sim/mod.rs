@@ -47,7 +47,7 @@ impl SimFabric {
     /// The first byte of its addresses is `plane`, which `abilities` may or may not give as the subnet.
     pub(crate) fn new(network: &SharedNetwork, plane: u8, rate: f64, abilities: Abilities, keys: Keys) -> Self {
         let mut net = network.lock();
-        let nic = net.add_nic(plane, rate, abilities.known_writers);
+        let nic = net.add_nic(plane, rate, abilities);
         let [control, outbound, inbound] = [(); 3].map(|()| open_port(&mut net, nic, None));
         let ports = [None, Some(outbound), Some(inbound)];
         Self { network: network.clone(), nic, abilities, keys, control, ports }

@@ -10,7 +10,7 @@ use fastrand::Rng;
 use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 
-use crate::fabric::OpId;
+use crate::fabric::{Abilities, OpId};
 use crate::memory::{Memory, Slice};
 use crate::wire::{Address, RegionId, RemoteKey};
 
@@ -70,6 +70,10 @@ pub(crate) struct Nic {
     pub(super) destinations: Slab<Address>,
     /// It takes stripes only from its destinations.
     known_writers: bool,
+    /// After a cut has taken a packet, it delivers no more from that endpoint.
+    lasting_loss: bool,
+    /// The packets that it holds for that reason.
+    pub(crate) withheld: u64,
     /// Every address that it has resolved.
     pub(super) ever_known: FxHashSet<Address>,
     /// The header of the last packet that it was given.
@@ -167,12 +171,14 @@ pub(crate) struct Network {
     arrivals: BinaryHeap<Reverse<(Duration, usize)>>,
     /// By pair of ports: when it is next retried, and the pause before that.
     stuck: FxHashMap<(usize, usize), (Duration, Duration)>,
+    /// The pairs of ports between which a loss has lasted.
+    gaps: FxHashSet<(usize, usize)>,
 }
 
 impl Network {
     pub(crate) fn new(seed: u64) -> Self {
         let (now, faults, backs_off, nics, stirred, lent, packets_sent) = Default::default();
-        let (rng, (ports, addresses, flights, arrivals, stuck)) = (Rng::with_seed(seed), Default::default());
+        let (rng, (ports, addresses, flights, arrivals, stuck, gaps)) = (Rng::with_seed(seed), Default::default());
         Self {
             now,
             rng,
@@ -188,11 +194,13 @@ impl Network {
             flights,
             arrivals,
             stuck,
+            gaps,
         }
     }
 
-    pub(super) fn add_nic(&mut self, plane: u8, rate: f64, known_writers: bool) -> usize {
-        self.nics.push(Nic { plane, rate, known_writers, ..Nic::default() });
+    pub(super) fn add_nic(&mut self, plane: u8, rate: f64, abilities: Abilities) -> usize {
+        let Abilities { known_writers, lasting_loss, .. } = abilities;
+        self.nics.push(Nic { plane, rate, known_writers, lasting_loss, ..Nic::default() });
         self.nics.len() - 1
     }
 
@@ -259,6 +267,10 @@ impl Network {
         } else if let Some((retry, _)) = stuck.filter(|&(retry, _)| self.now < retry) {
             self.schedule(id, retry);
         } else if !passes && is_packet && !self.backs_off {
+            self.gaps.extend(self.nics[self.ports[to].nic].lasting_loss.then_some((from, to)));
+            self.flights.remove(id);
+        } else if passes && is_packet && self.gaps.contains(&(from, to)) {
+            self.nics[self.ports[to].nic].withheld += 1;
             self.flights.remove(id);
         } else if !passes {
             let pause = stuck.filter(|_| self.backs_off).map_or(BACKOFF_MIN, |(_, pause)| (2 * pause).min(BACKOFF_MAX));

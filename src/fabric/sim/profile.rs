@@ -32,6 +32,7 @@ pub(crate) fn plain() -> Abilities {
         tagged: true,
         accelerator: false,
         known_writers: false,
+        lasting_loss: false,
         subnet_mask: Address::new(&[255]).unwrap_or(Address::NONE),
     }
 }
@@ -40,7 +41,7 @@ impl Profile {
     pub(crate) fn abilities(self) -> Abilities {
         let hardware = Abilities { accelerator: true, subnet_mask: Address::NONE, ..plain() };
         match self {
-            Self::Efa => hardware,
+            Self::Efa => Abilities { lasting_loss: true, ..hardware },
             Self::EfaDirect => Abilities {
                 packet_max: 8 << 10,
                 operation_max: 1 << 30,

@@ -49,6 +49,8 @@ pub(super) fn cases() -> Vec<Case> {
         cases.push(case!(messages_cross_and_are_seen_after_a_flush, "cuda", "plain").on_provider(provider));
     }
     cases.push(case!(messages_cross_and_are_seen_after_a_flush, "cuda", "dmabuf").on_provider("efa").version(6));
+    let old = case!(messages_cross_and_are_seen_after_a_flush, "cuda", "plain").on_provider("efa");
+    cases.push(old.variant(FABRIC, "release-1.22"));
     // A read flushes only what its own rail has written.
     cases.push(case!(messages_cross_and_are_seen_after_a_flush, "cuda", "dmabuf").on_provider("efa").on_bed(3));
     for quirk in ["none", "no-flush", "flush-fails"] {
@@ -81,7 +83,7 @@ fn nccl_keeps_its_protocols_only_where_bytes_land_in_order(rank: &Rank, ordered:
 
 /// A link on a host whose GPUs need their flushes.
 fn start(rank: &Rank, vendor: &str) -> (Vendor, Link) {
-    rank.set_variable(FABRIC, "posted-writes");
+    rank.set_variable(FABRIC, &format!("{} posted-writes", env::var(FABRIC).unwrap_or_default()));
     let vendor = Vendor::load(vendor);
     (vendor, rank.link(&rank.init(), 0))
 }

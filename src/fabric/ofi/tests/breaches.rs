@@ -3,16 +3,16 @@
 use std::os::unix::process::ExitStatusExt;
 use std::ptr;
 
-use super::super::destinations::Destinations;
 use super::super::domain::Domain;
 use super::super::port::{Port, Span, Verb};
 use super::super::queue::Queue;
+use super::super::vector::Vector;
 use super::rerun::{part, run_strictly};
 use super::*;
 use crate::memory::{Kind as Place, Memory};
 
 /// What the stand-in says, and how to make it.
-const BREACHES: [(&str, fn()); 17] = [
+const BREACHES: [(&str, fn()); 19] = [
     ("a buffer has no descriptor", || exercise(Kind::EfaDirect, |offer| without(offer, sys::FI_MR_LOCAL))),
     ("is outside its registration", || exercise(Kind::Verbs, |offer| without(offer, sys::FI_MR_VIRT_ADDR))),
     ("is too wide", || exercise(Kind::Cxi, |offer| without(offer, sys::FI_MR_PROV_KEY))),
@@ -23,6 +23,14 @@ const BREACHES: [(&str, fn()); 17] = [
     ("has lost an endpoint", || exercise(Kind::Verbs, |offer| offer.query.quirks.queue_per_endpoint = false)),
     // SAFETY: the entry is alive, and ours alone.
     ("too many to inject", || exercise(Kind::Cxi, |offer| unsafe { (*offer.info().tx_attr).inject_size = 4096 })),
+    ("no event queue", || efa::break_off_a_write(&mut not_known_as_efa())),
+    ("will take our messages for repeats", || {
+        let mut pair = not_known_as_efa();
+        let to = pair.control();
+        pair.deliver(Route::Control, to);
+        pair.a.fabric.forget(to);
+        pair.control();
+    }),
     ("is registered as 0", || {
         let start = whole(&accelerator::allocate(Place::Cuda(0), 1, 8, false)).as_ptr();
         let _ = Side::open(Kind::Efa).fabric.register(&Memory::foreign(RegionId(1), start, 8));
@@ -46,6 +54,14 @@ const BREACHES: [(&str, fn()); 17] = [
 
 fn without(offer: &mut Offer, mode: libc::c_int) {
     edit_domain(offer, |domain| domain.mr_mode &= !mode);
+}
+
+fn not_known_as_efa() -> Pair {
+    Pair::of(Kind::Efa, || {
+        let mut offer = Kind::Efa.offer();
+        offer.query.quirks.efa = false;
+        offer
+    })
 }
 
 /// A packet, a write, a fence and a sleep.
@@ -83,7 +99,7 @@ impl Raw {
 fn raw(kind: Kind, test: impl FnOnce(&mut Raw)) {
     let (offer, pages) = (kind.offer(), super::super::buffers::Pages::new(64).unwrap());
     let mut domain = Domain::open(&offer).unwrap();
-    let (queue, vector) = (Queue::open(&domain, offer.query.quirks).unwrap(), Destinations::open(&domain).unwrap());
+    let (queue, vector) = (Queue::open(&domain, offer.query.quirks).unwrap(), Vector::open(&domain).unwrap());
     let port = Port::open(&domain, &vector, &queue, Default::default()).unwrap();
     // SAFETY: no remote access is granted.
     let registration = unsafe { domain.register(pages.extent(), sys::FI_RECV, Some(&port)) }.unwrap();
@@ -122,6 +138,17 @@ fn the_same_steps_pass_when_no_rule_is_broken() {
             raw(kind, |_| ());
         }
     });
+}
+
+#[test]
+fn dropping_a_fabric_that_cannot_be_fenced_aborts_the_process() {
+    if part().is_none() {
+        let run = run_strictly("all", "close-fails");
+        assert_eq!(run.status.signal(), Some(libc::SIGABRT));
+        return assert!(String::from_utf8_lossy(&run.stderr).contains("late data could corrupt memory"));
+    }
+    leave_no_core();
+    drop(Side::open(Kind::Cxi));
 }
 
 #[test]

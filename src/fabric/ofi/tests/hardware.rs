@@ -22,6 +22,10 @@ fn abilities_follow_each_providers_limits() {
             (PACKET_MAX, 1 << 30, true, false, true),
         ];
         assert_eq!(found, expected);
+        assert_eq!(
+            HARDWARE.map(|kind| Side::open(kind).fabric.abilities().lasting_loss),
+            [true, false, false, false, false]
+        );
         let (tagged, quirks) = (Needs { write: true, tagged: true }, Provider::named("efa-direct").quirks);
         assert!(offers("efa-direct", tagged, quirks, Default::default()).unwrap().is_empty());
     });

@@ -6,6 +6,7 @@
 mod accelerator;
 mod breaches;
 mod closing;
+mod efa;
 mod hardware;
 mod packets;
 mod process;

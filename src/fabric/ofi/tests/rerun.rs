@@ -23,7 +23,7 @@ pub(super) fn run_strictly(part: &str, words: &str) -> Output {
     command(part).env("LD_LIBRARY_PATH", provider::directory()).env("STRICT_FABRIC", words).output().unwrap()
 }
 
-fn assert_passed(run: &Output) {
+pub(super) fn assert_passed(run: &Output) {
     let [report, errors] = [&run.stdout, &run.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     assert!(run.status.success() && report.contains(" 1 passed"), "{}\n{report}\n{errors}", run.status);
 }
