@@ -205,12 +205,14 @@ fn a_flush_is_not_held_up_by_a_comm_that_is_full_of_receives(rank: &Rank) {
 fn deregistering_ends_a_flush_that_hangs(rank: &Rank) {
     rank.set_variable("MULTIRAIL_LINGER", "0");
     let (cuda, link) = start(rank, "cuda");
-    let mut received = Unflushed::new(rank, cuda, link);
+    let received = Unflushed::new(rank, cuda, link);
     if !rank.sends() {
         rank.bed().cut_loopback(rank.index);
         let flush = received.flush().expect("a request");
         link.net.deregister(link.comm, received.buffer.registration).unwrap();
-        assert!(link.net.test(flush).is_err() && !received.is_seen());
+        assert!(link.net.test(flush).is_err());
+        // Closing a registration makes its writes visible, so only the counts show that nothing flushed.
+        assert_eq!((provider::count(c"reads"), cuda.flushes()), (0, [0, 0]));
     }
     rank.barrier();
 }
