@@ -126,6 +126,23 @@ fn under_efa_a_peer_holds_few_of_the_packets_that_follow_a_loss() {
 }
 
 #[test]
+fn under_efa_a_peer_that_gave_us_up_during_a_cut_can_be_connected_to_again() {
+    PROFILE.set(Some(Profile::Efa));
+    let mut world = World::new(1);
+    let nodes = [(); 2].map(|()| world.cluster.add_node(&spec(&[RAIL])));
+    let messages = vec![Message { tag: 0, len: MESSAGE, room: MESSAGE, grouped: false }];
+    world.flows.push(Flow::open(&mut world.cluster, nodes, [1, 1], messages.clone()));
+    world.flows[0].starts[0] = 3600 * SECOND;
+    for (cable, seconds) in [(Cable::Whole, 1), (Cable::Cut, 70), (Cable::Whole, 1)] {
+        world.set_cable(0..1, cable);
+        world.run_for(seconds * SECOND);
+    }
+    assert!(world.flows[0].sides[1].error.is_some());
+    world.flows.push(Flow::open(&mut world.cluster, nodes, [1, 1], messages));
+    assert!(world.run(5 * SECOND, |world| world.flows[1].is_whole()));
+}
+
+#[test]
 fn a_registration_that_one_rail_refuses_is_undone_on_the_others() {
     let mut world = World::new(1);
     let node = world.cluster.add_node(&spec(&[RAIL; 4]));

@@ -3,7 +3,7 @@
 use super::Device;
 use super::path::route_of;
 use crate::actors::buffer::Chunk;
-use crate::actors::rail::{Awaited, TargetId};
+use crate::actors::rail::{Awaited, RailMsg, TargetId};
 use crate::actors::scheduler::{SchedulerMsg, Terms};
 use crate::actors::{Context, Msg, PathId, ReceiverMsg, SenderMsg};
 use crate::error::{Error, ErrorKind};
@@ -65,6 +65,10 @@ impl Device {
             peer.emit_ping(at, pong, ping, &self.own, &mut self.pool, cx);
         } else {
             let forgotten = Header { kind: Kind::Forgotten, from_session: header.to_session, ack: 0, ..pong };
+            // The cut that ended the session may have left our spare endpoint stuck as well.
+            if ping.renew {
+                cx.tell_rail(path.local, RailMsg::RenewSpare);
+            }
             peer.emit(at, route_of(ping), forgotten, None, cx);
         }
         self.take_ack(header, cx);
