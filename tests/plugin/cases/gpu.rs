@@ -49,6 +49,8 @@ pub(super) fn cases() -> Vec<Case> {
         cases.push(case!(messages_cross_and_are_seen_after_a_flush, "cuda", "plain").on_provider(provider));
     }
     cases.push(case!(messages_cross_and_are_seen_after_a_flush, "cuda", "dmabuf").on_provider("efa").version(6));
+    let old = case!(messages_cross_and_are_seen_after_a_flush, "cuda", "plain").on_provider("efa");
+    cases.push(old.variant(FABRIC, "release-1.22"));
     // A read flushes only what its own rail has written.
     cases.push(case!(messages_cross_and_are_seen_after_a_flush, "cuda", "dmabuf").on_provider("efa").on_bed(3));
     for quirk in ["none", "no-flush", "flush-fails"] {
@@ -81,7 +83,7 @@ fn nccl_keeps_its_protocols_only_where_bytes_land_in_order(rank: &Rank, ordered:
 
 /// A link on a host whose GPUs need their flushes.
 fn start(rank: &Rank, vendor: &str) -> (Vendor, Link) {
-    rank.set_variable(FABRIC, "posted-writes");
+    rank.set_variable(FABRIC, &format!("{} posted-writes", env::var(FABRIC).unwrap_or_default()));
     let vendor = Vendor::load(vendor);
     (vendor, rank.link(&rank.init(), 0))
 }
@@ -203,12 +205,14 @@ fn a_flush_is_not_held_up_by_a_comm_that_is_full_of_receives(rank: &Rank) {
 fn deregistering_ends_a_flush_that_hangs(rank: &Rank) {
     rank.set_variable("MULTIRAIL_LINGER", "0");
     let (cuda, link) = start(rank, "cuda");
-    let mut received = Unflushed::new(rank, cuda, link);
+    let received = Unflushed::new(rank, cuda, link);
     if !rank.sends() {
         rank.bed().cut_loopback(rank.index);
         let flush = received.flush().expect("a request");
         link.net.deregister(link.comm, received.buffer.registration).unwrap();
-        assert!(link.net.test(flush).is_err() && !received.is_seen());
+        assert!(link.net.test(flush).is_err());
+        // Closing a registration makes its writes visible, so only the counts show that nothing flushed.
+        assert_eq!((provider::count(c"reads"), cuda.flushes()), (0, [0, 0]));
     }
     rank.barrier();
 }
