@@ -35,10 +35,10 @@ impl Tally {
     }
 
     /// Starts a request with no parts. The one before must be done.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn clear(&mut self) {
-        assert!(self.is_done(), "a tally is reused with its request in flight");
-        if self.sizes().any(|size| size == FAILED) {
+        if self.sizes().any(|size| size >= FAILED) {
+            assert!(self.is_done(), "a tally is reused with its request in flight");
             *lock(&self.shared.error) = None;
         }
         self.parts = 0;
@@ -63,7 +63,7 @@ impl Tally {
     }
 
     /// The size of each part, or the first error of any. Meaningful once done.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(&self) -> Result<impl Iterator<Item = usize>> {
         match self.sizes().any(|size| size == FAILED) {
             true => Err(lock(&self.shared.error).clone().expect("a part stores its error before it fails")),

@@ -183,37 +183,52 @@ impl Cast {
         }
     }
 
+    #[inline(always)]
     fn deliver(&mut self, msg: Msg, cx: &mut Context<'_>, elsewhere: &mut dyn FnMut(usize, Msg)) {
-        match (msg, &mut self.hub) {
-            (Msg::Rail(id, msg), _) => match &mut self.rails[id.index()] {
+        match msg {
+            Msg::Rail(id, msg) => match &mut self.rails[id.index()] {
                 Some(rail) => rail.handle(msg, cx),
                 None => elsewhere(1 + id.index(), Msg::Rail(id, msg)),
             },
-            (msg, None) => elsewhere(0, msg),
-            (Msg::Device(msg), Some(hub)) => hub.device.handle(msg, cx),
-            (Msg::Scheduler(msg), Some(hub)) => hub.scheduler.handle(msg, cx),
-            (Msg::Inspect(inspection), Some(hub)) => hub.inspect(inspection, cx),
-            (Msg::Loopback(msg), Some(hub)) => hub.loopback.handle(msg, cx),
-            (Msg::Group(msg), Some(hub)) => hub.groups.handle(msg, cx),
-            (Msg::Service(Service::Group(id), news), Some(hub)) => hub.groups.hear(id, news, cx),
-            (Msg::Access(msg), Some(hub)) => hub.access.handle(msg, cx),
-            (Msg::Service(Service::Access, news), Some(hub)) => hub.access.hear(news, cx),
-            (Msg::Stream(id, msg), Some(hub)) => Stream::handle(hub.stream(id), id, msg, cx),
-            (Msg::Sender(id, msg), Some(hub)) => {
-                if let Some(Stream::Sender(sender)) = hub.stream(id) {
-                    sender.handle(msg, cx);
-                }
-            }
-            (Msg::Receiver(id, msg), Some(hub)) => {
-                if let Some(Stream::Receiver(receiver)) = hub.stream(id) {
-                    receiver.handle(msg, cx);
-                }
-            }
+            msg => match &mut self.hub {
+                Some(hub) => hub.deliver(msg, cx),
+                None => elsewhere(0, msg),
+            },
         }
     }
 }
 
 impl Hub {
+    /// Takes every message that is not for a rail.
+    #[inline(always)]
+    fn deliver(&mut self, msg: Msg, cx: &mut Context<'_>) {
+        match msg {
+            Msg::Rail(..) => unreachable!("rails are not in the hub"),
+            // Every small message takes these two, and gains by passing the device's long `handle` by.
+            Msg::Device(DeviceMsg::Packet(rail, header, body)) => self.device.take_packet(rail, header, body, cx),
+            Msg::Device(DeviceMsg::Eager { to, floor, job }) => self.device.push_eager(to, floor, job, cx),
+            Msg::Device(msg) => self.device.handle(msg, cx),
+            Msg::Scheduler(msg) => self.scheduler.handle(msg, cx),
+            Msg::Inspect(inspection) => self.inspect(inspection, cx),
+            Msg::Loopback(msg) => self.loopback.handle(msg, cx),
+            Msg::Group(msg) => self.groups.handle(msg, cx),
+            Msg::Service(Service::Group(id), news) => self.groups.hear(id, news, cx),
+            Msg::Access(msg) => self.access.handle(msg, cx),
+            Msg::Service(Service::Access, news) => self.access.hear(news, cx),
+            Msg::Stream(id, msg) => Stream::handle(self.stream(id), id, msg, cx),
+            Msg::Sender(id, msg) => {
+                if let Some(Some(Stream::Sender(sender))) = self.streams.get_mut(usize::from(id.0)) {
+                    sender.handle(msg, cx);
+                }
+            }
+            Msg::Receiver(id, msg) => {
+                if let Some(Some(Stream::Receiver(receiver))) = self.streams.get_mut(usize::from(id.0)) {
+                    receiver.handle(msg, cx);
+                }
+            }
+        }
+    }
+
     fn stream(&mut self, id: StreamId) -> &mut Option<Stream> {
         let at = usize::from(id.0);
         if at >= self.streams.len() {

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::memory::Slice;
 use crate::slot::Slot;
 use crate::tally::Tally;
-use crate::wire::Tag;
+use crate::wire::{PACKET_MAX, Tag};
 
 impl End {
     fn close_and_linger(&self) {
@@ -34,7 +34,9 @@ impl Sender {
     #[inline]
     pub(crate) fn post(&self, pending: &mut Pending, source: Slice, tag: u32) {
         pending.tally.clear();
-        self.0.engine.executor.send_promptly(Msg::Sender(self.0.id, SenderMsg::Send(pending.job(source, tag))));
+        // A large message would gain too little to pay for a turn of its own.
+        let prompt = source.len() <= PACKET_MAX;
+        self.0.engine.executor.send_as(prompt, Msg::Sender(self.0.id, SenderMsg::Send(pending.job(source, tag))));
     }
 
     /// Fails what is in flight, and waits a bounded time for the peer's ack. Post nothing after it.

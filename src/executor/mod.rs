@@ -153,23 +153,19 @@ impl<A: Actors> Executor<A> {
     /// Sends to the first seat. If the executor has stopped, or is not ours, the message is dropped.
     #[inline]
     pub(crate) fn send(&self, msg: A::Msg) {
-        self.send_and(msg, |_| false);
+        self.send_as(false, msg);
     }
 
-    /// For a message that a peer may be waiting for. Unless callers send those in bursts, it is handled at once.
+    /// A `prompt` message is one that a peer may be waiting for. Unless callers send those in bursts, it is
+    /// handled at once.
     #[inline]
-    pub(crate) fn send_promptly(&self, msg: A::Msg) {
-        self.send_and(msg, Habit::note_sent);
-    }
-
-    #[inline]
-    fn send_and(&self, msg: A::Msg, wants_turn: impl FnOnce(&mut Habit) -> bool) {
+    pub(crate) fn send_as(&self, prompt: bool, msg: A::Msg) {
         let mailbox = &self.shared.seats[0].mailbox;
         if let Some(Some(occupant)) = self.borrow().as_deref_mut() {
             // Whatever is in the mailbox was sent first.
             mailbox.drain(|earlier| occupant.actors.post(earlier));
             occupant.actors.post(msg);
-            if wants_turn(&mut occupant.habit) {
+            if prompt && occupant.habit.note_sent() {
                 self.shared.turn(0, occupant);
             }
             return mailbox.bell.ring_under_lock();

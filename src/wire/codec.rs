@@ -65,7 +65,7 @@ impl Field for u64 {
         out.truncate(out.len() - unused);
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(input: &mut &[u8]) -> Option<Self> {
         let first = u8::take(input)?;
         let Some(len @ 1..) = first.checked_sub(SHORT_MAX).map(usize::from) else { return Some(first.into()) };

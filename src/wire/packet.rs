@@ -43,35 +43,52 @@ pub(crate) struct Header {
     /// Every `Data` packet before this one has been taken in.
     pub(crate) ack: u64,
 }
-fields!(Header { kind, rail, from, to, from_session, to_session, seq, ack });
-
-impl Field for Kind {
-    fn put(&self, out: &mut Vec<u8>) {
-        out.push(*self as u8);
-    }
-
-    fn take(input: &mut &[u8]) -> Option<Self> {
-        let kinds = [Self::Data, Self::Ack, Self::Ping, Self::Pong, Self::Forgotten, Self::Exited];
-        kinds.get(usize::from(u8::take(input)?.checked_sub(1)?)).copied()
-    }
-}
 
 impl Header {
     pub(crate) const LEN_MAX: usize = 51;
+    /// Up to `seq`. It is laid out and checked in one piece, since every message passes here.
+    const FIXED_LEN: usize = 31;
 
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
-        MAGIC.put(out);
-        VERSION.put(out);
-        self.put(out);
+        let mut fixed = [0; Self::FIXED_LEN];
+        fixed[..4].copy_from_slice(&MAGIC);
+        fixed[4..7].copy_from_slice(&[VERSION, self.kind as u8, self.rail.index() as u8]);
+        fixed[7..15].copy_from_slice(&self.from.0);
+        fixed[15..23].copy_from_slice(&self.to.0);
+        fixed[23..27].copy_from_slice(&self.from_session.0.to_le_bytes());
+        fixed[27..].copy_from_slice(&self.to_session.0.to_le_bytes());
+        fixed.put(out);
+        self.seq.put(out);
+        self.ack.put(out);
     }
 
     /// Splits a packet into its header and body.
-    pub(crate) fn decode(mut packet: &[u8]) -> Result<(Self, &[u8]), BadPacket> {
-        match (Field::take(&mut packet), u8::take(&mut packet)) {
-            (Some(MAGIC), Some(VERSION)) => Ok((Self::take(&mut packet).ok_or(BadPacket::Damaged)?, packet)),
+    #[inline]
+    pub(crate) fn decode(packet: &[u8]) -> Result<(Self, &[u8]), BadPacket> {
+        let mut start = packet;
+        match (Field::take(&mut start), u8::take(&mut start)) {
+            (Some(MAGIC), Some(VERSION)) => Self::split(packet).ok_or(BadPacket::Damaged),
             (Some(MAGIC), Some(version)) => Err(BadPacket::Version(version)),
             _ => Err(BadPacket::Damaged),
         }
+    }
+
+    #[inline]
+    fn split(packet: &[u8]) -> Option<(Self, &[u8])> {
+        use Kind::{Ack, Data, Exited, Forgotten, Ping, Pong};
+        let (fixed, mut rest) = packet.split_first_chunk::<{ Self::FIXED_LEN }>()?;
+        let fixed = &mut &fixed[5..];
+        let header = Self {
+            kind: *[Data, Ack, Ping, Pong, Forgotten, Exited].get(usize::from(u8::take(fixed)?.checked_sub(1)?))?,
+            rail: Field::take(fixed)?,
+            from: Field::take(fixed)?,
+            to: Field::take(fixed)?,
+            from_session: Field::take(fixed)?,
+            to_session: Field::take(fixed)?,
+            seq: Field::take(&mut rest)?,
+            ack: Field::take(&mut rest)?,
+        };
+        Some((header, rest))
     }
 }
 

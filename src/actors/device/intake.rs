@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind};
 use crate::wire::{Frame, Frames, Header, Kind, Notice, PeerId, Ping, Profile, RailId};
 
 impl Device {
-    pub(super) fn take_packet(&mut self, rail: RailId, header: Header, body: Chunk, cx: &mut Context<'_>) {
+    pub(in crate::actors) fn take_packet(&mut self, rail: RailId, header: Header, body: Chunk, cx: &mut Context<'_>) {
         let path = PathId { local: rail, remote: header.rail };
         // Another process may have had this address, or have it on another network.
         let taken = (header.to == self.own.incarnation).then(|| match header.kind {
@@ -128,6 +128,7 @@ impl Device {
             peer.used_at = cx.now;
             peer.follow(&self.own, path);
         }
+        let has_early = peer.session.has_early();
         while let Some(body) = next {
             let mut frames = Frames::new(body.bytes());
             for (frame, bytes) in &mut frames {
@@ -138,7 +139,7 @@ impl Device {
             if frames.is_damaged() {
                 self.give_up(id, "broke the protocol: it sent a frame that cannot be read", cx);
             }
-            next = self.peers.get_mut(&id)?.session.next_early(cx.now);
+            next = if has_early { self.peers.get_mut(&id)?.session.next_early(cx.now) } else { None };
         }
         Some(())
     }

@@ -46,7 +46,7 @@ impl Device {
     }
 
     /// The send is complete once it has been copied: the session keeps the copy until it is acked.
-    pub(super) fn push_eager(&mut self, to: Remote, floor: u64, job: Job, cx: &mut Context<'_>) {
+    pub(in crate::actors) fn push_eager(&mut self, to: Remote, floor: u64, job: Job, cx: &mut Context<'_>) {
         let frame = Frame::Eager { stream: to.stream, tag: job.tag, floor, len: job.buffer.len() as u16 };
         match self.push_with(to.peer, &frame, Payload::User(&job.buffer), false, cx) {
             true => job.sent(cx),

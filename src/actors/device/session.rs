@@ -195,6 +195,10 @@ impl Session {
         None
     }
 
+    pub(super) fn has_early(&self) -> bool {
+        !self.early.is_empty()
+    }
+
     pub(super) fn next_early(&mut self, now: Time) -> Option<Chunk> {
         let body = self.early.remove(&self.received)?;
         Some(self.count(body, now))
