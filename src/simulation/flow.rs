@@ -65,6 +65,8 @@ pub(crate) struct Flow {
     pub(crate) sides: [Side; 2],
     /// When each side begins to post.
     pub(crate) starts: [Duration; 2],
+    /// How many messages the sender may have posted.
+    pub(crate) allowed: usize,
     pub(crate) bytes_received: u64,
 }
 
@@ -97,7 +99,8 @@ impl Flow {
             let (requests, succeeded, error, dropped, deregistered) = Default::default();
             Side { node, lease, free, registered, id, todo, requests, succeeded, error, dropped, deregistered }
         });
-        Self { number, messages, stride, listener, accepted, sides, starts: Default::default(), bytes_received: 0 }
+        let (starts, allowed) = (Default::default(), usize::MAX);
+        Self { number, messages, stride, listener, accepted, sides, starts, allowed, bytes_received: 0 }
     }
 
     /// Differs from message to message, and from place to place within one.
@@ -149,7 +152,8 @@ impl Flow {
     fn post(&mut self, cluster: &mut Cluster, side: usize) -> bool {
         let (end, messages) = (&mut self.sides[side], &self.messages);
         let group = end.todo.iter().skip(1).take_while(|&&message| side == 1 && messages[message].grouped).count() + 1;
-        if end.todo.is_empty() || end.free.len() < group {
+        let held_back = side == 0 && messages.len() - end.todo.len() >= self.allowed;
+        if end.todo.is_empty() || end.free.len() < group || held_back {
             return false;
         }
         // A tag's sender may run ahead of the others, as long as it leaves them a buffer.

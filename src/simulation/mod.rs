@@ -18,6 +18,8 @@ mod group_tests;
 #[cfg(test)]
 mod heap;
 #[cfg(test)]
+mod packets;
+#[cfg(test)]
 mod profiles;
 #[cfg(test)]
 mod requests;

@@ -35,7 +35,12 @@ pub(super) struct Linger {
 
 impl Device {
     pub(super) fn push(&mut self, peer: PeerId, frame: &Frame, cx: &mut Context<'_>) {
-        let patient = matches!(frame, Frame::Got { .. } | Frame::Connect { .. } | Frame::Accept { .. });
+        let patient = match frame {
+            Frame::Got { .. } | Frame::Connect { .. } | Frame::Accept { .. } => true,
+            // The first may ride on a reply. If a second comes before it has left, the sender is running short.
+            Frame::Credit { .. } => self.peers.get(&peer).is_some_and(|peer| !peer.session.has_unsent()),
+            _ => false,
+        };
         self.push_with(peer, frame, Payload::Bytes(&[]), patient, cx);
     }
 

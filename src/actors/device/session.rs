@@ -96,7 +96,7 @@ impl Session {
         }
     }
 
-    fn has_unsent(&self) -> bool {
+    pub(super) fn has_unsent(&self) -> bool {
         self.sent < self.outgoing.len()
     }
 

@@ -1,0 +1,56 @@
+//! What small messages cost in packets.
+
+use super::World;
+use super::cluster::NodeSpec;
+use super::flow::{Flow, Message};
+use super::tests::{MS, SECOND};
+
+const COUNT: usize = 500;
+
+/// Two nodes on a fast rail, with a stream each way. Its receives are posted, and nothing has been sent.
+fn connected(len: usize) -> World {
+    let mut world = World::new(1);
+    let [one, other] = [(); 2].map(|()| world.cluster.add_node(&NodeSpec::plain(&[50e9])));
+    for nodes in [[one, other], [other, one]] {
+        let messages = vec![Message { tag: 0, len, room: len, grouped: false }; COUNT];
+        let mut flow = Flow::open(&mut world.cluster, nodes, [8, 8], messages);
+        flow.allowed = 0;
+        world.flows.push(flow);
+    }
+    world.run_for(SECOND);
+    world
+}
+
+fn packets_sent(world: &World) -> u64 {
+    world.cluster.network.lock().packets_sent
+}
+
+fn deliver(world: &mut World, flow: usize, count: usize) {
+    world.flows[flow].allowed += count;
+    assert!(world.run(SECOND, |world| world.flows[flow].sides[1].succeeded == world.flows[flow].allowed));
+}
+
+#[test]
+fn adverts_acks_and_credit_ride_on_the_replies_of_a_ping_pong() {
+    for len in [8, 2048, 8192] {
+        let mut world = connected(len);
+        let before = packets_sent(&world);
+        (0..2 * COUNT).for_each(|turn| deliver(&mut world, turn % 2, 1));
+        let packets = packets_sent(&world) - before;
+        assert!(packets < 2 * COUNT as u64 + 10, "{len} bytes: {packets} packets");
+    }
+}
+
+#[test]
+fn credit_waits_for_a_reply_only_until_half_is_owed() {
+    let mut world = connected(8192);
+    // After these, the receiver keeps its adverts.
+    (0..64).for_each(|_| deliver(&mut world, 0, 1));
+    let answers_at_once = [2, 4].map(|count| {
+        world.run_for(10 * MS);
+        let before = packets_sent(&world);
+        deliver(&mut world, 0, count);
+        packets_sent(&world) - before - count as u64
+    });
+    assert_eq!(answers_at_once, [0, 1]);
+}
