@@ -5,6 +5,7 @@ use std::ops::Range;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::nesting::{NESTING_MAX, excess};
 use super::settings::{SETTINGS, Setting, Shape};
 use super::wording::{closest, closest_setting, echo, list, printable};
 use super::{Config, Source, invalid};
@@ -16,7 +17,7 @@ pub(super) fn read(config: &mut Config, text: &str, name: &str) -> Result<()> {
     // Text pasted from a web page has no-break and zero-width spaces, which look right and which TOML forbids.
     let text = text.replace(['\u{a0}', '\u{202f}', '\u{3000}'], " ").replace('\u{200b}', "");
     let document = Document { text: &text, name: printable(name) };
-    let root = DeTable::parse(&text).map_err(|error| document.syntax_error(&error))?;
+    let root = document.parse()?;
     for (section, span, body) in in_file_order(root.get_ref()) {
         let known = sections().any(|known| known == section);
         match body.get_ref() {
@@ -49,7 +50,19 @@ struct Document<'a> {
     name: String,
 }
 
-impl Document<'_> {
+impl<'a> Document<'a> {
+    fn parse(&self) -> Result<Spanned<DeTable<'a>>> {
+        let Some(at) = excess(self.text) else {
+            return DeTable::parse(self.text).map_err(|error| self.syntax_error(&error));
+        };
+        // A bracket left open on an earlier line, or text that is no TOML at all, is the fault to name.
+        let is_earlier = |span: Range<usize>| self.line_number(span.start) < self.line_number(at);
+        Err(match DeTable::parse(&self.text[..at]) {
+            Err(error) if error.span().is_some_and(is_earlier) => self.syntax_error(&error),
+            _ => self.error(at..at, format!("brackets or dotted keys are nested more than {NESTING_MAX} deep")),
+        })
+    }
+
     fn read_section(&self, config: &mut Config, section: &str, table: &DeTable<'_>) -> Result<()> {
         for (name, span, value) in in_file_order(table) {
             let Some(setting) = SETTINGS.iter().find(|setting| setting.section_and_name() == (section, name)) else {
@@ -89,7 +102,6 @@ impl Document<'_> {
 
     fn syntax_error(&self, error: &toml::de::Error) -> Error {
         let cause = error.message();
-        // The parser gives no place when a dotted key is too deep.
         let Some(span) = error.span() else { return invalid(format!("{}: not valid TOML: {cause}", self.name)) };
         let line = self.text.lines().nth(self.line_number(span.start) - 1).unwrap_or_default().trim_ascii();
         let advice = quoted(line).map_or(String::new(), |fixed| format!("; write {}", echo(&fixed)));
@@ -102,8 +114,9 @@ fn quoted(line: &str) -> Option<String> {
     let (key, value) = line.split('#').next()?.split_once('=')?;
     let value = value.trim().trim_matches(['"', '\'', '\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']);
     let fixed = format!("{} = \"{value}\"", key.trim());
-    let helps = !value.is_empty() && !value.starts_with(['[', '{']) && DeTable::parse(line).is_err();
-    (helps && DeTable::parse(&fixed).is_ok()).then_some(fixed)
+    let is_valid = |text: &str| excess(text).is_none() && DeTable::parse(text).is_ok();
+    let helps = !value.is_empty() && !value.starts_with(['[', '{']) && !is_valid(line);
+    (helps && is_valid(&fixed)).then_some(fixed)
 }
 
 /// The parser sorts keys by name, but the fault to report is the first in the file.

@@ -9,6 +9,7 @@ mod file;
 mod gpu;
 mod interfaces;
 mod monitoring;
+mod nesting;
 mod schema;
 mod settings;
 #[cfg(test)]

@@ -230,6 +230,15 @@ fn each_kind_of_fault_in_a_file_is_explained() {
     }
 }
 
+/// `levels` of inline tables, each with a key of as many parts.
+fn nested(levels: usize) -> String {
+    format!("a = {}1{}", format!("{{{}a = ", "a.".repeat(levels - 1)).repeat(levels), "}".repeat(levels))
+}
+
+fn fault_on_a_small_stack(text: String) -> String {
+    std::thread::Builder::new().stack_size(256 << 10).spawn(move || fault(&text)).unwrap().join().unwrap()
+}
+
 #[test]
 fn over_deep_toml_is_refused_in_a_short_message() {
     let dotted = |depth| format!("{}a", "a.".repeat(depth));
@@ -238,11 +247,22 @@ fn over_deep_toml_is_refused_in_a_short_message() {
         format!("a = {}", "{a=".repeat(200_000)),
         format!("{} = 1", dotted(200_000)),
         format!("[{}]", dotted(200_000)),
-        format!("a = {}1{}", format!("{{{} = ", dotted(70)).repeat(70), "}".repeat(70)),
+        nested(9),
+        nested(70),
     ] {
-        let message = fault(&text);
-        assert!(message.starts_with("site.toml") && message.len() < 400, "{message}");
+        let message = fault_on_a_small_stack(format!("# deep\n{text}"));
+        assert_eq!(message, "site.toml:2: brackets or dotted keys are nested more than 8 deep");
     }
+    assert!(fault_on_a_small_stack(nested(8)).contains("unknown section"));
+}
+
+#[test]
+fn a_syntax_error_is_named_before_the_depth_that_follows_from_it() {
+    let message = fault(&"a = [\n".repeat(20));
+    assert!(message.starts_with("site.toml:2: ") && message.contains("is not valid TOML"), "{message}");
+    // Within the string the line is only text, but the search for advice parses it alone.
+    let message = fault_on_a_small_stack(format!("x = \"\"\"\n\"=\".{} # \\q\n\"\"\"", nested(70)));
+    assert!(message.starts_with("site.toml:2: ") && message.contains("is not valid TOML"), "{message}");
 }
 
 #[test]
