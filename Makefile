@@ -36,7 +36,7 @@ test:
 	scripts/test-install
 
 loom:
-	scripts/with-tools cargo test --locked --lib --target-dir target/loom --config 'build.rustflags=["--cfg=multirail_loom"]' -p multirail loom_tests
+	scripts/with-tools cargo test --locked --lib --profile loom --config 'build.rustflags=["--cfg=multirail_loom"]' -p multirail loom_tests
 
 # Needs valgrind. Some tests forget requests on purpose, so leaks are not looked for.
 memcheck:
