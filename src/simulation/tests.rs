@@ -28,6 +28,12 @@ pub(super) fn check_seeds(sparsity: usize, run: impl Fn(u64) + RefUnwindSafe) {
     assert!(failed.is_empty(), "replay one with MULTIRAIL_TEST_SEEDS: {failed:?}");
 }
 
+/// Under this seed, resent stripes put two NICs 35 s behind.
+#[test]
+fn streams_recover_from_a_spell_that_floods_slow_rails() {
+    scenario::run(104_373);
+}
+
 #[test]
 fn random_faults_break_no_guarantee() {
     check_seeds(1, |seed| {

@@ -60,10 +60,15 @@ impl Cluster {
         nics.iter().for_each(|&nic| self.network.lock().nics[nic].cable = cable);
     }
 
+    /// Ends every fault. One of them is a slow NIC's queue, which has no limit here and keeps the stripes of
+    /// closed endpoints: it can grow to outlast the peer timeout. Those stripes still arrive late.
     pub(crate) fn calm(&mut self) {
+        const QUEUE_MAX: Duration = Duration::from_secs(10);
         let mut net = self.network.lock();
         net.faults = Faults::default();
-        net.nics.iter_mut().for_each(|nic| nic.cable = Cable::Whole);
+        for nic in &mut net.nics {
+            (nic.cable, nic.free_at) = (Cable::Whole, nic.free_at.min(self.now + QUEUE_MAX));
+        }
     }
 
     /// Lets everything time out, and checks that nothing at all is left.

@@ -80,7 +80,7 @@ pub(crate) struct Nic {
     pub(crate) last_head: Vec<u8>,
     /// NICs reach each other only within one plane.
     pub(super) plane: u8,
-    pub(super) free_at: Duration,
+    pub(crate) free_at: Duration,
     pub(super) reports: VecDeque<Report>,
     pub(super) regions: FxHashMap<RegionId, (Arc<Memory>, RemoteKey)>,
     /// Outbound operations that have not completed, each with its flight.
