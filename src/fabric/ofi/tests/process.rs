@@ -33,16 +33,14 @@ fn descriptors_stay_flat_while_endpoints_and_fabrics_come_and_go() {
 #[test]
 fn a_child_program_inherits_no_network_socket() {
     alone(|| {
-        let inherited = || {
-            let listing = Command::new("ls").args(["-l", "/proc/self/fd"]).output().unwrap().stdout;
-            let (listing, table) =
-                (String::from_utf8(listing).unwrap(), std::fs::read_to_string("/proc/net/tcp").unwrap());
+        let list = || String::from_utf8(Command::new("ls").args(["-l", "/proc/self/fd"]).output().unwrap().stdout);
+        // This process has itself inherited those of the tests that run beside it. They may enter the table later.
+        let before = list().unwrap();
+        let clean = || {
+            let (listing, table) = (list().unwrap(), std::fs::read_to_string("/proc/net/tcp").unwrap());
             let inodes = table.lines().filter_map(|line| line.split_whitespace().nth(9));
-            inodes.filter(|inode| listing.contains(&format!("socket:[{inode}]"))).map(String::from).collect::<Vec<_>>()
+            inodes.map(|inode| format!("socket:[{inode}]")).all(|it| !listing.contains(&it) || before.contains(&it))
         };
-        // This process has itself inherited those of the tests that run beside it.
-        let before = inherited();
-        let clean = || inherited().iter().all(|inode| before.contains(inode));
         let mut pair = Pair::open(Kind::Native);
         assert!(clean());
         let to = pair.control();
