@@ -38,6 +38,11 @@ impl<T: Copy> Waitlist<T> {
         self.pair();
     }
 
+    /// Takes out the caller who has waited longest.
+    pub(super) fn next_taker(&mut self) -> Option<Promise<T>> {
+        self.takers.pop_front()
+    }
+
     /// Undoes the `ask` of a caller who has gone, so that no item is lost with it.
     pub(super) fn take_back(&mut self, slot: &Slot<T>) {
         self.takers.retain(|taker| taker.request() != slot.request());

@@ -98,6 +98,11 @@ messages! {
 
     /// Whether the sender has a use for adverts from now on. At first it has.
     24 Demand { stream: StreamId, adverts: bool }
+
+    /// Like `Connect`, but the stream is kept from whoever accepts until its `Confirm` comes.
+    25 Offer { listener: ListenerId, sender: StreamId }
+    /// The sender's caller has taken the stream.
+    26 Confirm { stream: StreamId }
 }
 
 impl Frame {

@@ -54,6 +54,8 @@ fn every_frame([a, b, c, d, e]: [u64; 5], small: u32, rail: RailId, address: Add
         Frame::Outbound { rail, life: epoch, address },
         Frame::Admitted { rail, writer: RailId::default(), life: epoch },
         Frame::Demand { stream, adverts: a % 2 == 1 },
+        Frame::Offer { listener: ListenerId(b.to_le_bytes()), sender: other },
+        Frame::Confirm { stream },
     ]
 }
 
@@ -170,7 +172,7 @@ fn another_wire_version_is_refused_by_name() {
 
 /// Peers of one wire version must agree on these bytes. Changing them takes a new `VERSION`.
 #[test]
-fn version_1_has_not_changed() {
+fn version_2_has_not_changed() {
     let (rail, address) = (RailId::first(3).last().unwrap(), Address::new(&[1, 2, 0]).unwrap());
     let mut bytes = body_of(&every_frame([1, 300, 3, u64::MAX, 5], 0x0102_0304, rail, address));
     let (from, to, from_session, to_session) = (Incarnation([1; 8]), Incarnation([2; 8]), PeerId(3), PeerId(4));
@@ -193,5 +195,5 @@ fn version_1_has_not_changed() {
         note.encode(&mut bytes);
     }
     bytes.extend(Voucher { device: invitation(profile.process, profile.rails), len: 300 }.encode());
-    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (1, 558, 0xd2c8_4130));
+    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (2, 572, 0xa114_bff4));
 }

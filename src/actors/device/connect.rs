@@ -1,5 +1,7 @@
 //! How streams begin: listening, accepting and connecting.
 
+use rustc_hash::FxHashSet;
+
 use super::Device;
 use super::ends::{End, STREAMS_MAX};
 use super::liveness::PEERS_MAX;
@@ -19,8 +21,22 @@ pub(super) struct Listener {
     /// If it has one, that gets every stream at once.
     service: Option<Service>,
     pub(super) backlog: Waitlist<StreamId>,
+    /// The streams that join the backlog when their senders confirm them.
+    pub(super) unconfirmed: FxHashSet<StreamId>,
+    /// For the next caller who finds the backlog empty.
+    failure: Option<Error>,
     /// When a caller last asked for a stream.
     pub(super) asked_at: Time,
+}
+
+impl Listener {
+    /// Tells the caller who would have had a connection why it has come to nothing.
+    pub(super) fn fail_one_accept(&mut self, error: Error) {
+        match self.backlog.next_taker() {
+            Some(taker) => taker.fail(error),
+            None => self.failure = Some(error),
+        }
+    }
 }
 
 /// A connect that the peer has not answered.
@@ -28,6 +44,12 @@ pub(super) struct Connecting {
     listener: ListenerId,
     pub(super) asker: Asker,
     pub(super) since: Time,
+}
+
+impl Connecting {
+    pub(super) fn new(listener: ListenerId, asker: Asker, since: Time) -> Self {
+        Self { listener, asker, since }
+    }
 }
 
 pub(super) enum Asker {
@@ -42,14 +64,18 @@ impl Device {
 
     pub(super) fn unlisten(&mut self, id: ListenerId, cx: &mut Context<'_>) {
         let closed = Error::new(ErrorKind::Cancelled, "the listener has been closed");
-        for stream in self.listeners.remove(&id).unwrap_or_default().backlog.close(&closed) {
+        let listener = self.listeners.remove(&id).unwrap_or_default();
+        for stream in listener.backlog.close(&closed).into_iter().chain(listener.unconfirmed) {
             self.abandon(stream, cx);
         }
     }
 
     pub(super) fn accept(&mut self, id: ListenerId, accepted: Promise<StreamId>, now: Time) {
         if let Some(listener) = self.listeners.get_mut(&id) {
-            listener.backlog.ask(accepted);
+            match listener.failure.take_if(|_| listener.backlog.len() == 0) {
+                Some(error) => accepted.fail(error),
+                None => listener.backlog.ask(accepted),
+            }
             listener.asked_at = now;
         }
     }
@@ -62,6 +88,13 @@ impl Device {
     }
 
     pub(super) fn connect(&mut self, to: Callee, asker: Asker, cx: &mut Context<'_>) -> Result<StreamId> {
+        let (stream, peer, listener) = self.open_sender(to, cx)?;
+        self.request_stream(stream, peer, Connecting::new(listener, asker, cx.now), cx);
+        Ok(stream)
+    }
+
+    /// Makes the sending end, and finds whom it is to ask for a stream.
+    pub(super) fn open_sender(&mut self, to: Callee, cx: &mut Context<'_>) -> Result<(StreamId, PeerId, ListenerId)> {
         let full =
             || Error::new(ErrorKind::Limit, format!("a device takes {STREAMS_MAX} connections and {PEERS_MAX} peers"));
         if self.ends.len() == STREAMS_MAX {
@@ -83,8 +116,7 @@ impl Device {
         };
         let stream = StreamId(self.ends.insert(End { sends: true, ..End::default() }) as u16);
         cx.send(Msg::Stream(stream, StreamMsg::StartSender));
-        self.request_stream(stream, peer, Connecting { listener, asker, since: cx.now }, cx);
-        Ok(stream)
+        Ok((stream, peer, listener))
     }
 
     pub(super) fn request_stream(
@@ -94,7 +126,12 @@ impl Device {
         connecting: Connecting,
         cx: &mut Context<'_>,
     ) {
-        self.push(peer, &Frame::Connect { listener: connecting.listener, sender: stream }, cx);
+        let (listener, sender) = (connecting.listener, stream);
+        let frame = match self.end(stream).unconfirmed {
+            Some(_) => Frame::Offer { listener, sender },
+            None => Frame::Connect { listener, sender },
+        };
+        self.push(peer, &frame, cx);
         self.end(stream).connecting = Some(connecting);
         self.attach(stream, peer);
         self.set_waiting(stream, true, cx);
@@ -111,22 +148,44 @@ impl Device {
     }
 
     pub(super) fn take_connect(&mut self, peer: PeerId, listener: ListenerId, sender: StreamId, cx: &mut Context<'_>) {
-        let reason = match self.listeners.get_mut(&listener) {
+        if let Some(stream) = self.open_receiver(peer, listener, sender, cx) {
+            self.deliver(listener, stream, peer, cx);
+        }
+    }
+
+    /// Makes the receiving end and tells the peer, or else refuses it.
+    pub(super) fn open_receiver(
+        &mut self,
+        peer: PeerId,
+        listener: ListenerId,
+        sender: StreamId,
+        cx: &mut Context<'_>,
+    ) -> Option<StreamId> {
+        let reason = match self.listeners.get(&listener) {
             None => Refusal::NO_LISTENER,
-            Some(listener) if listener.backlog.len() >= BACKLOG_MAX => Refusal::BACKLOG_FULL,
+            Some(listener) if listener.backlog.len() + listener.unconfirmed.len() >= BACKLOG_MAX => {
+                Refusal::BACKLOG_FULL
+            }
             Some(_) if self.ends.len() == STREAMS_MAX => Refusal::STREAMS_FULL,
-            Some(listener) => {
+            Some(_) => {
                 let stream = StreamId(self.ends.insert(End { remote: Some(sender), ..End::default() }) as u16);
                 cx.send(Msg::Stream(stream, StreamMsg::StartReceiver(Remote { peer, stream: sender })));
-                match listener.service {
-                    Some(service) => self.give_to(service, None, stream, peer, cx),
-                    None => listener.backlog.offer(stream),
-                }
                 self.attach(stream, peer);
-                return self.push(peer, &Frame::Accept { stream: sender, receiver: stream }, cx);
+                self.push(peer, &Frame::Accept { stream: sender, receiver: stream }, cx);
+                return Some(stream);
             }
         };
         self.push(peer, &Frame::Refuse { stream: sender, reason }, cx);
+        None
+    }
+
+    /// Hands a new receiving end to whoever accepts on the listener.
+    pub(super) fn deliver(&mut self, listener: ListenerId, stream: StreamId, peer: PeerId, cx: &mut Context<'_>) {
+        let Some(listener) = self.listeners.get_mut(&listener) else { return };
+        match listener.service {
+            Some(service) => self.give_to(service, None, stream, peer, cx),
+            None => listener.backlog.offer(stream),
+        }
     }
 
     fn give_to(&mut self, service: Service, token: Option<u64>, stream: StreamId, peer: PeerId, cx: &mut Context<'_>) {

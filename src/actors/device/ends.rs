@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::Device;
 use super::connect::{Asker, Connecting};
 use super::fence::Exposure;
+use super::offers::Unconfirmed;
 use super::session::Payload;
 use crate::actors::buffer::Chunk;
 use crate::actors::service::{News, Service};
@@ -30,6 +31,7 @@ pub(super) struct End {
     /// `None` until the peer has accepted.
     pub(super) remote: Option<StreamId>,
     pub(super) connecting: Option<Connecting>,
+    pub(super) unconfirmed: Option<Unconfirmed>,
     /// Its owner, if that is a service and has not been told that it has ended.
     pub(super) service: Option<Service>,
     /// It has jobs, or is connecting.
@@ -50,6 +52,10 @@ pub(super) struct End {
 impl End {
     fn is_waiting(&self) -> bool {
         self.waiting || self.wanted
+    }
+
+    fn is_opening(&self) -> bool {
+        self.connecting.is_some() || self.unconfirmed.is_some()
     }
 }
 
@@ -84,9 +90,9 @@ impl Device {
     pub(super) fn describe_waiting(&self, peer: PeerId) -> String {
         let waiting = || self.ends.iter().map(|(_, end)| end).filter(|end| end.peer == Some(peer) && end.is_waiting());
         let kinds = [
-            (waiting().filter(|end| end.connecting.is_some()).count(), "connects"),
-            (waiting().filter(|end| end.sends && end.connecting.is_none()).count(), "sends"),
-            (waiting().filter(|end| !end.sends).count(), "receives"),
+            (waiting().filter(|end| end.is_opening()).count(), "connects"),
+            (waiting().filter(|end| end.sends && !end.is_opening()).count(), "sends"),
+            (waiting().filter(|end| !end.sends && !end.is_opening()).count(), "receives"),
         ];
         let kinds = kinds.into_iter().filter(|&(count, _)| count > 0);
         let parts: Vec<_> = kinds
@@ -131,6 +137,7 @@ impl Device {
     /// Tells the end's owner, and has its actor wind up.
     pub(super) fn fail(&mut self, stream: StreamId, error: Error, cx: &mut Context<'_>) {
         self.set_wanted(stream, false, cx);
+        self.release_if_unconfirmed(stream, &error, cx);
         if let Some(service) = self.end(stream).service.take() {
             cx.send(Msg::Service(service, News::Ended { stream, error: error.clone() }));
         }

@@ -7,6 +7,7 @@ mod ends;
 mod fence;
 mod intake;
 mod liveness;
+mod offers;
 mod output;
 mod pairing;
 mod path;
@@ -29,6 +30,7 @@ use slog::warn;
 
 pub(crate) use self::ends::STREAMS_MAX;
 pub(crate) use self::fence::Reopened;
+pub(crate) use self::offers::OfferId;
 pub(super) use self::regions::REGIONS_MAX;
 pub use self::stats::{RailStats, Stats};
 
@@ -67,6 +69,16 @@ pub(crate) enum DeviceMsg {
         opened: Promise<StreamId>,
         accepted: Promise<()>,
     },
+    /// A connect that needs a `Confirm`, as `offers.rs` explains. `accepted` is answered when the peer has.
+    Offer {
+        id: OfferId,
+        to: Box<Invitation>,
+        accepted: Promise<()>,
+    },
+    /// Answered with the stream, unless the offer has failed meanwhile.
+    Confirm(OfferId, Promise<Option<StreamId>>),
+    /// Does nothing to an offer that has been confirmed.
+    WithdrawOffer(OfferId),
     /// Closes the stream and gives up its id. Answered like `Flush`, for the stream's peer.
     Drop(StreamId, Promise<()>),
     Register(Arc<Memory>, Promise<()>),
@@ -234,6 +246,8 @@ pub(super) struct Device {
 
     listeners: FxHashMap<ListenerId, Listener>,
     ends: Slab<End>,
+    /// The senders that are not confirmed yet.
+    offers: FxHashMap<OfferId, StreamId>,
     regions: FxHashMap<RegionId, Region>,
 
     /// By rail.
@@ -266,6 +280,7 @@ impl Device {
             pool: Pool::default(),
             listeners: FxHashMap::default(),
             ends: Slab::new(),
+            offers: FxHashMap::default(),
             regions: FxHashMap::default(),
             drains: VecDeque::new(),
             version_warned: false,
@@ -284,6 +299,9 @@ impl Device {
             DeviceMsg::Connect { to, opened, accepted } => {
                 opened.answer(self.connect(Callee::Invited(to), Asker::Caller(accepted), cx));
             }
+            DeviceMsg::Offer { id, to, accepted } => self.offer(id, to, accepted, cx),
+            DeviceMsg::Confirm(id, confirmed) => confirmed.keep(self.confirm(id, cx)),
+            DeviceMsg::WithdrawOffer(id) => self.withdraw_offer(id, cx),
             DeviceMsg::Drop(stream, flushed) => self.drop_stream(stream, flushed, cx),
             DeviceMsg::Register(memory, done) => self.register(&memory, Registrant::Caller(done), cx),
             DeviceMsg::Deregister(region, done) => self.deregister(region, done, cx),

@@ -37,6 +37,7 @@ impl Device {
     pub(super) fn push(&mut self, peer: PeerId, frame: &Frame, cx: &mut Context<'_>) {
         let patient = match frame {
             Frame::Got { .. } | Frame::Connect { .. } | Frame::Accept { .. } => true,
+            Frame::Offer { .. } | Frame::Confirm { .. } => true,
             // The first may ride on a reply. If a second comes before it has left, the sender is running short.
             Frame::Credit { .. } => self.peers.get(&peer).is_some_and(|peer| !peer.session.has_unsent()),
             _ => false,

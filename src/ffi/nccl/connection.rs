@@ -1,12 +1,14 @@
 //! `listen`, `connect`, `accept` and the three closes.
+//!
+//! `accept` gives a comm only after the peer's `connect` has, so that where several race both ends keep the same one.
 
 use std::ffi::{c_int, c_void};
-use std::ptr;
 use std::sync::Arc;
+use std::{ptr, thread};
 
 use super::comm::{Comm, End};
 use super::lifecycle::Plugin;
-use super::setup::{ATTEMPTS, Attempt, Id, LISTENERS};
+use super::setup::{self, ATTEMPTS, Attempt, Id, LISTENERS};
 use super::status::{Failure, Status, entry, put};
 use crate::api::Handle;
 
@@ -49,22 +51,25 @@ pub(super) unsafe extern "C" fn connect_v11(
             put("sendComm", out, ptr::null_mut())?;
             handle.as_mut().ok_or_else(|| Failure::null("handle"))?
         };
-        let mut id = handle.attempt;
-        let mut attempt = if id == Id::NONE {
-            let connecting = Plugin::get()?.device(index)?.0.connect(&Handle::from_bytes(&handle.listener)?);
-            id = Id::fresh();
-            Attempt { handle: handle.listener, connecting }
-        } else {
-            ATTEMPTS.remove_if(id, |attempt| attempt.handle == handle.listener).ok_or_else(|| {
-                Failure::argument("the handle is damaged: it names a connection that this process is not making")
-            })?
+        let known = handle.attempt;
+        let id = match known {
+            Id::NONE => Id::for_attempt(context, &handle.listener),
+            _ if known.is_for_attempt(context, &handle.listener) => known,
+            _ => {
+                let message = "the handle is damaged: it names a connection that this communicator is not making";
+                return Err(Failure::argument(message));
+            }
         };
         handle.attempt = Id::NONE;
-        match attempt.connecting.test().transpose()? {
+        let offer = match ATTEMPTS.remove(id) {
+            Some(attempt) => attempt.offer,
+            None => Plugin::get()?.device(index)?.0.offer(&Handle::from_bytes(&handle.listener)?)?,
+        };
+        match offer.test()? {
             // SAFETY: `out` was written above.
             Some(sender) => unsafe { out.write(Comm::open(End::Send(sender))) },
             None => {
-                ATTEMPTS.insert(id, context, attempt);
+                ATTEMPTS.insert(id, context, Attempt { offer, caller: thread::current().id() });
                 handle.attempt = id;
             }
         }
@@ -91,7 +96,10 @@ pub(super) unsafe extern "C" fn close(comm: *mut Comm) -> Status {
     entry("close", || {
         if !comm.is_null() {
             // SAFETY: by NCCL's contract this came from `Comm::open`, and is not used again.
-            drop(unsafe { Box::from_raw(comm) });
+            let comm = unsafe { Box::from_raw(comm) };
+            if matches!(comm.end, End::Send(_)) {
+                setup::reclaim_attempts_of_this_thread();
+            }
         }
         Ok(())
     })
@@ -99,7 +107,7 @@ pub(super) unsafe extern "C" fn close(comm: *mut Comm) -> Status {
 
 pub(super) extern "C" fn close_listen(listener: Id) -> Status {
     entry("closeListen", || {
-        drop(LISTENERS.remove_if(listener, |_| true));
+        drop(LISTENERS.remove(listener));
         Ok(())
     })
 }

@@ -2,12 +2,16 @@
 //!
 //! NCCL abandons both when it aborts, with no call to say so. They are therefore kept here, under
 //! their context, and NCCL holds only ids: a stale or damaged id finds nothing.
+//!
+//! Before 2.27 it also abandons the connects that lose the race for a shared comm. The runtime frees
+//! their streams when NCCL closes their listeners, and their entries here go with the comm that won.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
 
-use crate::api::{Handle, Listener, Request, Sender};
+use crate::api::{Handle, Listener, Offer};
 
 /// Names a context, a listener or a half-made connection. It crosses the ABI as a `void*`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,13 +27,32 @@ impl Id {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
     }
+
+    /// An id for a connect. Its upper half is a checksum, so that no other handle or context can claim it.
+    pub(super) fn for_attempt(context: Self, handle: &[u8; Handle::LEN]) -> Self {
+        Self::fresh().sealed(context, handle)
+    }
+
+    pub(super) fn is_for_attempt(self, context: Self, handle: &[u8; Handle::LEN]) -> bool {
+        self == self.sealed(context, handle)
+    }
+
+    fn sealed(self, context: Self, handle: &[u8; Handle::LEN]) -> Self {
+        let serial = self.0 as u32;
+        let mut sum = crc32fast::Hasher::new();
+        // The handle ends in a CRC of its own, and every block that does so has the same CRC.
+        sum.update(&handle[Handle::LEN - 4..]);
+        sum.update(&context.0.to_le_bytes());
+        sum.update(&serial.to_le_bytes());
+        Self((sum.finalize() as usize) << 32 | serial as usize)
+    }
 }
 
 /// A `connect` that NCCL will call again.
 pub(super) struct Attempt {
-    /// What the handle said, so that an id in another handle cannot claim this connection.
-    pub(super) handle: [u8; Handle::LEN],
-    pub(super) connecting: Request<crate::Result<Sender>>,
+    pub(super) offer: Offer,
+    /// The thread that made the last call.
+    pub(super) caller: ThreadId,
 }
 
 pub(super) static LISTENERS: Registry<Arc<Listener>> = Registry::new();
@@ -37,8 +60,15 @@ pub(super) static ATTEMPTS: Registry<Attempt> = Registry::new();
 
 /// Closes whatever `context` has left behind.
 pub(super) fn reclaim(context: Id) {
-    drop(ATTEMPTS.remove_context(context));
-    drop(LISTENERS.remove_context(context));
+    drop(ATTEMPTS.remove_all(|owner, _| owner == context));
+    drop(LISTENERS.remove_all(|owner, _| owner == context));
+}
+
+/// For when a sender closes. NCCL makes and closes a communicator's comms on one thread, and closes none until it
+/// has stopped connecting. If another caller does go on with such a connect, that starts again.
+pub(super) fn reclaim_attempts_of_this_thread() {
+    let this = thread::current().id();
+    drop(ATTEMPTS.remove_all(|_, attempt| attempt.caller == this));
 }
 
 /// Values by id, each with its context. A value leaves before it is used or dropped, so that the
@@ -61,15 +91,14 @@ impl<T> Registry<T> {
         self.lock().get(&id).map(|(_, value)| value.clone())
     }
 
-    pub(super) fn remove_if(&self, id: Id, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        let mut entries = self.lock();
-        entries.get(&id).filter(|(_, value)| wanted(value))?;
-        entries.remove(&id).map(|(_, value)| value)
+    pub(super) fn remove(&self, id: Id) -> Option<T> {
+        self.lock().remove(&id).map(|(_, value)| value)
     }
 
-    fn remove_context(&self, context: Id) -> Vec<T> {
+    /// `wanted` is given each value and its context.
+    fn remove_all(&self, wanted: impl Fn(Id, &T) -> bool) -> Vec<T> {
         let mut entries = self.lock();
-        let ids: Vec<Id> = entries.iter().filter(|(_, (owner, _))| *owner == context).map(|(id, _)| *id).collect();
+        let ids: Vec<Id> = entries.iter().filter(|(_, (owner, it))| wanted(*owner, it)).map(|(id, _)| *id).collect();
         ids.iter().filter_map(|id| entries.remove(id)).map(|(_, value)| value).collect()
     }
 

@@ -1,16 +1,23 @@
 //! Making connections, and failing to.
 
-use std::fs;
+use std::process::{self, Command};
 use std::time::Duration;
+use std::{fs, thread};
+
+use rustix::process::{Signal, getpid, kill_process};
 
 use super::{MIXED, PLACEMENT, PLACEMENTS, PROTOCOL, PROTOCOLS, exchange, expect_no_warning, expect_warning};
 use crate::harness::{
-    Case, Handle, INVALID_ARGUMENT, KIB, Lane, Link, REMOTE_ERROR, Rank, Shape, drive, pause, wait_for,
+    Case, Handle, INVALID_ARGUMENT, KIB, Lane, Link, Net, REMOTE_ERROR, Rank, Shape, drive, pause, wait_for,
 };
 
 pub(super) fn cases() -> Vec<Case> {
     let mut cases = vec![
         case!(one_listener_accepts_many),
+        case!(racing_connects_leave_both_ends_with_one_connection).version(10),
+        case!(connects_that_lose_a_race_leave_nothing_behind).version(10),
+        case!(a_connect_outlives_the_close_of_another_comm),
+        case!(an_accept_fails_if_its_peer_dies_half_way).variable("MULTIRAIL_PEER_TIMEOUT", "2s").victim(0),
         case!(connecting_to_a_closed_listener_fails),
         case!(damaged_handles_are_refused_and_harm_nothing).alone(),
         case!(finalize_reclaims_what_its_context_abandoned_and_nothing_else),
@@ -67,6 +74,93 @@ fn one_listener_accepts_many(rank: &Rank) {
     drive(&mut lanes.each_mut()).unwrap();
     lanes.into_iter().for_each(Lane::finish);
     links.into_iter().for_each(Link::close);
+}
+
+/// Makes one shared comm as NCCL before 2.27 does: each side polls eight attempts in turn, keeps the first that
+/// succeeds, and never calls the others again. The two sides start at opposite ends of the list.
+fn race(rank: &Rank, net: &Net, settle: Duration) -> Link {
+    if rank.sends() {
+        let mut handles = [(); 8].map(|()| rank.invitation());
+        let early = handles.iter_mut().find_map(|handle| net.connect(handle).unwrap());
+        thread::sleep(settle);
+        let poll = || early.or_else(|| handles.iter_mut().find_map(|handle| net.connect(handle).unwrap()));
+        return Link::new(net, wait_for("a connect", poll), true);
+    }
+    let listeners = [(); 8].map(|()| rank.invite(net));
+    thread::sleep(settle);
+    let comm = wait_for("an accept", || listeners.iter().rev().find_map(|&listener| net.accept(listener).unwrap()));
+    listeners.into_iter().for_each(|listener| net.close_listen(listener).unwrap());
+    Link::new(net, comm, false)
+}
+
+fn racing_connects_leave_both_ends_with_one_connection(rank: &Rank) {
+    let net = rank.init();
+    for settle in [200, 50, 0, 0, 1, 0] {
+        let link = race(rank, &net, Duration::from_millis(settle));
+        link.transfer(MIXED, 10);
+        rank.barrier();
+        link.close();
+    }
+    expect_no_warning();
+}
+
+fn connects_that_lose_a_race_leave_nothing_behind(rank: &Rank) {
+    let net = rank.init();
+    let links = [(); 20].map(|()| race(rank, &net, Duration::from_millis(2)));
+    wait_for("the losers' streams to go", || (open_streams() == links.len()).then_some(()));
+    rank.barrier();
+    links.into_iter().for_each(Link::close);
+    wait_for("the winners' streams to go", || (open_streams() == 0).then_some(()));
+    rank.barrier();
+    expect_no_warning();
+}
+
+/// The ends of streams that this process has, as `multirail status` counts them.
+fn open_streams() -> usize {
+    let mut status = Command::new(env!("CARGO_BIN_EXE_multirail"));
+    let output = status.args(["status", "--json", &process::id().to_string()]).output().unwrap();
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    let streams =
+        report.pointer("/processes/0/runtimes/0/devices/0/activity/streams").and_then(serde_json::Value::as_u64);
+    streams.unwrap_or_else(|| panic!("no count of streams in {report:#}")) as usize
+}
+
+fn a_connect_outlives_the_close_of_another_comm(rank: &Rank) {
+    let net = rank.init();
+    let other = rank.link(&net, 0);
+    if rank.sends() {
+        let mut handle = rank.invitation();
+        // A stopped peer cannot answer, so the connection is certain to stay half made.
+        let mut helper = pause(&[rank.peer_pid()], Duration::from_millis(500));
+        assert_eq!(net.connect(&mut handle), Ok(None));
+        other.close();
+        helper.wait().unwrap();
+        Link::connect(&net, &mut handle).unwrap().transfer(MIXED, 20);
+    } else {
+        let listener = rank.invite(&net);
+        rank.peer_pid();
+        Link::accept(&net, listener).transfer(MIXED, 20);
+    }
+}
+
+fn an_accept_fails_if_its_peer_dies_half_way(rank: &Rank) {
+    let net = rank.init();
+    if rank.sends() {
+        let mut handle = rank.invitation();
+        let mut helper = pause(&[rank.peer_pid()], Duration::from_millis(200));
+        assert_eq!(net.connect(&mut handle), Ok(None));
+        helper.wait().unwrap();
+        rank.tell(0);
+        rank.barrier();
+        kill_process(getpid(), Signal::KILL).unwrap();
+    } else {
+        let (listener, peer) = (rank.invite(&net), rank.peer_pid());
+        rank.hear();
+        wait_for("the connect to arrive", || (open_streams() == 1).then_some(()));
+        rank.barrier();
+        assert_eq!(wait_for("accept to end", || net.accept(listener).transpose()), Err(REMOTE_ERROR));
+        expect_warning(&[&format!("pid {peer}"), "connects on 1 connection"]);
+    }
 }
 
 fn connecting_to_a_closed_listener_fails(rank: &Rank) {
