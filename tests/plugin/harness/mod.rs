@@ -3,6 +3,7 @@
 mod abi;
 mod arena;
 mod bed;
+mod build;
 mod lane;
 mod log;
 mod rank;
