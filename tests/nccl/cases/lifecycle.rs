@@ -1,0 +1,53 @@
+//! Communicators that are split, aborted and made again, and peers that die.
+
+use std::os::unix::process::ExitStatusExt;
+
+use super::{RECENT, RELEASES};
+use crate::harness::{Case, Job, Ranks};
+
+pub(super) fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    cases.extend(on_each!(RELEASES, split_communicators_work_beside_their_parent).map(|case| case.usual_on(&RECENT)));
+    // On 2.23, an abort with work in flight hangs on NCCL's own Socket transport too.
+    cases.extend(on_each!(RECENT, a_job_starts_again_after_an_abort_in_flight));
+    // 2.26 and 2.27 drop an error from the plugin's data path, and never report it.
+    cases.extend(on_each!(["2.28.9", "2.30.7", "2.32.7"], a_killed_peer_is_a_remote_error));
+    cases.extend(
+        on_each!(RELEASES, abort_on_error_ends_a_rank_that_never_polls).map(|it| it.usual_on(&["2.26.2", "2.30.7"])),
+    );
+    cases
+}
+
+/// The last steps use a child whose parent, and the owner of its connections, has gone.
+fn split_communicators_work_beside_their_parent(job: Job) {
+    job.run(
+        "init split allreduce:8196 destroy allreduce:8196 \
+         split-sharing sendrecv:8196 swap destroy allreduce:8196 destroy",
+    );
+}
+
+fn a_job_starts_again_after_an_abort_in_flight(job: Job) {
+    job.start("init allreduce:4 0@post:allreduce:4194304 abort init allreduce:1048576 destroy").finish();
+}
+
+/// Kills rank 1 while the two are busy.
+fn lose_a_peer(job: Job, steps: &str) -> Ranks {
+    let mut ranks = job.variable("MULTIRAIL_PEER_TIMEOUT", "4s").start(steps);
+    ranks.wait_for_laps(1);
+    ranks.kill(1);
+    ranks
+}
+
+fn a_killed_peer_is_a_remote_error(job: Job) {
+    let mut ranks = lose_a_peer(job, "init loop-to-error:allreduce:33554432 abort");
+    ranks.finish();
+    ranks.expect_line(&["ncclCommGetAsyncError gave error 6", &format!("pid {}", ranks.pids()[1])]);
+}
+
+/// NCCL leaves the kernel spinning after an error, so such a rank would wait on its stream for ever.
+fn abort_on_error_ends_a_rank_that_never_polls(job: Job) {
+    let job = job.variable("OFI_NCCL_ABORT_ON_ERROR", "1");
+    let mut ranks = lose_a_peer(job, "init never-poll loop:allreduce:33554432");
+    assert_eq!(ranks.wait_for_end_of(0).signal(), Some(libc::SIGABRT));
+    ranks.expect_line(&["NET/multirail", &format!("pid {}", ranks.pids()[1])]);
+}
