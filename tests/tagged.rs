@@ -1,4 +1,8 @@
-//! Tagged messaging through the public API, between runtimes on the loopback interface.
+//! Tagged messaging through the public API, between runtimes on the loopback interface, or on a NIC of the efa or
+//! verbs bed when it is run there.
+
+#[path = "beds/rdma.rs"]
+mod rdma;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,8 +21,10 @@ struct Rank {
 }
 
 fn runtime(settings: &[(&str, &str)]) -> Runtime {
-    let builder = Runtime::builder().set("transport.interfaces", "lo");
-    settings.iter().fold(builder, |builder, (key, value)| builder.set(key, value)).build().unwrap()
+    let builder = Runtime::builder().set("transport.interfaces", &rdma::shared_interface());
+    let runtime = settings.iter().fold(builder, |builder, (key, value)| builder.set(key, value)).build().unwrap();
+    rdma::check_provider(&runtime.devices()[0].info().provider);
+    runtime
 }
 
 fn ranks_with<const N: usize>(settings: &[(&str, &str)]) -> [Rank; N] {

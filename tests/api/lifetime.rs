@@ -175,6 +175,26 @@ fn dropping_a_runtime_fails_its_work_and_gives_every_buffer_back() {
     }
 }
 
+/// With small stripes in flood, more land between the runtime's last poll and the close of its endpoint.
+#[test]
+fn dropping_a_runtime_with_completions_unread_harms_nothing() {
+    for _ in 0..4 {
+        let pair = Pair::new(&[("runtime.placement", "dedicated"), ("timeouts.linger", "100ms")]);
+        pair.slow_down();
+        let _sends = [1, 2, 3, 4].map(|seed| pair.sender.send(patterned(&pair.devices[0], seed, LEN), ..));
+        let receives = [1, 2, 3, 4].map(|_| pair.receiver.recv(patterned(&pair.devices[1], 0, LEN), ..));
+        pair.reach(Stage::Moving, 0);
+        let [_sending, receiving] = pair.runtimes;
+        drop(receiving);
+        for (seed, outcome) in (1..).zip(receives.map(finish)) {
+            match outcome {
+                Ok((region, _)) => assert!(*region == pattern(seed, LEN)),
+                Err(failure) => assert_eq!(failure.error.kind(), ErrorKind::Stopped),
+            }
+        }
+    }
+}
+
 /// Runs the named test in a process of its own, unless this is that process.
 fn in_child(test: &str, argument: &str) -> Option<String> {
     env::var("MULTIRAIL_TEST_CHILD").ok().or_else(|| {

@@ -1,4 +1,5 @@
-//! The Rust API as a service would use it, on real providers: over loopback, and in namespaces.
+//! The Rust API as a service would use it, on real providers: over loopback and in namespaces, or on the NICs of the
+//! efa or verbs bed when it is run there.
 
 #[path = "../plugin/harness/bed.rs"]
 #[allow(dead_code, reason = "the plugin's tests use the rest")]
@@ -19,8 +20,11 @@ const MIB: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(120);
 
 fn runtime(settings: &[(&str, &str)]) -> Runtime {
-    let builder = Runtime::builder().config(Default::default()).set("transport.interfaces", "lo");
-    settings.iter().fold(builder, |builder, (key, value)| builder.set(key, value)).build().unwrap()
+    let builder =
+        Runtime::builder().config(Default::default()).set("transport.interfaces", &bed::rdma::shared_interface());
+    let runtime = settings.iter().fold(builder, |builder, (key, value)| builder.set(key, value)).build().unwrap();
+    bed::rdma::check_provider(&runtime.devices()[0].info().provider);
+    runtime
 }
 
 /// Two runtimes, and a stream from the first to the second.

@@ -69,13 +69,14 @@ fn bad_arguments_and_limits_give_the_buffer_back() {
 
 #[test]
 fn what_was_sent_before_a_close_still_arrives() {
-    let Pair { sender, receiver, runtimes: [sending, _receiving], .. } = Pair::new(&[]);
+    let Pair { sender, receiver, runtimes: [sending, receiving], .. } = Pair::new(&[]);
     (0..50).for_each(|seed| _ = finish(sender.send_bytes(pattern(seed, 100))).unwrap());
     finish(sender.close()).unwrap();
     drop(sending);
     assert!((0..50).all(|seed| finish(receiver.recv_bytes(100)).unwrap() == pattern(seed, 100)));
     let error = finish(receiver.recv_bytes(100)).unwrap_err();
-    assert!(error.peer().unwrap().contains(&std::process::id().to_string()) && error.rails() == ["lo"], "{error:?}");
+    let rail = receiving.devices()[0].info().rails[0].name.as_str();
+    assert!(error.peer().unwrap().contains(&std::process::id().to_string()) && error.rails() == [rail], "{error:?}");
 }
 
 #[test]

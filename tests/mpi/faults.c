@@ -77,15 +77,30 @@ void refused_buffered_send_gives_its_space_back(void)
     _exit(0);
 }
 
+/* Between namespaces the arguments are railbed's path and the bed's name. The efa and verbs beds need none. */
+static const char *rail_command(const char *verb, int rail)
+{
+    static char command[4096];
+
+    if (arguments[0] == NULL) {
+        snprintf(command, sizeof command, "rail %s %d", verb, rail);
+    } else if (strcmp(verb, "sent") == 0) {
+        snprintf(command, sizeof command, "cat /sys/class/net/rail%d/statistics/tx_bytes", rail);
+    } else {
+        snprintf(command, sizeof command, "'%s' %s %s %d", arguments[0], verb, arguments[1], rail);
+    }
+    return command;
+}
+
+/* Only rank 0 counts. */
 static size_t bytes_sent(int rail)
 {
-    char path[64];
-    size_t count;
+    size_t count = 0;
 
-    snprintf(path, sizeof path, "/sys/class/net/rail%d/statistics/tx_bytes", rail);
-    FILE *file = fopen(path, "r");
-    CHECK(file != NULL && fscanf(file, "%zu", &count) == 1);
-    fclose(file);
+    if (rank == 0) {
+        FILE *output = popen(rail_command("sent", rail), "r");
+        CHECK(output != NULL && fscanf(output, "%zu", &count) == 1 && pclose(output) == 0);
+    }
     return count;
 }
 
@@ -126,19 +141,15 @@ static void swap_until_used(int rail)
     }
 }
 
-/* The arguments are railbed's path and the bed's name. Each of two rails is cut in turn, so one cut hits
- * the rail of the small messages, and the second works only if the first rail has come back. */
+/* Each of two rails is cut in turn, so one cut hits the rail of the small messages, and the second works only if the
+ * first rail has come back. */
 void job_outlives_a_cut_rail(void)
 {
-    char command[4096];
-
     for (int rail = 0; rail < 2; rail++) {
         swap_until_used(rail);
-        snprintf(command, sizeof command, "'%s' cut %s %d", arguments[0], arguments[1], rail);
-        swap(command);
+        swap(rail_command("cut", rail));
         swap_until_used(1 - rail);
-        snprintf(command, sizeof command, "'%s' mend %s %d", arguments[0], arguments[1], rail);
-        swap(command);
+        swap(rail_command("mend", rail));
         swap_until_used(rail);
     }
 }

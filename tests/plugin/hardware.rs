@@ -1,9 +1,8 @@
-//! Runs cases again on the stand-ins for the hardware providers, which abort on a broken rule.
+//! Runs cases again on the stand-in for cxi, which aborts on a broken rule. efa and verbs have beds instead.
 //!
 //! `STRICT_ALL=1` runs every case that does not depend on tcp, which takes some minutes.
 
 use crate::harness::Case;
-use crate::provider::PROVIDERS;
 
 /// How their names start. The protocols and placements that follow are all run.
 const USUAL: [&str; 9] = [
@@ -21,28 +20,18 @@ const USUAL: [&str; 9] = [
 const SUBJECTS: [&str; 4] = ["connections::", "transfers::", "teardown::", "faults::"];
 
 pub(crate) fn cases() -> Vec<Case> {
-    let chosen: &[_] = if std::env::var_os("STRICT_ALL").is_some() { &SUBJECTS } else { &USUAL };
-    let mut cases = Vec::new();
-    for provider in PROVIDERS {
-        let mut all = crate::cases::all();
-        for start in chosen {
-            assert!(all.iter().any(|case| case.name().starts_with(start)), "no case is called {start}");
-        }
-        all.retain(|case| chosen.iter().any(|start| case.name().starts_with(start)) && suits(case.name(), provider));
-        cases.extend(all.into_iter().map(|case| case.on_provider(provider)));
-    }
-    // Before 2.2, efa's endpoints can share neither an address vector nor a completion queue.
-    for provider in ["efa", "efa-direct"] {
-        let usual = |case: &Case| USUAL.iter().any(|start| case.name().starts_with(start));
-        let all = crate::cases::all().into_iter().filter(|case| usual(case) && suits(case.name(), provider));
-        cases.extend(all.map(|case| case.on_provider(provider).variant("STRICT_FABRIC", "release-2.1")));
-    }
-    cases
+    let mut cases = cases_starting_with(if std::env::var_os("STRICT_ALL").is_some() { &SUBJECTS } else { &USUAL });
+    // cxi's addresses have no subnets, so any rail may pair with any.
+    cases.retain(|case| !case.name().contains("tcp") && !case.name().contains("different_interfaces"));
+    cases.into_iter().map(|case| case.on_provider("cxi")).collect()
 }
 
-fn suits(case: &str, provider: &str) -> bool {
-    let needs_tags = case.contains("sendrecv") || case.contains("different_protocols");
-    // The others' addresses have no subnets, so any rail may pair with any.
-    let needs_subnets = case.contains("different_interfaces");
-    !(case.contains("tcp") || needs_tags && provider == "efa-direct" || needs_subnets && provider != "verbs")
+/// The cases whose names start in one of these ways. Each way must have some, so that none is lost by a renaming.
+pub(crate) fn cases_starting_with(starts: &[&str]) -> Vec<Case> {
+    let mut cases = crate::cases::all();
+    for start in starts {
+        assert!(cases.iter().any(|case| case.name().starts_with(start)), "no case is called {start}");
+    }
+    cases.retain(|case| starts.iter().any(|start| case.name().starts_with(start)));
+    cases
 }

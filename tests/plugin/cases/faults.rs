@@ -1,19 +1,17 @@
-//! Rails and peers that fail. Each case has network namespaces of its own, and none judges speed.
+//! Rails and peers that fail. Each case has a bed of its own, and none judges speed.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{process, thread};
 
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::{PROTOCOL, PROTOCOLS};
-use crate::harness::{Case, KIB, Lane, Link, MIB, REMOTE_ERROR, Rank, Shape, lines, pause, wait_for, warnings};
+use crate::harness::{
+    Case, KIB, Lane, MIB, REMOTE_ERROR, Rank, Shape, lines, pause, stream_during, wait_for, warnings,
+};
 
 const RAILS: usize = 4;
 const PEER_TIMEOUT: &str = "MULTIRAIL_PEER_TIMEOUT";
-
-/// Eager messages among striped ones, so that a fault catches both kinds on their way.
-const STREAM: Shape = Shape { window: 16, ..Shape::varied(8 * MIB) };
 
 pub(super) fn cases() -> Vec<Case> {
     let mut cases = vec![
@@ -38,47 +36,12 @@ pub(super) fn cases() -> Vec<Case> {
     cases.into_iter().map(|case| case.on_bed(RAILS)).collect()
 }
 
-/// How many sends have completed.
-struct Progress(AtomicUsize);
-
-impl Progress {
-    /// Waits for several windows of messages, which cannot all have been on their way already.
-    #[track_caller]
-    fn await_more(&self) {
-        let goal = self.0.load(Ordering::Relaxed) + 4 * STREAM.window;
-        wait_for("more messages", || (self.0.load(Ordering::Relaxed) >= goal).then_some(()));
-    }
-}
-
-/// Streams verified messages without a break for as long as `script` runs, on a thread of the sender.
-fn stream_during(rank: &Rank, link: Link, script: impl FnOnce(&Progress) + Send) {
-    let mut lane = Lane::new(link, STREAM);
-    lane.goal = usize::MAX;
-    let progress = Progress(AtomicUsize::new(0));
-    thread::scope(|scope| {
-        let script = rank.sends().then(|| scope.spawn(|| script(&progress)));
-        while lane.done < lane.goal {
-            if lane.goal == usize::MAX && script.as_ref().is_some_and(|script| script.is_finished()) {
-                // The receiver cannot have posted further than this, and hears of it before it could.
-                lane.goal = lane.posted() + STREAM.window;
-                rank.tell(lane.goal as u64);
-            } else if let Some(goal) = rank.try_hear() {
-                lane.goal = goal as usize;
-            }
-            wait_for("the stream to move", || lane.step().expect("the stream").then_some(()));
-            progress.0.store(lane.done, Ordering::Relaxed);
-        }
-    });
-    lane.finish();
-    link.close();
-}
-
 fn every_rail_carries_data(rank: &Rank) {
-    stream_during(rank, rank.link(&rank.init(), 0), |_| rank.bed().await_data(0..RAILS));
+    stream_during(rank, rank.link(&rank.init(), 0), |_| rank.bed().await_data(0..rank.bed().rails()));
 }
 
 fn a_rail_fails_and_returns_and_nothing_is_lost(rank: &Rank, fault: &str, rail: usize) {
-    let (bed, peer, name) = (rank.bed(), format!("pid {}", rank.peer_pid()), format!("rail{rail}"));
+    let (bed, peer, name) = (rank.bed(), format!("pid {}", rank.peer_pid()), rank.bed().rail_name(0, rail));
     let expect_one_line = |change: &str| {
         let mut seen = Vec::new();
         wait_for("a line in the log", || {
@@ -91,11 +54,11 @@ fn a_rail_fails_and_returns_and_nothing_is_lost(rank: &Rank, fault: &str, rail: 
         );
     };
     stream_during(rank, rank.link(&rank.init(), 0), |progress| {
-        bed.await_data(0..RAILS);
+        bed.await_data(0..bed.rails());
         lines();
         bed.apply(fault, rail);
         progress.await_more();
-        bed.await_data((0..RAILS).filter(|&other| other != rail));
+        bed.await_data((0..bed.rails()).filter(|&other| other != rail));
         expect_one_line(fault);
         bed.apply("mend", rail);
         bed.await_data([rail]);
@@ -110,7 +73,7 @@ fn a_connection_is_made_while_the_first_rail_is_cut(rank: &Rank) {
     }
     rank.barrier();
     stream_during(rank, rank.link(&net, 0), |_| {
-        bed.await_data(1..RAILS);
+        bed.await_data(1..bed.rails());
         bed.apply("mend", 0);
         bed.await_data([0]);
     });
@@ -119,19 +82,19 @@ fn a_connection_is_made_while_the_first_rail_is_cut(rank: &Rank) {
 fn an_outage_of_every_rail_loses_nothing(rank: &Rank) {
     let bed = rank.bed();
     stream_during(rank, rank.link(&rank.init(), 0), |progress| {
-        bed.await_data(0..RAILS);
-        (0..RAILS).for_each(|rail| bed.apply("cut", rail));
+        bed.await_data(0..bed.rails());
+        (0..bed.rails()).for_each(|rail| bed.apply("cut", rail));
         thread::sleep(Duration::from_millis(1500));
-        (0..RAILS).for_each(|rail| bed.apply("mend", rail));
+        (0..bed.rails()).for_each(|rail| bed.apply("mend", rail));
         progress.await_more();
-        bed.await_data(0..RAILS);
+        bed.await_data(0..bed.rails());
     });
 }
 
 /// Small sends complete at once, and vanish if their rail is the one that is cut. The kernel cannot
 /// deliver them, so they arrive only if `exit` waits while the plugin sends them again on the other.
 fn a_sender_that_exits_just_after_a_cut_loses_nothing(rank: &Rank, rail: usize) {
-    rank.set_variable("MULTIRAIL_INTERFACES", "rail0,rail1");
+    rank.set_variable("MULTIRAIL_INTERFACES", &rank.bed().interfaces(rank.index, 0..2));
     let mut lane = Lane::new(rank.link(&rank.init(), 0), Shape::fixed(KIB));
     lane.transfer(8).unwrap();
     if rank.sends() {
@@ -174,7 +137,7 @@ fn a_silent_peer_is_warned_of_once_for_all_its_connections(rank: &Rank) {
     if rank.sends() {
         return rank.barrier();
     }
-    (0..RAILS).for_each(|rail| rank.bed().apply("cut", rail));
+    (0..rank.bed().rails()).for_each(|rail| rank.bed().apply("cut", rail));
     warnings();
     let mut lanes = lanes.map(|mut lane| {
         lane.goal = 1;
@@ -194,7 +157,7 @@ fn stream_across_pause(rank: &Rank, both: bool, length: Duration) {
         progress.await_more();
         assert!(pause(&pids[..=usize::from(both)], length).wait().unwrap().success());
         progress.await_more();
-        rank.bed().await_data(0..RAILS);
+        rank.bed().await_data(0..rank.bed().rails());
     });
 }
 
@@ -207,8 +170,8 @@ fn a_job_suspended_for_longer_than_the_timeout_resumes(rank: &Rank) {
 }
 
 fn peers_with_different_interfaces_use_those_that_they_share(rank: &Rank) {
-    rank.set_variable("MULTIRAIL_INTERFACES", ["rail0,rail1,rail3", "rail1,rail2,rail3"][rank.index]);
     let bed = rank.bed();
+    rank.set_variable("MULTIRAIL_INTERFACES", &bed.interfaces(rank.index, [[0, 1, 3], [1, 2, 3]][rank.index]));
     stream_during(rank, rank.link(&rank.init(), 0), |_| bed.await_data([1, 3]));
     for rail in [0, 2] {
         assert!(bed.bytes_sent(rail) < 256 * KIB, "rail{rail} carried {} bytes", bed.bytes_sent(rail));

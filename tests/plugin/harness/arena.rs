@@ -129,9 +129,8 @@ impl Arena {
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        // A failed assertion leaves requests in flight, and a crash would hide its message.
         // An accelerator's memory stays, so that its addresses are not taken for the host's.
-        if !std::thread::panicking() && self.view == self.start {
+        if self.view == self.start {
             // SAFETY: the mapping is ours, and has been deregistered.
             unsafe { libc::munmap(self.start.0 as _, self.len) };
         }

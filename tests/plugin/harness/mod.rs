@@ -7,6 +7,7 @@ mod build;
 mod lane;
 mod log;
 mod rank;
+mod stream;
 mod supervisor;
 mod vendor;
 
@@ -19,9 +20,12 @@ pub(crate) use abi::{
 };
 pub(crate) use arena::Arena;
 pub(crate) use bed::Bed;
+pub(crate) use bed::rdma::RdmaBed;
 pub(crate) use lane::{Lane, Link, Shape, drive};
 pub(crate) use log::{lines, warnings};
 pub(crate) use rank::{Rank, pause, wait_for};
+pub(crate) use stream::{stream_during, stream_shape_during};
+pub(crate) use supervisor::{check_libfabric_release, run};
 pub(crate) use vendor::{Vendor, dmabuf};
 
 pub(crate) const KIB: usize = 1024;
@@ -39,6 +43,10 @@ pub(crate) struct Case {
     victim: Option<usize>,
     /// libfabric is the stand-in of `tests/provider`.
     strict: bool,
+    /// On an RDMA bed: the provider that each rank's device must be open on.
+    real_provider: Option<&'static str>,
+    /// A rank may end without having opened a device.
+    may_not_open: bool,
     /// The library is Neuron's build, and `version` is that of its table.
     neuron: bool,
 }
@@ -56,6 +64,8 @@ impl Case {
             rails: 0,
             victim: None,
             strict: false,
+            real_provider: None,
+            may_not_open: false,
             neuron: false,
         }
     }
@@ -84,6 +94,15 @@ impl Case {
         Self { name, strict: true, ..self }.variable("MULTIRAIL_PROVIDER", provider)
     }
 
+    /// Runs on the RDMA bed that this program is on. `label` tells its settings from others.
+    pub(crate) fn on_real_provider(self, label: &str, provider: &'static str) -> Self {
+        Self { name: format!("{label}::{}", self.name), real_provider: Some(provider), ..self }
+    }
+
+    pub(crate) fn may_not_open(self) -> Self {
+        Self { may_not_open: true, ..self }
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.name
     }
@@ -92,7 +111,7 @@ impl Case {
         Self { ranks: 1, ..self }
     }
 
-    /// Puts the ranks in two network namespaces joined by rails. Needs root.
+    /// Joins the ranks by rails that can be cut. Unless those are an RDMA bed's, it needs root.
     pub(crate) fn on_bed(self, rails: usize) -> Self {
         Self { rails, ..self }
     }
@@ -101,6 +120,11 @@ impl Case {
     pub(crate) fn victim(self, rank: usize) -> Self {
         Self { victim: Some(rank), ..self }
     }
+}
+
+/// Whether the supervisor has started this process.
+pub(crate) fn is_rank() -> bool {
+    rank::Role::inherited().is_some()
 }
 
 pub(crate) fn main(cases: Vec<Case>) -> ExitCode {
@@ -114,7 +138,7 @@ pub(crate) fn main(cases: Vec<Case>) -> ExitCode {
     let skipped = cases.iter().filter(|case| case.rails > 0 && obstacle.is_some()).count();
     let trials = cases.into_iter().map(|case| {
         let ignored = case.rails > 0 && obstacle.is_some();
-        Trial::test(case.name.clone(), move || Ok(supervisor::run(&case)?)).with_ignored_flag(ignored)
+        Trial::test(case.name.clone(), move || Ok(run(&case).map(drop)?)).with_ignored_flag(ignored)
     });
     let conclusion = libtest_mimic::run(&arguments, trials.collect());
     if let Some(obstacle) = obstacle.filter(|_| !arguments.list) {

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{self, Child, Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, panic, thread};
 
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
@@ -51,6 +51,13 @@ pub(crate) struct Rank {
 impl Rank {
     pub(super) fn new(role: Role, version: u32, neuron: bool) -> Self {
         set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+        // A failure on any thread ends the rank at once, even if another thread is stuck in the plugin.
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |failure| {
+            report(failure);
+            // SAFETY: it only ends the process.
+            unsafe { libc::_exit(101) }
+        }));
         let socket = io::stdin().as_fd().try_clone_to_owned().unwrap().into();
         Self { index: role.index, version, library: role.library, neuron, bed: role.bed, socket }
     }
@@ -101,8 +108,12 @@ impl Rank {
     /// Listens, and sends the handle to the other rank.
     pub(crate) fn invite(&self, net: &Net) -> Pointer {
         let (listener, handle) = net.listen().expect("listen");
-        (&self.socket).write_all(&handle.bytes).unwrap();
+        self.send_handle(&handle);
         listener
+    }
+
+    pub(crate) fn send_handle(&self, handle: &Handle) {
+        (&self.socket).write_all(&handle.bytes).unwrap();
     }
 
     pub(crate) fn invitation(&self) -> Handle {

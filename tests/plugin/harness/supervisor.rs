@@ -4,11 +4,13 @@ use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{env, thread};
+
+use tempfile::TempDir;
 
 use super::build::LIBRARIES;
 use super::rank::Role;
@@ -28,12 +30,26 @@ impl Drop for Running {
     }
 }
 
-pub(super) fn run(case: &Case) -> Result<(), String> {
+/// `MULTIRAIL_TEST_PLUGIN` names one that has been built beforehand, for a guest that has no cargo.
+fn library_for(case: &Case) -> Result<PathBuf, String> {
+    match env::var_os("MULTIRAIL_TEST_PLUGIN").filter(|_| !case.neuron) {
+        Some(path) => fs::canonicalize(&path).map_err(|error| format!("MULTIRAIL_TEST_PLUGIN is {path:?}: {error}")),
+        None => Ok(LIBRARIES.clone()?[usize::from(case.neuron)].clone()),
+    }
+}
+
+/// The efa bed maps files in it, which should not be written to a disk.
+fn scratch_directory() -> TempDir {
+    env::var_os("FAKE_EFA_STATE").map_or_else(TempDir::new, TempDir::new_in).unwrap()
+}
+
+/// Gives what the ranks have printed, or why the case has failed.
+pub(crate) fn run(case: &Case) -> Result<String, String> {
     // Before the build, which may replace the file that this process runs from.
     static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| env::current_exe().unwrap());
-    let (program, library) = (&*PROGRAM, LIBRARIES.clone()?[usize::from(case.neuron)].clone());
-    let scratch = tempfile::tempdir().unwrap();
-    let bed = (case.rails > 0).then(|| Bed::up(case.rails)).transpose()?;
+    let (program, library) = (&*PROGRAM, library_for(case)?);
+    let scratch = scratch_directory();
+    let bed = (case.rails > 0).then(|| Bed::up_for_children(case.rails, scratch.path())).transpose()?;
     let output_path = |index: usize| scratch.path().join(format!("rank{index}.log"));
 
     let sockets: [UnixStream; 2] = UnixStream::pair().unwrap().into();
@@ -44,8 +60,14 @@ pub(super) fn run(case: &Case) -> Result<(), String> {
         for name in settings.filter(|name| is_setting(&name.to_string_lossy())) {
             command.env_remove(name);
         }
-        if bed.is_none() {
-            command.env("MULTIRAIL_INTERFACES", "=lo");
+        match bed.as_deref() {
+            None => _ = command.env("MULTIRAIL_INTERFACES", "=lo"),
+            Some(bed) if bed.rdma().is_some() => {
+                command.env("MULTIRAIL_INTERFACES", bed.interfaces(index, 0..bed.rails()));
+                // The verbs bed cannot work without it.
+                command.envs(env::vars().filter(|(name, _)| name == "FI_UNIVERSE_SIZE"));
+            }
+            Some(_) => {}
         }
         if case.strict {
             command.env("LD_LIBRARY_PATH", crate::provider::directory());
@@ -62,15 +84,49 @@ pub(super) fn run(case: &Case) -> Result<(), String> {
 
     let verdict = watch(&mut ranks, case.victim);
     drop(ranks);
-    verdict.map_err(|cause| {
-        (0..case.ranks).fold(cause, |text, index| format!("{text}\n--- rank {index}\n{}", tail(&output_path(index))))
-    })
+    let read = |index| String::from_utf8_lossy(&fs::read(output_path(index)).unwrap()).into_owned();
+    let outputs = Vec::from_iter((0..case.ranks).map(read));
+    match verdict.and_then(|()| outputs.iter().try_for_each(|output| check_provider(case, output))) {
+        Ok(()) => Ok(outputs.concat()),
+        Err(cause) => {
+            Err((0..case.ranks)
+                .fold(cause, |text, index| format!("{text}\n--- rank {index}\n{}", tail(&outputs[index]))))
+        }
+    }
+}
+
+/// A case that fell back to tcp, or to one rail, would pass and show nothing.
+fn check_provider(case: &Case, output: &str) -> Result<(), String> {
+    let Some(provider) = case.real_provider else { return Ok(()) };
+    let openings = Vec::from_iter(output.lines().filter(|line| line.contains(" is open: ")));
+    if openings.is_empty() && !case.may_not_open {
+        return Err("a rank has logged no open device".into());
+    }
+    let is_right = |line: &str| {
+        let rails = line.split_once(&format!(" over {provider}, on ")).map(|(_, rest)| rest.split(", "));
+        rails.is_some_and(|rails| rails.take_while(|word| !word.starts_with("placement")).count() > 1)
+    };
+    match openings.into_iter().find(|line| !is_right(line)) {
+        Some(line) => Err(format!("expected several rails of {provider}, but the log says: {line}")),
+        None => Ok(()),
+    }
+}
+
+/// On an RDMA bed, checks that the libfabric which the plugin will find is the one that the bed was asked for.
+pub(crate) fn check_libfabric_release() {
+    // SAFETY: libfabric does nothing when it is loaded, and that is the type of `fi_version`.
+    let version = unsafe {
+        let library = libloading::Library::new("libfabric.so.1").unwrap();
+        library.get::<extern "C" fn() -> u32>(b"fi_version").unwrap()()
+    };
+    let (found, wanted) = (format!("{}.{}", version >> 16, version & 0xffff), env::var("TEST_BED_RELEASE").unwrap());
+    assert!(wanted == found || wanted == "system", "libfabric is {found}, not {wanted}");
 }
 
 fn is_setting(variable: &str) -> bool {
-    ["MULTIRAIL_", "NCCL_", "OFI_NCCL_", "FI_", "STRICT_FABRIC", "VENDOR_QUIRKS"]
-        .iter()
-        .any(|prefix| variable.starts_with(prefix))
+    let prefixes = ["MULTIRAIL_", "NCCL_", "OFI_NCCL_", "FI_", "STRICT_FABRIC", "VENDOR_QUIRKS"];
+    // A rank finds its case in the same list as the supervisor.
+    variable != "MULTIRAIL_TEST_ALL" && prefixes.iter().any(|prefix| variable.starts_with(prefix))
 }
 
 fn watch(ranks: &mut [Running], victim: Option<usize>) -> Result<(), String> {
@@ -93,8 +149,7 @@ fn watch(ranks: &mut [Running], victim: Option<usize>) -> Result<(), String> {
     Err(format!("still running after {CASE_TIME_MAX:?}"))
 }
 
-fn tail(path: &Path) -> String {
-    let text = String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned();
+fn tail(text: &str) -> String {
     let lines: Vec<&str> = text.lines().collect();
     lines[lines.len().saturating_sub(OUTPUT_LINES_MAX)..].join("\n")
 }
