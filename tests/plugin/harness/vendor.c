@@ -14,7 +14,8 @@ enum { INVALID_VALUE = 1, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_CONTEXT 
 enum { FIRST_HANDLE = 40, GPUS = 2 };
 
 static bool started;
-static int retained, flushes[GPUS];
+static _Thread_local int retained;
+static int flushes[GPUS];
 static _Thread_local intptr_t context; /* A device's handle, or 0. */
 
 static bool quirk(const char *word)
