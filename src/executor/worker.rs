@@ -18,7 +18,11 @@ const STAND_BACK: Duration = Duration::from_millis(1);
 const VISITS_MIN: u64 = 4;
 /// With a rail that has no descriptor, a sleep is this share of the idle time so far, up to a limit.
 const BLIND_SHARE: u32 = 8;
+/// That limit while a request may be waiting, and when none is.
+const BLIND_SLEEP_WAITING_MAX: Duration = Duration::from_micros(500);
 const BLIND_SLEEP_MAX: Duration = Duration::from_millis(10);
+/// While a request waits, its peer is pinged on every rail at least each second. A longer lull means that none does.
+const NOTHING_WAITS_AFTER: Duration = Duration::from_millis(1500);
 
 struct Worker<'a, A: Actors> {
     shared: &'a Shared<A>,
@@ -83,7 +87,7 @@ impl<A: Actors> Worker<'_, A> {
         }
         drop(occupant);
 
-        let blind_limit = self.blind.then(|| (idle / BLIND_SHARE).min(BLIND_SLEEP_MAX));
+        let blind_limit = self.blind.then(|| blind_sleep(idle));
         let limit = match rest {
             Rest::Busy => return self.pause(now),
             Rest::For(limit) => Some(blind_limit.map_or(limit, |blind| blind.min(limit))),
@@ -106,5 +110,21 @@ impl<A: Actors> Worker<'_, A> {
         // SAFETY: there are no other descriptors.
         unsafe { self.shared.seats[self.index].mailbox.bell.chime.wait(&[], Some(STAND_BACK)) };
         self.worked_at = Instant::now();
+    }
+}
+
+/// How long to sleep, after being `idle` so long, when an event might not end the sleep.
+fn blind_sleep(idle: Duration) -> Duration {
+    (idle / BLIND_SHARE).min(if idle < NOTHING_WAITS_AFTER { BLIND_SLEEP_WAITING_MAX } else { BLIND_SLEEP_MAX })
+}
+
+#[cfg(all(test, not(multirail_loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rail_with_no_descriptor_is_polled_often_for_as_long_as_pings_come() {
+        let sleeps = [1, 100, 1000, 5000].map(|idle| blind_sleep(Duration::from_millis(idle)).as_micros());
+        assert_eq!(sleeps, [125, 500, 500, 10_000]);
     }
 }
