@@ -89,7 +89,12 @@ constants! { NEWER_CONSTANTS:
     FI_OPT_MAX_TAGGED_SIZE: c_int = 13;
     FI_OPT_MAX_RMA_SIZE: c_int = 14;
     FI_OPT_INJECT_MSG_SIZE: c_int = 16;
+    FI_OPT_EFA_RNR_RETRY: c_int = -(0xefa << 16);
     FI_OPT_EFA_EMULATED_WRITE: c_int = -(0xefa << 16) + 2;
     FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES: c_int = -(0xefa << 16) + 5;
     FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES: c_int = -(0xefa << 16) + 6;
 }
+
+/// Keeps a registration out of the provider's cache, so that closing it takes its key back. It is not in the
+/// installed headers, and has had this value in libfabric's `ofi_mr.h` from 1.17 to 2.6.
+pub const OFI_MR_NOCACHE: u64 = 1 << 60;

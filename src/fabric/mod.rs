@@ -1,7 +1,6 @@
 //! What a rail needs from a network. `ofi` provides it with libfabric, `sim` in memory.
 //!
-//! A [`Fabric`] is one NIC: a domain, up to four endpoints, and their completion queues: one
-//! for all, or one each where the provider cannot share it.
+//! A [`Fabric`] is one NIC, with up to four endpoints.
 //!
 //! | Endpoint | Touches | Lifetime |
 //! |---|---|---|
@@ -40,6 +39,11 @@ pub(crate) enum Endpoint {
     Spare,
     Outbound,
     Inbound,
+}
+
+impl Endpoint {
+    /// In the order in which they index arrays.
+    pub(crate) const ALL: [Self; 3] = [Self::Spare, Self::Outbound, Self::Inbound];
 }
 
 /// Which local endpoint a packet leaves from. It always goes to a control endpoint.
@@ -160,14 +164,15 @@ pub(crate) trait Fabric: Send {
 
     /// Closes `endpoint`, if it is open, and empties the completion queue into `sink`. Every
     /// operation on that endpoint is reported as completed or failed before this returns. After
-    /// it, nothing that used the endpoint touches memory or causes an event.
+    /// it, nothing that used the endpoint touches memory or causes an event, though peers may
+    /// find its address in use for a while.
     ///
     /// An error means that this cannot be promised, so no buffer may go back to its owner.
     fn close(&mut self, endpoint: Endpoint, sink: &mut dyn FnMut(Event<'_>)) -> Result<()>;
 
     /// Opens a closed endpoint, under a new address. Opening the inbound endpoint gives every
-    /// region a new key where keys are ours to choose or are bound to the endpoint, so that a
-    /// stale writer gets nowhere even if the address happens to repeat.
+    /// region a new key, so that a stale writer gets nowhere even if the address happens to repeat.
+    /// Only efa-direct, whose addresses do not repeat, keeps its keys.
     fn open(&mut self, endpoint: Endpoint) -> Result<()>;
 
     /// A descriptor that turns readable when [`Self::poll`] has work, if the provider has one.

@@ -50,6 +50,9 @@ pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>>
                     warn!(log, "topology.groups names {word}, which is not a usable NIC of provider {name} here");
                 }
                 debug!(log, "using provider {name} of libfabric {release}");
+                if unfit.is_empty() && found.provider.burns_cpu && config.provider.is_none() && filter.is_none() {
+                    unfit.extend(unoffered(&sysfs::rdma_nics(), &release));
+                }
                 for reason in unfit {
                     warn!(log, "using provider {name}, because {reason}");
                 }
@@ -84,6 +87,17 @@ pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>>
     let named = config.provider.as_ref().filter(|_| excluded.is_none());
     let subject = named.map_or("no provider can".into(), |name| format!("provider {name} cannot"));
     Err(Error::new(ErrorKind::Unavailable, format!("{subject} be used: {}", unfit.join("; "))))
+}
+
+/// Why `nics`, this host's RDMA NICs, go unused when no hardware provider has answered at all.
+fn unoffered(nics: &[String], release: &str) -> Option<String> {
+    (!nics.is_empty()).then(|| {
+        format!(
+            "libfabric {release} has no provider for {} (`fi_info -l` lists its providers, and FI_LOG_LEVEL=warn \
+             shows why one gave up; MULTIRAIL_PROVIDER=tcp says that this is meant)",
+            nics.join(", ")
+        )
+    })
 }
 
 impl Findings {
@@ -171,6 +185,7 @@ fn best_offers(name: &str, provider: Provider, config: &Config) -> Result<(Needs
     let (choices, lack): (&[_], _) = match config.protocol {
         Protocol::Auto => (&[(true, true), (true, false), (false, true)], "has neither RMA nor 48-bit tags"),
         Protocol::Rdma => (&[(true, true), (true, false)], "has no RMA, which protocol rdma needs"),
+        Protocol::SendRecv if provider.quirks.verbs => (&[(true, false)], "has no RMA"),
         Protocol::SendRecv => (&[(false, true)], "has no 48-bit tags, which protocol sendrecv needs"),
     };
     for &(write, tagged) in choices {
@@ -243,6 +258,12 @@ mod tests {
         assert!(error.to_string().contains("finds no device for pigeon"), "{error}");
         let text = failure(None, "absent7").to_string();
         assert!(text.contains("left out by the interfaces setting") && text.contains("`absent7`"), "{text}");
+    }
+
+    #[test]
+    fn falling_to_tcp_beside_rdma_nics_has_a_reason_that_names_them() {
+        assert!(unoffered(&["cxi0".into(), "cxi1".into()], "2.3").unwrap().contains("no provider for cxi0, cxi1"));
+        assert_eq!(unoffered(&[], "2.3"), None);
     }
 
     fn found_with(settings: &[(&str, &str)]) -> Result<Vec<DevicePlan>> {

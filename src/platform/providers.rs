@@ -27,6 +27,8 @@ const CAUTIOUS: Quirks = Quirks {
     dmabuf: false,
     efa: false,
     known_writers: false,
+    verbs: false,
+    cxi: false,
 };
 const NOTICES: Quirks = Quirks { write_notice: true, ..CAUTIOUS };
 const RDMA_CORE: Quirks = Quirks { offloads: true, dmabuf: true, ..NOTICES };
@@ -51,8 +53,8 @@ const PROVIDERS: [Provider; 10] = [
         ..HARDWARE
     },
     // Immediate data is off unless the site turns it on. It exports a dmabuf from the address by itself.
-    Provider { name: "cxi", quirks: Quirks { offloads: true, ..CAUTIOUS }, ..HARDWARE },
-    Provider { name: "verbs;ofi_rxm", quirks: Quirks { queue_per_endpoint: true, ..RDMA_CORE }, ..HARDWARE },
+    Provider { name: "cxi", quirks: Quirks { offloads: true, cxi: true, ..CAUTIOUS }, ..HARDWARE },
+    Provider { name: "verbs;ofi_rxm", quirks: Quirks { verbs: true, ..RDMA_CORE }, ..HARDWARE },
     // The native tcp provider is called `net` in libfabric 1.17, and `tcp` from 1.18.
     Provider { name: "tcp", ..NATIVE_TCP },
     Provider { name: "net", ..NATIVE_TCP },

@@ -22,6 +22,15 @@ pub(super) fn pci_path(pci_address: Option<&str>, interface: &str) -> Option<Pat
     pci_function(&device).map(Path::to_owned)
 }
 
+/// The names of this host's RDMA NICs, whether or not libfabric can use them.
+pub(super) fn rdma_nics() -> Vec<String> {
+    let classes =
+        ["cxi", "infiniband"].into_iter().filter_map(|class| fs::read_dir(format!("/sys/class/{class}")).ok());
+    let mut names: Vec<_> = classes.flatten().flatten().map(|nic| nic.file_name().to_string_lossy().into()).collect();
+    names.sort();
+    names
+}
+
 /// A virtio interface sits one level below its PCI function, and some have none.
 fn pci_function(device: &Path) -> Option<&Path> {
     device.ancestors().find(|path| path.file_name().and_then(|name| PciAddress::parse(name.to_str()?)).is_some())

@@ -4,6 +4,7 @@
  */
 #include "strict.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -117,11 +118,20 @@ int iface_of(const void *address)
     return it ? it->iface : FI_HMEM_SYSTEM;
 }
 
+/* Whether this thread has a current context, if the process has a CUDA driver to ask. */
+bool has_cuda_context(void)
+{
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    int device, (*current_device)(int *) = driver ? dlsym(driver, "cuCtxGetDevice") : NULL;
+    return !current_device || !current_device(&device);
+}
+
 void check_dmabuf(const struct dmabuf *dmabuf)
 {
     struct allocation *it = find(dmabuf->base);
     struct stat given, own;
-    RULE(it && it->start == dmabuf->base, "a dmabuf's base is not the start of its allocation");
+    /* NCCL exports parts of an allocation, so the base need not be its start. */
+    RULE(it, "a dmabuf's base is in no allocation");
     RULE(!fstat(dmabuf->fd, &given) && !fstat(it->fd, &own) && given.st_ino == own.st_ino && given.st_dev == own.st_dev,
          "descriptor %d is not that memory's dmabuf", dmabuf->fd);
 }

@@ -10,7 +10,7 @@ static int set_option(struct fid *fid, int level, int name, const void *value, s
     bool on = *(const bool *)value;
     if (option("release-1.17"))
         return -FI_ENOPROTOOPT;
-    if (name == OPT_CUDA_API && !option("calls-cuda"))
+    if (name == OPT_CUDA_API && !option("calls-cuda") && !profile->layered)
         ep->calls_cuda = on;
     else if (name == OPT_SHARED_MEMORY && profile->efa)
         ep->shared_memory &= on;
@@ -118,7 +118,9 @@ int open_endpoint(struct fid_domain *parent, struct fi_info *info, struct fid_ep
     struct ep *ep = NEW(ep);
     *ep = (struct ep){
         .fid = {{FI_CLASS_EP, context, &base}, &options, &names, &msg_calls, &rma_calls, &tagged_calls},
-        .domain = domain, .caps = info->caps, .mode = info->mode | domain->profile->mode, .calls_cuda = true,
+        .domain = domain, .caps = info->caps, .mode = info->mode | domain->profile->mode,
+        /* ofi_rxm calls CUDA to copy a message, and never for RMA. */
+        .calls_cuda = !domain->profile->layered || info->caps & FI_TAGGED,
         .shared_memory = domain->profile->shared_memory && info->caps & FI_LOCAL_COMM};
     TAILQ_INIT(&ep->receives);
     domain->children++;

@@ -23,7 +23,7 @@ const struct profile profiles[] = {
     {.provider = "cxi", .fabric = "cxi", .caps = COMMON | FI_TAGGED, .tag_bits = 48,
      .mr_mode = FI_MR_ENDPOINT | FI_MR_ALLOCATED, .mr_mode_if_offered = FI_MR_PROV_KEY, .address_format = FI_ADDR_CXI,
      .address_len = 8, .key_size = 8, .cq_data_size = 8, .inject_max = 192, .send_max = UINT32_MAX,
-     .rma_max = UINT32_MAX, .depth = 256, .wait_fd = true, .reports_cancel = true},
+     .rma_max = UINT32_MAX, .depth = 256, .wait_fd = true, .cached_keys = true, .reports_cancel = true},
     {.provider = "verbs;ofi_rxm", .fabric = "IB-0xfe80000000000000", .caps = COMMON | FI_TAGGED, .tag_bits = 64,
      .mr_mode = BASIC | FI_MR_HMEM, .mr_mode_if_offered = FI_MR_LOCAL, .address_format = FI_SOCKADDR_IN,
      .address_len = 16, .key_size = 4, .cq_data_size = 4, .inject_max = 192, .send_max = 1 << 30, .rma_max = 1 << 30,
@@ -102,6 +102,13 @@ static int mr_mode_for(const struct profile *profile, const struct fi_info *hint
     return hints->caps & FI_HMEM ? all : all & ~FI_MR_HMEM;
 }
 
+/* libfabric passes over a provider that states an older API than the caller asks for. */
+static uint32_t api_of(const struct profile *profile)
+{
+    bool stale = fi_version() == FI_VERSION(1, 22) || fi_version() == FI_VERSION(2, 3);
+    return stale && !strcmp(profile->provider, "cxi") ? FI_VERSION(1, 20) : fi_version();
+}
+
 static bool suits(const struct profile *profile, const struct fi_info *hints)
 {
     const char *name = hints->fabric_attr->prov_name;
@@ -128,7 +135,8 @@ static struct fi_info *describe(const struct profile *profile, const struct ifad
     info->ep_attr->mem_tag_format = profile->tag_bits ? 0xaaaaaaaaaaaaaaaa >> (64 - profile->tag_bits) : 0;
     *info->domain_attr = (struct fi_domain_attr){
         .name = strdup(interface->ifa_name), .threading = FI_THREAD_DOMAIN, .av_type = FI_AV_TABLE,
-        .mr_mode = mr_mode_for(profile, hints), .mr_key_size = profile->key_size,
+        .mr_mode = mr_mode_for(profile, hints),
+        .mr_key_size = mr_mode_for(profile, hints) & FI_MR_PROV_KEY ? profile->key_size : 4,
         .cq_data_size = profile->cq_data_size};
     *info->fabric_attr = (struct fi_fabric_attr){
         .name = strdup(profile->fabric), .prov_name = strdup(profile->provider), .api_version = version};
@@ -146,7 +154,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     struct fi_info **end = out;
     *end = NULL;
     for (const struct profile *profile = profiles; profile->provider; profile++)
-        for (struct ifaddrs *it = interfaces; it && suits(profile, hints); it = it->ifa_next)
+        for (struct ifaddrs *it = interfaces; it && version <= api_of(profile) && suits(profile, hints); it = it->ifa_next)
             if (it->ifa_addr && it->ifa_addr->sa_family == AF_INET && it->ifa_flags & IFF_UP) {
                 *end = describe(profile, it, hints, version);
                 end = &(*end)->next;

@@ -67,20 +67,35 @@ static int mr_enable(struct fid *fid, int command, void *argument)
     return 0;
 }
 
+/* Whether the NIC is done with a registration that closes while `ep` uses it, so that `ep` may be closed later. */
+static bool fences(const struct mr *mr, const struct ep *ep)
+{
+    const struct profile *profile = mr->domain->profile;
+    bool closes_safely = profile->layered ? mr->uncached : profile->numbered && !efa_before(profile, 2, 5);
+    return closes_safely && ep->cq->children == 1;
+}
+
 static int mr_close(struct fid *fid)
 {
     struct mr *mr = (struct mr *)fid;
     ENTER(mr->domain);
+    struct ep *user = NULL;
     struct op *op;
     for (size_t i = 0; i < CONTEXT_BUCKETS; i++)
         LIST_FOREACH(op, &mr->domain->contexts[i], by_context)
             if (op->mr == mr) {
                 /* A bound registration has to go before its endpoint, whatever is in flight. */
-                RULE(mr->ep, "a registration is closed while an operation uses it");
+                RULE(mr->ep || fences(mr, op->ep), "a registration is closed while an operation uses it");
                 op->mr = NULL;
-                mr->ep->cq->doomed += !mr->ep->doomed;
-                mr->ep->doomed = true;
+                user = op->ep;
             }
+    if (user && mr->domain->profile->layered) {
+        /* The NIC fails the operation, and with it the connection. */
+        hang_up(user);
+    } else if (user) {
+        user->cq->doomed += !user->doomed;
+        user->doomed = true;
+    }
     if (mr->ep)
         mr->ep->children--;
     if (mr->iface == FI_HMEM_SYSTEM)
@@ -97,7 +112,8 @@ static int mr_close(struct fid *fid)
 static void locate(struct mr *mr, const struct fi_mr_attr *attr, uint64_t flags)
 {
     struct domain *domain = mr->domain;
-    RULE(attr->iov_count == 1 && !attr->offset && !(flags & ~MR_DMABUF), "a registration has stray attributes");
+    uint64_t known = MR_DMABUF | (domain->profile->layered ? MR_NOCACHE : 0);
+    RULE(attr->iov_count == 1 && !attr->offset && !(flags & ~known), "a registration has stray attributes");
     if (flags & MR_DMABUF) {
         const struct dmabuf *dmabuf = (const struct dmabuf *)attr->mr_iov;
         RULE(domain->fabric->fid.api_version >= FI_VERSION(1, 20), "FI_MR_DMABUF is absent");
@@ -124,9 +140,15 @@ static int mr_open(struct fid *parent, const struct fi_mr_attr *attr, uint64_t f
     struct domain *domain = (struct domain *)parent;
     ENTER(domain);
     struct mr made = {.fid = {{FI_CLASS_MR, attr->context, &base}, NULL, FI_KEY_NOTAVAIL}, .domain = domain,
-                      .access = attr->access, .iface = attr->iface, .key = attr->requested_key};
+                      .access = attr->access, .iface = attr->iface, .key = attr->requested_key,
+                      .uncached = flags & MR_NOCACHE};
     locate(&made, attr, flags);
-    if (domain->mr_mode & FI_MR_PROV_KEY) {
+    /* The real providers ask CUDA about the range. */
+    if (made.iface == FI_HMEM_CUDA && !has_cuda_context())
+        return -FI_EIO;
+    if (domain->mr_mode & FI_MR_PROV_KEY && domain->profile->cached_keys) {
+        made.key = (uintptr_t)made.start;
+    } else if (domain->mr_mode & FI_MR_PROV_KEY) {
         made.key = domain->next_key++ & UINT64_MAX >> (64 - 8 * domain->profile->key_size);
     } else {
         RULE(made.key <= UINT32_MAX, "key %#lx is too wide", made.key);

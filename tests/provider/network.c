@@ -300,5 +300,6 @@ void progress(struct cq *cq)
     cq->new_receives = false;
     struct epoll_event events[EVENTS_MAX];
     for (int i = epoll_wait(cq->epoll, events, EVENTS_MAX, 0); i-- > 0;)
-        serve(events[i].data.ptr, events[i].events);
+        if (events[i].data.ptr)
+            serve(events[i].data.ptr, events[i].events);
 }

@@ -2,6 +2,7 @@
 #include "strict.h"
 
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <sys/random.h>
 
 struct domain *enter(struct domain *domain)
@@ -164,6 +165,14 @@ static int cq_close(struct fid *fid)
     return 0;
 }
 
+static int always_ready(void)
+{
+    static int fd;
+    if (!fd)
+        fd = eventfd(1, EFD_CLOEXEC);
+    return fd;
+}
+
 static int open_cq(struct fid_domain *parent, struct fi_cq_attr *attr, struct fid_cq **out, void *context)
 {
     static struct fi_ops base = {.close = cq_close, .control = cq_control};
@@ -175,6 +184,8 @@ static int open_cq(struct fid_domain *parent, struct fi_cq_attr *attr, struct fi
     struct cq *cq = NEW(cq);
     *cq = (struct cq){.fid = {{FI_CLASS_CQ, context, &base}, &calls}, .domain = domain,
                       .epoll = epoll_create1(EPOLL_CLOEXEC), .waitable = attr->wait_obj == FI_WAIT_FD};
+    if (cq->waitable && !strcmp(domain->profile->provider, "cxi") && fi_version() < FI_VERSION(2, 1))
+        epoll_ctl(cq->epoll, EPOLL_CTL_ADD, always_ready(), &(struct epoll_event){EPOLLIN});
     TAILQ_INIT(&cq->done);
     TAILQ_INIT(&cq->failed);
     domain->children++;
@@ -230,6 +241,8 @@ static int open_domain(struct fid_fabric *parent, struct fi_info *info, struct f
     static struct fi_ops_domain calls = {.av_open = open_av, .cq_open = open_cq, .endpoint = open_endpoint};
     struct fabric *fabric = (struct fabric *)parent;
     const struct profile *profile = fabric->profile;
+    RULE(!(efa_before(profile, 2, 0) && option("kernel-runs")),
+         "a domain is opened while a kernel runs, and frees accelerator memory");
     struct domain *domain = NEW(domain);
     *domain = (struct domain){
         .fid = {{FI_CLASS_DOMAIN, context, &base}, &calls, &mr_calls}, .fabric = fabric, .profile = profile,

@@ -6,6 +6,8 @@
  * The variable STRICT_FABRIC holds any of these words:
  *   release-1.17   that version: no endpoint options, dmabuf or efa-direct
  *   release-1.22   that version, and likewise release-2.1 and release-2.5: efa's older rules for vectors and queues
+ *                  On 1.22 and 2.3 cxi states an old API, and before 2.1 its wait descriptor is always ready
+ *   kernel-runs    an accelerator's kernel waits for data, so freeing its memory would never return
  *   close-fails    no endpoint can be closed
  *   old-nic        EFA without ordered writes; efa emulates them, and efa-direct needs FI_RX_CQ_DATA
  *   no-hmem        built without accelerators
@@ -34,6 +36,7 @@
 
 /* From libfabric 2, under names that clash with no release's headers. */
 #define MR_DMABUF (1ULL << 40)
+#define MR_NOCACHE (1ULL << 60)
 enum { OPT_CUDA_API = 10, OPT_SHARED_MEMORY, OPT_MAX_MSG, OPT_MAX_TAGGED, OPT_MAX_RMA, OPT_INJECT_MSG = 16 };
 enum { OPT_EMULATED_WRITE = -(0xefa << 16) + 2, OPT_ORDERED_WRITE = -(0xefa << 16) + 6 };
 struct dmabuf {
@@ -56,6 +59,7 @@ struct profile {
     bool known_writers;  /* RMA needs its initiator in the target's address vector. */
     bool pins_writable;  /* Whatever access is asked for. */
     bool layered;        /* ofi_rxm: FI_EAGAIN until connected, and no waiting on a queue that lost an endpoint. */
+    bool cached_keys;    /* A key that it picks names the memory, so it is the same for the next registration. */
     bool reports_cancel; /* Otherwise a closing endpoint drops its work without a word. */
 };
 
@@ -88,7 +92,7 @@ struct mr {
     size_t len;
     uint64_t access, key;
     int iface;
-    bool enabled;
+    bool enabled, uncached;
 };
 
 struct peer {
@@ -120,6 +124,7 @@ struct cq {
     struct domain *domain;
     struct ops done, failed;
     LIST_HEAD(, link) stalled;
+    void *repeat; /* The context of a failure that is to be reported again. */
     int epoll, children, doomed;
     bool waitable, lost_endpoint, new_receives;
 };
@@ -158,7 +163,7 @@ struct op {
     fi_addr_t peer;
     char *buffer;
     struct fi_cq_err_entry entry;
-    bool marked;
+    bool marked, repeated;
     char copy[];
 };
 
@@ -203,6 +208,7 @@ void hang_up(struct ep *ep);
 enum counter { REGISTRATIONS, DMABUFS, READS, GPU_WRITES, ORDERED_ENDPOINTS, DOMAINS, ADDRESSES, COUNTERS };
 extern atomic_long counters[COUNTERS];
 int iface_of(const void *address);
+bool has_cuda_context(void);
 void check_dmabuf(const struct dmabuf *dmabuf);
 char *dma_source(struct domain *domain, char *address);
 char *dma_sink(char *address);

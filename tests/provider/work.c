@@ -41,7 +41,7 @@ void drop(struct op *op)
     void **context = op->entry.op_context;
     for (size_t i = 0; op->marked && i < sizeof(struct fi_context2) / sizeof *context; i++)
         RULE(context[i] == op, "a context is overwritten while it is in flight");
-    if (context)
+    if (context && !op->repeated)
         LIST_REMOVE(op, by_context);
     free(op);
 }
@@ -62,6 +62,8 @@ void finish(struct op *op, int error)
     op->mr = NULL;
     op->entry.err = error;
     bool unasked = !op->entry.op_context && op->header.verb != LANDED;
+    if (error && ep->enabled && ep->domain->profile->numbered && efa_before(ep->domain->profile, 2, 2))
+        ep->cq->repeat = op->entry.op_context;
     if (ep->enabled ? unasked && !error : unasked || !ep->domain->profile->reports_cancel)
         drop(op);
     else if (error)
@@ -85,6 +87,16 @@ static void check_limits(struct ep *ep, const struct header *what)
     RULE(!what->has_data || profile->writedata, "writedata is absent");
     RULE(!what->has_data || what->data <= UINT64_MAX >> (64 - 8 * profile->cq_data_size), "the CQ data is too wide");
     RULE(!(what->has_data && ep->mode & FI_RX_CQ_DATA), "under FI_RX_CQ_DATA, writedata uses up a receive");
+}
+
+/* Old efa reports a failure for each packet of a message. The worst time for the next is just after a new post. */
+static void repeat_failure(struct cq *cq)
+{
+    struct op *op = new_op(SEND, 0);
+    op->entry = (struct fi_cq_err_entry){.op_context = cq->repeat, .err = FI_EIO};
+    op->repeated = true;
+    cq->repeat = NULL;
+    TAILQ_INSERT_TAIL(&cq->failed, op, in_line);
 }
 
 /* With no context it is an injection. */
@@ -115,6 +127,8 @@ static ssize_t post(struct fid_ep *fid, struct header what, const void *buffer, 
         memcpy(op->copy, buffer, what.len);
     }
     count(op, 1);
+    if (ep->cq->repeat)
+        repeat_failure(ep->cq);
     if (inward) {
         TAILQ_INSERT_TAIL(&ep->receives, op, in_line);
         ep->cq->new_receives = true;

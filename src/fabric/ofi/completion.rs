@@ -5,7 +5,6 @@ use std::ptr;
 
 use libfabric_sys as sys;
 
-use super::events::EventQueue;
 use super::ledger::Work;
 use super::nic::Parts;
 use super::object::failure;
@@ -49,7 +48,7 @@ impl Parts {
         for _ in 0..BATCH_MAX {
             let Some(entry) = self.queues.get(slot).and_then(Queue::read_error) else { break };
             // An incoming write has no context of ours, whatever the entry says.
-            let work = (entry.flags & LANDED != LANDED).then(|| self.ledger.take(entry.op_context)).flatten();
+            let work = (entry.flags & LANDED != LANDED).then(|| self.ledger.take_failed(entry.op_context)).flatten();
             let what = match &work {
                 Some(Work::PacketIn(_) | Work::Trap(_)) => "receiving a packet",
                 Some(Work::PacketOut { .. }) => "sending a packet",
@@ -69,8 +68,10 @@ impl Parts {
     /// Empties the event queue. Only progress adds to it, so this ends.
     #[cold]
     pub(super) fn read_events(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
-        while let Some(error) = self.domain.events.as_mut().and_then(EventQueue::read_error) {
-            sink(Event::Fault(error));
+        for events in self.domains.all().filter_map(|domain| domain.events.as_mut()) {
+            while let Some(error) = events.read_error() {
+                sink(Event::Fault(error));
+            }
         }
     }
 

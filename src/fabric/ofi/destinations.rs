@@ -4,7 +4,8 @@
 //! flight. So each is inserted once, and stays at least until it has neither users nor sends.
 //!
 //! On efa it stays longer. Removing it starts the numbers of our messages again, and the remote
-//! endpoint, which remembers them, throws the next ones away as repeats.
+//! endpoint, which remembers them, throws the next ones away as repeats. So it does on verbs, where
+//! removing it closes its connection, and crashes if the peer has just sent something.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +22,7 @@ use crate::wire::Address;
 /// Counts those that are kept without a user too.
 const DESTINATIONS_MAX: usize = 1 << 20;
 
-/// The most addresses without a user that efa's shared vector keeps. Each fence of a peer leaves one.
+/// The most addresses without a user that efa and verbs keep. Each fence of a peer leaves one.
 pub(super) const IDLE_MAX: usize = 1 << 14;
 
 /// One for the control endpoint, and then one for each [`Endpoint`].
@@ -31,18 +32,6 @@ const ABSENT: fi_addr_t = sys::FI_ADDR_NOTAVAIL;
 /// `None` is the control endpoint.
 fn slot(endpoint: Option<Endpoint>) -> usize {
     endpoint.map_or(0, |endpoint| endpoint as usize + 1)
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Layout {
-    /// One vector serves all endpoints. Beyond `idle_max` addresses with no user, the oldest is removed.
-    Shared { idle_max: usize },
-    /// Each endpoint has a vector, which takes an address at its first use and keeps it until they close.
-    ///
-    /// This is for efa before libfabric 2.6. There, removing an address whose queue pair number has
-    /// been reused drops the look-up of its successor, and removing that one then crashes. Before
-    /// 2.2 a vector also takes only one endpoint in its life.
-    Apart,
 }
 
 /// The packets that one route has sent to one destination.
@@ -77,10 +66,16 @@ impl Entry {
 pub(super) struct Destinations {
     /// By slot. A shared one is the first.
     vectors: [Option<Vector>; SLOTS],
-    layout: Layout,
+    /// One vector serves all endpoints. Otherwise each has its own, which takes an address at its first use.
+    shared: bool,
+    /// Beyond this many addresses with no user, the oldest is removed.
+    ///
+    /// `None` keeps them until their vectors close. That is for efa before libfabric 2.6. There, removing an address
+    /// whose queue pair number has been reused drops the look-up of its successor, and removing that one crashes.
+    idle_max: Option<usize>,
     entries: Slab<Entry>,
     by_address: FxHashMap<Address, usize>,
-    /// The unused entries of a shared vector, oldest first.
+    /// The unused entries, oldest first.
     idle: BTreeMap<u64, usize>,
     spelling: Spelling,
     known_writers: bool,
@@ -110,45 +105,46 @@ impl Spelling {
 impl Destinations {
     pub(super) fn new(domain: &Domain) -> Self {
         let offer = &domain.offer;
-        let layout = match offer.is_efa_before(2, 6) {
-            true => Layout::Apart,
-            false => Layout::Shared { idle_max: if offer.numbers_messages() { IDLE_MAX } else { 0 } },
-        };
+        let (separate, never_removes) = (offer.has_domain_per_endpoint(), offer.is_efa_before(2, 6));
+        let shared = !separate && !never_removes;
+        let idle_max = (!never_removes).then_some(if separate { IDLE_MAX } else { 0 });
         let spelling = match offer.info().addr_format {
             _ if offer.has_socket_addresses() => Spelling::Socket,
             sys::FI_ADDR_STR => Spelling::Text,
             _ => Spelling::Opaque,
         };
         let (vectors, entries, by_address, idle) = Default::default();
-        Self { vectors, layout, entries, by_address, idle, spelling, known_writers: offer.query.quirks.known_writers }
+        let known_writers = offer.query.quirks.known_writers;
+        Self { vectors, shared, idle_max, entries, by_address, idle, spelling, known_writers }
     }
 
     /// The vector to which `endpoint` is to be bound. Unless that is done next, call [`Self::retire`].
     pub(super) fn serving(&mut self, endpoint: Option<Endpoint>, domain: &Domain) -> Result<&Vector> {
-        match &mut self.vectors[slot(endpoint.filter(|_| self.layout == Layout::Apart))] {
+        match &mut self.vectors[slot(endpoint.filter(|_| !self.shared))] {
             Some(vector) => Ok(vector),
             empty => Ok(empty.insert(Vector::open(domain)?)),
         }
     }
 
-    /// Call once `endpoint` is closed.
-    pub(super) fn retire(&mut self, endpoint: Endpoint) {
+    /// Gives up the vector that `endpoint` had to itself, which must outlive it.
+    pub(super) fn retire(&mut self, endpoint: Endpoint) -> Option<Vector> {
         let slot = slot(Some(endpoint));
-        if self.vectors[slot].take().is_some() {
-            self.entries.retain(|_, entry| {
-                entry.handles[slot] = ABSENT;
-                let needless = entry.is_unused() && entry.handles == [ABSENT; SLOTS];
-                if needless {
-                    self.by_address.remove(&entry.address);
-                }
-                !needless
-            });
-        }
+        let vector = self.vectors[slot].take()?;
+        self.entries.retain(|_, entry| {
+            entry.handles[slot] = ABSENT;
+            let needless = entry.is_unused() && entry.handles == [ABSENT; SLOTS];
+            if needless {
+                self.by_address.remove(&entry.address);
+                entry.idle_since.inspect(|since| _ = self.idle.remove(since));
+            }
+            !needless
+        });
+        Some(vector)
     }
 
     /// Tells a new inbound endpoint of every address that may be a writer's, where it has to know them.
     pub(super) fn admit_writers(&mut self) {
-        if self.known_writers && self.layout == Layout::Apart {
+        if self.known_writers && !self.shared {
             let used: Vec<_> = self.entries.iter().filter(|(_, it)| it.users > 0).map(|(index, _)| index).collect();
             // The writes of one that is refused fail, and the fence that follows comes here again.
             used.into_iter().for_each(|index| _ = self.reach(Destination(index as u64), Some(Endpoint::Inbound)));
@@ -164,12 +160,12 @@ impl Destinations {
         let (entry, inbound) = (&mut self.entries[index], slot(Some(Endpoint::Inbound)));
         entry.users += 1;
         entry.idle_since.take().inspect(|since| _ = self.idle.remove(since));
-        let inserted = match self.layout {
-            Layout::Shared { .. } => self.insert(index, 0).map(|handle| self.entries[index].handles.fill(handle)),
-            Layout::Apart if self.known_writers && self.vectors[inbound].is_some() => {
-                self.insert(index, inbound).map(drop)
-            }
-            Layout::Apart => Ok(()),
+        let inserted = if self.shared {
+            self.insert(index, 0).map(|handle| self.entries[index].handles.fill(handle))
+        } else if self.known_writers && self.vectors[inbound].is_some() {
+            self.insert(index, inbound).map(drop)
+        } else {
+            Ok(())
         };
         let destination = Destination(index as u64);
         inserted.inspect_err(|_| self.forget(destination)).map(|()| destination)
@@ -241,15 +237,17 @@ impl Destinations {
     fn shelve(&mut self, index: usize) {
         if self.entries[index].handles == [ABSENT; SLOTS] {
             self.by_address.remove(&self.entries.remove(index).address);
-        } else if let Layout::Shared { idle_max } = self.layout {
+        } else if let Some(idle_max) = self.idle_max {
             let since = self.idle.last_key_value().map_or(0, |(newest, _)| newest + 1);
             self.entries[index].idle_since = Some(since);
             self.idle.insert(since, index);
             if let Some((_, oldest)) = (self.idle.len() > idle_max).then(|| self.idle.pop_first()).flatten() {
                 let entry = self.entries.remove(oldest);
                 self.by_address.remove(&entry.address);
-                // SAFETY: the handle is this vector's, and an idle entry has nothing in flight.
-                self.vectors[0].iter_mut().for_each(|vector| unsafe { vector.remove(entry.handles[0]) });
+                for (vector, handle) in self.vectors.iter_mut().zip(entry.handles).filter(|&(_, it)| it != ABSENT) {
+                    // SAFETY: the handle is this vector's, and an idle entry has nothing in flight.
+                    vector.iter_mut().for_each(|vector| unsafe { vector.remove(handle) });
+                }
             }
         }
     }

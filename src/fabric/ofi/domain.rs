@@ -6,6 +6,7 @@ use std::{mem, ptr};
 
 use libfabric_sys::{self as sys, fid_domain, fid_fabric, fid_mr};
 
+use super::buffers::Pages;
 use super::events::EventQueue;
 use super::object::{Object, reason};
 use super::offer::Offer;
@@ -110,7 +111,8 @@ impl Domain {
         let exhausted = || Error::new(ErrorKind::Limit, "every registration key of the provider is in use");
         let own_key = (!self.provider_picks_keys()).then(|| self.keys.take().ok_or_else(exhausted)).transpose()?;
         let base = if self.mr_mode & sys::FI_MR_VIRT_ADDR != 0 { extent.start.addr() as u64 } else { 0 };
-        let opened = self.open_registration(extent, access, own_key).and_then(|object| {
+        // Providers ask CUDA about the range, and a rail's thread has no context of its own.
+        let opened = extent.kind.with_context(|| self.open_registration(extent, access, own_key)).and_then(|object| {
             if let Some(port) = port.filter(|_| self.binds_to_endpoints()) {
                 object.bind("fi_mr_bind", port.fid(), 0)?;
                 object.enable("fi_mr_enable")?;
@@ -125,7 +127,7 @@ impl Domain {
         opened.map_err(|cause| {
             own_key.inspect(|&key| self.keys.release(key));
             let (len, name) = (extent.len, self.offer.domain_name());
-            Error::new(ErrorKind::Fabric, format!("cannot register {len} bytes on {name}: {cause}"))
+            Error::new(cause.kind(), format!("cannot register {len} bytes on {name}: {cause}"))
         })
     }
 
@@ -144,7 +146,8 @@ impl Domain {
             let base_addr = start.wrapping_sub(dmabuf.offset as usize).cast();
             sys::fi_mr_dmabuf { fd: dmabuf.fd.as_raw_fd(), offset: dmabuf.offset, len, base_addr }
         });
-        let flags = if dmabuf.is_some() { sys::FI_MR_DMABUF } else { 0 };
+        let flags = if dmabuf.is_some() { sys::FI_MR_DMABUF } else { 0 }
+            | if self.offer.query.quirks.verbs { sys::OFI_MR_NOCACHE } else { 0 };
         let attributes = sys::fi_mr_attr {
             // In C the two share a union.
             mr_iov: dmabuf.as_ref().map_or(&raw const range, |dmabuf| ptr::from_ref(dmabuf).cast()),
@@ -174,8 +177,21 @@ impl Domain {
                     format!("; it is memory of {kind:?}, which needs the vendor's peer-memory module or dmabuf")
                 }
             };
-            Error::new(ErrorKind::Fabric, reason(status) + &advice)
+            let over_limit = kind == Kind::Host && !advice.is_empty();
+            Error::new(if over_limit { ErrorKind::Limit } else { ErrorKind::Fabric }, reason(status) + &advice)
         })
+    }
+
+    /// Fails if the locked-memory limit leaves no room for `len` more bytes. Only trying tells, since the
+    /// limit does not bind every process.
+    pub(super) fn check_room_to_pin(&mut self, len: usize) -> Result<()> {
+        if !pinning::is_limited() {
+            return Ok(());
+        }
+        let pages = Pages::new(len)?;
+        // SAFETY: no remote access is granted, and the registration closes before the pages go.
+        let trial = unsafe { self.register(pages.extent(), sys::FI_RECV, None) }?;
+        self.release(trial)
     }
 
     /// After an error the provider may still reach the memory.

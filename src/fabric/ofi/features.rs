@@ -11,6 +11,7 @@ use super::port::Port;
 use super::queue::Queue;
 use super::vector::Vector;
 use crate::error::Result;
+use crate::fabric::Endpoint;
 use crate::memory::Kind;
 
 /// The first API with `FI_MR_DMABUF`: 1.20.
@@ -65,7 +66,7 @@ impl Features {
 
     /// Some providers cannot close an endpoint that was never enabled, so this opens a whole one.
     fn try_out(self, offer: &Offer) -> Result<Self> {
-        let domain = Domain::open(offer)?;
+        let domain = Domain::open(&offer.sized_for(Some(Endpoint::Spare)))?;
         let queue = Queue::open(&domain, offer.query.quirks)?;
         let vector = Vector::open(&domain)?;
         let port = Port::open(&domain, &vector, &queue, self)?;
@@ -78,9 +79,11 @@ impl Features {
         // that goes that way flushes nothing. A provider that refuses has no such path.
         endpoint.set(sys::FI_OPT_SHARED_MEMORY_PERMITTED, false);
 
-        // A call into CUDA can wait for the very kernel that waits for the data.
+        // A call into CUDA can wait for the very kernel that waits for the data. verbs always refuses the
+        // option, but calls CUDA only to copy a message, and its user memory moves by RMA alone.
         let calls_cuda = self.accelerator
             && matches!(offer.query.accelerator, Kind::Cuda(_))
+            && !offer.query.quirks.verbs
             && !endpoint.set(sys::FI_OPT_CUDA_API_PERMITTED, false);
         let obstacle =
             "the provider would have to call CUDA: it needs libfabric 1.18, GPU Direct RDMA and, on cxi, gdrcopy";
@@ -101,10 +104,15 @@ impl Features {
 impl Object<fid_ep> {
     /// Returns whether the provider took the option.
     fn set(&self, option: c_int, value: bool) -> bool {
+        self.try_set(option, value) == 0
+    }
+
+    /// Returns the provider's status. `T` is the option's type.
+    pub(super) fn try_set<T: Copy>(&self, option: c_int, value: T) -> c_int {
         // SAFETY: the endpoint is open, and the value has the length that is passed.
         unsafe {
             let set = (*(*self.as_ptr()).ops).setopt;
-            set(self.fid(), sys::FI_OPT_ENDPOINT, option, (&raw const value).cast(), size_of::<bool>()) == 0
+            set(self.fid(), sys::FI_OPT_ENDPOINT, option, (&raw const value).cast(), size_of::<T>())
         }
     }
 

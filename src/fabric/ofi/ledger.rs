@@ -1,5 +1,6 @@
 //! Everything that has been posted and has not completed.
 
+use std::collections::VecDeque;
 use std::ffi::c_void;
 
 use libfabric_sys::fi_context2;
@@ -15,7 +16,11 @@ use crate::memory::Slice;
 /// counted apart so that receives that wait cannot keep out the sends that they wait for.
 const OPERATIONS_MAX: usize = 1 << 16;
 
-/// Room for all operations, and far more packets than the pools allow.
+/// The context of failed work rests until this many others have failed. Before libfabric 2.2, `efa` reports
+/// a failure once for each packet of a message, and a repeat must not end whatever has the context by then.
+const RESTING_MAX: usize = 1 << 14;
+
+/// Room for all operations and resting contexts, and far more packets than the pools allow.
 const ENTRIES_MAX: usize = 3 * OPERATIONS_MAX;
 
 pub(super) enum Work {
@@ -53,7 +58,10 @@ impl Work {
 }
 
 pub(super) struct Ledger {
-    entries: Slab<Work>,
+    /// `None` rests.
+    entries: Slab<Option<Work>>,
+    /// Oldest first.
+    resting: VecDeque<usize>,
     /// An `fi_context2` for each entry. Its address gives the index, so a context that the
     /// provider hands back is never dereferenced.
     contexts: Pages,
@@ -63,7 +71,7 @@ pub(super) struct Ledger {
 impl Ledger {
     pub(super) fn new() -> Result<Self> {
         let contexts = Pages::new(ENTRIES_MAX * size_of::<fi_context2>())?;
-        Ok(Self { entries: Slab::new(), contexts, operations: [0; 3] })
+        Ok(Self { entries: Slab::new(), resting: VecDeque::new(), contexts, operations: [0; 3] })
     }
 
     /// Posts `verb`, and keeps `work` until it is taken out again.
@@ -84,28 +92,49 @@ impl Ledger {
         if let Some(count) = count {
             *count += 1;
         }
-        self.entries.insert(work);
+        self.entries.insert(Some(work));
         Ok(())
     }
 
     /// Returns `None` for a context that is null or not ours.
     pub(super) fn take(&mut self, context: *mut c_void) -> Option<Work> {
-        let offset = context.addr().checked_sub(self.contexts.at(0).addr())?;
-        if offset % size_of::<fi_context2>() != 0 {
-            return None;
-        }
-        self.remove(offset / size_of::<fi_context2>())
+        self.remove(self.index_of(context)?)
     }
 
-    /// Call only once `endpoint` is closed and the queue is empty.
+    /// Like [`Self::take`], for work that has failed.
+    pub(super) fn take_failed(&mut self, context: *mut c_void) -> Option<Work> {
+        let index = self.index_of(context)?;
+        let work = self.empty(index)?;
+        self.resting.push_back(index);
+        if let Some(oldest) = (self.resting.len() > RESTING_MAX).then(|| self.resting.pop_front()).flatten() {
+            self.entries.remove(oldest);
+        }
+        Some(work)
+    }
+
+    fn index_of(&self, context: *mut c_void) -> Option<usize> {
+        let offset = context.addr().checked_sub(self.contexts.at(0).addr())?;
+        (offset % size_of::<fi_context2>() == 0).then_some(offset / size_of::<fi_context2>())
+    }
+
+    /// Whether `endpoint` holds a transfer of user memory.
+    pub(super) fn has_operations(&self, endpoint: Endpoint) -> bool {
+        self.operations[endpoint as usize] > 0
+    }
+
+    /// Call only once no completion of `endpoint` can be read any more.
     pub(super) fn take_all(&mut self, endpoint: Endpoint) -> Vec<Work> {
-        let own = self.entries.iter().filter(|(_, work)| work.endpoint() == Some(endpoint));
+        let own = self.entries.iter().filter(|(_, work)| work.as_ref().and_then(Work::endpoint) == Some(endpoint));
         let indices: Vec<_> = own.map(|(index, _)| index).collect();
         indices.into_iter().filter_map(|index| self.remove(index)).collect()
     }
 
     fn remove(&mut self, index: usize) -> Option<Work> {
-        let work = self.entries.try_remove(index)?;
+        self.empty(index).inspect(|_| _ = self.entries.remove(index))
+    }
+
+    fn empty(&mut self, index: usize) -> Option<Work> {
+        let work = self.entries.get_mut(index)?.take()?;
         if let Work::Operation { endpoint, .. } = work {
             self.operations[endpoint as usize] -= 1;
         }

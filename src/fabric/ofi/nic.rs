@@ -1,4 +1,4 @@
-//! One open NIC: the [`Fabric`] trait's calls, and the life of its endpoints.
+//! One open NIC: the [`Fabric`] trait's calls, and all that they work on.
 
 use std::io::Write;
 use std::mem::ManuallyDrop;
@@ -10,7 +10,7 @@ use libfabric_sys as sys;
 use super::buffers::{Buffer, Pages, Pool};
 use super::descriptors::Descriptors;
 use super::destinations::Destinations;
-use super::domain::Domain;
+use super::domains::Domains;
 use super::features::Features;
 use super::ledger::Ledger;
 use super::offer::Offer;
@@ -18,7 +18,8 @@ use super::port::Port;
 use super::queues::Queues;
 use super::quirks::Quirks;
 use super::regions::Regions;
-use crate::error::{Error, ErrorKind, Result};
+use super::retired::Closers;
+use crate::error::{Error, Result};
 use crate::fabric::{Abilities, Destination, Endpoint, Event, Fabric, OpId, Operation, Refusal, Route};
 use crate::memory::Memory;
 use crate::wire::{Address, PACKET_MAX, RegionId, RemoteKey};
@@ -26,11 +27,8 @@ use crate::wire::{Address, PACKET_MAX, RegionId, RemoteKey};
 /// Packet buffers that are kept posted, if the provider takes so many.
 const RECEIVES_MAX: usize = 128;
 
-/// How many ready sockets one read of the queue is sure to serve.
-const SOCKETS_PER_READ: usize = 64;
-
-/// The turns that a broken socket needs to be read to its end, with some to spare.
-const READS_PER_SOCKET: usize = 4;
+/// What `ofi_rxm` pins for a rail's three endpoints once they have connections: two pools of 17 MiB each.
+const VERBS_BUFFERS: usize = 102 << 20;
 
 /// The fields drop in this order, which is one that libfabric allows.
 pub(super) struct Parts {
@@ -47,7 +45,8 @@ pub(super) struct Parts {
     pub(super) staging: Pool,
     pub(super) destinations: Destinations,
     pub(super) queues: Queues,
-    pub(super) domain: Domain,
+    pub(super) domains: Domains,
+    pub(super) closers: Closers,
 
     /// Receive buffers that have yet to be posted again.
     pub(super) idle_receives: Vec<Buffer>,
@@ -56,13 +55,14 @@ pub(super) struct Parts {
     /// The inbound endpoint, once it has read from itself.
     pub(super) itself: Option<Destination>,
     pub(super) abilities: Abilities,
-    quirks: Quirks,
-    descriptors: Descriptors,
+    pub(super) quirks: Quirks,
+    pub(super) descriptors: Descriptors,
     /// Where an injected packet is put together.
     pub(super) scratch: Vec<u8>,
     pub(super) inject_max: usize,
+    pub(super) has_sent_tagged: bool,
     /// Set once something could not be closed, and may therefore still touch memory.
-    unfenced: Option<Error>,
+    pub(super) unfenced: Option<Error>,
 }
 
 pub(super) struct Nic {
@@ -75,19 +75,24 @@ pub(super) struct Nic {
 
 impl Nic {
     pub(super) fn new(offer: &Offer, subnet_mask: Address) -> Result<Self> {
-        let (domain, quirks) = (Domain::open(offer)?, offer.query.quirks);
-        let mut queues = Queues::open(&domain, quirks)?;
-        let mut destinations = Destinations::new(&domain);
+        let (mut domains, quirks) = (Domains::open(offer)?, offer.query.quirks);
+        // A shortage would otherwise show only as connections that the provider turns down in silence.
+        if quirks.verbs {
+            domains.of(None).check_room_to_pin(VERBS_BUFFERS)?;
+        }
+        let domain = domains.main();
+        let mut queues = Queues::open(domain, quirks)?;
+        let mut destinations = Destinations::new(domain);
         let (ledger, trap_room) = (Ledger::new()?, Pages::new(PACKET_MAX)?);
-        let (vector, queue) = (destinations.serving(None, &domain)?, queues.serving(None, &domain)?);
-        let control = ManuallyDrop::new(Port::open(&domain, vector, queue, Features::default())?);
+        let (vector, queue) = (destinations.serving(None, domain)?, queues.serving(None, domain)?);
+        let control = ManuallyDrop::new(Port::open(domain, vector, queue, Features::default())?);
         let abilities = offer.abilities(&control, subnet_mask);
         let inject_max = control.size(sys::FI_OPT_INJECT_MSG_SIZE).unwrap_or(usize::MAX);
         let inject_max = inject_max.min(offer.sending().inject_size).min(abilities.packet_max);
         let parts = ManuallyDrop::new(Parts {
             ports: [None, None, None],
             ledger,
-            regions: Regions::new(&domain, abilities.write),
+            regions: Regions::new(&domains, abilities.write),
             receive_pool: Pool::default(),
             trap_room,
             send_pools: Default::default(),
@@ -97,7 +102,8 @@ impl Nic {
             ),
             destinations,
             queues,
-            domain,
+            domains,
+            closers: Closers::new(),
             idle_receives: Vec::new(),
             idle_traps: Vec::new(),
             itself: None,
@@ -105,86 +111,33 @@ impl Nic {
             quirks,
             scratch: Vec::with_capacity(inject_max),
             inject_max,
+            has_sent_tagged: false,
             unfenced: None,
         });
         let mut nic = Self { control, parts, owner_pid: std::process::id(), polls: 0 };
         let parts = &mut *nic.parts;
         for _ in 0..offer.receiving().size.clamp(1, RECEIVES_MAX) {
-            parts.idle_receives.push(parts.receive_pool.take(&mut parts.domain, &nic.control, sys::FI_RECV)?);
+            parts.idle_receives.push(parts.receive_pool.take(parts.domains.of(None), &nic.control, sys::FI_RECV)?);
         }
+        // If there is no room to pin send buffers, that is better known now than at the first connect.
+        let sends = &mut parts.send_pools[Route::Control as usize];
+        sends.take(parts.domains.of(None), &nic.control, sys::FI_SEND).map(|buffer| sends.give_back(buffer))?;
         parts.repost(&nic.control)?;
         nic.open(Endpoint::Outbound)?;
         nic.open(Endpoint::Inbound)?;
+        // efa pins its receive buffers at the first poll.
+        if quirks.efa {
+            let mut first_fault = None;
+            let sink = &mut |event: Event<'_>| {
+                if let Event::Fault(error) = event {
+                    first_fault.get_or_insert(error);
+                }
+            };
+            nic.parts.drain(sink)?;
+            nic.parts.read_events(sink);
+            first_fault.map_or(Ok(()), Err)?;
+        }
         Ok(nic)
-    }
-}
-
-impl Parts {
-    /// Breaks the connections that `port` has accepted, and lets the provider clear them away.
-    ///
-    /// Otherwise the native tcp provider frees the endpoint while sockets that it has not yet heard
-    /// from still point to it, and 1.17's `tcp;ofi_rxm` frees a half-received message twice.
-    fn hang_up(&mut self, port: &Port, sink: &mut dyn FnMut(Event<'_>)) -> Result<()> {
-        if !self.quirks.hang_up_first {
-            return Ok(());
-        }
-        let sockets = self.descriptors.hang_up(&port.address());
-        (0..(sockets / SOCKETS_PER_READ + 1) * READS_PER_SOCKET).try_for_each(|_| self.drain(sink))
-    }
-
-    /// Closes `port` and the registrations that go with it. On failure it may be left open.
-    fn shut(&mut self, endpoint: Endpoint, port: Port, sink: &mut dyn FnMut(Event<'_>)) -> Result<()> {
-        let port = ManuallyDrop::new(port);
-        self.hang_up(&port, sink)?;
-        if self.domain.binds_to_endpoints() {
-            self.detach(endpoint)?;
-        }
-        ManuallyDrop::into_inner(port).close()?;
-        self.detach(endpoint)
-    }
-
-    fn detach(&mut self, endpoint: Endpoint) -> Result<()> {
-        match endpoint {
-            Endpoint::Spare => self.send_pools[Route::Spare as usize].deregister(&mut self.domain),
-            Endpoint::Outbound => self.regions.detach(endpoint, &mut self.domain),
-            Endpoint::Inbound => {
-                self.staging.deregister(&mut self.domain)?;
-                self.regions.detach(endpoint, &mut self.domain)
-            }
-        }
-    }
-
-    fn open_port(&mut self, endpoint: Endpoint, wanted: Features) -> Result<Port> {
-        let vector = self.destinations.serving(Some(endpoint), &self.domain)?;
-        Port::open(&self.domain, vector, self.queues.serving(Some(endpoint), &self.domain)?, wanted)
-    }
-
-    /// Closes what a closed endpoint had to itself.
-    fn retire(&mut self, endpoint: Endpoint) {
-        self.queues.retire(endpoint);
-        self.destinations.retire(endpoint);
-    }
-
-    fn fence(&mut self, endpoint: Endpoint, sink: &mut dyn FnMut(Event<'_>)) -> Result<()> {
-        let Some(port) = self.ports[endpoint as usize].take() else { return Ok(()) };
-        self.shut(endpoint, port, sink)?;
-        self.drain(sink)?;
-        self.retire(endpoint);
-        // A provider may drop an endpoint's work without a word.
-        let closed = Error::new(ErrorKind::Cancelled, "the endpoint was closed");
-        for work in self.ledger.take_all(endpoint) {
-            self.settle(work, Err(closed.clone()), sink);
-        }
-        self.idle_traps.retain(|&idle| idle != endpoint);
-        match endpoint {
-            Endpoint::Spare => self.send_pools[Route::Spare as usize] = Pool::default(),
-            Endpoint::Outbound => {}
-            Endpoint::Inbound => {
-                self.staging = Pool::default();
-                self.itself.take().inspect(|&itself| self.destinations.forget(itself));
-            }
-        }
-        Ok(())
     }
 }
 
@@ -215,7 +168,7 @@ impl Fabric for Nic {
 
     fn register(&mut self, memory: &Arc<Memory>) -> Result<()> {
         let parts = &mut *self.parts;
-        parts.regions.insert(memory, &mut parts.domain, &parts.ports)
+        parts.regions.insert(memory, &mut parts.domains, &parts.ports)
     }
 
     fn key(&self, region: RegionId) -> Option<RemoteKey> {
@@ -226,7 +179,7 @@ impl Fabric for Nic {
     fn deregister(&mut self, region: RegionId) {
         let parts = &mut *self.parts;
         if parts.unfenced.is_none() {
-            parts.regions.remove(region, &mut parts.domain);
+            parts.regions.remove(region, &mut parts.domains);
         }
     }
 
@@ -266,27 +219,7 @@ impl Fabric for Nic {
         if parts.ports[endpoint as usize].is_some() {
             return Ok(());
         }
-        let promised = if endpoint == Endpoint::Spare { Features::default() } else { parts.domain.offer.features() };
-        let port = parts.open_port(endpoint, promised).inspect_err(|_| parts.retire(endpoint))?;
-        let attached = match port.features() {
-            features if features == promised => parts.regions.attach(endpoint, &port, &mut parts.domain),
-            // NCCL has chosen its protocols by what was promised.
-            _ => Err(Error::new(ErrorKind::Fabric, "the provider refuses an endpoint option that it took before")),
-        };
-        if let Err(error) = attached {
-            // There has been no progress, so the endpoint has accepted nothing.
-            parts.unfenced = parts.detach(endpoint).and(port.close()).err();
-            parts.retire(endpoint);
-            return Err(error);
-        }
-        parts.ports[endpoint as usize] = Some(port);
-        if endpoint == Endpoint::Inbound {
-            parts.destinations.admit_writers();
-        }
-        if parts.quirks.native_tcp {
-            parts.idle_traps.push(endpoint);
-        }
-        parts.descriptors.sweep();
+        parts.reopen(endpoint)?;
         // The next poll tries again, and reports a failure.
         let _ = parts.repost(&self.control);
         Ok(())
@@ -300,7 +233,7 @@ impl Fabric for Nic {
         let parts = &mut *self.parts;
         // With no receive posted, an arriving packet might not wake anyone.
         let deaf = parts.idle_receives.len() == parts.receive_pool.in_use();
-        let quiet = !deaf && parts.queues.may_sleep(&parts.domain);
+        let quiet = !deaf && parts.queues.may_sleep(&mut parts.domains);
         if quiet {
             parts.descriptors.sweep_if_due();
         }
@@ -325,11 +258,14 @@ impl Drop for Nic {
         }
         // The control endpoint touches only our own buffers, so if it stays open a leak will do.
         let mut fenced = parts.hang_up(&self.control, &mut |_| ()).is_ok();
-        if parts.domain.binds_to_endpoints() {
+        if parts.domains.main().binds_to_endpoints() {
             for pool in [&mut parts.receive_pool, &mut parts.send_pools[Route::Control as usize]] {
-                fenced &= pool.deregister(&mut parts.domain).is_ok();
+                fenced &= pool.deregister(parts.domains.of(None)).is_ok();
             }
         }
+        let offer = &parts.domains.main().offer;
+        parts.queues.get(0).into_iter().for_each(|queue| queue.discard_until_quiet(offer.quiet_before_close()));
+        self.control.skip_wait(offer);
         // SAFETY: neither field is used again.
         unsafe {
             if ManuallyDrop::take(&mut self.control).close().is_ok() && fenced {

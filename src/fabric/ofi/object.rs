@@ -67,8 +67,11 @@ pub(super) fn check(call: &str, status: c_int) -> Result<()> {
 #[cold]
 pub(super) fn failure(what: &str, code: c_int) -> Error {
     // A NIC's queues are pinned too.
-    let advice = if code.saturating_abs() == FI_ENOMEM { pinning::limit_advice(FI_ENOMEM, 0) } else { String::new() };
-    Error::new(ErrorKind::Fabric, format!("{what} failed: {}{advice}", reason(code)))
+    let (kind, advice) = match code.saturating_abs() {
+        FI_ENOMEM => (ErrorKind::Limit, pinning::limit_advice(FI_ENOMEM, 0)),
+        _ => (ErrorKind::Fabric, String::new()),
+    };
+    Error::new(kind, format!("{what} failed: {}{advice}", reason(code)))
 }
 
 /// `code` may have either sign.

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::net::IpAddr;
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use libfabric_sys::{self as sys, Library, fi_info};
 
@@ -13,8 +14,8 @@ use super::object::text;
 use super::port::Port;
 use super::query::{EFA_DIRECT, InfoList, Query};
 use crate::error::Result;
-use crate::fabric::{Abilities, Fabric};
-use crate::memory::Kind;
+use crate::fabric::{Abilities, Endpoint, Fabric};
+use crate::memory::{Kind, Vendor};
 use crate::wire::{Address, PACKET_MAX};
 
 pub(super) const TAG_BITS: u32 = 48;
@@ -46,11 +47,32 @@ impl Offer {
     /// It is asked for apart because a provider may be slower with it, or start the vendor's library.
     pub(crate) fn with_accelerator(&self, kind: Kind) -> Self {
         let query = Query { accelerator: kind, ..self.query };
-        let identity = |offer: &Self| (offer.fabric_name(), offer.domain_name(), offer.info().addr_format, offer.ip());
         let wanted = kind != Kind::Host && query.quirks.offloads;
-        let offers = wanted.then(|| query.ask(&self.provider()).ok()).flatten().unwrap_or_default();
-        let twin = offers.into_iter().find(|offer| identity(offer) == identity(self));
-        twin.unwrap_or_else(|| Self { query, features: Arc::default(), ..self.clone() })
+        let answer = wanted.then(|| self.ask_again(query)).flatten();
+        answer.unwrap_or_else(|| Self { query, features: Arc::default(), ..self.clone() })
+    }
+
+    /// The same NIC, with queues no deeper than `endpoint` needs. `None` is the control endpoint.
+    ///
+    /// Only `efa` needs this. It pins 9 KB for each entry, over 100 MB an endpoint at its own depths.
+    pub(super) fn sized_for(&self, endpoint: Option<Endpoint>) -> Self {
+        let depths = match endpoint {
+            // Packets to a dead peer hold their entries until the NIC gives up, and must leave some for the others.
+            None => (768, 256),
+            Some(Endpoint::Spare) => (128, 32),
+            Some(Endpoint::Outbound) => (256, 32),
+            Some(Endpoint::Inbound) => (128, 512),
+        };
+        let site_chose = ["FI_EFA_TX_SIZE", "FI_EFA_RX_SIZE"].iter().any(|name| std::env::var_os(name).is_some());
+        let answer =
+            (self.is_efa_rdm() && !site_chose).then(|| self.ask_again(Query { depths, ..self.query })).flatten();
+        Self { features: self.features.clone(), ..answer.unwrap_or_else(|| self.clone()) }
+    }
+
+    /// What `query` is offered for this NIC.
+    fn ask_again(&self, query: Query) -> Option<Self> {
+        let identity = |offer: &Self| (offer.fabric_name(), offer.domain_name(), offer.info().addr_format, offer.ip());
+        query.ask(&self.provider()).ok()?.into_iter().find(|offer| identity(offer) == identity(self))
     }
 
     /// What [`Self::open`] will provide, or fail for the lack of. It leaves nothing open.
@@ -83,19 +105,57 @@ impl Offer {
             tagged: needs.tagged,
             accelerator: self.features().accelerator,
             known_writers: quirks.known_writers,
-            lasting_loss: self.numbers_messages(),
+            // efa numbers the messages from each endpoint to each other, and delivers them in that order
+            // whether or not order was asked for.
+            lasting_loss: self.is_efa_rdm(),
             subnet_mask,
         }
     }
 
-    /// efa numbers the messages from each endpoint to each other, and delivers them in that order
-    /// whether or not order was asked for. efa-direct adds nothing to what the NIC does.
-    pub(super) fn numbers_messages(&self) -> bool {
+    /// Whether this is `efa`, which has protocols in software. efa-direct adds nothing to what the NIC does.
+    pub(super) fn is_efa_rdm(&self) -> bool {
         self.query.quirks.efa && self.fabric_name() != EFA_DIRECT
     }
 
     pub(super) fn is_efa_before(&self, major: u32, minor: u32) -> bool {
-        self.query.quirks.efa && self.library().version < major << 16 | minor
+        self.query.quirks.efa && self.release() < (major, minor)
+    }
+
+    /// libfabric's major and minor version.
+    pub(super) fn release(&self) -> (u32, u32) {
+        (self.library().version >> 16, self.library().version & 0xffff)
+    }
+
+    /// `domains.rs` says why.
+    pub(super) fn has_domain_per_endpoint(&self) -> bool {
+        self.is_efa_rdm() || self.query.quirks.verbs
+    }
+
+    /// In libfabric 1, `efa` allocates and frees accelerator memory whenever a domain opens, even one for host
+    /// memory. Freeing waits for the kernel that waits for our data, so no domain may open while traffic moves.
+    pub(super) fn domains_call_accelerator(&self) -> bool {
+        self.is_efa_before(2, 0) && (self.query.accelerator != Kind::Host || Vendor::Cuda.is_in_use())
+    }
+
+    /// Whether the queues' descriptors turn readable when there is work, and only then.
+    ///
+    /// `fi_trywait` on `efa` neither arms nor clears one. efa-direct's stays silent before libfabric 2.5, and
+    /// that of `cxi` stays ready before 2.1.
+    pub(super) fn has_sound_descriptors(&self) -> bool {
+        !(self.is_efa_rdm() || self.is_efa_before(2, 5) || self.query.quirks.cxi && self.release() < (2, 1))
+    }
+
+    /// How long an endpoint should have had no completion before it is closed.
+    pub(super) fn quiet_before_close(&self) -> Duration {
+        if self.query.quirks.verbs {
+            // Longer than a busy peer leaves between pings, so that none is likely to land during the close.
+            Duration::from_millis(60)
+        } else if self.is_efa_rdm() {
+            // For the last packets to leave, since the close will not wait for them.
+            Duration::from_millis(5)
+        } else {
+            Duration::ZERO
+        }
     }
 
     pub(super) fn provider(&self) -> String {

@@ -6,6 +6,13 @@ use std::ops::Range;
 
 use rustix::process::{Resource, getrlimit};
 
+/// A limit this high leaves room for the providers' own buffers on any host.
+const AMPLE: u64 = 4 << 30;
+
+pub(super) fn is_limited() -> bool {
+    getrlimit(Resource::Memlock).current.is_some_and(|limit| limit < AMPLE)
+}
+
 /// The words to add to an error, if the locked-memory limit is the likely reason why pinning `len`
 /// more bytes failed with `code`. Providers do not agree on the code, so the sum counts too.
 pub(super) fn limit_advice(code: c_int, len: usize) -> String {

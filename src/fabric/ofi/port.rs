@@ -6,8 +6,10 @@ use std::ptr;
 use libfabric_sys::{self as sys, fi_addr_t, fid, fid_ep};
 
 use super::domain::Domain;
+use super::efa_close;
 use super::features::Features;
 use super::object::{Object, check, failure};
+use super::offer::Offer;
 use super::queue::Queue;
 use super::vector::Vector;
 use crate::error::{Error, ErrorKind, Result};
@@ -73,12 +75,22 @@ impl Port {
         self.object.get::<usize>(option)
     }
 
+    /// One of the endpoint's boolean options, if the provider has it.
+    pub(super) fn flag(&self, option: c_int) -> Option<bool> {
+        self.object.get::<u8>(option).map(|value| value != 0)
+    }
+
     pub(super) fn address(&self) -> Address {
         self.address
     }
 
     pub(super) fn fid(&self) -> *mut fid {
         self.object.fid()
+    }
+
+    /// Readies an `efa` endpoint for [`Self::close`], which must come next. Returns whether that will be prompt.
+    pub(super) fn skip_wait(&self, offer: &Offer) -> bool {
+        offer.is_efa_rdm() && efa_close::skip_wait(&self.object, &self.address, offer)
     }
 
     pub(super) fn close(self) -> Result<()> {

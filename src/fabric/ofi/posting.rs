@@ -74,7 +74,7 @@ impl Parts {
         if backlog.buffers == SENDS_PER_DESTINATION_MAX || pool.in_use() >= pool_max {
             return Err(Refusal::Again);
         }
-        let buffer = pool.take(&mut self.domain, port, sys::FI_SEND).map_err(Refusal::Failed)?;
+        let buffer = pool.take(self.domains.of(from), port, sys::FI_SEND).map_err(Refusal::Failed)?;
         let span = pool.span(buffer, len);
         // SAFETY: the buffer holds `len` bytes, and is ours until the ledger gives the work back.
         unsafe {
@@ -98,6 +98,7 @@ impl Parts {
                 (Endpoint::Outbound, source, Verb::Write { to: handle(to)?, target, notice }, able)
             }
             Operation::Send { to, ref source, tag } => {
+                self.has_sent_tagged = true;
                 (Endpoint::Outbound, source, Verb::SendTagged { to: handle(to)?, tag }, takes_tag(tag))
             }
             Operation::Receive { ref target, tag } => {
@@ -135,8 +136,8 @@ impl Parts {
                 .insert(self.destinations.resolve(&port.address(), &port.address()).map_err(Refusal::Failed)?),
         };
         let (from, _) = self.destinations.reach(itself, Some(Endpoint::Inbound))?;
-        let buffer =
-            self.staging.take(&mut self.domain, port, sys::FI_READ | sys::FI_REMOTE_READ).map_err(Refusal::Failed)?;
+        let domain = self.domains.of(Some(Endpoint::Inbound));
+        let buffer = self.staging.take(domain, port, sys::FI_READ | sys::FI_REMOTE_READ).map_err(Refusal::Failed)?;
         let (span, source) = match bytes {
             Some(bytes) => {
                 // SAFETY: the buffer holds that many bytes, and is ours until the ledger gives the work back.

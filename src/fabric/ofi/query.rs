@@ -17,6 +17,10 @@ use crate::memory::Kind;
 /// To libfabric this is a fabric of the provider `efa`. Its rules differ so much that here it is a provider.
 pub(super) const EFA_DIRECT: &str = "efa-direct";
 
+/// libfabric hides a provider from a caller that asks for a newer API than the provider states, and in 1.22 and
+/// 2.3 `cxi` states an older one than its library. These are tried after the library's own.
+const CXI_OLDER_APIS: [u32; 2] = [2 << 16 | 2, 1 << 16 | 20];
+
 /// What is asked of a provider besides packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Needs {
@@ -32,6 +36,8 @@ pub(super) struct Query {
     pub(super) options: FabricOptions,
     /// The vendor whose memory is wanted besides the host's.
     pub(super) accelerator: Kind,
+    /// How many sends and receives an endpoint is to have room for. 0 leaves it to the provider.
+    pub(super) depths: (usize, usize),
 }
 
 impl AvType {
@@ -81,20 +87,29 @@ pub(crate) fn location() -> Result<PathBuf> {
 
 /// What the provider with exactly this name offers. Empty if it is absent or cannot meet `needs`.
 pub(crate) fn offers(provider: &str, needs: Needs, quirks: Quirks, options: FabricOptions) -> Result<Vec<Offer>> {
-    Query { needs, quirks, options, accelerator: Kind::Host }.ask(provider)
+    Query { needs, quirks, options, accelerator: Kind::Host, depths: (0, 0) }.ask(provider)
 }
 
 impl Query {
     pub(super) fn ask(self, provider: &str) -> Result<Vec<Offer>> {
+        if self.quirks.verbs && self.needs.tagged {
+            return Ok(Vec::new());
+        }
+        let newest = library()?.api_version;
+        let older = CXI_OLDER_APIS.into_iter().filter(|&api| self.quirks.cxi && api < newest);
         // efa-direct takes FI_RX_CQ_DATA whenever it is offered, and that costs the notices. Only
         // its older NICs insist on it.
-        if self.caps() & sys::FI_RMA != 0 {
-            let offers = self.ask_with(provider, 0)?;
-            if !offers.is_empty() {
-                return Ok(offers);
+        let modes: &[u64] =
+            if self.caps() & sys::FI_RMA != 0 { &[0, sys::FI_RX_CQ_DATA] } else { &[sys::FI_RX_CQ_DATA] };
+        for api in [newest].into_iter().chain(older) {
+            for &mode in modes {
+                let offers = self.ask_with(provider, api, mode)?;
+                if !offers.is_empty() {
+                    return Ok(offers);
+                }
             }
         }
-        self.ask_with(provider, sys::FI_RX_CQ_DATA)
+        Ok(Vec::new())
     }
 
     fn caps(&self) -> u64 {
@@ -110,7 +125,7 @@ impl Query {
         wanted.into_iter().filter(|&(wanted, _)| wanted).fold(sys::FI_MSG, |all, (_, caps)| all | caps)
     }
 
-    fn ask_with(self, provider: &str, mode: u64) -> Result<Vec<Offer>> {
+    fn ask_with(self, provider: &str, api: u32, mode: u64) -> Result<Vec<Offer>> {
         let library = library()?;
         let Ok(name) = CString::new(if provider == EFA_DIRECT { "efa" } else { provider }) else {
             return Ok(Vec::new());
@@ -124,10 +139,11 @@ impl Query {
             let hints = &mut *hints.head.as_ptr();
             hints.caps = self.caps();
             hints.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2 | mode;
+            ((*hints.tx_attr).size, (*hints.rx_attr).size) = self.depths;
             (*hints.ep_attr).type_ = sys::FI_EP_RDM;
             (*hints.fabric_attr).prov_name = libc::strdup(name.as_ptr());
             self.describe_domain(&mut *hints.domain_attr);
-            (library.fi_getinfo)(library.api_version, ptr::null(), ptr::null(), 0, hints, &mut answer)
+            (library.fi_getinfo)(api, ptr::null(), ptr::null(), 0, hints, &mut answer)
         };
         if status != -sys::FI_ENODATA {
             check("fi_getinfo", status)?;
@@ -154,7 +170,10 @@ impl Query {
         domain.control_progress = domain.data_progress;
         domain.av_type = self.options.av_type.code().unwrap_or_default();
         domain.resource_mgmt = sys::FI_RM_ENABLED;
-        domain.mr_mode = sys::FI_MR_LOCAL | sys::FI_MR_ALLOCATED | sys::FI_MR_PROV_KEY | sys::FI_MR_ENDPOINT;
+        domain.mr_mode = sys::FI_MR_LOCAL | sys::FI_MR_ALLOCATED | sys::FI_MR_ENDPOINT;
+        if !self.quirks.cxi {
+            domain.mr_mode |= sys::FI_MR_PROV_KEY;
+        }
         if !self.quirks.offsets_only {
             domain.mr_mode |= sys::FI_MR_VIRT_ADDR;
         }

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::RawFd;
 use std::ptr;
+use std::time::{Duration, Instant};
 
 use libfabric_sys::{self as sys, fi_cq_data_entry, fi_cq_err_entry, fid, fid_cq, fid_wait};
 
@@ -18,6 +19,9 @@ pub(super) const BATCH_MAX: usize = FabricOptions::CQ_BATCH_MAX;
 
 const DEPTH_MIN: usize = 1024;
 const DEPTH_MAX: usize = 32 * 1024;
+
+/// The longest wait for a queue to fall quiet.
+const DISCARD_MAX: Duration = Duration::from_secs(1);
 
 pub(super) enum Batch<'a> {
     Empty,
@@ -39,14 +43,14 @@ impl Queue {
     pub(super) fn open(domain: &Domain, quirks: Quirks) -> Result<Self, Error> {
         // In 1.x the native provider's `fi_trywait` does nothing, so the descriptor stays readable
         // from the first completion on. Waiting on a set does clear it.
-        let wait_set = (quirks.native_tcp && domain.offer.library().version >> 16 == 1).then(|| open_wait_set(domain));
+        let wait_set = (quirks.native_tcp && domain.offer.release() < (2, 0)).then(|| open_wait_set(domain));
         let wait_set = wait_set.transpose()?;
-        let waitable = match &wait_set {
+        let open_waitable = || match &wait_set {
             Some(set) => open_queue(domain, sys::FI_WAIT_SET, set.as_ptr()),
             None => open_queue(domain, sys::FI_WAIT_FD, ptr::null_mut()),
         };
         let batch = domain.offer.query.options.cq_batch.min(BATCH_MAX);
-        let Ok(object) = waitable else {
+        let Some(Ok(object)) = domain.offer.has_sound_descriptors().then(open_waitable) else {
             let object = open_queue(domain, sys::FI_WAIT_NONE, ptr::null_mut())?;
             return Ok(Self { object, wait_set: None, wait_fd: None, batch });
         };
@@ -90,6 +94,23 @@ impl Queue {
         unsafe {
             let mut entry = mem::zeroed();
             (((*(*queue).ops).readerr)(queue, &mut entry, 0) > 0).then_some(entry)
+        }
+    }
+
+    /// Throws completions away until none has come for `quiet`, or [`DISCARD_MAX`] has passed.
+    pub(super) fn discard_until_quiet(&mut self, quiet: Duration) {
+        let start = Instant::now();
+        let mut last = start;
+        while !quiet.is_zero() && start.elapsed() < DISCARD_MAX {
+            // The clock is read first, so that the last thing before the close is an empty read.
+            let now = Instant::now();
+            match self.read(&mut MaybeUninit::uninit()) {
+                Batch::Empty if now - last >= quiet => return,
+                Batch::Empty => std::thread::sleep(quiet / 16),
+                Batch::Succeeded(_) => last = now,
+                Batch::Failed => _ = self.read_error(),
+                Batch::Broken(_) => return,
+            }
         }
     }
 

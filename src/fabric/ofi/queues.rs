@@ -3,15 +3,15 @@
 //! ofi_rxm leaves a closed endpoint in its queue's wait set, and crashes on it at the next attempt
 //! to sleep. There, each replaceable endpoint has a queue that closes with it.
 //!
-//! So it has on efa before libfabric 2.3, which leaves a closed endpoint's completions in the queue
-//! and follows their pointers. 1.22 also gives no receive buffers to an endpoint that joins a queue
-//! after its first read.
+//! So it has on efa-direct before libfabric 2.3, which leaves a closed endpoint's completions in the
+//! queue and follows their pointers, and wherever an endpoint has its own domain.
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::event::epoll;
 
 use super::domain::Domain;
+use super::domains::Domains;
 use super::queue::Queue;
 use super::quirks::Quirks;
 use crate::error::{Error, ErrorKind, Result};
@@ -29,8 +29,10 @@ impl Queues {
     const SLOTS: usize = 4;
 
     pub(super) fn open(domain: &Domain, quirks: Quirks) -> Result<Self> {
-        let quirks =
-            Quirks { queue_per_endpoint: quirks.queue_per_endpoint || domain.offer.is_efa_before(2, 3), ..quirks };
+        let offer = &domain.offer;
+        let queue_per_endpoint =
+            quirks.queue_per_endpoint || offer.is_efa_before(2, 3) || offer.has_domain_per_endpoint();
+        let quirks = Quirks { queue_per_endpoint, ..quirks };
         let mut queues = Self { slots: Default::default(), merged: None, quirks };
         if quirks.queue_per_endpoint {
             queues.merged = Some(epoll::create(epoll::CreateFlags::CLOEXEC).map_err(cannot_watch)?);
@@ -57,14 +59,14 @@ impl Queues {
         }
     }
 
-    /// Call once `endpoint` is closed, and its completions are read.
-    pub(super) fn retire(&mut self, endpoint: Endpoint) {
-        if let Some(queue) = self.slots[endpoint as usize + 1].take()
-            && let Some((merged, fd)) = self.merged.as_ref().zip(descriptor(&queue))
-        {
+    /// Gives up the queue that `endpoint` had to itself, which must outlive it.
+    pub(super) fn retire(&mut self, endpoint: Endpoint) -> Option<Queue> {
+        let queue = self.slots[endpoint as usize + 1].take()?;
+        if let Some((merged, fd)) = self.merged.as_ref().zip(descriptor(&queue)) {
             // It can fail only if the descriptor is not being watched.
             let _ = epoll::delete(merged, fd);
         }
+        Some(queue)
     }
 
     pub(super) fn slots_used(&self) -> usize {
@@ -79,8 +81,9 @@ impl Queues {
         self.merged.as_ref().map(AsRawFd::as_raw_fd).or_else(|| self.slots[0].as_ref()?.wait_fd())
     }
 
-    pub(super) fn may_sleep(&mut self, domain: &Domain) -> bool {
-        self.slots.iter_mut().flatten().all(|queue| queue.may_sleep(domain))
+    pub(super) fn may_sleep(&mut self, domains: &mut Domains) -> bool {
+        let mut queues = self.slots.iter_mut().zip([None].into_iter().chain(Endpoint::ALL.map(Some)));
+        queues.all(|(queue, endpoint)| queue.as_mut().is_none_or(|queue| queue.may_sleep(domains.of(endpoint))))
     }
 }
 

@@ -25,6 +25,13 @@ pub(crate) struct Quirks {
     pub(crate) efa: bool,
     /// A write lands only if its target has inserted the writer's address.
     pub(crate) known_writers: bool,
+    /// This is `verbs;ofi_rxm`, which crashes if an endpoint closes with a completion unread. So its
+    /// fence is the closing of registrations. That would not stop a tagged send, which `ofi_rxm` copies
+    /// with the CPU, so it is never asked for tags.
+    pub(crate) verbs: bool,
+    /// This is `cxi`. A key of its own choosing stays good after its registration has closed, and a
+    /// new endpoint gets the address of the last, so only keys of our choosing make a fence.
+    pub(crate) cxi: bool,
 }
 
 impl Quirks {

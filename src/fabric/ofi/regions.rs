@@ -2,7 +2,7 @@
 //!
 //! | Provider | Registrations of a region |
 //! |---|---|
-//! | picks keys, which belong to the domain | one for both directions, for the region's life |
+//! | picks keys, and has one domain for all endpoints | one for both directions, for the region's life |
 //! | any other | one that lasts as long as the inbound endpoint, and one for sending if it needs descriptors |
 //!
 //! Accelerator memory always has descriptors. Read-only memory is registered for sending alone.
@@ -14,7 +14,8 @@ use libfabric_sys as sys;
 use rustc_hash::FxHashMap;
 
 use super::buffers::Pages;
-use super::domain::{Domain, Extent, Registration};
+use super::domain::{Extent, Registration};
+use super::domains::Domains;
 use super::pinning;
 use super::port::{Port, Span};
 use crate::error::{Error, ErrorKind, Result};
@@ -38,6 +39,7 @@ const SENDING: usize = 1;
 struct Rules {
     write: bool,
     descriptors: bool,
+    /// A registration serves one endpoint.
     bound: bool,
     provider_keys: bool,
 }
@@ -77,7 +79,7 @@ struct Region {
 }
 
 impl Region {
-    fn register(&mut self, slot: usize, rules: Rules, domain: &mut Domain, port: Option<&Port>) -> Result<()> {
+    fn register(&mut self, slot: usize, rules: Rules, domains: &mut Domains, port: Option<&Port>) -> Result<()> {
         // Hardware refuses an empty range, and no operation can use one.
         let Some(role) = self.roles[slot].filter(|_| self.memory.len() > 0) else { return Ok(()) };
         let (start, len, kind) = (self.memory.as_ptr(), self.memory.len(), self.memory.kind());
@@ -85,14 +87,14 @@ impl Region {
             self.copy.as_ref().map_or(Extent { start, len, kind, dmabuf: self.memory.dmabuf() }, Pages::extent);
         // SAFETY: the region holds the memory for longer than its registrations. Peers learn
         // the key only for ranges that are being received into.
-        match unsafe { domain.register(extent, role.access, port) } {
+        match unsafe { domains.of(role.tied_to).register(extent, role.access, port) } {
             Ok(open) => self.registrations[slot] = Some(open),
             Err(error) if kind != Kind::Host || self.copy.is_some() => return Err(error),
             Err(error) if !pinning::is_read_only(start.addr()..start.addr() + len) => return Err(error),
             Err(_) if slot == RECEIVING => self.roles = rules.read_only_roles(),
             Err(_) => {
                 self.copy = Some(Pages::new(len)?);
-                return self.register(slot, rules, domain, port);
+                return self.register(slot, rules, domains, port);
             }
         }
         Ok(())
@@ -102,8 +104,9 @@ impl Region {
         self.roles.iter().position(|role| role.is_some_and(|role| role.tied_to == Some(endpoint)))
     }
 
-    fn release(self, domain: &mut Domain) {
-        if self.registrations.into_iter().flatten().try_for_each(|open| domain.release(open)).is_err() {
+    fn release(self, domains: &mut Domains) {
+        let mut open = self.registrations.into_iter().zip(self.roles).filter_map(|(open, role)| open.zip(role));
+        if open.try_for_each(|(open, role)| domains.of(role.tied_to).release(open)).is_err() {
             mem::forget((self.memory, self.copy));
         }
     }
@@ -115,8 +118,9 @@ pub(super) struct Regions {
 }
 
 impl Regions {
-    pub(super) fn new(domain: &Domain, write: bool) -> Self {
-        let (descriptors, bound) = (domain.needs_descriptors(), domain.binds_to_endpoints());
+    pub(super) fn new(domains: &Domains, write: bool) -> Self {
+        let domain = domains.main();
+        let (descriptors, bound) = (domain.needs_descriptors(), domain.binds_to_endpoints() || domains.are_separate());
         let rules = Rules { write, descriptors, bound, provider_keys: domain.provider_picks_keys() };
         Self { by_id: FxHashMap::default(), rules }
     }
@@ -125,13 +129,13 @@ impl Regions {
     pub(super) fn insert(
         &mut self,
         memory: &Arc<Memory>,
-        domain: &mut Domain,
+        domains: &mut Domains,
         ports: &[Option<Port>; 3],
     ) -> Result<()> {
         if self.by_id.contains_key(&memory.id()) {
             return Ok(());
         }
-        let kind = memory.kind();
+        let (kind, domain) = (memory.kind(), domains.main());
         if !domain.reaches(kind) {
             let why = domain.offer.features().obstacle.unwrap_or("the vendor's library was not found at start");
             let message = format!("{} cannot reach memory of {kind:?}: {why}", domain.offer.domain_name());
@@ -142,9 +146,9 @@ impl Regions {
         for slot in [RECEIVING, SENDING] {
             let port = region.roles[slot].and_then(|role| role.tied_to).map(|tie| ports[tie as usize].as_ref());
             if !matches!(port, Some(None))
-                && let Err(error) = region.register(slot, self.rules, domain, port.flatten())
+                && let Err(error) = region.register(slot, self.rules, domains, port.flatten())
             {
-                region.release(domain);
+                region.release(domains);
                 return Err(error);
             }
         }
@@ -152,23 +156,23 @@ impl Regions {
         Ok(())
     }
 
-    pub(super) fn remove(&mut self, id: RegionId, domain: &mut Domain) {
+    pub(super) fn remove(&mut self, id: RegionId, domains: &mut Domains) {
         if let Some(region) = self.by_id.remove(&id) {
-            region.release(domain);
+            region.release(domains);
         }
     }
 
     /// Makes the registrations that come with `endpoint`.
-    pub(super) fn attach(&mut self, endpoint: Endpoint, port: &Port, domain: &mut Domain) -> Result<()> {
+    pub(super) fn attach(&mut self, endpoint: Endpoint, port: &Port, domains: &mut Domains) -> Result<()> {
         self.by_id.values_mut().try_for_each(|region| {
-            region.tied_to(endpoint).map_or(Ok(()), |slot| region.register(slot, self.rules, domain, Some(port)))
+            region.tied_to(endpoint).map_or(Ok(()), |slot| region.register(slot, self.rules, domains, Some(port)))
         })
     }
 
     /// Closes the registrations that go with `endpoint`.
-    pub(super) fn detach(&mut self, endpoint: Endpoint, domain: &mut Domain) -> Result<()> {
+    pub(super) fn detach(&mut self, endpoint: Endpoint, domains: &mut Domains) -> Result<()> {
         let take = |region: &mut Region| region.tied_to(endpoint).and_then(|slot| region.registrations[slot].take());
-        self.by_id.values_mut().filter_map(take).try_for_each(|registration| domain.release(registration))
+        self.by_id.values_mut().filter_map(take).try_for_each(|open| domains.of(Some(endpoint)).release(open))
     }
 
     pub(super) fn key(&self, id: RegionId) -> Option<RemoteKey> {

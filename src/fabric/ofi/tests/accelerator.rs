@@ -213,7 +213,9 @@ fn assert_host_only(kind: Kind, asked: Place, word: &str) {
 #[test]
 fn a_provider_that_would_call_cuda_has_no_gpu_direct_for_cuda_alone() {
     strictly("calls-cuda", || {
-        for kind in HARDWARE {
+        // verbs would call it only for tagged messages, which it is never asked for.
+        equipped(Kind::Verbs, all_of(Kind::Verbs), GPU, 4096, false);
+        for kind in [Kind::Efa, Kind::EfaDirect, Kind::Cxi] {
             assert_host_only(kind, GPU, "call CUDA");
             assert_host_only(kind, Place::Rocm(0), "library was not found");
             assert_host_only(kind, Place::Host, "library was not found");

@@ -12,15 +12,15 @@ use super::*;
 use crate::memory::{Kind as Place, Memory};
 
 /// What the stand-in says, and how to make it.
-const BREACHES: [(&str, fn()); 19] = [
+const BREACHES: [(&str, fn()); 20] = [
     ("a buffer has no descriptor", || exercise(Kind::EfaDirect, |offer| without(offer, sys::FI_MR_LOCAL))),
     ("is outside its registration", || exercise(Kind::Verbs, |offer| without(offer, sys::FI_MR_VIRT_ADDR))),
-    ("is too wide", || exercise(Kind::Cxi, |offer| without(offer, sys::FI_MR_PROV_KEY))),
+    ("is too wide", || exercise(Kind::Cxi, |offer| edit_domain(offer, |domain| domain.mr_key_size = 8))),
     ("bound without FI_MR_ENDPOINT", || {
-        exercise(Kind::Efa, |offer| edit_domain(offer, |domain| domain.mr_mode |= sys::FI_MR_ENDPOINT));
+        exercise(Kind::EfaDirect, |offer| edit_domain(offer, |domain| domain.mr_mode |= sys::FI_MR_ENDPOINT));
     }),
     ("writedata is absent", || exercise(Kind::Cxi, |offer| offer.query.quirks.write_notice = true)),
-    ("has lost an endpoint", || exercise(Kind::Verbs, |offer| offer.query.quirks.queue_per_endpoint = false)),
+    ("has lost an endpoint", || exercise(Kind::Verbs, |offer| offer.query.quirks.verbs = false)),
     // SAFETY: the entry is alive, and ours alone.
     ("too many to inject", || exercise(Kind::Cxi, |offer| unsafe { (*offer.info().tx_attr).inject_size = 4096 })),
     ("no event queue", || efa::break_off_a_write(&mut not_known_as_efa())),
@@ -49,7 +49,11 @@ const BREACHES: [(&str, fn()); 19] = [
         });
     }),
     ("before the registrations that are bound to it", || raw(Kind::Cxi, |raw| raw.port = None)),
-    ("closed while an operation uses it", || raw(Kind::Efa, |raw| raw.post(Verb::Receive, 8))),
+    ("closed while an operation uses it", || raw(Kind::EfaDirect, |raw| raw.post(Verb::Receive, 8))),
+    ("a domain is opened while a kernel runs", || {
+        rerun::set_words("release-1.22 kernel-runs");
+        Side::open(Kind::Efa);
+    }),
 ];
 
 fn without(offer: &mut Offer, mode: libc::c_int) {

@@ -132,8 +132,7 @@ fn idle_receives_fail_on_close_and_a_closed_endpoint_takes_no_more() {
 
 #[test]
 fn a_new_inbound_endpoint_has_new_keys_for_old_and_new_regions() {
-    let has_lasting_keys = |kind: &Kind| matches!(kind, Kind::Efa | Kind::EfaDirect | Kind::Verbs);
-    for kind in and_hardware(&[Kind::Native, Kind::Virtual, Kind::Rxm]).filter(|kind| !has_lasting_keys(kind)) {
+    for kind in and_hardware(&[Kind::Native, Kind::Virtual, Kind::Rxm]).filter(|&kind| kind != Kind::EfaDirect) {
         let mut pair = Pair::open(kind);
         let (source, old) = (pair.a.region(1, vec![1; 64]), pair.b.region(1, vec![0; 64]));
         let stale = pair.b.key(&old, 0);
@@ -160,19 +159,17 @@ pub(super) fn interrupt_connections(pair: &mut Pair) {
     for (steps, inbound) in (0..7).flat_map(|steps| [(steps, true), (steps, false)]) {
         let to = pair.inbound();
         let write = Operation::Write { to, source: whole(&source), target: pair.b.key(&target, 0), notice: None };
-        taken(pair.a.fabric.post(OpId(0), &write));
+        taken(pair.a.fabric.post(OpId(1), &write));
         for step in 0..steps {
             if step % 2 == 0 { pair.b.poll() } else { pair.a.poll() }
         }
         let (side, endpoint) =
             if inbound { (&mut pair.b, Endpoint::Inbound) } else { (&mut pair.a, Endpoint::Outbound) };
-        side.close(endpoint);
-        side.fabric.open(endpoint).unwrap();
+        side.replace(endpoint);
         pair.run(10);
         pair.a.fabric.forget(to);
         assert_writes_work(pair);
-        pair.a.close(Endpoint::Outbound);
-        pair.a.fabric.open(Endpoint::Outbound).unwrap();
+        pair.a.replace(Endpoint::Outbound);
     }
     pair.a.fabric.deregister(RegionId(1));
     pair.b.fabric.deregister(RegionId(1));

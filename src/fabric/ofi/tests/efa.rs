@@ -1,16 +1,14 @@
 //! What efa's endpoints cannot share, and what it remembers of a peer, from release to release.
 
 use super::super::destinations::IDLE_MAX;
+use super::super::domains::RESERVE;
 use super::*;
+use crate::memory::Kind as Place;
 
 /// The rules change in 2.2, 2.3 and 2.6. efa-direct came in 2.1.
 fn in_each_release(test: impl Fn(Kind)) {
-    let Some(release) = rerun::part() else {
-        return ["release-1.17", "release-1.22", "release-2.1", "release-2.2", "release-2.5", "release-2.6"]
-            .into_iter()
-            .for_each(|release| rerun::assert_passed(&rerun::run_strictly(release, release)));
-    };
-    strictly("", || {
+    let releases = ["release-1.17", "release-1.22", "release-2.1", "release-2.2", "release-2.5", "release-2.6"];
+    rerun::in_releases(&releases, |release| {
         test(Kind::Efa);
         if !release.starts_with("release-1") {
             test(Kind::EfaDirect);
@@ -84,6 +82,9 @@ fn the_address_that_has_been_idle_longest_goes_at_the_limit() {
                 pair.a.fabric.forget(control);
             }
             let destination = pair.a.fabric.resolve(&stale(port).unwrap()).unwrap();
+            // The vector takes an address at its first use. This one has no tag or region, and goes no further.
+            let unsendable = Operation::Send { to: destination, source: Slice::default(), tag: 0 };
+            assert!(matches!(pair.a.fabric.post(OpId(0), &unsendable), Err(Refusal::Failed(_))));
             pair.a.fabric.forget(destination);
         }
         assert_eq!(addresses(), IDLE_MAX);
@@ -100,17 +101,7 @@ fn where_none_can_be_removed_old_addresses_go_with_their_endpoint() {
         }
         assert_eq!(addresses(), 5);
         pair.a.replace(Endpoint::Outbound);
-        assert_eq!(addresses(), 0);
-    });
-}
-
-#[test]
-fn an_address_that_the_provider_refuses_fails_at_its_first_use() {
-    strictly("release-2.1", || {
-        let mut side = Side::open(Kind::Efa);
-        let to = side.fabric.resolve(&Address::new(&[0xff; 32]).unwrap()).unwrap();
-        let refusal = side.fabric.send_packet(Route::Control, to, &[0], &[]);
-        assert!(matches!(refusal, Err(Refusal::Failed(error)) if error.to_string().contains("refuses it")));
+        eventually(|| addresses() == 0);
     });
 }
 
@@ -137,6 +128,40 @@ fn a_write_that_breaks_off_is_a_fault_at_its_target() {
             break_off_a_write(&mut pair);
             assert!(pair.b.seen.faults[0].to_string().contains("the provider's own work"));
             closing::assert_writes_work(&mut pair);
+        }
+    });
+}
+
+#[test]
+fn a_failure_that_is_reported_again_does_not_end_the_next_operation() {
+    strictly("release-2.1", || {
+        let mut pair = Pair::open(Kind::Efa);
+        let (to, source, target) = (pair.inbound(), pair.a.region(1, vec![1; 64]), pair.b.region(1, vec![0; 64]));
+        let key = pair.b.key(&target, 0);
+        let write = |target| Operation::Write { to, source: whole(&source), target, notice: None };
+        pair.finish(write(RemoteKey { key: key.key ^ 1 << 20, ..key })).unwrap_err();
+        pair.finish(write(key)).unwrap();
+        assert_eq!(pair.a.seen.faults.len(), 1);
+    });
+}
+
+#[test]
+fn libfabric_1_opens_no_domain_while_a_kernel_may_be_waiting() {
+    strictly("release-1.22", || {
+        let mut pair = Pair::of(Kind::Efa, || Kind::Efa.offer().with_accelerator(Place::Cuda(0)));
+        rerun::set_words("release-1.22 kernel-runs");
+        for _ in 0..2 * RESERVE {
+            Endpoint::ALL.into_iter().for_each(|endpoint| pair.a.replace(endpoint));
+        }
+        closing::assert_writes_work(&mut pair);
+
+        // Only a send that is broken off spoils its domain.
+        let (to, source) = (pair.inbound(), pair.a.region(1, vec![1; 64]));
+        for left in (0..=RESERVE).rev() {
+            pair.post(0, Operation::Send { to, source: whole(&source), tag: 1 });
+            pair.a.close(Endpoint::Outbound);
+            let opened = pair.a.fabric.open(Endpoint::Outbound);
+            assert_eq!(opened.is_err_and(|error| error.to_string().contains("upgrade to libfabric 2")), left == 0);
         }
     });
 }

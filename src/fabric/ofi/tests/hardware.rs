@@ -4,6 +4,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::super::buffers::Pages;
 use super::*;
+use crate::error::ErrorKind;
 use crate::memory::Memory;
 use crate::wire::PACKET_MAX;
 
@@ -22,12 +23,11 @@ fn abilities_follow_each_providers_limits() {
             (PACKET_MAX, 1 << 30, true, false, true),
         ];
         assert_eq!(found, expected);
-        assert_eq!(
-            HARDWARE.map(|kind| Side::open(kind).fabric.abilities().lasting_loss),
-            [true, false, false, false, false]
-        );
-        let (tagged, quirks) = (Needs { write: true, tagged: true }, Provider::named("efa-direct").quirks);
-        assert!(offers("efa-direct", tagged, quirks, Default::default()).unwrap().is_empty());
+        assert_eq!(HARDWARE.map(|kind| Side::open(kind).fabric.abilities().lasting_loss), [true, false, false, false]);
+        for name in ["efa-direct", "verbs;ofi_rxm"] {
+            let (tagged, quirks) = (Needs { write: true, tagged: true }, Provider::named(name).quirks);
+            assert!(offers(name, tagged, quirks, Default::default()).unwrap().is_empty());
+        }
     });
 }
 
@@ -35,15 +35,14 @@ fn abilities_follow_each_providers_limits() {
 fn order_in_128_bytes_is_claimed_only_where_every_data_endpoint_has_it() {
     strictly("", || {
         let ordered = HARDWARE.map(|kind| kind.offer().features()).map(|it| (it.ordered_writes, it.ordered_sends));
-        assert_eq!(ordered, [(true, false), (true, false), (false, false), (false, false), (false, false)]);
+        assert_eq!(ordered, [(true, false), (true, false), (false, false), (false, false)]);
         let mut side = Side::open(Kind::Efa);
         let before = provider::count(c"ordered endpoints");
         DATA.into_iter().for_each(|endpoint| side.replace(endpoint));
         assert_eq!(provider::count(c"ordered endpoints"), before + 2);
 
         side.close(Endpoint::Inbound);
-        // SAFETY: the only other thread is the harness, which waits.
-        unsafe { std::env::set_var("STRICT_FABRIC", "old-nic") };
+        rerun::set_words("old-nic");
         assert!(side.fabric.open(Endpoint::Inbound).unwrap_err().to_string().contains("refuses an endpoint option"));
     });
 }
@@ -135,14 +134,33 @@ fn read_only_memory_is_sent_whether_endpoints_were_open_or_closed_when_it_came()
     }
 }
 
+fn limit_pinning(bytes: usize) {
+    let maximum = getrlimit(Resource::Memlock).maximum;
+    setrlimit(Resource::Memlock, Rlimit { current: Some(bytes as u64), maximum }).unwrap();
+}
+
+#[test]
+fn a_rail_that_could_not_pin_what_a_connect_needs_does_not_open() {
+    strictly("memlock", || {
+        // Each leaves room for the receive buffers, and little more.
+        for (kind, limit) in [(Kind::Efa, 2200 << 10), (Kind::EfaDirect, 2200 << 10), (Kind::Verbs, 4 << 20)] {
+            limit_pinning(limit);
+            let error = kind.offer().open(Address::NONE).err().unwrap();
+            assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("ulimit -l"), "{kind:?}: {error}");
+        }
+    });
+}
+
 #[test]
 fn a_failed_registration_leaves_nothing_and_blames_the_limit_only_when_it_may_be_the_cause() {
     const LIMIT: usize = 4 << 20;
     strictly("memlock", || {
-        let maximum = getrlimit(Resource::Memlock).maximum;
-        setrlimit(Resource::Memlock, Rlimit { current: Some(LIMIT as u64), maximum }).unwrap();
+        limit_pinning(LIMIT);
         for kind in HARDWARE {
+            // verbs would not open under this limit.
+            rerun::set_words(if kind == Kind::Verbs { "" } else { "memlock" });
             let mut side = Side::open(kind);
+            rerun::set_words("memlock");
             let before = provider::count(c"registrations");
             let large = Lease::owned(RegionId(2), vec![0; 2 * LIMIT]);
             let (_pages, unreadable, _) = protected(4096, libc::PROT_NONE);

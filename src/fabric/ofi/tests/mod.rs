@@ -6,6 +6,7 @@
 mod accelerator;
 mod breaches;
 mod closing;
+mod cxi;
 mod efa;
 mod hardware;
 mod packets;
@@ -44,18 +45,16 @@ enum Kind {
     Efa,
     EfaDirect,
     Cxi,
-    /// With keys of 4 bytes that the application picks.
-    CxiOwnKeys,
     Verbs,
 }
 
 impl Kind {
     fn has_tags(self) -> bool {
-        self != Self::EfaDirect
+        !matches!(self, Self::EfaDirect | Self::Verbs)
     }
 
     fn has_notices(self) -> bool {
-        !matches!(self, Self::Rxm | Self::Cxi | Self::CxiOwnKeys)
+        !matches!(self, Self::Rxm | Self::Cxi)
     }
 
     fn offer(self) -> Offer {
@@ -69,7 +68,7 @@ impl Kind {
             Self::Shm => &["shm"],
             Self::Efa => &["efa"],
             Self::EfaDirect => &["efa-direct"],
-            Self::Cxi | Self::CxiOwnKeys => &["cxi"],
+            Self::Cxi => &["cxi"],
             Self::Verbs => &["verbs;ofi_rxm"],
         };
         let quirks = Provider::named(names[0]).quirks;
@@ -88,7 +87,7 @@ fn edit_domain(offer: &mut Offer, edit: impl FnOnce(&mut sys::fi_domain_attr)) {
 const TCP: [Kind; 2] = [Kind::Native, Kind::Rxm];
 const NETWORKED: [Kind; 4] = [Kind::Native, Kind::Virtual, Kind::ProviderKeys, Kind::Rxm];
 const ALL: [Kind; 5] = [Kind::Native, Kind::Virtual, Kind::ProviderKeys, Kind::Rxm, Kind::Shm];
-const HARDWARE: [Kind; 5] = [Kind::Efa, Kind::EfaDirect, Kind::Cxi, Kind::CxiOwnKeys, Kind::Verbs];
+const HARDWARE: [Kind; 4] = [Kind::Efa, Kind::EfaDirect, Kind::Cxi, Kind::Verbs];
 
 const DATA: [Endpoint; 2] = [Endpoint::Inbound, Endpoint::Outbound];
 
@@ -126,7 +125,6 @@ impl Side {
         edit_domain(&mut offer, |domain| match kind {
             Kind::Virtual => domain.mr_mode |= sys::FI_MR_LOCAL | sys::FI_MR_VIRT_ADDR,
             Kind::ProviderKeys => domain.mr_mode |= sys::FI_MR_LOCAL | sys::FI_MR_VIRT_ADDR | sys::FI_MR_PROV_KEY,
-            Kind::CxiOwnKeys => (domain.mr_mode, domain.mr_key_size) = (domain.mr_mode & !sys::FI_MR_PROV_KEY, 4),
             _ => {}
         });
         Self { fabric: offer.open(Address::NONE).unwrap(), seen: Seen::default() }
@@ -142,7 +140,10 @@ impl Side {
 
     fn replace(&mut self, endpoint: Endpoint) {
         self.close(endpoint);
-        self.fabric.open(endpoint).unwrap();
+        eventually(|| match self.fabric.open(endpoint) {
+            Err(error) if error.to_string().contains("yet to close") => false,
+            opened => opened.map(|()| true).unwrap(),
+        });
     }
 
     fn region(&mut self, id: u64, bytes: Vec<u8>) -> Arc<Lease> {
@@ -220,13 +221,13 @@ impl Pair {
         self.until(|pair| taken(pair.a.fabric.post(OpId(id), &operation)));
     }
 
-    /// Posts `operation` alone, and waits for its outcome.
+    /// Posts `operation` as number 0, and waits for its outcome.
     #[track_caller]
     fn finish(&mut self, operation: Operation) -> Result<()> {
         self.a.seen.completed.clear();
         self.post(0, operation);
-        self.until(|pair| !pair.a.seen.completed.is_empty());
-        self.a.seen.completed.remove(0).1
+        self.until(|pair| pair.a.seen.completed.iter().any(|&(id, _)| id == 0));
+        self.a.seen.completed.drain(..).find(|&(id, _)| id == 0).unwrap().1
     }
 }
 

@@ -73,7 +73,14 @@ fn malformed_addresses_are_refused() {
             wrong.push([&own[..2], &[0, 0], &own[4..]].concat());
         }
         for bytes in wrong {
-            let error = side.fabric.resolve(&Address::new(&bytes).unwrap()).unwrap_err();
+            // Where each endpoint has its own vector, the provider first sees an address when it is used.
+            let error = match side.fabric.resolve(&Address::new(&bytes).unwrap()) {
+                Err(error) => error,
+                Ok(to) => match side.fabric.send_packet(Route::Control, to, &[0], &[]) {
+                    Err(Refusal::Failed(error)) if matches!(kind, Kind::Efa | Kind::Verbs) => error,
+                    other => panic!("{kind:?} {bytes:?}: {other:?}"),
+                },
+            };
             assert_eq!(error.kind(), ErrorKind::InvalidInput, "{kind:?} {bytes:?}: {error}");
         }
     }

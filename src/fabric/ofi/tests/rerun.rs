@@ -23,6 +23,12 @@ pub(super) fn run_strictly(part: &str, words: &str) -> Output {
     command(part).env("LD_LIBRARY_PATH", provider::directory()).env("STRICT_FABRIC", words).output().unwrap()
 }
 
+/// Changes the stand-in's words, in the second process.
+pub(super) fn set_words(words: &str) {
+    // SAFETY: the harness waits, and the variable exists, so a closing thread sees the old value or the new.
+    unsafe { env::set_var("STRICT_FABRIC", words) };
+}
+
 pub(super) fn assert_passed(run: &Output) {
     let [report, errors] = [&run.stdout, &run.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     assert!(run.status.success() && report.contains(" 1 passed"), "{}\n{report}\n{errors}", run.status);
@@ -39,6 +45,14 @@ pub(super) fn strictly(words: &str, test: impl FnOnce()) {
     }
     test();
     assert_eq!([c"registrations", c"domains"].map(provider::count), [0, 0]);
+}
+
+/// Runs `test` as [`strictly`] does, once for each of the stand-in's words for a release.
+pub(super) fn in_releases(releases: &[&str], test: impl FnOnce(&str)) {
+    match part() {
+        Some(release) => strictly("", || test(&release)),
+        None => releases.iter().for_each(|release| assert_passed(&run_strictly(release, release))),
+    }
 }
 
 /// `kinds`, once the test has passed with the hardware providers in their place.
