@@ -4,6 +4,8 @@
 #![cfg_attr(fuzzing, allow(dead_code, reason = "the fuzz targets use only a part"))]
 
 mod answer;
+#[cfg(test)]
+mod causes;
 mod cluster;
 mod flow;
 pub(crate) mod fuzz;

@@ -24,6 +24,8 @@ pub(super) const PEERS_MAX: usize = 1 << 16;
 /// When a silent peer is first warned of, and how often after that.
 const WARN_AFTER: Duration = Duration::from_secs(5);
 const WARN_EVERY: Duration = Duration::from_secs(60);
+/// How long a first connect to a peer waits for a shortage on every rail to pass.
+const SHORTAGE_PATIENCE: Duration = Duration::from_secs(1);
 /// When a peer that answers pings but takes no data is warned of. Even under a shorter peer
 /// timeout, fences and fresh connections get this long to clear that.
 const STUCK_MIN: Duration = Duration::from_secs(10);
@@ -75,7 +77,9 @@ impl Device {
     /// Declares a peer lost because it did `what`.
     pub(super) fn give_up(&mut self, id: PeerId, what: &str, cx: &mut Context<'_>) {
         let Some(peer) = self.peers.get(&id) else { return };
-        if peer.is_depended_on() {
+        if let Some(shortage) = self.shortage_towards(id, cx.now) {
+            self.lose(id, &shortage, cx);
+        } else if peer.is_depended_on() {
             let error = peer.error(&self.own, &format!("{what}; {}", self.describe_waiting(id)));
             warn!(cx.log, "{error}; giving up");
             self.lose(id, &error, cx);
@@ -172,13 +176,19 @@ impl Device {
 
         let warnings = |silence: Duration| (silence + WARN_EVERY - WARN_AFTER).as_secs() / WARN_EVERY.as_secs();
         let dead = cx.tunables.peer_timeout.is_some_and(|timeout| peer.silent_for >= timeout);
-        if dead || (warnings(peer.silent_for) > warnings(before) && peer.is_depended_on()) {
-            let (rails, seconds) = (peer.rails_tried(&self.own).join(" or "), peer.silent_for.as_secs_f64());
-            let what = format!("has not answered on {rails} for {} s", (seconds * 10.0).floor() / 10.0);
-            match dead {
-                true => self.give_up(id, &what, cx),
-                false => warn!(cx.log, "peer {} {what}; {}", self.peers[&id].process, self.describe_waiting(id)),
-            }
+        let warning_due = warnings(peer.silent_for) > warnings(before) && peer.is_depended_on();
+        let unmet = peer.answered_at.is_none() && peer.silent_for >= SHORTAGE_PATIENCE;
+        if !(dead || warning_due || unmet) {
+            return;
+        }
+        let (rails, seconds) = (peer.rails_tried(&self.own).join(" or "), peer.silent_for.as_secs_f64());
+        let what = format!("has not answered on {rails} for {} s", (seconds * 10.0).floor() / 10.0);
+        // A shortage has its own warning.
+        let short = self.shortage_towards(id, cx.now).is_some();
+        if dead || (unmet && short) {
+            self.give_up(id, &what, cx);
+        } else if warning_due && !short {
+            warn!(cx.log, "peer {} {what}; {}", self.peers[&id].process, self.describe_waiting(id));
         }
     }
 
@@ -202,6 +212,13 @@ impl Device {
         for at in 0..peer.paths.len() {
             let path = &mut peer.paths[at];
             let (health, news) = if path.health != Health::Up {
+                // The scheduler has never heard of this one.
+                if path.health == Health::Untried && path.preferred && answering && path.miss(span, pace, cx.now) {
+                    path.health = Health::Down;
+                    self.counters.rails[path.id.local.index()].path_failures += 1;
+                    let path = peer.describe_path(&self.own, peer.paths[at].id);
+                    warn!(cx.log, "{path} is down: it has never answered, so traffic stays on the other rails");
+                }
                 continue;
             } else if answering && path.miss(span, pace, cx.now) {
                 (Health::Down, PathNews::Down)

@@ -14,6 +14,7 @@ mod path;
 mod peer;
 mod regions;
 mod session;
+mod shortage;
 mod stats;
 mod survey;
 mod writers;
@@ -40,6 +41,7 @@ use self::fence::Inbound;
 use self::output::Linger;
 use self::peer::Peer;
 use self::regions::{Region, Registrant};
+use self::shortage::Shortage;
 use super::buffer::{Buffer, Chunk, Pool};
 use super::rail::Awaited;
 use super::service::{Callee, News, Service};
@@ -152,6 +154,8 @@ pub(crate) enum DeviceMsg {
         key: Result<Option<RemoteKey>>,
     },
     Reopened(Box<Reopened>),
+    /// The rail has run into a limit of this host.
+    Shortage(RailId, Error),
     /// The rail has a new outbound endpoint, which peers must know.
     Relocated(RailId, Epoch, Box<Address>),
 }
@@ -253,6 +257,7 @@ pub(super) struct Device {
     /// By rail.
     inbound: Vec<Inbound>,
     outbound: Vec<Option<(Epoch, Address)>>,
+    shortages: Vec<Option<Shortage>>,
     /// When to stop waiting for a closed receiver's sender to drain, soonest first.
     drains: VecDeque<(Time, StreamId)>,
     version_warned: bool,
@@ -263,6 +268,7 @@ impl Device {
         Self {
             inbound: own.rails.iter().map(|rail| Inbound::first(rail.inbound)).collect(),
             outbound: own.rails.iter().map(|rail| Some((Epoch(0), rail.outbound?))).collect(),
+            shortages: vec![None; own.rails.len()],
             counters: Stats::new(&own),
             wrote: [0; RAILS_MAX],
             own,
@@ -344,6 +350,7 @@ impl Device {
             DeviceMsg::ReceiveFailed(rail, epoch) => self.fence(rail, epoch, cx),
             DeviceMsg::Registered { rail, region, key } => self.registered(rail, region, key, cx),
             DeviceMsg::Reopened(reopened) => self.start_epoch(*reopened, cx),
+            DeviceMsg::Shortage(rail, error) => self.note_shortage(rail, &error, cx),
             DeviceMsg::Relocated(rail, life, address) => self.relocate(rail, life, *address, cx),
         }
     }

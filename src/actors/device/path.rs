@@ -10,6 +10,9 @@ use crate::wire::Ping;
 /// The longest pause between pings that are going unanswered, and between those of a quiet peer.
 const PAUSE_MAX: Duration = Duration::from_secs(1);
 
+/// How many path timeouts a path has for its first answer, which may need a connection to be made.
+const FIRST_ANSWER_TIMEOUTS: u32 = 4;
+
 /// The timers of liveness. All follow from the two timeouts.
 #[derive(Clone, Copy)]
 pub(super) struct Pace {
@@ -142,7 +145,8 @@ impl Path {
     /// Counts `span`, in which the peer answered on some path. True if this one has now failed.
     pub(super) fn miss(&mut self, span: Duration, pace: &Pace, now: Time) -> bool {
         self.missed += span.min(self.silence(now));
-        let failed = self.missed >= pace.path_timeout;
+        let patience = if self.health == Health::Untried { FIRST_ANSWER_TIMEOUTS } else { 1 };
+        let failed = self.missed >= patience * pace.path_timeout;
         if failed {
             self.judged_at = now;
         }
@@ -170,6 +174,7 @@ mod tests {
     fn a_pong_that_a_cut_held_up_does_not_revive_the_path() {
         let (pace, at) = (Pace::new(&Tunables::default()), |ms| Time::default() + Duration::from_millis(ms));
         let mut path = Path::new(PathId { local: Default::default(), remote: Default::default() }, true);
+        path.health = Health::Up;
         let before = path.pings(pace.brisk, false, &pace, at(10)).next().unwrap();
         assert!(path.miss(pace.path_timeout, &pace, at(300)));
         let after = path.pings(pace.brisk, false, &pace, at(400)).next().unwrap();

@@ -10,6 +10,7 @@ use super::target::Target;
 use crate::actors::buffer::{Chunk, Pool};
 use crate::actors::scheduler::{SchedulerMsg, Ticket};
 use crate::actors::{Context, DeviceMsg, LoopbackMsg, Msg, Time};
+use crate::error::{Error, ErrorKind};
 use crate::fabric::{Event, OpId, Operation};
 use crate::slot::Promise;
 use crate::telemetry::report::Activity;
@@ -119,7 +120,16 @@ impl Ledger {
                 self.finish(op, result.is_ok(), cx);
             }
             // The session replaces a lost packet, and the writer of a broken stripe asks for a fence.
-            Event::Fault(error) => debug!(cx.log, "the provider reported: {error}"),
+            Event::Fault(error) => self.note_failure("the provider reported", error, cx),
+        }
+    }
+
+    /// Most failures are a peer's or the network's, and pings tell of those. A limit of this host is passed on.
+    #[cold]
+    pub(super) fn note_failure(&self, what: &str, error: Error, cx: &mut Context<'_>) {
+        debug!(cx.log, "{what}: {error}");
+        if error.kind() == ErrorKind::Limit {
+            cx.tell_device(DeviceMsg::Shortage(self.rail, error));
         }
     }
 

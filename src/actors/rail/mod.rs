@@ -14,7 +14,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use slog::debug;
 
 pub(crate) use self::target::TargetId;
 
@@ -218,7 +217,7 @@ impl Rail {
         match self.fabric.resolve(address) {
             Ok(destination) => _ = self.index.insert(id, self.ledger.targets.insert(Target::new(id, destination))),
             // Its packets go unanswered and its stripes fail, so the path falls out of use.
-            Err(error) => debug!(cx.log, "cannot use the address {address:?}: {error}"),
+            Err(error) => self.ledger.note_failure("an address was refused", error, cx),
         }
     }
 
@@ -293,7 +292,7 @@ impl Rail {
                 self.ledger.traffic.packet_bytes_sent += (self.head.len() + body.len()) as u64;
             }
             Err(Refusal::Again) => return false,
-            Err(Refusal::Failed(error)) => debug!(cx.log, "a packet was lost: {error}"),
+            Err(Refusal::Failed(error)) => self.ledger.note_failure("a packet was lost", error, cx),
         }
         true
     }
@@ -305,7 +304,7 @@ impl Rail {
                 Some(Ok(())) => self.ledger.posted(at),
                 None | Some(Err(Refusal::Again)) => return false,
                 Some(Err(Refusal::Failed(error))) => {
-                    debug!(cx.log, "a stripe was refused: {error}");
+                    self.ledger.note_failure("a stripe was refused", error, cx);
                     self.ledger.finish(op, false, cx);
                 }
             }
@@ -320,7 +319,7 @@ impl Rail {
                 Ok(()) => self.ledger.receive_posted(op, cx),
                 Err(Refusal::Again) => return self.receive_retry.refused(cx.now),
                 Err(Refusal::Failed(error)) => {
-                    debug!(cx.log, "a receive or read was refused: {error}");
+                    self.ledger.note_failure("a receive or read was refused", error, cx);
                     self.ledger.finish(op, false, cx);
                 }
             }

@@ -171,6 +171,9 @@ impl Fabric for SimFabric {
             Route::Control => self.control,
             Route::Spare => self.port(net, Endpoint::Spare).expect("the spare endpoint is open"),
         };
+        if net.nics[self.nic].short_of_memory {
+            return Err(Refusal::Failed(Error::new(ErrorKind::Limit, "a simulated limit")));
+        }
         head.clone_into(&mut net.nics[self.nic].last_head);
         let to = self.connect(net, to)?;
         net.packets_sent += 1;

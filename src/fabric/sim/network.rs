@@ -62,6 +62,8 @@ pub(crate) struct Nic {
     pub(crate) bytes_sent: u64,
     /// Registrations fail.
     pub(crate) refuses_memory: bool,
+    /// It cannot pin a buffer for any packet.
+    pub(crate) short_of_memory: bool,
     /// What it has written to accelerator memory since it last read from there. The accelerator may not see it yet.
     pub(super) unflushed: Vec<(RegionId, u64)>,
     pub(crate) flushes: u64,
