@@ -1,6 +1,6 @@
 # Each target first installs the tools that it lacks; see scripts/with-tools.
 
-.PHONY: build all demo install uninstall deb test loom memcheck
+.PHONY: build all demo install uninstall deb test test-long loom memcheck
 
 # docs/install.md describes these, and PREFIX, DESTDIR, LIBDIR, OPENMPI_DIR and ALIASES.
 PROFILE := release
@@ -33,7 +33,14 @@ test:
 	done
 	scripts/with-tools --tests scripts/test-libfabric2
 	scripts/with-tools --tests scripts/mpi-test
+	scripts/with-tools --tests scripts/test-beds
+	scripts/with-tools --tests cargo test --locked --test nccl
 	scripts/test-install
+
+# Every case on every release of libfabric and NCCL.
+test-long:
+	MULTIRAIL_TEST_ALL=1 scripts/with-tools --tests scripts/test-beds
+	MULTIRAIL_TEST_ALL=1 scripts/with-tools --tests cargo test --locked --test nccl
 
 loom:
 	scripts/with-tools cargo test --locked --lib --profile loom --config 'build.rustflags=["--cfg=multirail_loom"]' -p multirail loom_tests
