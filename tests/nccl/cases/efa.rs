@@ -2,8 +2,6 @@
 
 use std::process::Command;
 
-use serde_json::Value;
-
 use super::RELEASES;
 use crate::harness::{Case, Efa, Job, Ranks, Switch, imitate_machine};
 
@@ -47,7 +45,7 @@ fn collectives_survive_a_cut_rail_and_use_it_again(job: Job, efa: Efa) {
     let mut ranks = job.gpus(&[GPU]).start(&format!("init loop:{operations}:4194308 destroy"));
 
     wait_for_data(&mut ranks, &all);
-    for device in devices(&ranks) {
+    for device in ranks.devices() {
         let provider = device["provider"].as_str().unwrap();
         assert!(["efa", "efa-direct"].contains(&provider), "the provider is {provider}");
         assert_eq!(device["activity"]["rails"].as_array().unwrap().len(), efa.nics, "{device}");
@@ -55,14 +53,12 @@ fn collectives_survive_a_cut_rail_and_use_it_again(job: Job, efa: Efa) {
     ranks.expect_no_warning();
 
     rail("cut", CUT);
-    ranks.wait_until("each rank reports that rail, and no other, as down", |ranks| {
-        devices(ranks).iter().all(|device| rails_down(device) == [CUT])
-    });
+    ranks.wait_for_rails_down(&[CUT]);
     ranks.expect_line(&["NCCL WARN", NICS[CUT].0, "is down"]);
     wait_for_data(&mut ranks, &others);
 
     rail("mend", CUT);
-    ranks.wait_until("every rail is up", |ranks| devices(ranks).iter().all(|device| rails_down(device).is_empty()));
+    ranks.wait_for_rails_down(&[]);
     wait_for_data(&mut ranks, &all);
 
     ranks.stop_looping();
@@ -83,23 +79,4 @@ fn wait_for_data(ranks: &mut Ranks, nics: &[usize]) {
     let goals = Vec::from_iter(nics.iter().map(|&nic| (nic, sent(nic) + DATA_BYTES)));
     ranks.wait_until(&format!("NICs {nics:?} carry data"), |_| goals.iter().all(|&(nic, goal)| sent(nic) >= goal));
     ranks.wait_for_laps(2);
-}
-
-/// The one device of each rank, as `multirail status` shows it.
-fn devices(ranks: &Ranks) -> Vec<Value> {
-    let device = |pid: u32| {
-        let mut status = Command::new(env!("CARGO_BIN_EXE_multirail"));
-        let output = status.args(["status", "--json", &pid.to_string()]).output().unwrap();
-        let report: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
-        match report["processes"][0]["runtimes"][0]["devices"].as_array().map(Vec::as_slice) {
-            Some([device]) if device["activity"].is_object() => device.clone(),
-            _ => panic!("process {pid} does not have one device that answers: {report}"),
-        }
-    };
-    ranks.pids().into_iter().map(device).collect()
-}
-
-fn rails_down(device: &Value) -> Vec<usize> {
-    let rails = device["activity"]["rails"].as_array().unwrap();
-    (0..rails.len()).filter(|&rail| rails[rail]["paths_down"] != 0 || rails[rail]["paths_up"] == 0).collect()
 }

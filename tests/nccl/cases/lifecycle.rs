@@ -2,19 +2,17 @@
 
 use std::os::unix::process::ExitStatusExt;
 
-use super::{RECENT, RELEASES};
+use super::{RECENT, RELEASES, since};
 use crate::harness::{Case, Job, Ranks};
 
 pub(super) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
-    cases.extend(on_each!(RELEASES, split_communicators_work_beside_their_parent).map(|case| case.usual_on(&RECENT)));
+    cases.extend(on_each!(split_communicators_work_beside_their_parent, RELEASES, RECENT));
     // On 2.23, an abort with work in flight hangs on NCCL's own Socket transport too.
-    cases.extend(on_each!(RECENT, a_job_starts_again_after_an_abort_in_flight));
+    cases.extend(on_each!(a_job_starts_again_after_an_abort_in_flight, since("2.26.2"), RECENT));
     // 2.26 and 2.27 drop an error from the plugin's data path, and never report it.
-    cases.extend(on_each!(["2.28.9", "2.30.7", "2.32.7"], a_killed_peer_is_a_remote_error));
-    cases.extend(
-        on_each!(RELEASES, abort_on_error_ends_a_rank_that_never_polls).map(|it| it.usual_on(&["2.26.2", "2.30.7"])),
-    );
+    cases.extend(on_each!(a_killed_peer_is_a_remote_error, since("2.28.9"), RECENT));
+    cases.extend(on_each!(abort_on_error_ends_a_rank_that_never_polls, RELEASES, ["2.30.7"]));
     cases
 }
 
@@ -48,6 +46,6 @@ fn a_killed_peer_is_a_remote_error(job: Job) {
 fn abort_on_error_ends_a_rank_that_never_polls(job: Job) {
     let job = job.variable("OFI_NCCL_ABORT_ON_ERROR", "1");
     let mut ranks = lose_a_peer(job, "init never-poll loop:allreduce:33554432");
-    assert_eq!(ranks.wait_for_end_of(0).signal(), Some(libc::SIGABRT));
+    assert_eq!(ranks.wait_for_ends()[0].signal(), Some(libc::SIGABRT));
     ranks.expect_line(&["NET/multirail", &format!("pid {}", ranks.pids()[1])]);
 }

@@ -17,10 +17,9 @@ const TWO_LIVES: &str = "init allreduce:8196 destroy init allreduce:8196 destroy
 pub(super) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     let releases = [&INIT_ONLY[..], &RELEASES].concat();
-    cases
-        .extend(on_each!(releases, the_readmes_variables_load_the_plugin).map(|it| it.usual_on(&["2.20.5", "2.32.7"])));
-    cases.extend(on_each!(RELEASES, a_plugin_named_by_path_is_found_again).map(|case| case.usual_on(&RECENT)));
-    cases.extend(on_each!(RELEASES, a_plugin_named_by_suffix_is_found_again).map(|case| case.usual_on(&["2.28.9"])));
+    cases.extend(on_each!(the_readmes_variables_load_the_plugin, releases, ["2.20.5", "2.32.7"]));
+    cases.extend(on_each!(a_plugin_named_by_path_is_found_again, RELEASES, RECENT));
+    cases.extend(on_each!(a_plugin_named_by_suffix_is_found_again, RELEASES, ["2.28.9"]));
     cases
 }
 

@@ -1,9 +1,9 @@
 //! The tests, by subject.
 
-/// A case for each of these releases, named for its module and function.
+/// A case for each release, named for its module and function. The usual run has those on the second list.
 macro_rules! on_each {
-    ($releases:expr, $function:ident) => {
-        $releases.iter().map(|release| Case::new(name_of!($function), release, $function))
+    ($function:ident, $releases:expr, $usual:expr) => {
+        $releases.iter().map(|it| Case::new(name_of!($function), it, $function).usual_if($usual.contains(it)))
     };
 }
 
@@ -23,9 +23,14 @@ mod topology;
 use crate::harness::Case;
 
 /// The releases whose kernels the stand-in can run, as `tests/beds/nccl/kernels/layout.cc` lists them.
-const RELEASES: [&str; 5] = ["2.23.4", "2.26.2", "2.28.9", "2.30.7", "2.32.7"];
+const RELEASES: [&str; 7] = ["2.23.4", "2.26.2", "2.27.7", "2.28.9", "2.29.7", "2.30.7", "2.32.7"];
 /// Those on which the usual run has the cases that every release should pass alike.
 const RECENT: [&str; 4] = ["2.26.2", "2.28.9", "2.30.7", "2.32.7"];
+
+/// `RELEASES` from this one on.
+fn since(first: &str) -> &'static [&'static str] {
+    &RELEASES[RELEASES.iter().position(|&release| release == first).unwrap()..]
+}
 
 /// Every operation, at sizes from 4 bytes to 1 MiB.
 const EVERY_OPERATION: &str =

@@ -1,15 +1,13 @@
 //! Hosts with several NICs and several GPUs.
 
-use super::{RECENT, RELEASES};
+use super::{RECENT, RELEASES, since};
 use crate::harness::{Case, Job, Switch, add_interface, imitate_machine};
 
 pub(super) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
-    cases.extend(
-        on_each!(RELEASES, all_to_all_through_pxn_pairs_its_connections).map(|it| it.usual_on(&["2.26.2", "2.30.7"])),
-    );
-    // NCCL merges devices from 2.24.
-    cases.extend(on_each!(RECENT, nics_with_no_pci_path_can_be_merged_by_force));
+    cases.extend(on_each!(all_to_all_through_pxn_pairs_its_connections, RELEASES, ["2.26.2", "2.30.7"]));
+    // 2.23 merges no devices.
+    cases.extend(on_each!(nics_with_no_pci_path_can_be_merged_by_force, since("2.26.2"), RECENT));
     cases.into_iter().map(Case::in_namespaces).collect()
 }
 

@@ -34,6 +34,17 @@ pub(crate) fn add_interface(name: &str, subnet: usize) {
     run(&format!("ip address add 10.78.{subnet}.1/24 dev {name}"));
 }
 
+/// Drops all that is sent to the interface on that subnet.
+pub(crate) fn cut_interface(subnet: usize) {
+    run("nft add table ip cuts");
+    run("nft add chain ip cuts input { type filter hook input priority 0 ; }");
+    run(&format!("nft add rule ip cuts input ip daddr 10.78.{subnet}.1 drop"));
+}
+
+pub(crate) fn mend_interfaces() {
+    run("nft delete table ip cuts");
+}
+
 /// Replaces `/sys` with that of a host with one CPU and these switches.
 pub(crate) fn imitate_machine(switches: &[Switch<'_>]) {
     run("mount -t tmpfs sysfs /sys");

@@ -5,11 +5,14 @@ mod bed;
 mod build;
 mod job;
 mod machine;
+mod ranks;
+mod status;
 mod supervisor;
 
 pub(crate) use bed::plugin;
-pub(crate) use job::{Job, Ranks};
-pub(crate) use machine::{Switch, add_interface, imitate_machine};
+pub(crate) use job::Job;
+pub(crate) use machine::{Switch, add_interface, cut_interface, imitate_machine, mend_interfaces};
+pub(crate) use ranks::Ranks;
 pub(crate) use supervisor::main;
 
 /// A test: a function, the release of NCCL that it is given, and the surroundings that it runs in.
@@ -39,13 +42,7 @@ impl Case {
     }
 
     pub(crate) fn usual_if(self, usual: bool) -> Self {
-        Self { usual: self.usual && usual, ..self }
-    }
-
-    /// Keeps it for the long matrix, unless its release is one of these.
-    pub(crate) fn usual_on(self, releases: &[&str]) -> Self {
-        let usual = releases.contains(&self.release);
-        self.usual_if(usual)
+        Self { usual, ..self }
     }
 
     /// Gives it mounts and a network of its own, with only loopback at first.

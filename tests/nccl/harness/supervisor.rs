@@ -88,6 +88,8 @@ fn run_in_child(case: &Case, program: &Path) -> Result<(), String> {
         child.env_remove(name);
     }
     if let Some(efa) = case.efa {
+        // EFA delivers in any order.
+        child.env("FAKE_EFA_REORDER", "1");
         child.env("FAKE_EFA_DEVICES", efa.nics.to_string()).env("FAKE_EFA_GEN", if efa.rdma_write { "3" } else { "1" });
     }
     child.env(CASE_VARIABLE, &case.name).env(bed::PLUGIN_VARIABLE, bed::plugin()?).env("RUST_BACKTRACE", "0");

@@ -23,13 +23,15 @@ LineFormat line_format(Protocol protocol) {
     return protocol == LL ? LineFormat{4, 8, 8} : LineFormat{120, 128, 1920};
 }
 
-// Says which protocols a job has used, once each, for tests to check.
-void announce(Protocol protocol) {
-    static const char *const names[PROTOCOLS] = {"LL", "LL128", "Simple"};
-    static std::atomic<bool> announced[PROTOCOLS];
-    if (!announced[protocol].exchange(true))
-        fprintf(stderr, "stand-in GPU: protocol %s is in use\n", names[protocol]);
+// The first time that a job uses a protocol or a registered buffer, the log says so, for tests to check.
+void announce(std::atomic<bool> &announced, const char *what) {
+    if (!announced.exchange(true))
+        fprintf(stderr, "stand-in GPU: %s is in use\n", what);
 }
+
+const char *const PROTOCOL_NAMES[PROTOCOLS] = {"protocol LL", "protocol LL128", "protocol Simple"};
+std::atomic<bool> protocol_announced[PROTOCOLS];
+std::atomic<bool> registered_announced;
 
 // With several sources they are all uint32. The destination may be one of them.
 void sum(const std::vector<const char *> &sources, char *destination, long len) {
@@ -69,7 +71,7 @@ char *Primitives::Connection::slot() const {
 Primitives::Primitives(const Channel &channel, const Route &route)
     : protocol(route.protocol), slices(protocol == SIMPLE ? route.slices : 1),
       step_len(protocol == SIMPLE && route.step_len ? route.step_len : channel.comm->buffer_len[protocol] / SLOTS) {
-    announce(protocol);
+    announce(protocol_announced[protocol], PROTOCOL_NAMES[protocol]);
     auto peer = [&](int rank) { return gpu_view_of(gpu_view_of(channel.header->peers)[rank]); };
     for (int rank : route.receive_from)
         if (rank >= 0)
@@ -90,6 +92,9 @@ Primitives::Primitives(const Channel &channel, const Route &route)
 Primitives::Connection Primitives::open(ConnectionInfo &info, bool registered) const {
     // The proxy starts each operation at a whole chunk's steps.
     info.step = round_up(info.step, slices * slices);
+    bool uses_registered = registered && protocol == SIMPLE && (info.flags & ConnectionInfo::NIC_REACHES_GPU);
+    if (uses_registered)
+        announce(registered_announced, "a registered buffer");
     return {
         .buffer = gpu_view(info.buffers[protocol]),
         .fifo = gpu_view(info.fifo),
@@ -97,7 +102,7 @@ Primitives::Connection Primitives::open(ConnectionInfo &info, bool registered) c
         .head = gpu_view_of(info.head),
         .step = info.step,
         .slot_len = info.slot_len,
-        .uses_registered = registered && protocol == SIMPLE && (info.flags & ConnectionInfo::NIC_REACHES_GPU),
+        .uses_registered = uses_registered,
     };
 }
 
