@@ -178,7 +178,7 @@ fn dropping_a_runtime_fails_its_work_and_gives_every_buffer_back() {
 /// With small stripes in flood, more land between the runtime's last poll and the close of its endpoint.
 #[test]
 fn dropping_a_runtime_with_completions_unread_harms_nothing() {
-    for _ in 0..4 {
+    for _ in 0..6 {
         let pair = Pair::new(&[("runtime.placement", "dedicated"), ("timeouts.linger", "100ms")]);
         pair.slow_down();
         let _sends = [1, 2, 3, 4].map(|seed| pair.sender.send(patterned(&pair.devices[0], seed, LEN), ..));

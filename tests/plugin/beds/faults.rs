@@ -1,6 +1,5 @@
 //! Faults that only a real RDMA provider shows.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use rustix::process::{Resource, Rlimit, setrlimit};
@@ -39,6 +38,11 @@ pub(super) fn with_work_pending() -> Vec<Case> {
 
 pub(super) fn with_completions_unread() -> Case {
     case!(a_fence_with_completions_unread_harms_nothing)
+        .variable("MULTIRAIL_PLACEMENT", "dedicated")
+        .variable("MULTIRAIL_STRIPE_MAX", "4K")
+        .variable("MULTIRAIL_CQ_BATCH", "1")
+        .variable("MULTIRAIL_PEER_TIMEOUT", "off")
+        .variable("MULTIRAIL_LINGER", "100ms")
 }
 
 pub(super) fn at_start_up(memory_limits: &[usize]) -> Vec<Case> {
@@ -120,48 +124,55 @@ fn a_late_write_after_a_mend_never_reaches_a_reused_buffer(rank: &Rank) {
     link.close();
 }
 
-/// Sends to this process's own rails until `stop`. That traffic never leaves the NIC, so no cut holds it up.
-fn stream_to_self(net: &Net, stop: &AtomicBool) {
+/// A connection from this process's second device to its first. Its traffic never leaves the NIC, so no cut stops it.
+fn link_between_own_devices(net: &Net) -> [Link; 2] {
     let (listener, mut handle) = net.listen().unwrap();
     let (mut sender, mut receiver) = (None, None);
     let (sender, receiver) = wait_for("both ends", || {
-        sender = sender.or_else(|| net.connect(&mut handle).unwrap());
+        sender = sender.or_else(|| net.on_device(1).connect(&mut handle).unwrap());
         receiver = receiver.or_else(|| net.accept(listener).unwrap());
         sender.zip(receiver)
     });
-    let links = [Link::new(net, sender, true), Link::new(net, receiver, false)];
-    let mut lanes = links.map(|link| Lane::new(link, Shape { window: 32, ..Shape::fixed(64 * KIB) }));
-    while !stop.load(Ordering::Relaxed) {
-        lanes.iter_mut().for_each(|lane| lane.goal += 256);
-        drive(&mut lanes.each_mut()).unwrap();
-    }
-    lanes.into_iter().for_each(Lane::finish);
-    links.into_iter().for_each(Link::close);
+    [Link::new(net, sender, true), Link::new(net, receiver, false)]
 }
 
-/// The receiver fences the cut rail while another sender, itself, goes on writing to it.
+/// A receiver that aborts must fence its rails if the sender does not answer. Here it does so again and again, while
+/// another sender floods the same rails with small stripes.
 fn a_fence_with_completions_unread_harms_nothing(rank: &Rank) {
-    let (net, bed, stop) = (rank.init(), rank.bed(), AtomicBool::new(false));
-    let link = rank.link(&net, 0);
-    thread::scope(|scope| {
-        if !rank.sends() {
-            scope.spawn(|| stream_to_self(&net, &stop));
-        }
-        stream_shape_during(rank, link, Shape::fixed(256 * KIB), |progress| {
-            for rail in [0, 1] {
-                let goal = bed.bytes_sent(rail) + MIB;
-                wait_for("data on the rail", || (bed.bytes_sent(rail) >= goal).then_some(()));
-                lines();
-                bed.apply("cut", rail);
-                await_down(rank, rail);
-                progress.await_more();
-                bed.apply("mend", rail);
-                let goal = bed.bytes_sent(rail) + MIB;
-                wait_for("the rail to return", || (bed.bytes_sent(rail) >= goal).then_some(()));
-            }
-        });
-        stop.store(true, Ordering::Relaxed);
+    const FENCES: usize = 6;
+    if !rank.sends() {
+        rank.set_variable("MULTIRAIL_DEVICE_COPIES", "2");
+    }
+    let (net, bed) = (rank.init(), rank.bed());
+    let doomed = [(); FENCES].map(|()| Lane::new(rank.link(&net, 0), Shape::fixed(64 * KIB)));
+    if rank.sends() {
+        return rank.barrier();
+    }
+    let doomed = doomed.map(|mut lane| {
+        lane.goal = 1;
+        assert_eq!(lane.step(), Ok(true));
+        lane
     });
+    let mut flood = link_between_own_devices(&net).map(|link| Lane::new(link, Shape::fixed(256 * KIB)));
+    let mut flow_until = |is_over: &dyn Fn(usize) -> bool| {
+        let start = flood[1].done;
+        flood.iter_mut().for_each(|lane| lane.goal = usize::MAX);
+        while !is_over(flood[1].done - start) {
+            wait_for("the flood to move", || (flood[0].step().unwrap() | flood[1].step().unwrap()).then_some(()));
+        }
+    };
+    flow_until(&|done| done >= 8);
+    (0..bed.rails()).for_each(|rail| bed.apply("cut", rail));
+    for lane in doomed {
+        let abort = thread::spawn(|| assert!(lane.abort().is_blank()));
+        flow_until(&|_| abort.is_finished());
+        flow_until(&|done| done >= 9);
+    }
+    let goal = flood[0].posted().max(flood[1].posted());
+    flood.iter_mut().for_each(|lane| lane.goal = goal);
+    drive(&mut flood.each_mut()).unwrap();
+    flood.into_iter().for_each(Lane::finish);
+    rank.barrier();
 }
 
 fn a_rail_that_is_dead_from_the_start_is_logged(rank: &Rank) {
