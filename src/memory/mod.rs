@@ -14,5 +14,5 @@ pub(crate) use cache::Cache;
 pub(crate) use exclusive::Exclusive;
 pub(crate) use keys::KeyPool;
 pub(crate) use kind::{DmaBuf, Kind};
-pub(crate) use slice::{Lease, Memory, Slice};
+pub(crate) use slice::{LL128_LINE, Lease, Memory, Slice};
 pub(crate) use vendor::{Driver, Vendor};

@@ -4,9 +4,13 @@ use std::any::Any;
 use std::fmt;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 
 use super::{DmaBuf, Kind};
 use crate::wire::RegionId;
+
+/// NCCL's LL128 protocol polls the last word of each aligned line of this many bytes.
+pub(crate) const LL128_LINE: usize = 128;
 
 /// Something that is kept only to be dropped at the right time.
 type Held = Box<dyn Any + Send + Sync>;
@@ -20,6 +24,8 @@ pub(crate) struct Memory {
     kind: Kind,
     dmabuf: Option<DmaBuf>,
     owner: Option<Held>,
+    /// Peers have been allowed to write to it, so it may change while it is being sent.
+    open_to_peers: AtomicBool,
 }
 
 impl Memory {
@@ -36,7 +42,19 @@ impl Memory {
         start: *mut u8,
         len: usize,
     ) -> Arc<Self> {
-        Arc::new(Self { id, start: start.expose_provenance(), len, kind, dmabuf, owner: None })
+        Self::new(id, start, len, kind, dmabuf, None)
+    }
+
+    fn new(
+        id: RegionId,
+        start: *mut u8,
+        len: usize,
+        kind: Kind,
+        dmabuf: Option<DmaBuf>,
+        owner: Option<Held>,
+    ) -> Arc<Self> {
+        let open_to_peers = AtomicBool::new(false);
+        Arc::new(Self { id, start: start.expose_provenance(), len, kind, dmabuf, owner, open_to_peers })
     }
 
     /// A lease on all of it, for the simulated fabric, which reaches memory as a NIC does: by key.
@@ -48,7 +66,7 @@ impl Memory {
 
     /// Describes memory that lasts as long as `owner`.
     pub(crate) fn held(id: RegionId, start: *mut u8, len: usize, owner: Held) -> Arc<Self> {
-        Arc::new(Self { id, start: start.expose_provenance(), len, kind: Kind::Host, dmabuf: None, owner: Some(owner) })
+        Self::new(id, start, len, Kind::Host, None, Some(owner))
     }
 
     pub(crate) fn is_owned(&self) -> bool {
@@ -90,7 +108,8 @@ impl Lease {
     ///
     /// # Safety
     /// The range must stay valid for as long as a slice of the lease exists, and writable if it is
-    /// received into. Nothing else may write a part that is being sent, or touch one that is being received into.
+    /// received into. Unless it is [open to peers](Slice::open_to_peers), nothing else may write a part that is
+    /// being sent, or touch one that is being received into.
     pub(crate) unsafe fn new(memory: Arc<Memory>, start: *mut u8, len: usize, registration: Option<Held>) -> Arc<Self> {
         let start = start.expose_provenance();
         assert!(start >= memory.start && len <= memory.len && start - memory.start <= memory.len - len);
@@ -104,9 +123,9 @@ impl Lease {
 
     /// The simulation has host memory stand in for an accelerator's.
     pub(crate) fn owned_as(kind: Kind, id: RegionId, mut bytes: Vec<u8>) -> Arc<Self> {
-        let (start, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
-        let memory = Arc::new(Memory { id, start, len, kind, dmabuf: None, owner: Some(Box::new(bytes)) });
-        Arc::new(Self { memory, start, len, _registration: None })
+        let (start, len) = (bytes.as_mut_ptr(), bytes.len());
+        let memory = Memory::new(id, start, len, kind, None, Some(Box::new(bytes)));
+        Arc::new(Self { start: memory.start, memory, len, _registration: None })
     }
 
     pub(crate) fn memory(&self) -> &Arc<Memory> {
@@ -191,44 +210,57 @@ impl Slice {
         memory.lease().whole()
     }
 
+    /// Call before peers may write to the slice while others read it, on the thread that will serve those reads.
+    pub(crate) fn open_to_peers(&self) {
+        self.memory().inspect(|memory| memory.open_to_peers.store(true, Ordering::Relaxed));
+    }
+
+    /// The bytes before the first aligned word of the first `len`, the words, and the bytes after them.
+    ///
+    /// They are atomics because a slice is not always ours alone. Peers may write a granted region while another
+    /// reads it, and a GPU polls a receive buffer while it fills.
+    fn cells(&self, len: usize) -> (&[AtomicU8], &[AtomicU64], &[AtomicU8]) {
+        assert!(len <= self.len);
+        if len == 0 {
+            return Default::default();
+        }
+        // SAFETY: the lease keeps the range valid, and any eight bytes make a word. A relaxed load is sound on
+        // read-only pages, and the lease vouches that what is received into is writable.
+        unsafe { std::slice::from_raw_parts(self.as_ptr().cast::<AtomicU8>(), len).align_to() }
+    }
+
     /// Copies the slice, which must not be on an accelerator, to the end of `out`.
     pub(crate) fn append_to(&self, out: &mut Vec<u8>) {
         assert!(!self.is_on_accelerator(), "the CPU must not read accelerator memory");
-        if self.len > 0 {
-            // SAFETY: the lease keeps the range valid, and unwritten while it is being sent.
-            out.extend_from_slice(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) });
+        let Some(memory) = self.memory().filter(|_| self.len > 0) else { return };
+        if !memory.open_to_peers.load(Ordering::Relaxed) {
+            // SAFETY: the lease keeps the range valid, and unwritten while it is being sent unless it is open to peers.
+            return out.extend_from_slice(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) });
         }
+        let (head, words, tail) = self.cells(self.len);
+        out.reserve(self.len);
+        out.extend(head.iter().map(|byte| byte.load(Ordering::Relaxed)));
+        out.extend(words.iter().flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes()));
+        out.extend(tail.iter().map(|byte| byte.load(Ordering::Relaxed)));
     }
 
     /// Copies as much of `bytes` as fits, and returns how much that was. The slice must not be on an accelerator.
     ///
-    /// Under NCCL's LL protocols a GPU polls the buffer and takes a flag as proof of the bytes
-    /// before it. `memcpy` promises no order, so this uses aligned 8-byte stores, rising.
+    /// Under NCCL's LL protocols a GPU polls the buffer and takes a flag as proof of the bytes before it. LL's flag
+    /// shares a word with its data, and LL128's is the last word of each line. `memcpy` would promise neither order.
     pub(crate) fn fill_from(&self, bytes: &[u8]) -> usize {
         assert!(bytes.is_empty() || !self.is_on_accelerator(), "the CPU must not write accelerator memory");
         let bytes = &bytes[..bytes.len().min(self.len)];
-        let (head, rest) = bytes.split_at((self.start.wrapping_neg() % 8).min(bytes.len()));
-        let (words, tail) = rest.as_chunks::<8>();
-        let mut at = self.as_ptr();
-        // SAFETY: the lease keeps the range valid, and ours alone while it is being received into.
-        // The loops write `bytes.len()` bytes in all, which fit, and `head` aligns the words.
-        unsafe {
-            for &byte in head {
-                at.write_volatile(byte);
-                at = at.add(1);
-            }
-            for &word in words {
-                // x86 keeps stores in order by itself.
-                #[cfg(not(target_arch = "x86_64"))]
-                std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
-                at.cast::<u64>().write_volatile(u64::from_ne_bytes(word));
-                at = at.add(8);
-            }
-            for &byte in tail {
-                at.write_volatile(byte);
-                at = at.add(1);
-            }
+        let (head, words, tail) = self.cells(bytes.len());
+        let (new_head, rest) = bytes.split_at(head.len());
+        let (new_words, new_tail) = rest.as_chunks::<8>();
+        head.iter().zip(new_head).for_each(|(byte, &new)| byte.store(new, Ordering::Relaxed));
+        for (word, &new) in words.iter().zip(new_words) {
+            // On x86 every store is a release, and the test would cost more than it saves.
+            let is_flag = cfg!(target_arch = "x86_64") || (word.as_ptr().addr() + 8) % LL128_LINE == 0;
+            word.store(u64::from_ne_bytes(new), if is_flag { Ordering::Release } else { Ordering::Relaxed });
         }
+        tail.iter().zip(new_tail).for_each(|(byte, &new)| byte.store(new, Ordering::Relaxed));
         bytes.len()
     }
 }
@@ -254,6 +286,18 @@ mod tests {
             lease.slice(0, 48).unwrap().append_to(&mut actual);
             expected[offset..offset + copied].copy_from_slice(&source[..copied]);
             assert_eq!((copied, actual), (room.min(sent), expected));
+        }
+    }
+
+    #[test]
+    fn append_copies_exactly_a_slice_that_is_open_to_peers_at_every_alignment() {
+        let bytes: Vec<u8> = (1..=48).collect();
+        let lease = Lease::owned(RegionId(1), bytes.clone());
+        lease.clone().whole().open_to_peers();
+        for (offset, len) in (0..9).flat_map(|offset| (0..26).map(move |len| (offset, len))) {
+            let mut out = vec![0];
+            lease.slice(offset, len).unwrap().append_to(&mut out);
+            assert_eq!(out, [&[0], &bytes[offset..offset + len]].concat());
         }
     }
 

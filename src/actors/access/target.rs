@@ -88,6 +88,9 @@ impl Target {
         address: Option<u64>,
         done: Promise<()>,
     ) {
+        if rights != Rights::Read {
+            region.open_to_peers();
+        }
         self.grants
             .insert(id, Grant { region, rights, address, errands: 0, revoked: None, notices: Waitlist::default() });
         done.keep(());

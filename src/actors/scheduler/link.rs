@@ -9,11 +9,9 @@ use super::lane::Lane;
 use super::transfer::{Place, Stripe, Ticket, Transfer};
 use crate::actors::rail::{Carrier, RailMsg, TargetId};
 use crate::actors::{Context, PathId};
+use crate::memory::LL128_LINE;
 use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, Frame, Incarnation, Modes, Notice, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey};
-
-// LL128 polls the last word of each 128-byte line, so a line must not span two rails.
-const LL128_LINE: usize = 128;
 
 /// What the device and its peer have agreed.
 #[derive(Clone, Copy, Debug)]
@@ -114,6 +112,7 @@ impl Link {
         let usable = open.filter(|(_, lane)| !lane.is_held(no_other, cx.now));
         let total_rate: f64 = usable.clone().map(|(_, lane)| lane.rate(cx.now)).sum();
 
+        // A line must not span two rails, or its flag could land before its data.
         let most = (cx.tunables.stripe_max.min(self.terms.operation_max) / LL128_LINE).max(1) * LL128_LINE;
         let least = cx.tunables.stripe_min.min(most);
         let rest = transfer.len - transfer.cut;
