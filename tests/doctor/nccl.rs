@@ -38,6 +38,14 @@ fn the_search_is_nccls() {
         with(&variables).says(&[&format!("{level} nccl: "), words]);
     }
 
+    for (plugins, release) in [(&*ours, "2.21"), ("libnccl-net-multirail.so", "2.21"), ("absent,multirail", "2.27")] {
+        with(&[("NCCL_NET_PLUGIN", plugins), ("NCCL_NET", "multirail")]).says(&[
+            "note nccl: ",
+            &format!("only from release {release}"),
+            "$LD_LIBRARY_PATH NCCL_NET_PLUGIN=multirail",
+        ]);
+    }
+
     std::os::unix::fs::symlink(&ours, folder.path().join("libnccl-net.so")).unwrap();
     with(&[("NCCL_NET", "Libfabric")]).says(&["ok nccl", "libnccl-net.so"]);
 

@@ -1,4 +1,4 @@
-//! Whether NCCL would find the plugin. This follows the search of NCCL 2.30.
+//! Whether NCCL would find the plugin. This follows the search of NCCL 2.30, and remarks on what older releases lack.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
@@ -44,6 +44,14 @@ impl Wishes {
         entries.take(if list.eq_ignore_ascii_case("none") { 0 } else { PLUGINS_MAX }).collect()
     }
 
+    /// What `NCCL_NET_PLUGIN` has that NCCL 2.18 does not understand, and the first release that does.
+    fn newer_form(&self) -> Option<(&'static str, &'static str)> {
+        match self.plugins.as_deref()? {
+            list if list.contains(',') => Some(("a list", "2.27")),
+            entry => is_file_name(entry).then_some(("a file's name or path", "2.21")),
+        }
+    }
+
     fn accepts(&self, name: &str) -> bool {
         let Some(net) = &self.net else { return true };
         let renames = name == OURS || LIBFABRIC_NAMES.contains(&name);
@@ -68,7 +76,12 @@ pub(super) fn check(wishes: &Wishes, progress: &Progress) {
         }
         None
     });
+    let is_ours = chosen.as_ref().is_some_and(|plugin| plugin.name == OURS);
     progress.add(judge(wishes, chosen, &obstacles));
+    if let Some((form, release)) = wishes.newer_form().filter(|_| is_ours) {
+        let message = format!("NCCL takes {form} in NCCL_NET_PLUGIN only from release {release}");
+        progress.add(Check::Nccl.note(message, cure()));
+    }
 }
 
 fn judge(wishes: &Wishes, chosen: Option<Plugin>, obstacles: &[String]) -> Finding {
@@ -76,7 +89,6 @@ fn judge(wishes: &Wishes, chosen: Option<Plugin>, obstacles: &[String]) -> Findi
         [] => "NCCL_NET_PLUGIN names no plugin".into(),
         _ => obstacles.join("; "),
     };
-    let cure = || format!("export NCCL_NET_PLUGIN={} NCCL_NET={OURS}", installed());
     match (chosen, &wishes.net) {
         (Some(Plugin { name, file }), Some(_)) if name == OURS => Check::Nccl.ok(format!("NCCL would load {file}")),
         (Some(Plugin { name, file }), None) if name == OURS => Check::Nccl.note(
@@ -107,25 +119,29 @@ fn is_among(name: &str, names: &[&str]) -> bool {
     names.iter().any(|known| known.eq_ignore_ascii_case(name))
 }
 
-/// The plugin that came with this program, or else words that stand for it.
-fn installed() -> String {
+/// Names the plugin in the one way that every release of NCCL understands.
+fn cure() -> String {
     let multiarch = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
     let beside = |program: std::path::PathBuf| {
         let prefix = program.parent()?.parent()?;
-        let places = ["lib", "lib64", &multiarch].map(|lib| prefix.join(lib).join("libnccl-net-multirail.so"));
-        places.into_iter().chain([program.with_file_name("libnccl_net_multirail.so")]).find(|file| file.is_file())
+        let folders = ["lib", "lib64", &multiarch].map(|lib| prefix.join(lib));
+        folders.into_iter().find(|folder| folder.join("libnccl-net-multirail.so").is_file())
     };
     let found = std::env::current_exe().ok().and_then(beside);
-    found.map_or("<the libnccl-net-multirail.so of `make install`>".into(), |file| file.display().to_string())
+    let folder = found.map_or("<the lib folder of `make install`>".into(), |folder| folder.display().to_string());
+    format!("export LD_LIBRARY_PATH={folder}:$LD_LIBRARY_PATH NCCL_NET_PLUGIN={OURS} NCCL_NET={OURS}")
+}
+
+fn is_file_name(entry: &str) -> bool {
+    entry.contains('/') || (entry.starts_with("lib") && entry.ends_with(".so"))
 }
 
 /// An entry is a file, or failing that the `X` of `libnccl-net-X.so`.
 fn load(entry: &str) -> Result<Plugin, String> {
-    let is_file_name = entry.contains('/') || (entry.starts_with("lib") && entry.ends_with(".so"));
     // SAFETY: this runs the constructors of a library that the user has told NCCL to load.
     let open = |file: &str| unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) };
     let library = match open(entry) {
-        Err(_) if !is_file_name => open(&format!("libnccl-net-{entry}.so")),
+        Err(_) if !is_file_name(entry) => open(&format!("libnccl-net-{entry}.so")),
         opened => opened,
     };
     // Not every plugin survives being unloaded.
