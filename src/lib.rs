@@ -14,6 +14,8 @@ mod api;
 
 mod config;
 
+mod variables;
+
 mod error;
 
 mod executor;

@@ -49,7 +49,7 @@ impl Tally {
     pub(crate) fn add(&mut self) -> Mark {
         self.shared.sizes[usize::from(self.parts)].store(OPEN, Ordering::Relaxed);
         self.parts += 1;
-        Mark { shared: Some(self.shared.clone()), part: self.parts - 1 }
+        Mark { shared: Some(self.shared.clone()), part: self.parts - 1, limit: u32::MAX }
     }
 
     #[inline]
@@ -76,6 +76,8 @@ impl Tally {
 pub(crate) struct Mark {
     shared: Option<Arc<Shared>>,
     part: u8,
+    /// The most that it reports. A C front moves less than 4 GiB in one buffer.
+    limit: u32,
 }
 
 impl Mark {
@@ -87,9 +89,15 @@ impl Mark {
         self.part
     }
 
+    /// Has a later answer report at most `size`.
+    #[inline]
+    pub(crate) fn limit_to(&mut self, size: u64) {
+        self.limit = size.try_into().unwrap_or(u32::MAX);
+    }
+
     #[inline]
     pub(crate) fn answer(mut self, result: Result<usize>) {
-        self.settle(result);
+        self.settle(result.map(|size| size.min(self.limit as usize)));
     }
 
     #[inline]

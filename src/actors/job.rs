@@ -81,6 +81,14 @@ impl Job {
         }
     }
 
+    /// For a send that has met a receive of `room` bytes. A C front hears how many of its bytes fitted, because
+    /// NCCL 2.20 to 2.23 send the rest again.
+    pub(super) fn meet(&mut self, room: u64) {
+        if let Reply::Poller(mark) = &mut self.reply {
+            mark.limit_to(room);
+        }
+    }
+
     /// Completes a receive of a message of `total` bytes.
     pub(super) fn received(self, total: usize, cx: &mut Context<'_>) {
         let size = Size { len: total.min(self.buffer.len()), total };

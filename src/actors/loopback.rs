@@ -36,6 +36,8 @@ pub(crate) enum LoopbackMsg {
     Delivered(Delivery, RailSet),
     /// Completes the job once the accelerator sees all that was delivered to its buffer.
     Flush { job: Job, patient: bool },
+    /// The same, for all that any rail has delivered to the accelerator that has the job's buffer.
+    FlushAll { job: Job, patient: bool },
     /// Fails the errands that use this lease.
     Revoke(Arc<Lease>),
     /// The rail has let go of the errand's buffer.
@@ -78,10 +80,9 @@ impl Loopback {
             LoopbackMsg::Flush { job, .. } if !job.buffer.is_on_accelerator() => job.sent(cx),
             LoopbackMsg::Flush { job, patient } => {
                 let rails = self.history.rails_of(Delivery::to(&job.buffer, usize::MAX));
-                let limit =
-                    if patient { cx.tunables.peer_timeout } else { Some(HASTY_TIMEOUTS * cx.tunables.path_timeout) };
-                self.start(job, None, rails.unwrap_or(RailSet::first(self.rails)), limit, cx);
+                self.flush(job, rails.unwrap_or(RailSet::first(self.rails)), patient, cx);
             }
+            LoopbackMsg::FlushAll { job, patient } => self.flush(job, RailSet::first(self.rails), patient, cx),
             LoopbackMsg::Revoke(lease) => {
                 for (_, errand) in self.errands.iter_mut().filter(|(_, errand)| errand.job.buffer.is_of(&lease)) {
                     (errand.error, errand.fences) = (Some(revoked()), 0);
@@ -89,6 +90,11 @@ impl Loopback {
             }
             LoopbackMsg::Returned { errand, rail, succeeded } => self.take_back(errand, rail, succeeded, cx),
         }
+    }
+
+    fn flush(&mut self, job: Job, rails: RailSet, patient: bool, cx: &mut Context<'_>) {
+        let limit = if patient { cx.tunables.peer_timeout } else { Some(HASTY_TIMEOUTS * cx.tunables.path_timeout) };
+        self.start(job, None, rails, limit, cx);
     }
 
     fn start(

@@ -28,7 +28,7 @@ use slog::Logger;
 
 pub(crate) use access::{AccessMsg, Transaction, Verb};
 pub use access::{Page, Rights};
-pub(crate) use device::{DeviceMsg, Identity, OfferId, STREAMS_MAX};
+pub(crate) use device::{Condition, DeviceMsg, Identity, OfferId, STREAMS_MAX};
 pub use device::{RailStats, Stats};
 pub(crate) use job::{Backing, Job, Moved, Reply};
 pub(crate) use loopback::LoopbackMsg;

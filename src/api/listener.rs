@@ -9,7 +9,7 @@ use super::rendezvous::Publisher;
 use super::request::Stop;
 use super::stream::End;
 use super::{Device, Handle, Receiver, Request, Sender};
-use crate::actors::{DeviceMsg, Msg};
+use crate::actors::{Condition, DeviceMsg, Msg};
 use crate::error::Result;
 use crate::slot::Slot;
 use crate::wire::ListenerId;
@@ -67,6 +67,11 @@ impl Listener {
         let slot = engine.ask(|accepted| DeviceMsg::Accept(id, accepted));
         let give_back = Stop::GiveBack(Box::new(move |slot| Msg::Device(DeviceMsg::Unaccept(id, slot))));
         Request::new(&self.engine, slot, give_back, |stream| Ok(Receiver(End::new(device, engine, stream?, false))))
+    }
+
+    /// Has an offer with any other condition fail, and an accept with it. Call it before the handle is given out.
+    pub(crate) fn require(&self, condition: Condition) {
+        self.engine.executor.send(Msg::Device(DeviceMsg::Require(self.id, condition)));
     }
 
     pub(crate) fn try_accept(&self) -> Result<Option<Receiver>> {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::engine::{Engine, forked};
 use super::stream::End;
 use super::{Device, Handle, Sender};
-use crate::actors::{DeviceMsg, Msg, OfferId};
+use crate::actors::{Condition, DeviceMsg, Msg, OfferId};
 use crate::error::{Error, ErrorKind, Result};
 use crate::slot::Slot;
 use crate::wire::Process;
@@ -22,12 +22,13 @@ pub(crate) struct Offer {
 }
 
 impl Device {
-    pub(crate) fn offer(&self, handle: &Handle) -> Result<Offer> {
+    /// It fails if the listener requires another condition.
+    pub(crate) fn offer(&self, handle: &Handle, condition: Condition) -> Result<Offer> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let engine = self.engine()?.clone();
         engine.check_provider(&handle.0)?;
         let (id, to) = (OfferId(NEXT.fetch_add(1, Ordering::Relaxed)), Box::new(handle.0.clone()));
-        let accepted = engine.ask(|accepted| DeviceMsg::Offer { id, to, accepted });
+        let accepted = engine.ask(|accepted| DeviceMsg::Offer { id, to, condition, accepted });
         Ok(Offer { device: self.clone(), engine, id, peer: handle.0.process.clone(), accepted })
     }
 }

@@ -72,6 +72,14 @@ impl Receiver {
         }
     }
 
+    /// The same for whatever any rail has delivered to the accelerators that `parts` are on.
+    pub(crate) fn flush_all(&self, pending: &mut Pending, parts: impl Iterator<Item = Slice>, patient: bool) {
+        pending.tally.clear();
+        for part in parts {
+            self.0.engine.executor.send(Msg::Loopback(LoopbackMsg::FlushAll { job: pending.job(part, 0), patient }));
+        }
+    }
+
     /// As for a sender: the peer's last sends complete only when our acks have reached it.
     pub(crate) fn close_and_linger(&self) {
         self.0.close_and_linger();

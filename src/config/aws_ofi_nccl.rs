@@ -66,6 +66,7 @@ const ALIASES: &[Alias] = {
         alias("OFI_NCCL_CUDA_FLUSH_ENABLE", "gpu.flush", Switch("cuda")),
         alias("OFI_NCCL_PLATFORM", "ec2.instance_type", Choice(&[("AWS", None), ("Default", Some("none"))])),
         alias("OFI_NCCL_FORCE_PRODUCT_NAME", "ec2.instance_type", Within("", "")),
+        alias("OFI_NCCL_ABORT_ON_ERROR", "nccl.abort_on_error", Within("", "")),
     ]
 };
 
@@ -146,6 +147,7 @@ mod tests {
             ("2", "cuda"),
             ("default", "none"),
             ("p5.48xlarge", "p5.48xlarge"),
+            ("1", "true"),
         ];
         assert_eq!(expected.len(), ALIASES.len());
         let manual = include_str!("../../docs/migrating.md");

@@ -8,7 +8,7 @@ use slog::FilterLevel;
 use super::monitoring;
 use super::schema::name_of;
 use super::units::{format_duration, format_size, parse_duration, parse_size};
-use super::{AvType, Config, FabricOptions, Flush, Placement, Progress, Protocol};
+use super::{AbortOnError, AvType, Config, FabricOptions, Flush, Placement, Progress, Protocol};
 use crate::wire::RAILS_MAX;
 
 /// One setting: its names, and how its value is read and shown.
@@ -204,6 +204,13 @@ pub(super) const SETTINGS: &[Setting] = &[
         shape: Shape::Text,
         read: |config, text| text.parse().map(|value| config.instance_type = value),
         show: |config| config.instance_type.to_string(),
+    },
+    Setting {
+        key: "nccl.abort_on_error",
+        variable: "MULTIRAIL_ABORT_ON_ERROR",
+        shape: Shape::Text,
+        read: |config, text| choice(text, AbortOnError::NAMES).map(|value| config.abort_on_error = value),
+        show: |config| name_of(AbortOnError::NAMES, &config.abort_on_error).into(),
     },
     Setting {
         key: "mpi.contexts",

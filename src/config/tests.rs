@@ -56,6 +56,7 @@ fn every_variable_reaches_its_field() {
         ("MULTIRAIL_GPU_DMABUF", "0"),
         ("MULTIRAIL_GPU_FLUSH", "CUDA"),
         ("MULTIRAIL_INSTANCE_TYPE", "P5.48xlarge"),
+        ("MULTIRAIL_ABORT_ON_ERROR", "1"),
         ("MULTIRAIL_MPI_CONTEXTS", "3"),
         ("MULTIRAIL_STATUS", "off"),
         ("MULTIRAIL_METRICS_DIR", "/m"),

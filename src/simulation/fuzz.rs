@@ -99,7 +99,7 @@ fn seeded_noise_panics_no_fuzz_target() {
         let noise: Vec<u8> =
             (0..rng.usize(..300)).map(|_| rng.u8(..) >> [8, 7, 4, 3, 0][rng.usize(..5)].min(7)).collect();
         frames(&noise);
-        handles(&[b"MRAL\x01", &*noise].concat());
+        handles(&[b"MRAL\x02", &*noise].concat());
         configuration(&noise);
     }
 }

@@ -7,7 +7,8 @@ use super::cluster::Cluster;
 use super::tests::{RAIL, check_seeds, spec};
 use crate::ErrorKind;
 use crate::actors::{
-    AccessMsg, Backing, DeviceMsg, Job, Moved, Msg, Page, ReceiverMsg, Reply, Rights, SenderMsg, Transaction, Verb,
+    AccessMsg, Backing, Condition, DeviceMsg, Job, Moved, Msg, OfferId, Page, ReceiverMsg, Reply, Rights, SenderMsg,
+    Transaction, Verb,
 };
 use crate::memory::{Kind, Lease, Slice};
 use crate::slot::{Promise, Slot};
@@ -280,6 +281,50 @@ pub(super) fn move_pages_at_random(seed: u64) {
         cluster.ask(node, |done| DeviceMsg::Deregister(buffer.place().0, done));
     }
     cluster.check_empty();
+}
+
+/// Several offers race, each to its own listener. Nobody asks after the losers again, nor withdraws all of them.
+fn race_offers(seed: u64) {
+    let mut cluster = Cluster::pair(seed);
+    let condition = Condition { code: 7, explain: |_, _| String::new() };
+    let attempts = Vec::from_iter((1..=cluster.rng.u8(1..=8)).map(|number| {
+        let (listener, id) = (ListenerId([number; 8]), OfferId(number.into()));
+        cluster.call(1, |done| DeviceMsg::Listen(listener, done));
+        cluster.send(1, Msg::Device(DeviceMsg::Require(listener, condition)));
+        let accept = cluster.ask(1, |stream| DeviceMsg::Accept(listener, stream));
+        let to = Box::new(cluster.nodes[1].identity.invitation(listener, 0));
+        let offer = cluster.ask(0, |accepted| DeviceMsg::Offer { id, to, condition, accepted });
+        cluster.endure(|_| ());
+        (listener, id, offer, accept)
+    }));
+    let winner = cluster.rng.usize(..attempts.len());
+    let (_, id, offer, accept) = &attempts[winner];
+    cluster.recover(|_| offer.is_done());
+    assert!(attempts.iter().all(|(.., accept)| !accept.is_done()), "an accept has chosen before the sender");
+
+    let sender = cluster.call(0, |confirmed| DeviceMsg::Confirm(*id, confirmed)).expect("the offer stands");
+    cluster.endure(|_| ());
+    cluster.recover(|_| accept.is_done());
+    assert_eq!(attempts.iter().filter(|(.., accept)| accept.is_done()).count(), 1);
+    for (listener, id, ..) in &attempts {
+        if cluster.rng.bool() {
+            cluster.send(0, Msg::Device(DeviceMsg::WithdrawOffer(*id)));
+        }
+        cluster.send(1, Msg::Device(DeviceMsg::Unlisten(*listener)));
+        cluster.endure(|_| ());
+    }
+    cluster.calm();
+    cluster.idle_for(Duration::from_secs(50));
+    assert_eq!([0, 1].map(|node| cluster.count(node).streams), [1, 1]);
+
+    cluster.ask(0, |done| DeviceMsg::Drop(sender, done));
+    cluster.ask(1, |done| DeviceMsg::Drop(accept.read(|stream| *stream).unwrap(), done));
+    cluster.check_empty();
+}
+
+#[test]
+fn only_the_confirmed_one_of_racing_offers_is_accepted_and_the_rest_are_freed() {
+    check_seeds(10, race_offers);
 }
 
 #[test]

@@ -103,7 +103,7 @@ impl Scenario {
                 cluster
                     .network
                     .lock()
-                    .inject(cluster.nodes[node].nics[0], b"MRAL\x01".iter().copied().chain(noise).collect());
+                    .inject(cluster.nodes[node].nics[0], b"MRAL\x02".iter().copied().chain(noise).collect());
             }
             _ => {}
         }

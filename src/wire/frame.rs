@@ -100,9 +100,11 @@ messages! {
     24 Demand { stream: StreamId, adverts: bool }
 
     /// Like `Connect`, but the stream is kept from whoever accepts until its `Confirm` comes.
-    25 Offer { listener: ListenerId, sender: StreamId }
+    25 Offer { listener: ListenerId, sender: StreamId, condition: u64 }
     /// The sender's caller has taken the stream.
     26 Confirm { stream: StreamId }
+    /// Refuses an offer, because the listener requires this other condition.
+    27 Mismatch { stream: StreamId, condition: u64 }
 }
 
 impl Frame {

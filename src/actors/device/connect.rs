@@ -5,6 +5,7 @@ use rustc_hash::FxHashSet;
 use super::Device;
 use super::ends::{End, STREAMS_MAX};
 use super::liveness::PEERS_MAX;
+use super::offers::Condition;
 use crate::actors::service::{Callee, News, Service};
 use crate::actors::stream::{Remote, StreamMsg};
 use crate::actors::waitlist::Waitlist;
@@ -23,6 +24,8 @@ pub(super) struct Listener {
     pub(super) backlog: Waitlist<StreamId>,
     /// The streams that join the backlog when their senders confirm them.
     pub(super) unconfirmed: FxHashSet<StreamId>,
+    /// What an offer must have.
+    pub(super) condition: Option<Condition>,
     /// For the next caller who finds the backlog empty.
     failure: Option<Error>,
     /// When a caller last asked for a stream.
@@ -127,8 +130,8 @@ impl Device {
         cx: &mut Context<'_>,
     ) {
         let (listener, sender) = (connecting.listener, stream);
-        let frame = match self.end(stream).unconfirmed {
-            Some(_) => Frame::Offer { listener, sender },
+        let frame = match self.condition_of(stream) {
+            Some(condition) => Frame::Offer { listener, sender, condition: condition.code },
             None => Frame::Connect { listener, sender },
         };
         self.push(peer, &frame, cx);
@@ -194,7 +197,7 @@ impl Device {
         cx.send(Msg::Service(service, News::Opened { token, stream, peer, process, note_max }));
     }
 
-    fn unaccepted(&mut self, peer: PeerId, stream: StreamId) -> Option<&mut End> {
+    pub(super) fn unaccepted(&mut self, peer: PeerId, stream: StreamId) -> Option<&mut End> {
         self.ends.get_mut(usize::from(stream.0)).filter(|end| end.peer == Some(peer) && end.remote.is_none())
     }
 

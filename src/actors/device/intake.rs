@@ -155,7 +155,8 @@ impl Device {
     ) -> Option<()> {
         match frame {
             Frame::Connect { listener, sender } => self.take_connect(peer, listener, sender, cx),
-            Frame::Offer { listener, sender } => self.take_offer(peer, listener, sender, cx),
+            Frame::Offer { listener, sender, condition } => self.take_offer(peer, listener, sender, condition, cx),
+            Frame::Mismatch { stream, condition } => self.take_mismatch(peer, stream, condition, cx)?,
             Frame::Confirm { stream } => self.take_confirmation(peer, stream, cx)?,
             Frame::Accept { stream, receiver } => self.take_accept(peer, stream, receiver, cx)?,
             Frame::Refuse { stream, reason } => self.take_refusal(peer, stream, reason, cx)?,

@@ -31,7 +31,7 @@ use slog::warn;
 
 pub(crate) use self::ends::STREAMS_MAX;
 pub(crate) use self::fence::Reopened;
-pub(crate) use self::offers::OfferId;
+pub(crate) use self::offers::{Condition, OfferId};
 pub(super) use self::regions::REGIONS_MAX;
 pub use self::stats::{RailStats, Stats};
 
@@ -75,8 +75,11 @@ pub(crate) enum DeviceMsg {
     Offer {
         id: OfferId,
         to: Box<Invitation>,
+        condition: Condition,
         accepted: Promise<()>,
     },
+    /// The listener takes only offers that have this condition.
+    Require(ListenerId, Condition),
     /// Answered with the stream, unless the offer has failed meanwhile.
     Confirm(OfferId, Promise<Option<StreamId>>),
     /// Does nothing to an offer that has been confirmed.
@@ -251,7 +254,7 @@ pub(super) struct Device {
     listeners: FxHashMap<ListenerId, Listener>,
     ends: Slab<End>,
     /// The senders that are not confirmed yet.
-    offers: FxHashMap<OfferId, StreamId>,
+    offers: FxHashMap<OfferId, (StreamId, Condition)>,
     regions: FxHashMap<RegionId, Region>,
 
     /// By rail.
@@ -305,7 +308,8 @@ impl Device {
             DeviceMsg::Connect { to, opened, accepted } => {
                 opened.answer(self.connect(Callee::Invited(to), Asker::Caller(accepted), cx));
             }
-            DeviceMsg::Offer { id, to, accepted } => self.offer(id, to, accepted, cx),
+            DeviceMsg::Offer { id, to, condition, accepted } => self.offer(id, to, condition, accepted, cx),
+            DeviceMsg::Require(id, condition) => self.require(id, condition),
             DeviceMsg::Confirm(id, confirmed) => confirmed.keep(self.confirm(id, cx)),
             DeviceMsg::WithdrawOffer(id) => self.withdraw_offer(id, cx),
             DeviceMsg::Drop(stream, flushed) => self.drop_stream(stream, flushed, cx),

@@ -17,6 +17,14 @@ use crate::wire::{Frame, Invitation, ListenerId, PeerId, StreamId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct OfferId(pub(crate) u64);
 
+/// Something that the callers at both ends must have alike.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Condition {
+    pub(crate) code: u64,
+    /// Given our code and another, says how the peer differs, in words that follow its name.
+    pub(crate) explain: fn(u64, u64) -> String,
+}
+
 /// Where a stream end is listed until it is confirmed.
 #[derive(Clone, Copy)]
 pub(super) enum Unconfirmed {
@@ -25,11 +33,18 @@ pub(super) enum Unconfirmed {
 }
 
 impl Device {
-    pub(super) fn offer(&mut self, id: OfferId, to: Box<Invitation>, accepted: Promise<()>, cx: &mut Context<'_>) {
+    pub(super) fn offer(
+        &mut self,
+        id: OfferId,
+        to: Box<Invitation>,
+        condition: Condition,
+        accepted: Promise<()>,
+        cx: &mut Context<'_>,
+    ) {
         match self.open_sender(Callee::Invited(to), cx) {
             Ok((stream, peer, listener)) => {
                 self.end(stream).unconfirmed = Some(Unconfirmed::Sender(id));
-                self.offers.insert(id, stream);
+                self.offers.insert(id, (stream, condition));
                 self.request_stream(stream, peer, Connecting::new(listener, Asker::Caller(accepted), cx.now), cx);
             }
             Err(error) => accepted.fail(error),
@@ -38,7 +53,7 @@ impl Device {
 
     /// Gives the caller the stream, unless the offer has failed since the peer accepted it.
     pub(super) fn confirm(&mut self, id: OfferId, cx: &mut Context<'_>) -> Option<StreamId> {
-        let stream = *self.offers.get(&id)?;
+        let (stream, _) = *self.offers.get(&id)?;
         let end = self.end(stream);
         let (peer, receiver) = end.peer.zip(end.remote)?;
         end.unconfirmed = None;
@@ -48,12 +63,52 @@ impl Device {
     }
 
     pub(super) fn withdraw_offer(&mut self, id: OfferId, cx: &mut Context<'_>) {
-        if let Some(&stream) = self.offers.get(&id) {
+        if let Some(&(stream, _)) = self.offers.get(&id) {
             self.abandon(stream, cx);
         }
     }
 
-    pub(super) fn take_offer(&mut self, peer: PeerId, listener: ListenerId, sender: StreamId, cx: &mut Context<'_>) {
+    pub(super) fn require(&mut self, id: ListenerId, condition: Condition) {
+        self.listeners.get_mut(&id).into_iter().for_each(|listener| listener.condition = Some(condition));
+    }
+
+    /// `None` unless the stream is a sender that is not confirmed.
+    pub(super) fn condition_of(&self, stream: StreamId) -> Option<Condition> {
+        let Unconfirmed::Sender(id) = self.ends.get(usize::from(stream.0))?.unconfirmed? else { return None };
+        self.offers.get(&id).map(|&(_, condition)| condition)
+    }
+
+    fn mismatch(&self, peer: PeerId, ours: Condition, theirs: u64) -> Error {
+        let message = format!("peer {} {}", self.peers[&peer].process, (ours.explain)(ours.code, theirs));
+        Error::new(ErrorKind::Config, message)
+    }
+
+    pub(super) fn take_mismatch(
+        &mut self,
+        peer: PeerId,
+        stream: StreamId,
+        theirs: u64,
+        cx: &mut Context<'_>,
+    ) -> Option<()> {
+        self.unaccepted(peer, stream)?;
+        let error = self.mismatch(peer, self.condition_of(stream)?, theirs);
+        self.sever(stream, &error, cx);
+        Some(())
+    }
+
+    pub(super) fn take_offer(
+        &mut self,
+        peer: PeerId,
+        listener: ListenerId,
+        sender: StreamId,
+        theirs: u64,
+        cx: &mut Context<'_>,
+    ) {
+        if let Some(ours) = self.listeners.get(&listener).and_then(|it| it.condition).filter(|it| it.code != theirs) {
+            let error = self.mismatch(peer, ours, theirs);
+            self.listeners.get_mut(&listener).into_iter().for_each(|listener| listener.fail_one_accept(error.clone()));
+            return self.push(peer, &Frame::Mismatch { stream: sender, condition: ours.code }, cx);
+        }
         let Some(stream) = self.open_receiver(peer, listener, sender, cx) else { return };
         self.end(stream).unconfirmed = Some(Unconfirmed::Receiver(listener));
         self.listeners.get_mut(&listener).into_iter().for_each(|listener| _ = listener.unconfirmed.insert(stream));

@@ -3,7 +3,8 @@
 //! A small message goes eager: into the advert that is at hand, or else *blind*, on credit. A blind
 //! message and the advert of the receive that it fills may cross on the wire, so the sender
 //! remembers it until the receiver has seen it. A large message waits for its advert, and so does
-//! one in accelerator memory, which the CPU cannot copy.
+//! one in accelerator memory, which the CPU cannot copy. Those must never complete blind in any case:
+//! NCCL 2.20 to 2.23 send more from there than the receive holds, and need to hear how much fitted.
 
 mod survey;
 
@@ -177,7 +178,8 @@ impl Sender {
         self.send_eager(job, self.adverts_seen, cx);
     }
 
-    fn send_into(&mut self, job: Job, number: u64, advert: Advert, cx: &mut Context<'_>) {
+    fn send_into(&mut self, mut job: Job, number: u64, advert: Advert, cx: &mut Context<'_>) {
+        job.meet(advert.len);
         if self.is_small(&job, cx) {
             self.send_eager(job, number, cx);
         } else if advert.len == Advert::UNSIZED {

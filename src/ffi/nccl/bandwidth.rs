@@ -6,25 +6,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_char;
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::fd::IntoRawFd;
-use std::path::Path;
-use std::{env, iter};
+use std::path::{Path, PathBuf};
+use std::{env, fs, iter};
 
-use rustix::fs::{MemfdFlags, memfd_create};
 use slog::{Logger, info, warn};
 
 use super::environment::suggest;
+use super::memory_file;
 use crate::config::TopologyOptions;
 use crate::platform::DeviceInfo;
 use crate::platform::topology::{Function, PciAddress, Place, Tree};
+use crate::variables;
 
+pub(super) const MERGE_LEVEL: &str = "NCCL_NET_MERGE_LEVEL";
 const FILE_VARIABLE: &str = "NCCL_TOPO_FILE";
 /// What NCCL reads if that is not set.
 const SITE_FILE: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
-/// In the path of our file, to tell it from the user's when a child process inherits the variable.
-const OUR_MARK: &str = "/fd/./";
 
 /// In GB/s, a lane at 16 GT/s. Every release of NCCL knows that speed, and takes any width.
 const LANE: f32 = 2.0 * 128.0 / 130.0;
@@ -36,22 +33,21 @@ pub(super) fn announce(devices: &[&DeviceInfo], options: &TopologyOptions, hash:
     // By default NCCL merges the ports of a card, and all devices that have no PCI path.
     let is_arranged = !options.groups.0.is_empty() || options.copies > 1 || devices.iter().any(|it| it.rails.len() > 1);
     if devices.len() > 1 && is_arranged {
-        suggest(log, "NCCL_NET_MERGE_LEVEL", "LOC", "because the NICs are grouped already");
+        suggest(log, MERGE_LEVEL, "LOC", "because the NICs are grouped already");
     }
-    if env::var(FILE_VARIABLE).is_ok_and(|path| path.starts_with("/proc/") && path.contains(OUR_MARK)) {
-        // SAFETY: as in `suggest`.
-        unsafe { env::remove_var(FILE_VARIABLE) };
+    // A parent process may have left its own.
+    if env::var(FILE_VARIABLE).is_ok_and(|path| memory_file::is_one(&path)) {
+        variables::replace(FILE_VARIABLE, None);
     }
     let Some(text) = describe(&Tree::of_this_host(), devices, hash(&host_identity())) else { return };
-    let theirs = env::var_os(FILE_VARIABLE).or(Path::new(SITE_FILE).exists().then(|| SITE_FILE.into()));
-    if let Some(theirs) = theirs {
+    if let Some(theirs) = users_file() {
         return info!(
             log,
             "NCCL takes PCI links from {}, and so may see one NIC's bandwidth for a device",
             theirs.display()
         );
     }
-    match publish(&text) {
+    match memory_file::create("multirail-topology", text.as_bytes()) {
         Ok(path) => suggest(log, FILE_VARIABLE, &path, "so that NCCL sees each device's whole bandwidth"),
         Err(cause) => {
             warn!(log, "cannot make a topology file, so NCCL may see one NIC's bandwidth for a device: {cause}")
@@ -59,13 +55,10 @@ pub(super) fn announce(devices: &[&DeviceInfo], options: &TopologyOptions, hash:
     }
 }
 
-/// Gives the path of a file in memory. It stays open, since NCCL reads it for each communicator.
-fn publish(text: &str) -> io::Result<String> {
-    let mut file = File::from(memfd_create("multirail-topology", MemfdFlags::CLOEXEC)?);
-    file.write_all(text.as_bytes())?;
-    // Under `self`, a child with another plugin would read one of its own descriptors.
-    let process = fs::read_link("/proc/self")?;
-    Ok(format!("/proc/{}{OUR_MARK}{}", process.display(), file.into_raw_fd()))
+/// The topology file that NCCL reads if it is given none of ours.
+pub(super) fn users_file() -> Option<PathBuf> {
+    let named = env::var_os(FILE_VARIABLE).filter(|path| !memory_file::is_one(&path.to_string_lossy()));
+    named.map(PathBuf::from).or(Path::new(SITE_FILE).exists().then(|| SITE_FILE.into()))
 }
 
 /// An element of the file, by its opening tag.

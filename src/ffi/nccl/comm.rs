@@ -1,13 +1,15 @@
 //! What NCCL holds as `sendComm`, `recvComm` and `request`.
 
 use std::ptr::{self, NonNull};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use once_cell::sync::OnceCell;
 
+use super::abort::Countdown;
 use super::flush::Flushing;
 use super::neuron::Reaching;
 use super::status::{Failure, Outcome};
+use super::unflushed::{Span, Unflushed};
 use crate::api::{Device, GROUP_MAX, JOBS_MAX, PeerMemory, Pending, Receiver, Sender};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -29,6 +31,8 @@ pub(super) struct Comm {
     /// `deregMr`, which come from another, never do.
     pool: Mutex<Pool>,
     peer_memory: OnceCell<PeerMemory>,
+    /// Set by the first failure on the data path.
+    countdown: OnceCell<Option<Arc<Countdown>>>,
 }
 
 pub(super) struct Request {
@@ -42,6 +46,8 @@ pub(super) struct Request {
 
 pub(super) enum Work {
     Transfer,
+    /// A receive into accelerator memory: where each buffer starts, or 0 for one in host memory.
+    DirectReceive([usize; GROUP_MAX]),
     Flush(Flushing),
     OneSided(Reaching),
 }
@@ -51,7 +57,7 @@ impl Work {
     #[inline]
     fn test(&mut self, pending: &Pending, mut report: impl FnMut(usize, usize)) -> Option<Result<()>> {
         match self {
-            Self::Transfer => pending.test(report),
+            Self::Transfer | Self::DirectReceive(_) => pending.test(report),
             Self::Flush(flushing) => flushing.test(pending),
             Self::OneSided(reaching) => reaching.test().map(|result| result.map(|()| report(0, reaching.len))),
         }
@@ -67,6 +73,7 @@ struct Pool {
     /// Of the requests that are in use.
     buffers: usize,
     flushes: usize,
+    unflushed: Unflushed,
     /// A broken connection fails every request with the same words, which are worth logging once.
     last_failure: Option<String>,
 }
@@ -74,7 +81,12 @@ struct Pool {
 impl Comm {
     /// `Box::from_raw` closes it.
     pub(super) fn open(end: End) -> *mut Self {
-        Box::into_raw(Box::new(Self { end, pool: Mutex::default(), peer_memory: OnceCell::new() }))
+        Box::into_raw(Box::new(Self {
+            end,
+            pool: Mutex::default(),
+            peer_memory: OnceCell::new(),
+            countdown: OnceCell::new(),
+        }))
     }
 
     /// # Safety
@@ -82,6 +94,17 @@ impl Comm {
     pub(super) unsafe fn from_raw<'a>(comm: *const Self) -> Outcome<&'a Self> {
         // SAFETY: the caller's promise.
         unsafe { comm.as_ref() }.ok_or_else(|| Failure::null("comm"))
+    }
+
+    /// For a call on the data path that has failed.
+    ///
+    /// # Safety
+    /// `comm` is NULL or open.
+    pub(super) unsafe fn note_failure(comm: *const Self, cause: &str) {
+        // SAFETY: the caller's promise.
+        if let Some(comm) = unsafe { comm.as_ref() } {
+            comm.countdown.get_or_init(|| Countdown::start(cause));
+        }
     }
 
     pub(super) fn device(&self) -> &Device {
@@ -123,6 +146,11 @@ impl Comm {
         pool.hold(self, 0, |pending| Ok(Work::Flush(post(pending))))
     }
 
+    /// See [`Unflushed::take`].
+    pub(super) fn take_unflushed(&self, named: &[Span], cover: impl FnMut(Span)) {
+        self.pool().unflushed.take(named, cover);
+    }
+
     #[inline]
     fn pool(&self) -> MutexGuard<'_, Pool> {
         self.pool.lock().unwrap_or_else(PoisonError::into_inner)
@@ -139,6 +167,13 @@ impl Drop for Comm {
 }
 
 impl Request {
+    /// # Safety
+    /// `request` is NULL, or came from [`Comm::start`] on a comm that is still open.
+    pub(super) unsafe fn comm(request: *const Self) -> *const Comm {
+        // SAFETY: the caller's promise.
+        unsafe { request.as_ref() }.map_or(ptr::null(), |request| request.comm)
+    }
+
     /// If the request has succeeded, reports its sizes, frees it and returns true. One that has failed stays
     /// with the caller until the comm closes, and fails again if it is tested again.
     ///
@@ -153,8 +188,14 @@ impl Request {
         let work = place.as_mut().ok_or_else(|| Failure::usage("the request has already been reported done"))?;
         let Some(result) = work.test(pending, report) else { return Ok(false) };
         result.map_err(|error| comm.pool().failure(error))?;
-        *place = None;
         let mut pool = comm.pool();
+        if let Work::DirectReceive(starts) = work {
+            let mut sizes = [0; GROUP_MAX];
+            pending.test(|part, size| sizes[part] = size);
+            pool.unflushed
+                .note_receive(starts.iter().copied().zip(sizes).filter(|&(start, size)| start != 0 && size > 0));
+        }
+        *place = None;
         pool.buffers -= *buffers;
         pool.flushes -= usize::from(*buffers == 0);
         pool.free.push(request);

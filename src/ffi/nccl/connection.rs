@@ -27,6 +27,7 @@ pub(super) unsafe extern "C" fn listen_v11(context: Id, index: c_int, handle: *m
         // SAFETY: NCCL's contract.
         unsafe { put("listenComm", out, Id::NONE)? };
         let listener = Plugin::get()?.device(index)?.0.listen()?;
+        listener.require(setup::condition(context)?);
         let id = Id::fresh();
         // SAFETY: NCCL's contract; `out` was written above.
         unsafe {
@@ -63,7 +64,10 @@ pub(super) unsafe extern "C" fn connect_v11(
         handle.attempt = Id::NONE;
         let offer = match ATTEMPTS.remove(id) {
             Some(attempt) => attempt.offer,
-            None => Plugin::get()?.device(index)?.0.offer(&Handle::from_bytes(&handle.listener)?)?,
+            None => {
+                let device = Plugin::get()?.device(index)?.0;
+                device.offer(&Handle::from_bytes(&handle.listener)?, setup::condition(context)?)?
+            }
         };
         match offer.test()? {
             // SAFETY: `out` was written above.

@@ -1,12 +1,15 @@
 //! The devices as NCCL numbers them: the runtime's own, and then those that `makeVDevice` has added.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::env;
 use std::ffi::{CString, c_int};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use super::bandwidth::MERGE_LEVEL;
 use super::lifecycle::Plugin;
+use super::listing::Namer;
 use super::setup::Id;
-use super::status::{Failure, Outcome, Status, entry, put};
+use super::status::{Failure, Outcome, Status, entry_that_may_fail, put};
 use crate::api::Device;
 
 /// The size of NCCL's own device tables.
@@ -28,6 +31,7 @@ type Listed = &'static (Device, Labels);
 pub(super) struct Devices {
     physical: Vec<Listed>,
     added: Mutex<Added>,
+    namer: Namer,
 }
 
 #[derive(Default)]
@@ -42,10 +46,10 @@ struct Added {
 }
 
 impl Devices {
-    pub(super) fn new(devices: &[Device]) -> Self {
-        let physical =
-            devices.iter().take(PHYSICAL_MAX).zip(0..).map(|(device, index)| listed(device.clone(), vec![index]));
-        Self { physical: physical.collect(), added: Mutex::default() }
+    pub(super) fn new(devices: &[Device], namer: Namer) -> Self {
+        let list = |(device, index): (&Device, _)| listed(device.clone(), vec![index], &namer);
+        let physical = devices.iter().take(PHYSICAL_MAX).zip(0..).map(list).collect();
+        Self { physical, added: Mutex::default(), namer }
     }
 
     pub(super) fn count(&self) -> usize {
@@ -91,7 +95,8 @@ impl Devices {
             (_, Some(&known)) => known,
             _ => {
                 let devices: Vec<_> = members.iter().map(|&index| &self.physical[index as usize].0).collect();
-                let merged = listed(devices[0].merged_with(&devices[1..])?, members.clone());
+                check_placeable(&devices)?;
+                let merged = listed(devices[0].merged_with(&devices[1..])?, members.clone(), &self.namer);
                 added.merged.insert(members, merged);
                 merged
             }
@@ -107,9 +112,21 @@ impl Devices {
     }
 }
 
-fn listed(device: Device, members: Vec<c_int>) -> Listed {
+/// NCCL puts a virtual device where its members meet on the PCI tree, and loses it if the first is not on that tree.
+/// Forced merges of such devices have been made at `init`, so this refuses those that it asks for by their distance.
+fn check_placeable(members: &[&Device]) -> Outcome {
+    let first = members[0].info();
+    if first.pci_path.is_some() || env::var(MERGE_LEVEL).is_ok_and(|level| level == "LOC") {
+        return Ok(());
+    }
+    let name = &first.name;
+    Err(Failure::argument(format!("{name} has no PCI path, so NCCL would lose the merged device; use topology.groups")))
+}
+
+fn listed(device: Device, members: Vec<c_int>, namer: &Namer) -> Listed {
     let (info, c_string) = (device.info(), |text: &str| CString::new(text.replace('\0', "")).unwrap_or_default());
-    let labels = Labels { name: c_string(&info.name), pci_path: info.pci_path.as_deref().map(c_string), members };
+    let (name, pci_path) = (c_string(&namer.name(&device)), info.pci_path.as_deref().map(c_string));
+    let labels = Labels { name, pci_path, members };
     Box::leak(Box::new((device, labels)))
 }
 
@@ -133,7 +150,7 @@ pub(super) unsafe extern "C" fn make_vdevice<const ROOM: usize>(
     index: *mut c_int,
     members: *const Members<ROOM>,
 ) -> Status {
-    entry("makeVDevice", || {
+    entry_that_may_fail("makeVDevice", || {
         let devices = &Plugin::get()?.devices;
         if index.is_null() {
             return Err(Failure::null("d"));

@@ -11,6 +11,7 @@ use crate::api::Device;
 use crate::config::Config;
 use crate::memory::Vendor;
 use crate::platform::ec2::Instance;
+use crate::variables;
 
 pub(super) const GPUS: &[Vendor] = &[Vendor::Cuda, Vendor::Rocm];
 
@@ -48,12 +49,6 @@ pub(super) fn prepare_nccl(config: &Config, devices: &[Device]) {
             (Err(why), None) => info!(log, "device {name} takes only host memory: {why}"),
         }
     }
-    // Under LL and LL128 the GPU reads a buffer while it fills, which is right only if bytes land in order.
-    // No promise covers the reads that deliver eager messages, which LL128 makes only if it sends from host memory.
-    let sends_from_host = env::var_os("NCCL_NET_GDR_READ").is_some_and(|value| value == "0");
-    if sends_from_host || !devices.iter().all(|device| device.direct().is_ok_and(|direct| direct.ordered)) {
-        suggest(log, "NCCL_PROTO", "simple", "because the provider does not promise that bytes land in order");
-    }
     if let Some(instance) = instance.filter(|_| config.vendors == GPUS) {
         let reason = format!("which suits {}", instance.name);
         instance.variables(nccl_release()).for_each(|(name, value)| suggest(log, name, value, &reason));
@@ -67,10 +62,7 @@ pub(super) fn log_for(config: &Config) -> Logger {
 
 /// Sets a variable that the user has not.
 pub(super) fn suggest(log: &Logger, name: &str, value: &str, reason: &str) {
-    if env::var_os(name).is_none() {
-        // SAFETY: the environment is the only way to tell NCCL and libfabric, and NCCL itself sets variables during
-        // its initialisation. None of our threads exists yet, since no device has been opened.
-        unsafe { env::set_var(name, value) };
+    if variables::set_default(name, value) {
         info!(log, "set {name}={value}, {reason}");
     }
 }

@@ -7,7 +7,8 @@ use std::{io, ptr};
 use once_cell::sync::OnceCell;
 
 use super::comm::Comm;
-use super::status::{Failure, Outcome, Size, Status, entry, put};
+use super::status::{Failure, Outcome, Size, Status, entry, entry_that_may_fail, put};
+use super::unflushed::Span;
 use crate::api::{Device, Exposed, RawRegion};
 use crate::error::{Error, ErrorKind};
 use crate::memory::{DmaBuf, Kind, Slice, Vendor};
@@ -59,6 +60,23 @@ impl Registration {
             return Err(Failure::argument(format!("`mhandle` belongs to another device, {}", device.info().name)));
         }
         Ok(region.slice_at(start, len)?)
+    }
+
+    /// The bytes at this address, if the registration has them all.
+    pub(super) fn find(&self, (start, len): Span) -> Option<Slice> {
+        let (first, total) = self.range;
+        let is_inside =
+            start.checked_sub(first).and_then(|offset| offset.checked_add(len)).is_some_and(|end| end <= total);
+        self.region().filter(|_| is_inside)?.slice_at(ptr::without_provenance_mut(start), len).ok()
+    }
+
+    /// Where the registration begins, or NULL if there is none.
+    ///
+    /// # Safety
+    /// As for [`Self::slice`].
+    pub(super) unsafe fn start(registration: *const Self) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        ptr::without_provenance_mut(unsafe { registration.as_ref() }.map_or(0, |registration| registration.range.0))
     }
 
     /// Opens the memory to one-sided transfers, which nothing can reach it by before.
@@ -163,7 +181,7 @@ pub(super) unsafe extern "C" fn reg_mr<S: Size>(
     out: *mut *const Registration,
 ) -> Status {
     // SAFETY: the same contract.
-    entry("regMr", || unsafe { register(comm, start, size, pointer, None, out) })
+    entry_that_may_fail("regMr", || unsafe { register(comm, start, size, pointer, None, out) })
 }
 
 /// A descriptor of -1 stands for none, as it does in NCCL's own transport.
@@ -177,7 +195,9 @@ pub(super) unsafe extern "C" fn reg_mr_dma_buf(
     out: *mut *const Registration,
 ) -> Status {
     // SAFETY: the same contract.
-    entry("regMrDmaBuf", || unsafe { register(comm, start, size, pointer, (fd != -1).then_some((fd, offset)), out) })
+    entry_that_may_fail("regMrDmaBuf", || unsafe {
+        register(comm, start, size, pointer, (fd != -1).then_some((fd, offset)), out)
+    })
 }
 
 /// NCCL frees the memory next, even with requests in flight, so dropping the region ends all access to it.

@@ -8,6 +8,7 @@
 //! came from this plugin and has not been closed, deregistered or reported done; no two calls use
 //! one request or one handle at once; and no call on a comm overlaps its close.
 
+mod abort;
 mod bandwidth;
 mod comm;
 mod connection;
@@ -16,15 +17,20 @@ mod environment;
 mod flush;
 mod gpu;
 mod lifecycle;
+mod listing;
 mod logger;
 mod memory;
+mod memory_file;
 mod name;
 pub mod neuron;
 mod properties;
+mod protocols;
+mod reload;
 mod setup;
 mod status;
 mod table;
 mod transfer;
+mod unflushed;
 
 pub use environment::as_plugin;
 pub use gpu::{gpu_direct, has_gpu};

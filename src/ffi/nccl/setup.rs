@@ -11,7 +11,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
-use crate::api::{Handle, Listener, Offer};
+use super::protocols::Choice;
+use super::status::{Failure, Outcome};
+use crate::api::{Condition, Handle, Listener, Offer};
 
 /// Names a context, a listener or a half-made connection. It crosses the ABI as a `void*`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,11 +59,22 @@ pub(super) struct Attempt {
 
 pub(super) static LISTENERS: Registry<Arc<Listener>> = Registry::new();
 pub(super) static ATTEMPTS: Registry<Attempt> = Registry::new();
+/// Each context's, under its own id.
+pub(super) static CHOICES: Registry<Choice> = Registry::new();
+
+/// What the peers of a context must agree with.
+pub(super) fn condition(context: Id) -> Outcome<Condition> {
+    CHOICES.get(context).map(Choice::condition).ok_or_else(|| Failure::argument("`ctx` is not an open context"))
+}
 
 /// Closes whatever `context` has left behind.
 pub(super) fn reclaim(context: Id) {
     drop(ATTEMPTS.remove_all(|owner, _| owner == context));
     drop(LISTENERS.remove_all(|owner, _| owner == context));
+    // That of the versions with no contexts is shared by all who have called `init`.
+    if context != Id::NONE {
+        CHOICES.remove(context);
+    }
 }
 
 /// For when a sender closes. NCCL makes and closes a communicator's comms on one thread, and closes none until it

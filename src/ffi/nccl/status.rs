@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use super::abort;
 use super::logger::{self, LOG};
 use crate::error::{Error, ErrorKind};
 
@@ -80,11 +81,32 @@ impl From<Error> for Failure {
 /// Runs the body of the entry that NCCL calls `name`. This is the one place that logs a failure.
 #[inline]
 pub(super) fn entry(name: &str, body: impl FnOnce() -> Outcome) -> Status {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(())) => Status::Success,
-        Ok(Err(failure)) => report(name, failure),
-        Err(payload) => report(name, Failure::panicked(&*payload)),
-    }
+    entry_with(name, body, |_| ())
+}
+
+/// The same, and `failed` is told of a failure.
+#[inline]
+pub(super) fn entry_with(name: &str, body: impl FnOnce() -> Outcome, failed: impl Fn(&str)) -> Status {
+    run(body).map_or_else(|failure| report_or_abort(name, failure, &failed), |()| Status::Success)
+}
+
+/// Like [`entry`], for one whose failure NCCL can work around, so that it never ends the process.
+pub(super) fn entry_that_may_fail(name: &str, body: impl FnOnce() -> Outcome) -> Status {
+    run(body).map_or_else(|failure| report(name, failure), |()| Status::Success)
+}
+
+#[inline]
+fn run(body: impl FnOnce() -> Outcome) -> Outcome {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| Err(Failure::panicked(&*payload)))
+}
+
+#[cold]
+fn report_or_abort(name: &str, failure: Failure, failed: &dyn Fn(&str)) -> Status {
+    let cause = format!("{name} failed: {}", failure.message.as_deref().unwrap_or("as before"));
+    let status = report(name, failure);
+    abort::abort_if_asked(&cause);
+    failed(&cause);
+    status
 }
 
 #[cold]

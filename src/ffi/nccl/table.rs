@@ -49,7 +49,7 @@ unsafe impl Sync for Table {}
 /// `ncclNetPlugin_v6`.
 pub static V6: Table = Table {
     name: name::NAME,
-    init: lifecycle::init_v6 as Entry,
+    init: lifecycle::init_v6::<6> as Entry,
     devices: properties::devices as Entry,
     get_properties: properties::get_properties::<properties::V6> as Entry,
     listen: connection::listen_v6 as Entry,
@@ -89,6 +89,7 @@ pub static V8: Table = Table {
 
 /// `ncclNetPlugin_v9`.
 pub static V9: Table = Table {
+    init: lifecycle::init_v6::<9> as Entry,
     get_properties: properties::get_properties::<properties::V9> as Entry,
     isend: transfer::isend_v6::<usize> as Entry,
     irecv: transfer::irecv_v6::<usize> as Entry,
@@ -107,7 +108,7 @@ pub static V10: Table = Table {
 
 /// `ncclNetPlugin_v11`.
 pub static V11: Table = Table {
-    init: lifecycle::init_v11 as Entry,
+    init: lifecycle::init_v11::<11> as Entry,
     get_properties: properties::get_properties::<properties::V11> as Entry,
     listen: connection::listen_v11 as Entry,
     connect: connection::connect_v11 as Entry,
@@ -117,6 +118,7 @@ pub static V11: Table = Table {
 
 /// `ncclNetPlugin_v12`.
 pub static V12: Table = Table {
+    init: lifecycle::init_v11::<12> as Entry,
     get_properties: properties::get_properties::<properties::V12> as Entry,
     make_vdevice: devices::make_vdevice::<8> as Entry,
     ..V11

@@ -8,7 +8,7 @@ use std::ptr::{self, NonNull};
 
 use super::comm::{Comm, End, Request, Work};
 use super::memory::Registration;
-use super::status::{Failure, Size, Status, entry, put};
+use super::status::{Failure, Size, Status, entry_with, put};
 use crate::api::GROUP_MAX;
 use crate::memory::Slice;
 
@@ -21,7 +21,7 @@ pub(super) unsafe extern "C" fn isend_v6<S: Size>(
     registration: *const Registration,
     out: *mut *mut Request,
 ) -> Status {
-    entry("isend", || {
+    let body = || {
         // SAFETY: NCCL's contract.
         let (comm, source) = unsafe {
             put("request", out, ptr::null_mut())?;
@@ -36,7 +36,9 @@ pub(super) unsafe extern "C" fn isend_v6<S: Size>(
         // SAFETY: `out` was written above.
         unsafe { out.write(request) };
         Ok(())
-    })
+    };
+    // SAFETY: NCCL's contract.
+    entry_with("isend", body, |cause| unsafe { Comm::note_failure(comm, cause) })
 }
 
 /// v9 differs only in the type of the sizes.
@@ -49,7 +51,7 @@ pub(super) unsafe extern "C" fn irecv_v6<S: Size>(
     registrations: *const *const Registration,
     out: *mut *mut Request,
 ) -> Status {
-    entry("irecv", || {
+    let body = || {
         // SAFETY: NCCL's contract.
         let comm = unsafe {
             put("request", out, ptr::null_mut())?;
@@ -75,17 +77,29 @@ pub(super) unsafe extern "C" fn irecv_v6<S: Size>(
             };
         }
         let request = comm.start(parts.len(), |pending| {
+            let work = work_of(parts);
             receiver.post(pending, parts.iter_mut().map(std::mem::take));
-            Ok(Work::Transfer)
+            Ok(work)
         })?;
         // SAFETY: `out` was written above.
         unsafe { out.write(request) };
         Ok(())
-    })
+    };
+    // SAFETY: NCCL's contract.
+    entry_with("irecv", body, |cause| unsafe { Comm::note_failure(comm, cause) })
+}
+
+#[inline]
+fn work_of(parts: &[(Slice, u32)]) -> Work {
+    if !parts.iter().any(|(slice, _)| slice.is_on_accelerator()) {
+        return Work::Transfer;
+    }
+    let direct = |at: usize| parts.get(at).filter(|(slice, _)| slice.is_on_accelerator());
+    Work::DirectReceive(std::array::from_fn(|at| direct(at).map_or(0, |(slice, _)| slice.as_ptr().addr())))
 }
 
 pub(super) unsafe extern "C" fn test(request: *mut Request, done: *mut c_int, sizes: *mut c_int) -> Status {
-    entry("test", || {
+    let body = || {
         // SAFETY: NCCL's contract, by which `sizes` is NULL or has room for each buffer of the request.
         unsafe {
             put("done", done, 0)?;
@@ -95,7 +109,9 @@ pub(super) unsafe extern "C" fn test(request: *mut Request, done: *mut c_int, si
             done.write(Request::test(request, report)?.into());
         }
         Ok(())
-    })
+    };
+    // SAFETY: NCCL's contract.
+    entry_with("test", body, |cause| unsafe { Comm::note_failure(Request::comm(request), cause) })
 }
 
 pub(super) unsafe extern "C" fn isend_v10(

@@ -8,7 +8,8 @@ use rustix::process::{Signal, getpid, kill_process};
 
 use super::{MIXED, PLACEMENT, PLACEMENTS, PROTOCOL, PROTOCOLS, exchange, expect_no_warning, expect_warning};
 use crate::harness::{
-    Case, Handle, INVALID_ARGUMENT, KIB, Lane, Link, Net, REMOTE_ERROR, Rank, Shape, drive, pause, wait_for,
+    Case, Handle, INVALID_ARGUMENT, INVALID_USAGE, KIB, Lane, Link, Net, REMOTE_ERROR, Rank, Shape, drive, pause,
+    wait_for,
 };
 
 pub(super) fn cases() -> Vec<Case> {
@@ -22,6 +23,13 @@ pub(super) fn cases() -> Vec<Case> {
         case!(damaged_handles_are_refused_and_harm_nothing).alone(),
         case!(finalize_reclaims_what_its_context_abandoned_and_nothing_else),
     ];
+    let by_ll = case!(ranks_that_differ_get_an_error_at_both_ends, "NCCL_P2P_LL_THRESHOLD", "4096");
+    cases.extend([
+        case!(ranks_that_differ_get_an_error_at_both_ends, "NCCL_PROTO", "LL128").version(8),
+        case!(ranks_that_differ_get_an_error_at_both_ends, "NCCL_PROTO", "LL,Simple").version(12),
+        by_ll.variable("NCCL_NET_SHARED_BUFFERS", "0"),
+        case!(ranks_that_spell_one_choice_differently_connect),
+    ]);
     for protocol in PROTOCOLS {
         cases.push(case!(peers_with_different_protocols_understand_each_other, protocol));
         cases.push(case!(descriptors_and_threads_stay_flat_under_churn).variant(PROTOCOL, protocol));
@@ -227,6 +235,29 @@ fn finalize_reclaims_what_its_context_abandoned_and_nothing_else(rank: &Rank) {
         Link::accept(&spared, wanted).transfer(MIXED, 20);
     }
     spared.finalize();
+}
+
+/// Rank 0 has the variable, and rank 1 the plugin's own choice.
+fn ranks_that_differ_get_an_error_at_both_ends(rank: &Rank, variable: &str, value: &str) {
+    if rank.sends() {
+        rank.set_variable(variable, value);
+    }
+    let (net, peer) = (rank.init(), rank.peer_pid());
+    let outcome = if rank.sends() {
+        Link::connect(&net, &mut rank.invitation()).map(|link| link.comm)
+    } else {
+        let listener = rank.invite(&net);
+        wait_for("accept to end", || net.accept(listener).transpose())
+    };
+    assert_eq!(outcome, Err(INVALID_USAGE));
+    expect_warning(&[&format!("pid {peer}"), variable, value]);
+    rank.barrier();
+}
+
+fn ranks_that_spell_one_choice_differently_connect(rank: &Rank) {
+    rank.set_variable("NCCL_PROTO", ["Simple", "^LL,ll128"][rank.index]);
+    exchange(rank, &rank.init(), MIXED, 5);
+    expect_no_warning();
 }
 
 fn peers_with_different_protocols_understand_each_other(rank: &Rank, first: &str) {

@@ -1,12 +1,20 @@
 //! Job scripts that were written for aws-ofi-nccl, and applications that fork.
 
-use std::process::Command;
-use std::{env, fs};
+use std::os::fd::IntoRawFd;
+use std::process::{self, Command};
+use std::time::Duration;
+use std::{env, fs, thread};
 
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{
+    DumpableBehavior, Pid, Signal, WaitOptions, getpid, kill_process, set_dumpable_behavior,
+    set_parent_process_death_signal, waitpid,
+};
 
 use super::{MIXED, PLACEMENT, exchange, expect_no_warning, expect_warning};
-use crate::harness::{Case, INVALID_USAGE, Lane, Net, Rank, SYSTEM_ERROR, drive, lines, wait_for};
+use crate::harness::{
+    Arena, Case, INVALID_ARGUMENT, INVALID_USAGE, Lane, Link, Net, REMOTE_ERROR, Rank, SYSTEM_ERROR, drive, lines,
+    wait_for,
+};
 
 pub(super) fn cases() -> Vec<Case> {
     let mut cases = vec![
@@ -15,6 +23,10 @@ pub(super) fn cases() -> Vec<Case> {
         case!(fi_provider_is_never_passed_over).alone().variable("FI_PROVIDER", "pigeon"),
         case!(an_instance_type_gets_its_tuning_but_not_over_the_users).alone(),
         case!(the_script_for_real_nccl_accepts_only_a_log_of_our_plugin).alone(),
+        case!(a_dead_peer_ends_the_process, "is true").variable("OFI_NCCL_ABORT_ON_ERROR", "1").victim(0),
+        case!(a_dead_peer_ends_the_process, "do not report").version(10).victim(0),
+        case!(a_program_that_closes_what_has_failed_lives_on).version(10),
+        case!(a_failure_that_nccl_works_around_never_ends_the_process).variable("MULTIRAIL_ABORT_ON_ERROR", "true"),
     ];
     for (asked, name) in [
         ("libfabric", "Libfabric"),
@@ -82,6 +94,58 @@ fn an_instance_type_gets_its_tuning_but_not_over_the_users(rank: &Rank) {
         assert_eq!(env::var(name).as_deref(), Ok(value), "{name}");
     }
     expect_warning(&["only host memory", "p5en.48xlarge has GPU Direct"]);
+}
+
+/// The receiver runs in a child, so that its end can be seen.
+fn a_dead_peer_ends_the_process(rank: &Rank, reason: &str) {
+    rank.set_variable("MULTIRAIL_PEER_TIMEOUT", "2s");
+    if rank.sends() {
+        rank.link(&rank.init(), 0).transfer(MIXED, 5);
+        rank.barrier();
+        kill_process(getpid(), Signal::KILL).unwrap();
+    }
+    // SAFETY: the rank has one thread, since it has not loaded the plugin.
+    let pid = unsafe { libc::fork() };
+    if pid == 0 {
+        set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+        set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+        // SAFETY: both descriptors are open.
+        unsafe { libc::dup2(fs::File::create("stderr").unwrap().into_raw_fd(), libc::STDERR_FILENO) };
+        let mut lane = Lane::new(rank.link(&rank.init(), 0), MIXED);
+        lane.transfer(5).unwrap();
+        rank.barrier();
+        let code = lane.run_to_failure();
+        // As a program does that NCCL has told nothing.
+        thread::sleep(Duration::from_secs(25));
+        process::exit(code);
+    }
+    let (_, status) = wait_for("the child", || waitpid(Pid::from_raw(pid), WaitOptions::NOHANG).unwrap());
+    let said = fs::read_to_string("stderr").unwrap();
+    assert_eq!(status.terminating_signal(), Some(libc::SIGABRT), "{status:?}: {said}");
+    assert!(["aborting", reason, "has not answered"].iter().all(|words| said.contains(words)), "{said}");
+}
+
+/// On the table of the releases that drop errors, where a failed comm may stay open for 10 s.
+fn a_program_that_closes_what_has_failed_lives_on(rank: &Rank) {
+    rank.set_variable("MULTIRAIL_PEER_TIMEOUT", "2s");
+    let net = rank.init();
+    let link = rank.link(&net, 0);
+    if !rank.sends() {
+        let mut lane = Lane::new(link, MIXED);
+        assert_eq!(lane.run_to_failure(), REMOTE_ERROR);
+        lane.abort();
+    }
+    link.close();
+    thread::sleep(Duration::from_secs(11));
+    exchange(rank, &net, MIXED, 5);
+}
+
+fn a_failure_that_nccl_works_around_never_ends_the_process(rank: &Rank) {
+    let Link { net, comm, .. } = rank.link(&rank.init(), 0);
+    expect_no_warning();
+    assert_eq!(net.make_vdevice(2, &[0, 7]), Err(INVALID_ARGUMENT));
+    assert_eq!(net.register_kind(comm, Arena::new(1, 64).start, 64, 2), Err(INVALID_ARGUMENT));
+    rank.barrier();
 }
 
 /// One child exits, one runs another program, and one first tidies up as an application's exit handler might.

@@ -56,6 +56,13 @@ pub(super) fn cases() -> Vec<Case> {
     for quirk in ["none", "no-flush", "flush-fails"] {
         cases.push(case!(a_flush_whose_rail_has_died, quirk).on_provider("efa").on_bed(1));
     }
+    for fault in ["later-slot", "past-the-end", "null"] {
+        cases.push(
+            case!(a_flush_covers_the_last_receive_whatever_it_names, fault).on_provider("efa").on_bed(3).version(8),
+        );
+    }
+    cases.push(case!(a_flush_with_a_wrong_pointer_reads_only_on_the_rail_that_wrote).on_provider("efa").on_bed(3));
+    cases.push(case!(a_registered_buffer_crosses_in_the_pieces_that_sends_report).on_provider("efa").version(8));
     cases.push(case!(deregistering_ends_a_flush_that_hangs).on_provider("efa").on_bed(1));
     cases
 }
@@ -199,6 +206,97 @@ fn a_flush_is_not_held_up_by_a_comm_that_is_full_of_receives(rank: &Rank) {
     }
     rank.barrier();
     filler.transfer(ROOM - filler.goal).unwrap();
+    rank.barrier();
+}
+
+/// Each message is one stripe, and a burst of them spreads over the rails.
+fn a_flush_covers_the_last_receive_whatever_it_names(rank: &Rank, fault: &str) {
+    const SLOTS: usize = 8;
+    const LEN: usize = 20 * KIB;
+    let (cuda, link) = start(rank, "cuda");
+    let (net, mut arena) = (link.net, Arena::on(Some(cuda), SLOTS, LEN));
+    let registration = net.register_kind(link.comm, arena.start, arena.len, 2).unwrap();
+    let buffer = |start| Buffer { start, len: LEN, tag: 0, registration };
+    for round in 0..40 {
+        // Sends that find their adverts waiting all leave together.
+        if rank.sends() {
+            (0..SLOTS).for_each(|slot| arena.fill(slot, LEN, round * SLOTS + slot));
+            rank.barrier();
+        }
+        let requests =
+            Vec::from_iter((0..SLOTS).map(|slot| link.post(buffer(arena.slot(slot)), false).unwrap().unwrap()));
+        if !rank.sends() {
+            rank.barrier();
+        }
+        for (slot, request) in requests.into_iter().enumerate() {
+            wait_for("the message", || net.test(request).unwrap());
+            if rank.sends() {
+                continue;
+            }
+            let named = match fault {
+                "later-slot" => arena.slot((slot + 1 + round % (SLOTS - 1)) % SLOTS),
+                "past-the-end" => Pointer(arena.start.0 + arena.len - 1),
+                _ => Pointer::NULL,
+            };
+            let flush = net.iflush(link.comm, buffer(named)).unwrap().expect("a request");
+            wait_for("the flush", || net.test(flush).unwrap());
+            assert_eq!(arena.check(slot, LEN, round * SLOTS + slot), Ok(()), "round {round}, slot {slot}");
+        }
+    }
+    rank.barrier();
+    expect_no_warning();
+}
+
+/// Otherwise one dead rail would hold up every flush.
+fn a_flush_with_a_wrong_pointer_reads_only_on_the_rail_that_wrote(rank: &Rank) {
+    rank.set_variable("MULTIRAIL_STRIPE_MIN", "1MiB");
+    let (cuda, link) = start(rank, "cuda");
+    let mut received = Unflushed::new(rank, cuda, link);
+    if !rank.sends() {
+        received.buffer.start.0 += KIB;
+        for reads in [1, 4] {
+            let flush = received.flush().expect("a request");
+            wait_for("the flush", || link.net.test(flush).unwrap());
+            // The second follows no receive, so it has to read on all three.
+            assert_eq!((received.is_seen(), provider::count(c"reads")), (true, reads));
+        }
+    }
+    rank.barrier();
+}
+
+/// NCCL 2.20 to 2.23 offer all that is left of a registered buffer, and move on by the size that the send reports.
+fn a_registered_buffer_crosses_in_the_pieces_that_sends_report(rank: &Rank) {
+    let (cuda, link) = start(rank, "cuda");
+    for (len, piece) in [(1000, 300), (300 * KIB + 5, 64 * KIB)] {
+        let (net, mut arena) = (link.net, Arena::on(Some(cuda), 1, len));
+        let registration = net.register_kind(link.comm, arena.start, arena.len, 2).unwrap();
+        if rank.sends() {
+            arena.fill(0, len, 7);
+        }
+        let mut done = 0;
+        while done < len {
+            let size = if rank.sends() { len - done } else { piece.min(len - done) };
+            let buffer = Buffer { start: Pointer(arena.slot(0).0 + done), len: size, tag: 0, registration };
+            // Each send is posted before its receive.
+            if !rank.sends() {
+                rank.barrier();
+            }
+            let request = link.post(buffer, false).unwrap().expect("a request");
+            if rank.sends() {
+                assert_eq!(net.test(request), Ok(None));
+                rank.barrier();
+            }
+            let moved = wait_for("a piece", || net.test(request).unwrap())[0];
+            assert_eq!(moved, piece.min(len - done));
+            done += moved;
+            if !rank.sends() {
+                let flush = net.iflush(link.comm, buffer).unwrap().expect("a request");
+                wait_for("the flush", || net.test(flush).unwrap());
+            }
+        }
+        assert_eq!(arena.check(0, len, 7), Ok(()));
+        net.deregister(link.comm, registration).unwrap();
+    }
     rank.barrier();
 }
 

@@ -9,6 +9,8 @@ use super::{MIXED, exchange, expect_no_warning, expect_warning};
 use crate::harness::{Case, INVALID_ARGUMENT, MIB, Net, Rank};
 
 const GROUPS: &str = "MULTIRAIL_GROUPS";
+const FORCE_MERGE: &str = "NCCL_NET_FORCE_MERGE";
+const BOOTSTRAP_DEVICE: &str = "NCCL_OOB_NET_IFNAME";
 const FILE: &str = "NCCL_TOPO_FILE";
 
 pub(super) fn cases() -> Vec<Case> {
@@ -16,6 +18,19 @@ pub(super) fn cases() -> Vec<Case> {
     vec![
         merging().on_bed(3).version(9),
         merging().on_bed(3).version(12),
+        case!(a_forced_merge_of_nics_with_no_pci_path_is_made_at_once)
+            .variable(GROUPS, "rail0,rail1,rail2")
+            .variable(FORCE_MERGE, "rail2:1,rail0")
+            .variable(BOOTSTRAP_DEVICE, "rail2")
+            .on_bed(3),
+        case!(nics_with_no_pci_path_are_not_merged_by_distance)
+            .variable(GROUPS, "rail0,rail1")
+            .variable("NCCL_NET_MERGE_LEVEL", "PIX")
+            .on_bed(2),
+        case!(a_name_that_nccl_may_have_too_is_marked, "-mr").on_provider("verbs").on_bed(4).version(11),
+        case!(a_name_that_nccl_may_have_too_is_marked, "").on_provider("verbs").on_bed(4).version(10),
+        case!(a_name_that_nccl_may_have_too_is_marked, "").on_provider("efa").on_bed(4).version(12),
+        case!(a_device_that_the_users_topology_file_describes_keeps_its_name).on_provider("verbs").on_bed(2),
         case!(what_cannot_be_merged_is_refused_in_a_way_that_nccl_survives).alone().version(9),
         case!(virtual_devices_are_not_counted_after_a_reload).alone(),
         case!(a_nic_can_be_several_rails_and_several_devices)
@@ -71,6 +86,49 @@ fn a_virtual_device_moves_messages_over_its_members(rank: &Rank) {
     exchange(rank, &net.on_device(4), MIXED, 10);
     net.finalize();
     expect_no_warning();
+}
+
+fn names(rank: &Rank, net: &Net) -> Vec<String> {
+    (0..net.devices().unwrap()).map(|device| properties(rank, net, device).name).collect()
+}
+
+fn a_forced_merge_of_nics_with_no_pci_path_is_made_at_once(rank: &Rank) {
+    let net = rank.init();
+    assert_eq!(names(rank, &net), ["rail0+rail2", "rail1"]);
+    assert_eq!(properties(rank, &net, 0).speed, 2 * properties(rank, &net, 1).speed);
+    assert_eq!((env::var_os(FORCE_MERGE), env::var(BOOTSTRAP_DEVICE).unwrap()), (None, "=rail0+rail2".into()));
+    exchange(rank, &net, MIXED, 200);
+    let sent = [0, 1, 2].map(|rail| rank.bed().bytes_sent(rail));
+    assert!(sent[0] > MIB / 4 && sent[2] > MIB / 4 && sent[1] < MIB / 4, "{sent:?}");
+    expect_no_warning();
+}
+
+fn nics_with_no_pci_path_are_not_merged_by_distance(rank: &Rank) {
+    let net = rank.init();
+    assert_eq!((net.make_vdevice(2, &[0, 1]), net.make_vdevice(1, &[0])), (Err(INVALID_ARGUMENT), Ok(2)));
+    expect_warning(&["rail0 has no PCI path", "topology.groups"]);
+}
+
+fn a_name_that_nccl_may_have_too_is_marked(rank: &Rank, mark: &str) {
+    pretend_to_have_gpus(rank);
+    rank.set_variable(GROUPS, "rail0,rail1");
+    rank.set_variable(FORCE_MERGE, "rail0:1,rail1");
+    rank.set_variable(BOOTSTRAP_DEVICE, "^=rail0");
+    let net = rank.init();
+    assert_eq!(net.make_vdevice(2, &[0, 1]), Ok(2));
+    assert_eq!(names(rank, &net), ["rail0", "rail1", "rail0+rail1"].map(|name| format!("{name}{mark}")));
+    assert_eq!(env::var(FORCE_MERGE).unwrap(), format!("rail0{mark}:1,rail1{mark}"));
+    assert_eq!(env::var(BOOTSTRAP_DEVICE).unwrap(), if mark.is_empty() { "^=rail0" } else { "=rail1-mr" });
+}
+
+fn a_device_that_the_users_topology_file_describes_keeps_its_name(rank: &Rank) {
+    let file = format!("site{}.xml", rank.index);
+    fs::write(&file, r#"<system><cpu><nic><net name="rail1" speed="400000"/></nic></cpu></system>"#).unwrap();
+    rank.set_variable(FILE, &file);
+    rank.set_variable(GROUPS, "rail0,rail1");
+    rank.set_variable(BOOTSTRAP_DEVICE, "rail0");
+    assert_eq!(names(rank, &rank.init()), ["rail0-mr", "rail1"]);
+    assert_eq!(env::var(BOOTSTRAP_DEVICE).unwrap(), "rail0", "a prefix still matches");
 }
 
 fn what_cannot_be_merged_is_refused_in_a_way_that_nccl_survives(rank: &Rank) {

@@ -16,6 +16,7 @@ pub(super) fn cases() -> Vec<Case> {
             case!(the_layered_tcp_provider_works).variable("MULTIRAIL_PROVIDER", "tcp;ofi_rxm"),
             case!(every_size_up_to_64_mebibytes_arrives),
             case!(a_send_larger_than_its_receive_is_truncated),
+            case!(a_send_that_is_cut_reports_what_fitted).version(8),
             case!(a_tag_that_runs_ahead_does_not_block_its_group),
             case!(an_end_that_runs_ahead_is_held_back_and_loses_nothing),
             case!(registration_overlaps_traffic_on_the_same_comm),
@@ -61,6 +62,26 @@ fn a_send_larger_than_its_receive_is_truncated(rank: &Rank) {
     link.transfer(MIXED, 20);
     link.close();
     expect_no_warning();
+}
+
+/// The receive is known to the sender first: its advert is ahead of a message that comes the other way.
+fn a_send_that_is_cut_reports_what_fitted(rank: &Rank) {
+    let net = rank.init();
+    let (link, back) = (rank.link(&net, 0), rank.link(&net, 1));
+    for (len, room) in [(64, 13), (1, 0), (4 * KIB, 8 * KIB), (MIB, 0), (MIB, 5), (4 * MIB, MIB + 77), (MIB, MIB)] {
+        let mut lane = Lane::new(link, Shape { room, ..Shape::fixed(len) });
+        if rank.sends() {
+            back.transfer(Shape::fixed(8), 1);
+        }
+        let request = link.post(lane.buffer(0), false).unwrap().expect("a request");
+        if !rank.sends() {
+            back.transfer(Shape::fixed(8), 1);
+        }
+        assert_eq!(wait_for("the message", || net.test(request).unwrap()), [len.min(room)], "{len} into {room}");
+        lane.complete(len.min(room));
+        lane.finish();
+    }
+    rank.barrier();
 }
 
 /// Steps a lane until it has been stuck for a while.

@@ -8,13 +8,13 @@ use std::ffi::{c_char, c_int};
 use std::mem::offset_of;
 
 pub(super) use self::one_sided::Reaching;
+use super::lifecycle::Caller;
 use super::logger::LogFunction;
 use super::setup::Id;
-use super::status::{Status, entry};
+use super::status::{Status, entry_that_may_fail};
 use super::table::Entry;
 use super::{connection, flush, lifecycle, memory, name, properties, transfer};
 use crate::api::Remote;
-use crate::memory::Vendor;
 
 /// Neuron's `ncclNet_v5_t`.
 #[derive(Clone, Copy)]
@@ -83,7 +83,7 @@ const _: () = assert!(size_of::<Properties>() == 80 && offset_of!(Properties, ma
 const _: () = assert!(size_of::<properties::V8>() <= size_of::<Properties>());
 
 unsafe extern "C" fn init(log: Option<LogFunction>) -> Status {
-    entry("init", || lifecycle::init(log, &[Vendor::Neuron], None))
+    entry_that_may_fail("init", || lifecycle::init(log, Caller::Neuron, Id::NONE))
 }
 
 extern "C" fn fini() -> Status {

@@ -1,0 +1,135 @@
+//! NCCL's protocols: keeping it from those that need bytes to land in order, and noticing ranks that differ.
+//!
+//! Under LL and LL128 the GPU reads a buffer while it fills. Each rank chooses its protocols by its own variables, and
+//! NCCL never compares them: two ranks that choose differently hang, or take flags for data.
+
+use std::env;
+use std::ffi::CString;
+
+use slog::Logger;
+
+use super::environment::suggest;
+use crate::api::{Condition, Device};
+
+const PROTOCOLS: [&str; 3] = ["LL", "LL128", "Simple"];
+const COLLECTIVES: [&str; 5] = ["Broadcast", "Reduce", "AllGather", "ReduceScatter", "AllReduce"];
+
+const THRESHOLD: &str = "NCCL_P2P_LL_THRESHOLD";
+const THRESHOLD_DEFAULT: i64 = 16384;
+
+/// Turns LL and LL128 off unless every device keeps the order that they need, or the user has chosen.
+pub(super) fn restrict(devices: &[Device], log: &Logger) {
+    // No promise covers the reads that deliver eager messages, which LL128 makes only if it sends from host memory.
+    let sends_from_host = number("NCCL_NET_GDR_READ") == Some(0);
+    if sends_from_host || !devices.iter().all(|device| device.direct().is_ok_and(|direct| direct.ordered)) {
+        let reason = "because the provider does not promise that bytes land in order";
+        suggest(log, "NCCL_PROTO", "simple", reason);
+        // The threshold also applies within a host, so it is left alone unless it matters to the network.
+        if has_ll_buffers() {
+            suggest(log, THRESHOLD, "0", reason);
+        }
+    }
+}
+
+/// Whether send/recv can use LL over the network. It pays no heed to `NCCL_PROTO`.
+fn has_ll_buffers() -> bool {
+    number("NCCL_ALLOC_P2P_NET_LL_BUFFERS").is_some_and(|value| value != 0)
+        || number("NCCL_NET_SHARED_BUFFERS") == Some(0)
+}
+
+/// Reads a variable as NCCL does.
+fn number(name: &str) -> Option<i64> {
+    let text = CString::new(env::var(name).ok().filter(|text| !text.is_empty())?).ok()?;
+    // SAFETY: the text is a C string, and its end is not asked for.
+    Some(unsafe { libc::strtoll(text.as_ptr(), std::ptr::null_mut(), 0) })
+}
+
+/// What a rank's variables let NCCL use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Choice {
+    /// For each collective, a bit for each protocol.
+    allowed: [u8; COLLECTIVES.len()],
+    /// The most bytes for each channel that send/recv moves by LL.
+    ll_threshold: u32,
+}
+
+impl Choice {
+    pub(super) fn of_this_process() -> Self {
+        let threshold = if has_ll_buffers() { number(THRESHOLD).unwrap_or(THRESHOLD_DEFAULT) } else { 0 };
+        let allowed = parse(&env::var("NCCL_PROTO").unwrap_or_default());
+        Self { allowed, ll_threshold: threshold.clamp(0, u32::MAX.into()) as u32 }
+    }
+
+    /// Holds between two ranks if they have made the same choice.
+    pub(super) fn condition(self) -> Condition {
+        let allowed = self.allowed.iter().rev().fold(0, |bits, &set| bits << PROTOCOLS.len() | u64::from(set));
+        Condition { code: u64::from(self.ll_threshold) << 16 | allowed, explain }
+    }
+
+    fn from_code(code: u64) -> Self {
+        let allowed = std::array::from_fn(|at| (code >> (at * PROTOCOLS.len())) as u8 & 0b111);
+        Self { allowed, ll_threshold: (code >> 16) as u32 }
+    }
+
+    /// As a value of `NCCL_PROTO`.
+    fn protocols(&self) -> String {
+        let list = |set: u8| {
+            let names = PROTOCOLS.into_iter().enumerate().filter(|(bit, _)| set >> bit & 1 == 1);
+            Vec::from_iter(names.map(|(_, name)| name)).join(",")
+        };
+        let others = COLLECTIVES.into_iter().zip(self.allowed).filter(|&(_, set)| set != self.allowed[0]);
+        others.fold(list(self.allowed[0]), |text, (collective, set)| format!("{text};{collective}:{}", list(set)))
+    }
+}
+
+/// Reads a value such as `LL,Simple;allreduce:^LL`. NCCL itself refuses names that it does not know.
+fn parse(text: &str) -> [u8; COLLECTIVES.len()] {
+    let mut allowed = [0b111; COLLECTIVES.len()];
+    for rule in text.split(';').filter(|rule| !rule.is_empty()) {
+        let (only, list) = rule.split_once(':').map_or((None, rule), |(collective, list)| (Some(collective), list));
+        let (inverse, list) = list.strip_prefix('^').map_or((0, list), |list| (0b111, list));
+        let bit = |name: &str| PROTOCOLS.iter().position(|known| known.eq_ignore_ascii_case(name));
+        let set = list.split(',').filter_map(bit).fold(0, |set, bit| set | 1 << bit) ^ inverse;
+        for (collective, place) in COLLECTIVES.into_iter().zip(&mut allowed) {
+            if only.is_none_or(|name| name.eq_ignore_ascii_case(collective)) {
+                *place = set;
+            }
+        }
+    }
+    allowed
+}
+
+fn explain(ours: u64, theirs: u64) -> String {
+    let (ours, theirs) = (Choice::from_code(ours), Choice::from_code(theirs));
+    if ours.allowed != theirs.allowed {
+        let (ours, theirs) = (ours.protocols(), theirs.protocols());
+        return format!(
+            "lets NCCL use the protocols {theirs}, and this process {ours}; set NCCL_PROTO=simple on every rank"
+        );
+    }
+    let (ours, theirs) = (ours.ll_threshold, theirs.ll_threshold);
+    format!(
+        "lets send/recv use LL for up to {theirs} bytes, and this process for up to {ours}; \
+         set {THRESHOLD}=0 on every rank"
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_that_mean_the_same_are_equal_and_survive_the_wire() {
+        for (text, meaning) in [
+            ("", "LL,LL128,Simple"),
+            ("SIMPLE", "Simple"),
+            ("^ll,LL128", "Simple"),
+            ("Simple;allreduce:simple", "Simple"),
+            ("LL,Simple;allreduce:^LL", "LL,Simple;AllReduce:LL128,Simple"),
+            ("reduce:LL", "LL,LL128,Simple;Reduce:LL"),
+        ] {
+            let choice = Choice { allowed: parse(text), ll_threshold: u32::MAX };
+            assert_eq!((&*choice.protocols(), Choice::from_code(choice.condition().code)), (meaning, choice));
+        }
+    }
+}
