@@ -14,6 +14,7 @@ use super::{accelerator, spread, subnets, sysfs};
 use crate::config::{Config, FabricOptions, Interfaces, Protocol, TopologyOptions};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::ofi::{self, Needs, Offer};
+use crate::variables;
 use crate::wire::Address;
 
 /// Why a provider was passed over.
@@ -40,6 +41,11 @@ pub(super) fn libfabric_filter() -> Option<String> {
 
 /// Finds this host's devices, of which there is at least one. Opens nothing.
 pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>> {
+    let rdma_nics = sysfs::rdma_nics();
+    // libfabric reads it as it loads. Its own 128 come to 6 GiB a rail at 1,000 peers on verbs.
+    if !rdma_nics.is_empty() {
+        variables::set_default("FI_OFI_RXM_MSG_RX_SIZE", "32");
+    }
     let release = ofi::release()?;
     let filter = libfabric_filter();
     let (mut absent, mut unfit) = (Vec::new(), Vec::new());
@@ -51,7 +57,7 @@ pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>>
                 }
                 debug!(log, "using provider {name} of libfabric {release}");
                 if unfit.is_empty() && found.provider.burns_cpu && config.provider.is_none() && filter.is_none() {
-                    unfit.extend(unoffered(&sysfs::rdma_nics(), &release));
+                    unfit.extend(unoffered(&rdma_nics, &release));
                 }
                 for reason in unfit {
                     warn!(log, "using provider {name}, because {reason}");
