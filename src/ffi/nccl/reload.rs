@@ -1,4 +1,4 @@
-//! Lets NCCL 2.27 to 2.29 find the plugin again.
+//! Lets NCCL 2.28 and 2.29 find the plugin again, and 2.27 under `NCCL_NET_PLUGIN_REF_COUNT=0`.
 //!
 //! When their last communicator goes they forget `NCCL_NET_PLUGIN`, and for the next they ask the loader for the
 //! default name. The loader answers with any loaded library that has that name as its SONAME. The plugin cannot have
@@ -34,7 +34,7 @@ pub(super) fn take_default_names(log: &Logger) {
         if let Err(cause) = outcome {
             warn!(
                 log,
-                "cannot answer to {name}, which NCCL 2.27 to 2.29 look for once all communicators have been \
+                "cannot answer to {name}, which NCCL 2.28 and 2.29 look for once all communicators have been \
                  destroyed: {cause}; with those releases set NCCL_NET_PLUGIN_REF_COUNT=1"
             );
         }
