@@ -10,8 +10,8 @@ pub(super) fn cases() -> Vec<Case> {
     cases.extend(on_each!(split_communicators_work_beside_their_parent, RELEASES, RECENT));
     // On 2.23, an abort with work in flight hangs on NCCL's own Socket transport too.
     cases.extend(on_each!(a_job_starts_again_after_an_abort_in_flight, since("2.26.2"), RECENT));
-    // 2.26 and 2.27 drop an error from the plugin's data path, and never report it.
     cases.extend(on_each!(a_killed_peer_is_a_remote_error, since("2.28.9"), RECENT));
+    cases.extend(on_each!(a_killed_peer_ends_the_rank_where_nccl_hides_errors, ["2.26.2", "2.27.7"], RECENT));
     cases.extend(on_each!(abort_on_error_ends_a_rank_that_never_polls, RELEASES, ["2.30.7"]));
     cases
 }
@@ -25,7 +25,7 @@ fn split_communicators_work_beside_their_parent(job: Job) {
 }
 
 fn a_job_starts_again_after_an_abort_in_flight(job: Job) {
-    job.start("init allreduce:4 0@post:allreduce:4194304 abort init allreduce:1048576 destroy").finish();
+    job.start("init allreduce:4 barrier 0@post:allreduce:4194304 abort init allreduce:1048576 destroy").finish();
 }
 
 /// Kills rank 1 while the two are busy.
@@ -42,10 +42,17 @@ fn a_killed_peer_is_a_remote_error(job: Job) {
     ranks.expect_line(&["ncclCommGetAsyncError gave error 6", &format!("pid {}", ranks.pids()[1])]);
 }
 
+/// These releases drop an error from the plugin's data path, so that even a rank that polls would wait for ever.
+fn a_killed_peer_ends_the_rank_where_nccl_hides_errors(job: Job) {
+    expect_abort(lose_a_peer(job, "init loop:allreduce:33554432"));
+}
+
 /// NCCL leaves the kernel spinning after an error, so such a rank would wait on its stream for ever.
 fn abort_on_error_ends_a_rank_that_never_polls(job: Job) {
-    let job = job.variable("OFI_NCCL_ABORT_ON_ERROR", "1");
-    let mut ranks = lose_a_peer(job, "init never-poll loop:allreduce:33554432");
+    expect_abort(lose_a_peer(job.variable("OFI_NCCL_ABORT_ON_ERROR", "1"), "init never-poll loop:allreduce:33554432"));
+}
+
+fn expect_abort(mut ranks: Ranks) {
     assert_eq!(ranks.wait_for_ends()[0].signal(), Some(libc::SIGABRT));
-    ranks.expect_line(&["NET/multirail", &format!("pid {}", ranks.pids()[1])]);
+    ranks.expect_line(&["multirail", &format!("pid {}", ranks.pids()[1])]);
 }

@@ -75,10 +75,10 @@ Primitives::Primitives(const Channel &channel, const Route &route)
     auto peer = [&](int rank) { return gpu_view_of(gpu_view_of(channel.header->peers)[rank]); };
     for (int rank : route.receive_from)
         if (rank >= 0)
-            incoming.push_back(open(peer(rank)->receive[route.point_to_point], route.registered));
+            incoming.push_back(open(peer(rank)->receive[route.point_to_point], route));
     for (int rank : route.send_to)
         if (rank >= 0)
-            outgoing.push_back(open(peer(rank)->send[route.point_to_point], route.registered));
+            outgoing.push_back(open(peer(rank)->send[route.point_to_point], route));
     for (Connection &from : incoming) {
         // Gives back the steps that `open` skipped.
         if (protocol == SIMPLE)
@@ -89,10 +89,12 @@ Primitives::Primitives(const Channel &channel, const Route &route)
     }
 }
 
-Primitives::Connection Primitives::open(ConnectionInfo &info, bool registered) const {
+Primitives::Connection Primitives::open(ConnectionInfo &info, const Route &route) const {
     // The proxy starts each operation at a whole chunk's steps.
     info.step = round_up(info.step, slices * slices);
-    bool uses_registered = registered && protocol == SIMPLE && (info.flags & ConnectionInfo::NIC_REACHES_GPU);
+    // A send or a receive is marked as registered only if its connection can use that. A collective may have others.
+    bool can_use_registered = route.point_to_point || (info.flags & ConnectionInfo::NIC_REACHES_GPU);
+    bool uses_registered = route.registered && protocol == SIMPLE && can_use_registered;
     if (uses_registered)
         announce(registered_announced, "a registered buffer");
     return {

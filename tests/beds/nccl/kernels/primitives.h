@@ -63,7 +63,7 @@ class Primitives {
         char *slot() const;
     };
 
-    Connection open(ConnectionInfo &info, bool registered) const;
+    Connection open(ConnectionInfo &info, const Route &route) const;
     void wait_for_room(const Connection &connection) const;
     void move_slice(const Chunk &slice);
     void move_lines(const Chunk &chunk);

@@ -53,6 +53,8 @@ class Rank {
             std::swap(comm(), comms.at(comms.size() - 2));
         else if (name == "destroy" || name == "abort")
             close(name == "abort" ? ncclCommAbort : ncclCommDestroy);
+        else if (name == "barrier")
+            barrier();
         else if (name == "register")
             register_buffers();
         else if (name == "never-poll")
@@ -119,6 +121,15 @@ class Rank {
         CHECK(cudaStreamSynchronize(gpu.stream));
     }
 
+    // Through files, since a collective may end at one rank before that rank's proxy has sent what the others need.
+    void barrier() {
+        std::string prefix = folder + "/barrier" + std::to_string(barriers++) + "-";
+        std::ofstream(prefix + std::to_string(world_rank)).flush();
+        for (int rank = 0; rank < world_ranks; rank++)
+            while (!std::ifstream(prefix + std::to_string(rank)))
+                usleep(1000);
+    }
+
     void register_buffers() {
         if (!ncclCommRegister)
             throw std::invalid_argument("this release of NCCL cannot register buffers");
@@ -170,6 +181,7 @@ class Rank {
     Gpu gpu;
     std::vector<Communicator> comms;
     int inits = 0;
+    int barriers = 0;
 };
 
 } // namespace
