@@ -3,7 +3,8 @@
 MPICC ?= mpicc
 PROFILE ?= release
 CFLAGS ?= -O2 -g
-CARGO_FLAGS ?= --package multirail-openmpi
+# Selecting the command gives dependencies the features that `make build` has built them with, so nothing is built twice.
+CARGO_FLAGS ?= --package multirail-openmpi --package multirail-cli --lib
 
 root := $(abspath ..)
 built := $(abspath $(or $(CARGO_TARGET_DIR),$(root)/target))/$(PROFILE:dev=debug)

@@ -2,21 +2,21 @@
 
 // These are the `multirail bench` command's, of which only a part is needed here.
 #[allow(dead_code)]
-#[path = "../../src/bin/multirail/bench/arena.rs"]
+#[path = "../../cli/src/bench/arena.rs"]
 mod arena;
 #[allow(dead_code)]
-#[path = "../../src/bin/multirail/console.rs"]
+#[path = "../../cli/src/console.rs"]
 mod console;
-#[path = "../../src/bin/multirail/bench/logger.rs"]
+#[path = "../../cli/src/bench/logger.rs"]
 mod logger;
 // Its tests, which are left out here, have an import.
 #[allow(unused_imports)]
-#[path = "../../src/bin/multirail/pattern.rs"]
+#[path = "../../cli/src/pattern.rs"]
 mod pattern;
 #[allow(dead_code)]
-#[path = "../../src/bin/multirail/bench/plugin.rs"]
+#[path = "../../cli/src/bench/plugin.rs"]
 mod plugin;
-#[path = "../../src/bin/multirail/bench/watchdog.rs"]
+#[path = "../../cli/src/bench/watchdog.rs"]
 mod watchdog;
 
 mod endpoint;

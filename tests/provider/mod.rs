@@ -38,7 +38,9 @@ pub(crate) fn count(what: &CStr) -> libc::c_long {
 
 /// The result is kept beside the test programs, under a name that changes with the sources.
 fn build() -> PathBuf {
-    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/provider");
+    // The command's tests include this file too, and their package is one folder down.
+    let mut places = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().map(|folder| folder.join("tests/provider"));
+    let sources = places.find(|place| place.exists()).unwrap();
     let mut files: Vec<_> = fs::read_dir(&sources).unwrap().map(|entry| entry.unwrap().path()).collect();
     files.sort();
     let mut hasher = DefaultHasher::new();

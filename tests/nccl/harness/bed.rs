@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, fs, thread};
 
-use super::build::LIBRARIES;
+use super::build::built_plugin;
 
 /// Names a plugin to test in place of this checkout's.
 pub(super) const PLUGIN_VARIABLE: &str = "MULTIRAIL_TEST_PLUGIN";
@@ -32,7 +32,7 @@ pub(super) fn output_of(command: &mut Command) -> Result<String, String> {
 pub(crate) fn plugin() -> Result<PathBuf, String> {
     match env::var_os(PLUGIN_VARIABLE) {
         Some(path) => fs::canonicalize(&path).map_err(|error| format!("{PLUGIN_VARIABLE}={}: {error}", path.display())),
-        None => LIBRARIES.clone().map(|[nccl, _neuron]| nccl),
+        None => built_plugin(false),
     }
 }
 

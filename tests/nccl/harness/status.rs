@@ -5,6 +5,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use super::Ranks;
+use super::build::multirail_command;
 
 impl Ranks {
     /// The one device of each rank.
@@ -28,7 +29,7 @@ impl Ranks {
 
 /// None if the process has not answered in time, as on a loaded machine.
 fn only_device(pid: u32) -> Option<Value> {
-    let mut status = Command::new(env!("CARGO_BIN_EXE_multirail"));
+    let mut status = Command::new(multirail_command().unwrap());
     let output = status.args(["status", "--json", &pid.to_string()]).output().unwrap();
     let report: Value = serde_json::from_slice(&output.stdout).ok().filter(|_| output.status.success())?;
     match report["processes"][0]["runtimes"][0]["devices"].as_array().map(Vec::as_slice) {

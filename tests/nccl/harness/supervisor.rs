@@ -8,6 +8,7 @@ use std::process::{Command, ExitCode, Stdio};
 use libtest_mimic::{Arguments, Trial};
 
 use super::bed::{self, output_of};
+use super::build::{COMMAND_VARIABLE, multirail_command};
 use super::{Case, Job};
 
 /// Tells a child which case it is.
@@ -93,6 +94,7 @@ fn run_in_child(case: &Case, program: &Path) -> Result<(), String> {
         child.env("FAKE_EFA_DEVICES", efa.nics.to_string()).env("FAKE_EFA_GEN", if efa.rdma_write { "3" } else { "1" });
     }
     child.env(CASE_VARIABLE, &case.name).env(bed::PLUGIN_VARIABLE, bed::plugin()?).env("RUST_BACKTRACE", "0");
+    child.env(COMMAND_VARIABLE, multirail_command()?);
     let output = child.output().map_err(|error| format!("cannot run {child:?}: {error}"))?;
     output.status.success().then_some(()).ok_or_else(|| String::from_utf8_lossy(&output.stderr).into())
 }

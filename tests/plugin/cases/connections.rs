@@ -8,8 +8,8 @@ use rustix::process::{Signal, getpid, kill_process};
 
 use super::{MIXED, PLACEMENT, PLACEMENTS, PROTOCOL, PROTOCOLS, exchange, expect_no_warning, expect_warning};
 use crate::harness::{
-    Case, Handle, INVALID_ARGUMENT, INVALID_USAGE, KIB, Lane, Link, Net, REMOTE_ERROR, Rank, Shape, drive, pause,
-    wait_for,
+    Case, Handle, INVALID_ARGUMENT, INVALID_USAGE, KIB, Lane, Link, Net, REMOTE_ERROR, Rank, Shape, drive,
+    multirail_command, pause, wait_for,
 };
 
 pub(super) fn cases() -> Vec<Case> {
@@ -125,7 +125,7 @@ fn connects_that_lose_a_race_leave_nothing_behind(rank: &Rank) {
 
 /// The ends of streams that this process has, as `multirail status` counts them.
 fn open_streams() -> usize {
-    let mut status = Command::new(env!("CARGO_BIN_EXE_multirail"));
+    let mut status = Command::new(multirail_command().unwrap());
     let output = status.args(["status", "--json", &process::id().to_string()]).output().unwrap();
     let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
     let streams =

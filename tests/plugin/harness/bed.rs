@@ -154,8 +154,10 @@ impl Bed {
 
     /// The start of a command that changes the bed. An RDMA bed has put its `rail` on PATH.
     fn control(&self, verb: &str) -> Command {
-        let railbed = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/railbed");
-        let mut command = Command::new(if self.rdma().is_some() { "rail" } else { railbed });
+        // The command's tests include this file too, and their package is one folder down.
+        let mut places = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().map(|folder| folder.join("scripts/railbed"));
+        let railbed = places.find(|place| place.exists()).unwrap();
+        let mut command = Command::new(if self.rdma().is_some() { Path::new("rail") } else { &railbed });
         // The system's tools should not load the libraries that come with another libfabric.
         command.arg(verb).env_remove("LD_LIBRARY_PATH");
         match &self.kind {

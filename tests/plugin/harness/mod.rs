@@ -21,6 +21,7 @@ pub(crate) use abi::{
 pub(crate) use arena::Arena;
 pub(crate) use bed::Bed;
 pub(crate) use bed::rdma::RdmaBed;
+pub(crate) use build::multirail_command;
 pub(crate) use lane::{Lane, Link, Shape, drive};
 pub(crate) use log::{lines, warnings};
 pub(crate) use rank::{Rank, pause, wait_for};

@@ -12,7 +12,7 @@ use std::{env, thread};
 
 use tempfile::TempDir;
 
-use super::build::LIBRARIES;
+use super::build::{COMMAND_VARIABLE, built_plugin, multirail_command};
 use super::rank::Role;
 use super::{Bed, Case};
 
@@ -34,7 +34,7 @@ impl Drop for Running {
 fn library_for(case: &Case) -> Result<PathBuf, String> {
     match env::var_os("MULTIRAIL_TEST_PLUGIN").filter(|_| !case.neuron) {
         Some(path) => fs::canonicalize(&path).map_err(|error| format!("MULTIRAIL_TEST_PLUGIN is {path:?}: {error}")),
-        None => Ok(LIBRARIES.clone()?[usize::from(case.neuron)].clone()),
+        None => built_plugin(case.neuron),
     }
 }
 
@@ -72,6 +72,7 @@ pub(crate) fn run(case: &Case) -> Result<String, String> {
         if case.strict {
             command.env("LD_LIBRARY_PATH", crate::provider::directory());
         }
+        command.env(COMMAND_VARIABLE, multirail_command()?);
         let bed = bed.as_deref().cloned();
         Role { case: case.name.clone(), index, library: library.clone(), bed }.hand_to(&mut command);
         let output = File::create(output_path(index)).unwrap();

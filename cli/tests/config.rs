@@ -28,7 +28,7 @@ fn settings(outcome: &Outcome) -> toml::Table {
 
 #[test]
 fn every_example_loads_and_prints_a_file_that_loads_the_same() {
-    let examples = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/config")).unwrap();
+    let examples = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../config")).unwrap();
     let examples: Vec<_> = examples.map(|entry| entry.unwrap().path()).collect();
     assert!(!examples.is_empty());
     for example in examples {

@@ -38,7 +38,7 @@ fn another_machine_is_drawn_with_no_libfabric_at_hand() {
       └─ NIC 0000:90:01.0 mlx5_2, in device 1
 ";
     assert_eq!(tree, expected);
-    assert!(include_str!("../../docs/topology.md").contains(expected));
+    assert!(include_str!("../../../docs/topology.md").contains(expected));
 }
 
 #[test]

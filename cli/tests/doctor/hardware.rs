@@ -30,7 +30,7 @@ fn a_path_is_measured_where_writers_must_be_known() {
 #[test]
 fn gpu_direct_is_described_or_its_obstacle_is_named() {
     let folder = tempfile::tempdir().unwrap();
-    build_library(&folder.path().join("libcuda.so.1"), include_str!("../plugin/harness/vendor.c"));
+    build_library(&folder.path().join("libcuda.so.1"), include_str!("../../../tests/plugin/harness/vendor.c"));
     let libraries = std::env::join_paths([folder.path(), provider::directory()]).unwrap();
     let with = |variables: &[(&str, &str)]| {
         Report::of(doctor(&[]).env("LD_LIBRARY_PATH", &libraries).envs(variables.iter().copied()))

@@ -1,7 +1,7 @@
 //! `multirail doctor`, run as a user runs it. All traffic stays on loopback, or in namespaces that a test has made.
 
 #[allow(dead_code)]
-#[path = "../plugin/harness/bed.rs"]
+#[path = "../../../tests/plugin/harness/bed.rs"]
 mod bed;
 #[allow(dead_code)]
 #[path = "../cli/command.rs"]
@@ -10,7 +10,7 @@ mod hardware;
 mod host;
 mod nccl;
 mod paths;
-#[path = "../provider/mod.rs"]
+#[path = "../../../tests/provider/mod.rs"]
 mod provider;
 
 use std::path::Path;
