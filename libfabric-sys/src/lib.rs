@@ -12,5 +12,5 @@ mod library;
 mod types;
 
 pub use constants::*;
-pub use library::{Library, library};
+pub use library::{Library, is_loaded, library};
 pub use types::*;

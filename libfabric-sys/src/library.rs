@@ -44,7 +44,16 @@ impl Library {
 /// The dynamic loader's reason, if the library or one of its symbols is missing.
 pub fn library() -> Result<&'static Library, &'static str> {
     static LOADED: OnceLock<Result<Library, String>> = OnceLock::new();
-    LOADED.get_or_init(|| keeping_signal_handlers(|| load(c"libfabric.so.1"))).as_ref().map_err(String::as_str)
+    LOADED.get_or_init(|| keeping_signal_handlers(|| load(FILE))).as_ref().map_err(String::as_str)
+}
+
+const FILE: &CStr = c"libfabric.so.1";
+
+/// Whether anything in this process has loaded libfabric.
+#[must_use]
+pub fn is_loaded() -> bool {
+    // SAFETY: the name is a C string, and this loads nothing.
+    !unsafe { libc::dlopen(FILE.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_null()
 }
 
 fn load(file: &CStr) -> Result<Library, String> {

@@ -88,6 +88,9 @@ static int close_endpoint(struct fid *fid)
     RULE(!ep->children, "an endpoint is closed before the registrations that are bound to it");
     if (option("close-fails"))
         return -FI_EBUSY;
+    if (ep->av && ep->domain->profile->numbered && fi_version() == FI_VERSION(1, 22))
+        for (size_t i = 0; i < ep->av->count; i++)
+            ep->domain->stale |= ep->av->peers[i].live && ep->av->peers[i].users;
     ep->enabled = false;
     hang_up(ep);
     for (struct op *op; (op = TAILQ_FIRST(&ep->receives));) {

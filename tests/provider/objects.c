@@ -56,8 +56,14 @@ static int av_remove(struct fid_av *fid, fi_addr_t *handle, size_t count, uint64
     struct av *av = (struct av *)fid;
     ENTER(av->domain);
     RULE(count == 1 && *handle < av->count && av->peers[*handle].live, "an unknown address is removed");
-    RULE(!av->peers[*handle].users, "an address is removed with operations to it in flight");
-    RULE(!efa_before(av->domain->profile, 2, 6), "an address is removed, which breaks one that reuses its number");
+    if (av->domain->profile->numbered && fi_version() == FI_VERSION(1, 22)) {
+        for (size_t i = *handle + 1; i < av->count; i++)
+            RULE(!av->peers[i].live, "an address is removed before a later one, which may have its number");
+        av->domain->emptying = true;
+    } else {
+        RULE(!av->peers[*handle].users, "an address is removed with operations to it in flight");
+        RULE(!efa_before(av->domain->profile, 2, 6), "an address is removed, which breaks one that reuses its number");
+    }
     if (av->peers[*handle].sent_to && av->domain->profile->numbered) {
         av->forgotten = realloc(av->forgotten, (av->forgotten_count + 1) * sizeof *av->forgotten);
         av->forgotten[av->forgotten_count++] = av->peers[*handle].name;
@@ -73,6 +79,7 @@ static int av_close(struct fid *fid)
     ENTER(av->domain);
     RULE(!av->children, "an address vector is closed before its endpoints");
     av->domain->children--;
+    av->domain->emptying = false;
     for (size_t i = 0; i < av->count; i++)
         counters[ADDRESSES] -= av->peers[i].live;
     free(av->peers);
@@ -105,6 +112,8 @@ static ssize_t cq_read(struct fid_cq *fid, void *buffer, size_t room)
 {
     struct cq *cq = (struct cq *)fid;
     ENTER(cq->domain);
+    RULE(!cq->domain->emptying, "an endpoint goes on after one of its addresses is removed");
+    RULE(!cq->domain->stale, "a domain is polled whose closed endpoint had a peer with work");
     RULE(!cq->doomed, "an endpoint goes on after a registration that it was using is closed");
     if (TAILQ_EMPTY(&cq->done))
         progress(cq);

@@ -79,6 +79,8 @@ struct domain {
     uint64_t caps, next_key;
     int mr_mode, children;
     atomic_flag busy;
+    bool emptying; /* efa 1.22: addresses are being removed, so their vector and its endpoint may only be closed. */
+    bool stale; /* efa 1.22: its lists hold a peer of an endpoint that has closed. */
     LIST_HEAD(, mr) mrs;
     LIST_HEAD(, op) contexts[CONTEXT_BUCKETS];
 };

@@ -77,9 +77,7 @@ impl Device {
     /// Declares a peer lost because it did `what`.
     pub(super) fn give_up(&mut self, id: PeerId, what: &str, cx: &mut Context<'_>) {
         let Some(peer) = self.peers.get(&id) else { return };
-        if let Some(shortage) = self.shortage_towards(id, cx.now) {
-            self.lose(id, &shortage, cx);
-        } else if peer.is_depended_on() {
+        if peer.is_depended_on() {
             let error = peer.error(&self.own, &format!("{what}; {}", self.describe_waiting(id)));
             warn!(cx.log, "{error}; giving up");
             self.lose(id, &error, cx);
@@ -184,11 +182,16 @@ impl Device {
         let (rails, seconds) = (peer.rails_tried(&self.own).join(" or "), peer.silent_for.as_secs_f64());
         let what = format!("has not answered on {rails} for {} s", (seconds * 10.0).floor() / 10.0);
         // A shortage has its own warning.
-        let short = self.shortage_towards(id, cx.now).is_some();
-        if dead || (unmet && short) {
-            self.give_up(id, &what, cx);
-        } else if warning_due && !short {
-            warn!(cx.log, "peer {} {what}; {}", self.peers[&id].process, self.describe_waiting(id));
+        match self.shortage_towards(id, cx.now) {
+            Some(shortage) if dead || unmet => {
+                self.lose(id, &shortage, cx);
+                self.counters.peers_lost += 1;
+            }
+            None if dead => self.give_up(id, &what, cx),
+            None if warning_due => {
+                warn!(cx.log, "peer {} {what}; {}", self.peers[&id].process, self.describe_waiting(id));
+            }
+            _ => {}
         }
     }
 

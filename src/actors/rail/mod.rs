@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use slog::debug;
 
 pub(crate) use self::target::TargetId;
 
@@ -292,6 +293,8 @@ impl Rail {
                 self.ledger.traffic.packet_bytes_sent += (self.head.len() + body.len()) as u64;
             }
             Err(Refusal::Again) => return false,
+            // The rail works without a spare endpoint, so what that lacks is no shortage.
+            Err(Refusal::Failed(error)) if route == Route::Spare => debug!(cx.log, "a ping was lost: {error}"),
             Err(Refusal::Failed(error)) => self.ledger.note_failure("a packet was lost", error, cx),
         }
         true

@@ -139,7 +139,7 @@ impl Rail {
         if self.endpoints.spare_opened.is_none() {
             match self.fabric.open(Endpoint::Spare) {
                 Ok(()) => self.endpoints.spare_opened = Some(cx.now),
-                Err(error) => self.ledger.note_failure("cannot open a spare endpoint", error, cx),
+                Err(error) => debug!(cx.log, "cannot open a spare endpoint: {error}"),
             }
         }
         self.endpoints.spare_opened.is_some()

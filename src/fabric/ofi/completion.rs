@@ -5,6 +5,7 @@ use std::ptr;
 
 use libfabric_sys as sys;
 
+use super::events::EventQueue;
 use super::ledger::Work;
 use super::nic::Parts;
 use super::object::failure;
@@ -68,9 +69,11 @@ impl Parts {
     /// Empties the event queue. Only progress adds to it, so this ends.
     #[cold]
     pub(super) fn read_events(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
-        for events in self.domains.all().filter_map(|domain| domain.events.as_mut()) {
-            while let Some(error) = events.read_error() {
-                sink(Event::Fault(error));
+        for endpoint in Endpoint::ALL.map(Some).into_iter().chain([None]) {
+            let is_spare = endpoint == Some(Endpoint::Spare) && self.domains.has_own(Endpoint::Spare);
+            while let Some(error) = self.domains.of(endpoint).events.as_mut().and_then(EventQueue::read_error) {
+                // The rail works without a spare endpoint, so what that lacks is no limit of the rail.
+                sink(Event::Fault(if is_spare { Error::new(ErrorKind::Fabric, error.to_string()) } else { error }));
             }
         }
     }
@@ -99,9 +102,10 @@ impl Parts {
                 }
                 self.idle_receives.push(buffer);
             }
-            Work::PacketOut { buffer, route, to } => {
+            Work::PacketOut { buffer, route, to, packets } => {
                 self.send_pools[route as usize].give_back(buffer);
-                self.destinations.sent(to, route);
+                self.packet_shares[route as usize].give_back(packets);
+                self.destinations.sent(to, route, packets);
                 // Whoever closes an endpoint knows that its packets are lost.
                 if let Err(error) = outcome
                     && work.endpoint().is_none_or(|endpoint| self.ports[endpoint as usize].is_some())
@@ -120,7 +124,11 @@ impl Parts {
                 self.staging.give_back(buffer);
                 sink(Event::Completed(id, outcome.map(drop)));
             }
-            Work::Operation { id, endpoint, slice } => {
+            Work::Operation { id, endpoint, slice, to } => {
+                if let Some(to) = to {
+                    self.outbound_shares.give_back(1);
+                    self.destinations.transferred(to);
+                }
                 let expected = slice.len();
                 drop(slice);
                 let outcome = outcome.and_then(|len| match endpoint {

@@ -41,6 +41,8 @@ pub(super) struct Backlog {
     pub(super) buffers: u32,
     /// Packets injected since the last one that took a buffer.
     pub(super) injected: u32,
+    /// The packets that those buffers stand for: each itself, and the injected ones before it.
+    pub(super) packets: u32,
 }
 
 pub(super) struct Entry {
@@ -49,6 +51,8 @@ pub(super) struct Entry {
     address: Address,
     users: usize,
     backlogs: [Backlog; 2],
+    /// Writes and sends in flight.
+    pub(super) operations: u32,
     /// Its key in [`Destinations::idle`], if it is there.
     idle_since: Option<u64>,
 }
@@ -59,7 +63,7 @@ impl Entry {
     }
 
     fn is_unused(&self) -> bool {
-        self.users == 0 && self.backlogs.iter().all(|backlog| backlog.buffers == 0)
+        self.users == 0 && self.operations == 0 && self.backlogs.iter().all(|backlog| backlog.buffers == 0)
     }
 }
 
@@ -142,6 +146,23 @@ impl Destinations {
         Some(vector)
     }
 
+    /// Takes every address out of the vector of `endpoint`, which is about to close.
+    ///
+    /// The newest goes first, since removing an older one with its queue pair number would drop its look-up.
+    ///
+    /// # Safety
+    /// The provider is `efa`, and the endpoint's queue is not read again. It has heard only from addresses that we gave.
+    pub(super) unsafe fn withdraw(&mut self, endpoint: Endpoint) {
+        let slot = slot(Some(endpoint));
+        let held = self.entries.iter().map(|(_, entry)| entry.handles[slot]);
+        let mut handles: Vec<_> = held.filter(|&handle| handle != ABSENT).collect();
+        handles.sort_unstable();
+        for &handle in handles.iter().rev() {
+            // SAFETY: the handle is this vector's, and efa drops the work of an address that is removed.
+            self.vectors[slot].iter_mut().for_each(|vector| unsafe { vector.remove(handle) });
+        }
+    }
+
     /// Tells a new inbound endpoint of every address that may be a writer's, where it has to know them.
     pub(super) fn admit_writers(&mut self) {
         if self.known_writers && !self.shared {
@@ -178,10 +199,10 @@ impl Destinations {
         if self.entries.len() == DESTINATIONS_MAX {
             return Err(Error::new(ErrorKind::Limit, format!("a rail can know at most {DESTINATIONS_MAX} endpoints")));
         }
-        let (users, backlogs, idle_since) = Default::default();
-        let index =
-            self.entries.insert(Entry { handles: [ABSENT; SLOTS], address: *address, users, backlogs, idle_since });
-        self.by_address.insert(*address, index);
+        let (users, backlogs, operations, idle_since) = Default::default();
+        let (handles, address) = ([ABSENT; SLOTS], *address);
+        let index = self.entries.insert(Entry { handles, address, users, backlogs, operations, idle_since });
+        self.by_address.insert(address, index);
         Ok(index)
     }
 
@@ -224,9 +245,19 @@ impl Destinations {
     }
 
     /// Notes that a send buffer has come back.
-    pub(super) fn sent(&mut self, destination: Destination, route: Route) {
+    pub(super) fn sent(&mut self, destination: Destination, route: Route, packets: u32) {
         let entry = &mut self.entries[destination.0 as usize];
         entry.backlog(route).buffers -= 1;
+        entry.backlog(route).packets -= packets;
+        if entry.is_unused() {
+            self.shelve(destination.0 as usize);
+        }
+    }
+
+    /// Notes that a write or a send has ended.
+    pub(super) fn transferred(&mut self, destination: Destination) {
+        let entry = &mut self.entries[destination.0 as usize];
+        entry.operations -= 1;
         if entry.is_unused() {
             self.shelve(destination.0 as usize);
         }

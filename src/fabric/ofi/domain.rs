@@ -1,8 +1,11 @@
 //! A NIC's domain, and registration within it.
 
 use std::ffi::{c_int, c_void};
+use std::mem::{self, ManuallyDrop};
+use std::ops::Deref;
 use std::os::fd::AsRawFd;
-use std::{mem, ptr};
+use std::ptr;
+use std::sync::Mutex;
 
 use libfabric_sys::{self as sys, fid_domain, fid_fabric, fid_mr};
 
@@ -18,13 +21,35 @@ use crate::wire::RemoteKey;
 
 /// Everything that is made from a domain must be dropped before it.
 pub(super) struct Domain {
-    pub(super) object: Object<fid_domain>,
+    pub(super) object: Listed,
     /// Every endpoint is bound to it, where there is one.
     pub(super) events: Option<EventQueue>,
     pub(super) fabric: Object<fid_fabric>,
     pub(super) offer: Offer,
     mr_mode: c_int,
     keys: KeyPool,
+}
+
+/// Before libfabric 2.2, `efa` keeps all domains in one list that has no lock. So they open and close under this.
+static LIST: Mutex<()> = Mutex::new(());
+
+/// A domain that closes under [`LIST`].
+pub(super) struct Listed(ManuallyDrop<Object<fid_domain>>);
+
+impl Deref for Listed {
+    type Target = Object<fid_domain>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        let _held = LIST.lock();
+        // SAFETY: nothing uses the field after this.
+        unsafe { ManuallyDrop::drop(&mut self.0) }
+    }
 }
 
 /// Memory that is to be registered.
@@ -66,8 +91,9 @@ impl Domain {
             })?;
             let parent = fabric.as_ptr();
             let open = (*(*parent).ops).domain;
+            let _held = LIST.lock();
             let object = Object::open("fi_domain", |out| open(parent, offer.as_ptr(), out, ptr::null_mut()))?;
-            (fabric, object)
+            (fabric, Listed(ManuallyDrop::new(object)))
         };
         // SAFETY: the order of our fields closes it before the fabric.
         let events = offer.query.quirks.efa.then(|| unsafe { EventQueue::open(&fabric) }).transpose()?;

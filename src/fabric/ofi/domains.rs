@@ -1,8 +1,8 @@
 //! The domains of one NIC.
 //!
 //! Most providers get one. On `efa` and `verbs` each replaceable endpoint has another, which closes
-//! with it. That lets `retired.rs` close it on another thread. It also gets round `efa` before
-//! libfabric 2.2, which leaves a closed endpoint's work in its domain's lists and crashes on it.
+//! with it. That lets `retired.rs` close it on another thread. It also gets round `efa` of
+//! libfabric 1.22 to 2.1, which leaves a closed endpoint's work in its domain's lists and crashes on it.
 
 use super::domain::Domain;
 use super::offer::Offer;
@@ -33,7 +33,8 @@ impl Domains {
                 *domain = Some(Domain::open(offer)?);
             }
             let outbound = &offers[Endpoint::Outbound as usize];
-            reserve = Some((0..RESERVE).map(|_| Domain::open(outbound)).collect::<Result<_>>()?);
+            let count = if offer.domain_lists_work() { RESERVE } else { 0 };
+            reserve = Some((0..count).map(|_| Domain::open(outbound)).collect::<Result<_>>()?);
         }
         Ok(Self { own, offers, reserve, main: Domain::open(&offer.sized_for(None))? })
     }
@@ -41,6 +42,15 @@ impl Domains {
     /// Whether each endpoint has its own.
     pub(super) fn are_separate(&self) -> bool {
         self.offers.is_some()
+    }
+
+    /// Whether a domain serves the endpoint that replaces its own.
+    pub(super) fn are_used_again(&self) -> bool {
+        self.reserve.is_some()
+    }
+
+    pub(super) fn has_own(&self, endpoint: Endpoint) -> bool {
+        self.own[endpoint as usize].is_some()
     }
 
     pub(super) fn main(&self) -> &Domain {
@@ -51,10 +61,6 @@ impl Domains {
     #[inline]
     pub(super) fn of(&mut self, endpoint: Option<Endpoint>) -> &mut Domain {
         endpoint.and_then(|endpoint| self.own[endpoint as usize].as_mut()).unwrap_or(&mut self.main)
-    }
-
-    pub(super) fn all(&mut self) -> impl Iterator<Item = &mut Domain> {
-        self.own.iter_mut().flatten().chain([&mut self.main])
     }
 
     /// The domain in which `endpoint` is to be opened.
@@ -71,13 +77,13 @@ impl Domains {
     /// Gives up the domain of an endpoint that is closing, unless it serves others or is to be used again.
     /// `mid_send` says that the provider's software was in the middle of sending user memory.
     pub(super) fn retire(&mut self, endpoint: Endpoint, mid_send: bool) -> Option<Domain> {
-        self.own[endpoint as usize].take_if(|_| self.reserve.is_none() || mid_send)
+        self.own[endpoint as usize].take_if(|it| self.reserve.is_none() || mid_send && it.offer.domain_lists_work())
     }
 }
 
 fn reserve_used_up() -> Error {
     let message = format!(
-        "with an accelerator in use, efa of libfabric 1 survives only {RESERVE} interrupted sends on a rail; \
+        "with an accelerator in use, efa of libfabric 1.22 survives only {RESERVE} interrupted sends on a rail; \
          upgrade to libfabric 2"
     );
     Error::new(ErrorKind::Limit, message)

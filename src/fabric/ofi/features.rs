@@ -8,6 +8,7 @@ use super::domain::Domain;
 use super::object::Object;
 use super::offer::Offer;
 use super::port::Port;
+use super::query::cache_switch;
 use super::queue::Queue;
 use super::vector::Vector;
 use crate::error::Result;
@@ -39,7 +40,10 @@ impl Features {
     pub(super) fn probe(offer: &Offer) -> Self {
         let query = offer.query;
         let asked = query.accelerator != Kind::Host;
-        let accelerator = asked && query.quirks.offloads && offer.info().caps & sys::FI_HMEM != 0;
+        // While its cache is on, verbs takes whatever bypasses the cache for host memory, and reads it with the CPU.
+        let is_on = |switch| std::env::var_os(switch).is_none_or(|value| value != "0");
+        let cached = query.quirks.verbs && cache_switch(query.accelerator).is_some_and(is_on);
+        let accelerator = asked && query.quirks.offloads && !cached && offer.info().caps & sys::FI_HMEM != 0;
         let kernel = rustix::system::uname();
         let hoped = Self {
             accelerator,
@@ -50,6 +54,10 @@ impl Features {
             ordered_writes: query.quirks.efa && query.needs.write,
             ordered_sends: query.quirks.efa && query.needs.tagged,
             obstacle: (asked && !accelerator).then_some(match query.quirks.offloads {
+                true if cached => {
+                    "libfabric's cache of GPU registrations is on: set FI_MR_CUDA_CACHE_MONITOR_ENABLED and \
+                     FI_MR_ROCR_CACHE_MONITOR_ENABLED to 0"
+                }
                 true => {
                     "the provider does not offer FI_HMEM: libfabric was built without the vendor's library, or \
                          the kernel has neither a peer-memory module nor dmabuf"

@@ -8,8 +8,6 @@
 
 use std::mem::{self, ManuallyDrop};
 
-use libfabric_sys as sys;
-
 use super::buffers::Pool;
 use super::features::Features;
 use super::nic::Parts;
@@ -30,7 +28,7 @@ impl Parts {
         let Some(port) = self.ports[endpoint as usize].take().map(ManuallyDrop::new) else { return Ok(()) };
         let (unclosed, mid_send) = if self.domains.are_separate() {
             self.drain(sink)?;
-            let mid_send = endpoint == Endpoint::Outbound && self.sends_in_software(&port);
+            let mid_send = endpoint == Endpoint::Outbound && self.sends_in_software();
             (self.cut_off(endpoint, port)?, mid_send)
         } else {
             self.close_port(endpoint, port, sink)?;
@@ -51,17 +49,22 @@ impl Parts {
     }
 
     /// Whether the outbound endpoint may hold a send that the provider cuts into packets by itself.
-    fn sends_in_software(&self, port: &Port) -> bool {
-        let nic_writes = self.abilities.write && port.flag(sys::FI_OPT_EFA_EMULATED_WRITE) == Some(false);
-        self.ledger.has_operations(Endpoint::Outbound) && (self.has_sent_tagged || !nic_writes)
+    fn sends_in_software(&self) -> bool {
+        self.ledger.has_operations(Endpoint::Outbound) && (self.has_sent_tagged || !self.nic_writes)
     }
 
     /// Takes user memory away from an endpoint that has its own domain. Returns it if it has yet to be closed.
     /// Its queue must not be read again here: the provider's work still points to the registrations.
     fn cut_off(&mut self, endpoint: Endpoint, port: ManuallyDrop<Port>) -> Result<Option<Port>> {
         let offer = &self.domains.main().offer;
-        // Before 2.5 a close that waits also copies user memory, so it has to be waited for.
-        let unclosed = if port.skip_wait(offer) || offer.is_efa_before(2, 5) {
+        let domain_stays = self.domains.are_used_again();
+        // Before 2.5 a close that waits also copies user memory, so it has to be waited for. The spare has none.
+        let must_wait = offer.is_efa_before(2, 5) && (endpoint != Endpoint::Spare || domain_stays);
+        let unclosed = if port.skip_wait(offer) || must_wait {
+            if domain_stays && offer.domain_lists_work() && endpoint != Endpoint::Inbound {
+                // SAFETY: that is efa, and only those that these endpoints have sent to send to them.
+                unsafe { self.destinations.withdraw(endpoint) };
+            }
             ManuallyDrop::into_inner(port).close()?;
             None
         } else {

@@ -29,6 +29,8 @@ pub(super) enum Work {
         buffer: Buffer,
         route: Route,
         to: Destination,
+        /// Itself, and those injected since the last that took a buffer.
+        packets: u32,
     },
     /// A receive on an endpoint that expects no packets.
     Trap(Endpoint),
@@ -36,6 +38,8 @@ pub(super) enum Work {
         id: OpId,
         endpoint: Endpoint,
         slice: Slice,
+        /// `None` for a receive.
+        to: Option<Destination>,
     },
     /// A fill or a flush: a read between `slice` and a staging buffer.
     Read {

@@ -25,6 +25,7 @@ mod queues;
 mod quirks;
 mod regions;
 mod retired;
+mod shares;
 #[cfg(test)]
 mod tests;
 mod vector;

@@ -15,10 +15,12 @@ use super::features::Features;
 use super::ledger::Ledger;
 use super::offer::Offer;
 use super::port::Port;
+use super::posting::{EFA_INJECT_RUN_MAX, INJECT_RUN_MAX};
 use super::queues::Queues;
 use super::quirks::Quirks;
 use super::regions::Regions;
 use super::retired::Closers;
+use super::shares::Shares;
 use crate::error::{Error, Result};
 use crate::fabric::{Abilities, Destination, Endpoint, Event, Fabric, OpId, Operation, Refusal, Route};
 use crate::memory::Memory;
@@ -60,6 +62,12 @@ pub(super) struct Parts {
     /// Where an injected packet is put together.
     pub(super) scratch: Vec<u8>,
     pub(super) inject_max: usize,
+    pub(super) inject_run_max: u32,
+    /// Indexed by [`Route`].
+    pub(super) packet_shares: [Shares; 2],
+    pub(super) outbound_shares: Shares,
+    /// False where the provider imitates writes with sends.
+    pub(super) nic_writes: bool,
     pub(super) has_sent_tagged: bool,
     /// Set once something could not be closed, and may therefore still touch memory.
     pub(super) unfenced: Option<Error>,
@@ -89,6 +97,10 @@ impl Nic {
         let abilities = offer.abilities(&control, subnet_mask);
         let inject_max = control.size(sys::FI_OPT_INJECT_MSG_SIZE).unwrap_or(usize::MAX);
         let inject_max = inject_max.min(offer.sending().inject_size).min(abilities.packet_max);
+        let shares = |endpoint, divisor| match offer.is_efa_rdm() {
+            true => Shares::new(offer.sized_for(endpoint).sending().size, divisor),
+            false => Shares::UNLIMITED,
+        };
         let parts = ManuallyDrop::new(Parts {
             ports: [None, None, None],
             ledger,
@@ -111,6 +123,10 @@ impl Nic {
             quirks,
             scratch: Vec::with_capacity(inject_max),
             inject_max,
+            inject_run_max: if offer.is_efa_rdm() { EFA_INJECT_RUN_MAX } else { INJECT_RUN_MAX },
+            packet_shares: [shares(None, 8), shares(Some(Endpoint::Spare), 8)],
+            outbound_shares: shares(Some(Endpoint::Outbound), 2),
+            nic_writes: !offer.is_efa_rdm() || control.flag(sys::FI_OPT_EFA_EMULATED_WRITE) == Some(false),
             has_sent_tagged: false,
             unfenced: None,
         });

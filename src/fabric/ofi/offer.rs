@@ -57,7 +57,7 @@ impl Offer {
     /// Only `efa` needs this. It pins 9 KB for each entry, over 100 MB an endpoint at its own depths.
     pub(super) fn sized_for(&self, endpoint: Option<Endpoint>) -> Self {
         let depths = match endpoint {
-            // Packets to a dead peer hold their entries until the NIC gives up, and must leave some for the others.
+            // `shares.rs` divides the first of each pair among the peers.
             None => (768, 256),
             Some(Endpoint::Spare) => (128, 32),
             Some(Endpoint::Outbound) => (256, 32),
@@ -135,6 +135,11 @@ impl Offer {
     /// memory. Freeing waits for the kernel that waits for our data, so no domain may open while traffic moves.
     pub(super) fn domains_call_accelerator(&self) -> bool {
         self.is_efa_before(2, 0) && (self.query.accelerator != Kind::Host || Vendor::Cuda.is_in_use())
+    }
+
+    /// Whether a closed endpoint leaves its sends, and its peers that were not ready, in its domain's lists.
+    pub(super) fn domain_lists_work(&self) -> bool {
+        self.is_efa_before(2, 2) && self.release() >= (1, 22)
     }
 
     /// Whether the queues' descriptors turn readable when there is work, and only then.

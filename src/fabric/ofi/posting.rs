@@ -24,6 +24,12 @@ pub(super) const SENDS_PER_DESTINATION_MAX: u32 = 64;
 /// whose completion shows that the destination is still taking them.
 pub(super) const INJECT_RUN_MAX: u32 = 63;
 
+/// The same on `efa`, where each holds an entry of a queue that all peers share.
+pub(super) const EFA_INJECT_RUN_MAX: u32 = 7;
+
+/// About what one entry of that queue carries.
+const EFA_PACKET_LEN: usize = 8192;
+
 /// The most fills and flushes in flight. Their buffers come to 4 MiB.
 pub(super) const READS_MAX: usize = 256;
 
@@ -57,9 +63,12 @@ impl Parts {
             return Err(misuse("the packet is larger than the rail allows"));
         }
         let (handle, entry) = self.destinations.reach(to, from)?;
-        let backlog = entry.backlog(route);
+        let (backlog, shares) = (entry.backlog(route), &mut self.packet_shares[route as usize]);
+        if !shares.admits(backlog.packets) {
+            return Err(Refusal::Again);
+        }
 
-        if len <= self.inject_max && backlog.injected < INJECT_RUN_MAX {
+        if len <= self.inject_max && backlog.injected < self.inject_run_max {
             self.scratch.clear();
             self.scratch.extend_from_slice(head);
             self.scratch.extend_from_slice(body);
@@ -76,15 +85,18 @@ impl Parts {
         }
         let buffer = pool.take(self.domains.of(from), port, sys::FI_SEND).map_err(Refusal::Failed)?;
         let span = pool.span(buffer, len);
+        let packets = backlog.injected + len.div_ceil(EFA_PACKET_LEN).max(1) as u32;
         // SAFETY: the buffer holds `len` bytes, and is ours until the ledger gives the work back.
         unsafe {
             span.start.copy_from_nonoverlapping(head.as_ptr(), head.len());
             span.start.add(head.len()).copy_from_nonoverlapping(body.as_ptr(), body.len());
-            self.ledger.post(port, Verb::Send { to: handle }, span, Work::PacketOut { buffer, route, to })
+            self.ledger.post(port, Verb::Send { to: handle }, span, Work::PacketOut { buffer, route, to, packets })
         }
         .inspect_err(|_| pool.give_back(buffer))?;
         backlog.buffers += 1;
         backlog.injected = 0;
+        backlog.packets += packets;
+        shares.take(packets);
         Ok(())
     }
 
@@ -112,8 +124,21 @@ impl Parts {
         }
         let port = open(&self.ports, endpoint)?;
         let span = self.regions.span(slice, endpoint).ok_or_else(|| misuse("the memory is not registered for that"))?;
+        let to = match *operation {
+            Operation::Write { to, .. } | Operation::Send { to, .. } => Some(to),
+            _ => None,
+        };
+        let entry = to.map(|to| self.destinations.reach(to, Some(endpoint))).transpose()?.map(|it| it.1);
+        if entry.as_ref().is_some_and(|entry| !self.outbound_shares.admits(entry.operations)) {
+            return Err(Refusal::Again);
+        }
         // SAFETY: ability and destination are checked above, and the slice keeps the memory valid.
-        unsafe { self.ledger.post(port, verb, span, Work::Operation { id, endpoint, slice: slice.clone() }) }
+        unsafe { self.ledger.post(port, verb, span, Work::Operation { id, endpoint, slice: slice.clone(), to }) }?;
+        if let Some(entry) = entry {
+            entry.operations += 1;
+            self.outbound_shares.take(1);
+        }
+        Ok(())
     }
 
     /// Has the inbound endpoint read from itself: `bytes` into `slice`, or else a little of `slice`.

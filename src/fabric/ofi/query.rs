@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_int};
 use std::path::PathBuf;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use libfabric_sys::{self as sys, Library, fi_info};
 
@@ -13,6 +13,7 @@ use super::quirks::Quirks;
 use crate::config::{AvType, FabricOptions, Progress};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Kind;
+use crate::variables;
 
 /// To libfabric this is a fabric of the provider `efa`. Its rules differ so much that here it is a provider.
 pub(super) const EFA_DIRECT: &str = "efa-direct";
@@ -68,7 +69,24 @@ unsafe impl Send for InfoList {}
 // SAFETY: as above.
 unsafe impl Sync for InfoList {}
 
+/// The variable that turns off libfabric's cache of registrations for this kind of memory, if it has one.
+pub(super) fn cache_switch(kind: Kind) -> Option<&'static str> {
+    match kind {
+        Kind::Cuda(_) => Some("FI_MR_CUDA_CACHE_MONITOR_ENABLED"),
+        Kind::Rocm(_) => Some("FI_MR_ROCR_CACHE_MONITOR_ENABLED"),
+        Kind::Host | Kind::Neuron(_) => None,
+    }
+}
+
 fn library() -> Result<&'static Library> {
+    // libfabric reads its variables once. Setting them only before that keeps them true to what it does.
+    static DEFAULTS: Once = Once::new();
+    DEFAULTS.call_once(|| {
+        if !sys::is_loaded() {
+            let switches = [Kind::Cuda(0), Kind::Rocm(0)].into_iter().filter_map(cache_switch);
+            switches.for_each(|name| _ = variables::set_default(name, "0"));
+        }
+    });
     sys::library().map_err(|cause| {
         let advice = "install it (libfabric1 on Debian and Ubuntu), or add its directory to LD_LIBRARY_PATH";
         Error::new(ErrorKind::Unavailable, format!("cannot load libfabric: {cause}; {advice}"))

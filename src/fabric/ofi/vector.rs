@@ -49,7 +49,7 @@ impl Vector {
     /// A failure leaves an idle entry with the provider, which harms nothing.
     ///
     /// # Safety
-    /// The vector holds `handle`, and no operation that has a context is in flight to it.
+    /// The vector holds `handle`, and the provider will report no operation that is in flight to it.
     pub(super) unsafe fn remove(&mut self, mut handle: fi_addr_t) {
         let vector = self.0.as_ptr();
         // SAFETY: the vector is open, and the caller vouches for the handle.

@@ -155,6 +155,12 @@ fn libfabric_1_opens_no_domain_while_a_kernel_may_be_waiting() {
         }
         closing::assert_writes_work(&mut pair);
 
+        // The domain of a spare endpoint is used again, though a packet was in flight.
+        let control = pair.control();
+        assert!(taken(pair.a.fabric.send_packet(Route::Spare, control, &[0; 4096], &[])));
+        pair.a.replace(Endpoint::Spare);
+        pair.run(10);
+
         // Only a send that is broken off spoils its domain.
         let (to, source) = (pair.inbound(), pair.a.region(1, vec![1; 64]));
         for left in (0..=RESERVE).rev() {
