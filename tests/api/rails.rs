@@ -2,12 +2,12 @@
 
 use std::io::Write;
 use std::sync::{Barrier, Mutex, mpsc};
-use std::thread;
+use std::thread::{self, Scope};
 
 use multirail::{Destination, Filter, Page, Rights, Runtime};
 
 use super::bed::{Bed, OwnedBed};
-use super::namespace::spawn_on_side;
+use super::namespace::spawn_in;
 use super::{MIB, finish, pattern, patterned, wait_for};
 
 const PAGE: usize = 64 * 1024;
@@ -15,8 +15,27 @@ const LEN: usize = 48 * MIB;
 
 fn bed(rails: usize, purpose: &str) -> Option<OwnedBed> {
     let Some(obstacle) = Bed::obstacle() else { return Some(Bed::up(rails).unwrap()) };
-    writeln!(std::io::stderr(), "*** SKIPPED: {purpose}: {obstacle} ***").unwrap();
+    // The test harness would swallow an `eprintln!`.
+    _ = writeln!(std::io::stderr(), "*** SKIPPED: {purpose}: {obstacle} ***");
     None
+}
+
+/// Gives `work` a thread on side 0 or 1, and a runtime with all that side's rails.
+fn spawn_on_side<'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    bed: &'scope Bed,
+    side: usize,
+    work: impl FnOnce(Runtime) + Send + 'scope,
+) {
+    let work = move || {
+        let runtime = super::runtime(&[("transport.interfaces", &bed.interfaces(side, 0..bed.rails()))]);
+        assert_eq!(runtime.devices()[0].info().rails.len(), bed.rails());
+        work(runtime)
+    };
+    match bed.rdma() {
+        Some(_) => scope.spawn(work),
+        None => spawn_in(scope, &bed.namespace(side), work),
+    };
 }
 
 #[test]

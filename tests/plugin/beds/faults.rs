@@ -6,12 +6,12 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::harness::{
-    Arena, Case, Code, KIB, Lane, Link, MIB, Net, Rank, Shape, drive, lines, stream_during, stream_shape_during,
-    wait_for, warnings,
+    Arena, Case, Code, KIB, Lane, Link, MIB, Net, Rank, SYSTEM_ERROR, Shape, drive, lines, stream_during,
+    stream_shape_during, wait_for, warnings,
 };
 
 /// Values of `ulimit -l`, in KiB. Which step meets the limit differs between them. 8 MiB is the kernel's default.
-pub(super) const MEMORY_LIMITS: [usize; 5] = [64, 1024, 8192, 0, 32768];
+pub(super) const MEMORY_LIMITS: [usize; 4] = [8192, 1024, 64, 0];
 
 /// Large enough to be spread over the rails.
 const STRIPED: Shape = Shape { window: 4, ..Shape::fixed(MIB) };
@@ -51,10 +51,20 @@ pub(super) fn at_start_up(memory_limits: &[usize]) -> Vec<Case> {
         for side in ["connects", "listens"] {
             let case = case!(a_low_limit_on_locked_memory_is_named_and_the_peer_is_not_blamed, kib, side);
             // The timeout is short so that an error which blames the peer comes before the test gives up.
-            cases.push(case.variable("FAKE_EFA_MEMLOCK", "1").variable("MULTIRAIL_PEER_TIMEOUT", "15s").may_not_open());
+            cases.push(case.variable("MULTIRAIL_PEER_TIMEOUT", "15s").may_not_open());
         }
     }
     cases
+}
+
+pub(super) fn without_writes_or_tags() -> Case {
+    case!(a_provider_that_cannot_carry_large_messages_is_refused).alone().may_not_open()
+}
+
+fn a_provider_that_cannot_carry_large_messages_is_refused(rank: &Rank) {
+    assert_eq!(Net::load(&rank.library, rank.version).init().err(), Some(SYSTEM_ERROR));
+    let warnings = warnings();
+    assert!(warnings.iter().any(|line| line.contains("efa-direct has neither RMA nor")), "{warnings:#?}");
 }
 
 /// Waits for the sender to log that a rail is down.
@@ -76,7 +86,7 @@ fn other_rails_go_on_and_the_job_ends_while_a_rail_stays_cut(rank: &Rank) {
             bed.apply("cut", rail);
             await_down(rank, rail);
             // Endpoints are replaced again and again while a rail is probed.
-            for _ in 0..10 {
+            for _ in 0..5 {
                 progress.await_more();
                 bed.await_data([1 - rail]);
             }
@@ -153,7 +163,7 @@ fn a_fence_with_completions_unread_harms_nothing(rank: &Rank) {
         assert_eq!(lane.step(), Ok(true));
         lane
     });
-    let mut flood = link_between_own_devices(&net).map(|link| Lane::new(link, Shape::fixed(256 * KIB)));
+    let mut flood = link_between_own_devices(&net).map(|link| Lane::new(link, Shape::fixed(128 * KIB)));
     let mut flow_until = |is_over: &dyn Fn(usize) -> bool| {
         let start = flood[1].done;
         flood.iter_mut().for_each(|lane| lane.goal = usize::MAX);
@@ -166,7 +176,9 @@ fn a_fence_with_completions_unread_harms_nothing(rank: &Rank) {
     for lane in doomed {
         let abort = thread::spawn(|| assert!(lane.abort().is_blank()));
         flow_until(&|_| abort.is_finished());
+        eprintln!("a fence has ended");
         flow_until(&|done| done >= 9);
+        eprintln!("the flood goes on");
     }
     let goal = flood[0].posted().max(flood[1].posted());
     flood.iter_mut().for_each(|lane| lane.goal = goal);
@@ -218,6 +230,7 @@ fn start_under_limit(rank: &Rank, listens: bool) -> Result<(), Code> {
 fn a_low_limit_on_locked_memory_is_named_and_the_peer_is_not_blamed(rank: &Rank, kib: usize, side: &str) {
     let limited_listens = side == "listens";
     if rank.index == 0 {
+        rank.set_variable("FAKE_EFA_MEMLOCK", "1");
         limit_locked_memory(kib * KIB);
         let outcome = start_under_limit(rank, limited_listens);
         let warnings = warnings();

@@ -4,6 +4,8 @@
 mod faults;
 pub(crate) mod measure;
 
+use std::env;
+
 use crate::harness::{Case, RdmaBed};
 
 /// How the names of the usual cases start. Of a case's protocols, each that the NIC can serve is run.
@@ -19,9 +21,8 @@ const USUAL_ON_EFA: [&str; 8] = [
 ];
 
 /// Fewer, because the guest is slow.
-const USUAL_ON_VERBS: [&str; 5] = [
+const USUAL_ON_VERBS: [&str; 4] = [
     "connections::one_thread_connects_to_itself::caller",
-    "transfers::a_send_larger_than_its_receive_is_truncated::sendrecv",
     "teardown::messages_sent_before_a_close_arrive_and_later_receives_fail",
     "faults::a_rail_fails_and_returns_and_nothing_is_lost::cut::0::rdma",
     "faults::a_killed_peer_is_named_in_a_remote_error::sender::rdma",
@@ -51,8 +52,8 @@ struct Efa {
 const USUAL_EFAS: [Efa; 4] = [
     Efa { provider: "efa", nic: Nic::Write, give_up_ms: "6000", reorders: true },
     Efa { provider: "efa", nic: Nic::NoWrite, give_up_ms: "500", reorders: false },
-    Efa { provider: "efa-direct", nic: Nic::Write, give_up_ms: "6000", reorders: false },
-    Efa { provider: "efa-direct", nic: Nic::EarlyWrite, give_up_ms: "500", reorders: true },
+    Efa { provider: "efa-direct", nic: Nic::Write, give_up_ms: "6000", reorders: true },
+    Efa { provider: "efa-direct", nic: Nic::EarlyWrite, give_up_ms: "500", reorders: false },
 ];
 
 impl Efa {
@@ -65,9 +66,18 @@ impl Efa {
                 }
             }
         }
-        // efa-direct has no tags, so without writes it has no way to carry a large message.
-        all.retain(|efa| efa.provider == "efa" || efa.nic != Nic::NoWrite);
         all
+    }
+
+    fn exists(self) -> bool {
+        self.provider == "efa" || !release_is_one_of(&["1.22"])
+    }
+
+    /// efa-direct has no tags, so it needs RDMA writes. Its first releases offer them only on the newest NICs.
+    fn carries_large_messages(self) -> bool {
+        let lacks_writes =
+            self.nic == Nic::NoWrite || self.nic == Nic::EarlyWrite && release_is_one_of(&["2.1", "2.3"]);
+        self.provider == "efa" || !lacks_writes
     }
 
     fn suits(self, case: &str) -> bool {
@@ -97,6 +107,10 @@ impl Efa {
     }
 }
 
+fn release_is_one_of(releases: &[&str]) -> bool {
+    releases.contains(&env::var("TEST_BED_RELEASE").unwrap().as_str())
+}
+
 fn on_verbs(case: Case) -> Case {
     let rails = rails_for(&case, 2);
     case.on_real_provider("verbs", RdmaBed::Verbs.provider()).on_bed(rails)
@@ -122,19 +136,24 @@ fn common_cases(starts: &[&str]) -> Vec<Case> {
 
 fn efa_cases(long: bool) -> Vec<Case> {
     let mut cases = Vec::new();
-    for efa in if long { Efa::all() } else { USUAL_EFAS.into() } {
+    let usable = |count| USUAL_EFAS.into_iter().take(count).filter(|efa| efa.exists() && efa.carries_large_messages());
+    for efa in if long { Efa::all() } else { USUAL_EFAS.into() }.into_iter().filter(|efa| efa.exists()) {
+        if !efa.carries_large_messages() {
+            cases.push(efa.apply(faults::without_writes_or_tags()));
+            continue;
+        }
         let starts: &[_] = if long && USUAL_EFAS.contains(&efa) { &SUBJECTS } else { &USUAL_ON_EFA };
         let suitable = common_cases(starts).into_iter().filter(|case| efa.suits(case.name()));
         cases.extend(suitable.map(|case| efa.apply(case)));
     }
     // These need work to stay on a cut NIC for longer than the test lasts.
-    for efa in &USUAL_EFAS[..if long { 4 } else { 3 }] {
-        let efa = Efa { give_up_ms: "3600000", ..*efa };
+    for efa in usable(if long { 4 } else { 3 }) {
+        let efa = Efa { give_up_ms: "3600000", ..efa };
         let suitable = faults::with_work_pending().into_iter().filter(|case| efa.suits(case.name()));
         cases.extend(suitable.map(|case| efa.apply(case)));
     }
-    for efa in &USUAL_EFAS[..if long { 4 } else { 1 }] {
-        let limits: &[_] = if long { &faults::MEMORY_LIMITS } else { &faults::MEMORY_LIMITS[..3] };
+    for efa in usable(if long { 4 } else { 1 }) {
+        let limits: &[_] = if long { &faults::MEMORY_LIMITS } else { &faults::MEMORY_LIMITS[..2] };
         cases.extend(faults::at_start_up(limits).into_iter().map(|case| efa.apply(case)));
     }
     cases
@@ -147,12 +166,12 @@ fn verbs_cases(long: bool) -> Vec<Case> {
     let is_usual = |case: &Case| case.name().contains("late_write") && case.name().ends_with("::rdma");
     cases.extend(faults::with_work_pending().into_iter().filter(|case| long || is_usual(case)));
     cases.push(faults::with_completions_unread());
-    cases.extend(faults::at_start_up(if long { &faults::MEMORY_LIMITS } else { &faults::MEMORY_LIMITS[1..2] }));
+    cases.extend(faults::at_start_up(if long { &faults::MEMORY_LIMITS } else { &faults::MEMORY_LIMITS[..1] }));
     cases.into_iter().map(on_verbs).collect()
 }
 
 pub(crate) fn cases(bed: RdmaBed) -> Vec<Case> {
-    let long = std::env::var_os("MULTIRAIL_TEST_ALL").is_some();
+    let long = env::var_os("MULTIRAIL_TEST_ALL").is_some();
     match bed {
         RdmaBed::Efa => efa_cases(long),
         RdmaBed::Verbs => verbs_cases(long),

@@ -4,10 +4,12 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{Lane, Link, MIB, Rank, Shape, wait_for};
+use super::{Lane, Link, MIB, Rank, RdmaBed, Shape, wait_for};
 
 /// Eager messages among striped ones, so that a fault catches both kinds on their way.
 const MIXED_STREAM: Shape = Shape { window: 16, ..Shape::varied(8 * MIB) };
+/// The same for the verbs bed, whose CPU would spend most of its time checking buffers of that size.
+const LIGHT_STREAM: Shape = Shape { window: 16, ..Shape::varied(MIB) };
 
 /// How the sends are going.
 pub(crate) struct Progress {
@@ -32,7 +34,8 @@ impl Progress {
 
 /// Streams without a break for as long as `script` runs, on a thread of the sender. Then closes the link.
 pub(crate) fn stream_during(rank: &Rank, link: Link, script: impl FnOnce(&Progress) + Send) {
-    stream_shape_during(rank, link, MIXED_STREAM, script);
+    let is_emulated = rank.bed().rdma() == Some(RdmaBed::Verbs);
+    stream_shape_during(rank, link, if is_emulated { LIGHT_STREAM } else { MIXED_STREAM }, script);
 }
 
 pub(crate) fn stream_shape_during(rank: &Rank, link: Link, shape: Shape, script: impl FnOnce(&Progress) + Send) {
