@@ -64,9 +64,11 @@ impl Offer {
             Some(Endpoint::Inbound) => (128, 512),
         };
         let site_chose = ["FI_EFA_TX_SIZE", "FI_EFA_RX_SIZE"].iter().any(|name| std::env::var_os(name).is_some());
-        let answer =
-            (self.is_efa_rdm() && !site_chose).then(|| self.ask_again(Query { depths, ..self.query })).flatten();
-        Self { features: self.features.clone(), ..answer.unwrap_or_else(|| self.clone()) }
+        // The query still names an accelerator that the provider has refused, and would be refused again.
+        let accelerator = if self.info().caps & sys::FI_HMEM == 0 { Kind::Host } else { self.query.accelerator };
+        let query = Query { depths, accelerator, ..self.query };
+        let answer = (self.is_efa_rdm() && !site_chose).then(|| self.ask_again(query)).flatten();
+        Self { features: self.features.clone(), query: self.query, ..answer.unwrap_or_else(|| self.clone()) }
     }
 
     /// What `query` is offered for this NIC.

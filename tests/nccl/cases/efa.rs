@@ -17,6 +17,10 @@ const GPU: &str = "0000:20:00.0";
 /// Far more than pings and acks add up to in the longest wait.
 const DATA_BYTES: u64 = 32 << 20;
 
+/// Loose bounds on memory. At the provider's own queue depths a rail takes over 400 MiB.
+const RANK_MIB_MAX: usize = 250;
+const RAIL_MIB_MAX: usize = 150;
+
 pub(super) fn cases() -> Vec<Case> {
     // The usual run has each release of NCCL on one bed.
     let usual = [("2.26.2", "2.1", false), ("2.28.9", "2.1", true), ("2.30.7", "2.6", true), ("2.32.7", "2.6", false)];
@@ -51,6 +55,9 @@ fn collectives_survive_a_cut_rail_and_use_it_again(job: Job, efa: Efa) {
         assert_eq!(device["activity"]["rails"].as_array().unwrap().len(), efa.nics, "{device}");
     }
     ranks.expect_no_warning();
+    for taken in ranks.pids().into_iter().map(private_mebibytes) {
+        assert!(taken < RANK_MIB_MAX + efa.nics * RAIL_MIB_MAX, "a rank with {} rails takes {taken} MiB", efa.nics);
+    }
 
     rail("cut", CUT);
     ranks.wait_for_rails_down(&[CUT]);
@@ -63,6 +70,12 @@ fn collectives_survive_a_cut_rail_and_use_it_again(job: Job, efa: Efa) {
 
     ranks.stop_looping();
     ranks.finish();
+}
+
+fn private_mebibytes(pid: u32) -> usize {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let kibibytes = status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap();
+    kibibytes.parse::<usize>().unwrap() >> 10
 }
 
 /// Runs the efa bed's `rail` command.
