@@ -34,7 +34,7 @@ pub(crate) struct Destination(pub(crate) u64);
 pub(crate) struct OpId(pub(crate) u32);
 
 /// The endpoints that can be closed and opened again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Endpoint {
     Spare,
     Outbound,

@@ -48,7 +48,7 @@ pub(super) struct Backlog {
 pub(super) struct Entry {
     /// By slot.
     handles: [fi_addr_t; SLOTS],
-    address: Address,
+    pub(super) address: Address,
     users: usize,
     backlogs: [Backlog; 2],
     /// Writes and sends in flight.

@@ -24,6 +24,7 @@ mod queue;
 mod queues;
 mod quirks;
 mod regions;
+mod resolver;
 mod retired;
 mod shares;
 #[cfg(test)]

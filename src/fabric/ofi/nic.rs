@@ -19,6 +19,7 @@ use super::posting::{EFA_INJECT_RUN_MAX, INJECT_RUN_MAX};
 use super::queues::Queues;
 use super::quirks::Quirks;
 use super::regions::Regions;
+use super::resolver::Resolver;
 use super::retired::Closers;
 use super::shares::Shares;
 use crate::error::{Error, Result};
@@ -76,6 +77,7 @@ pub(super) struct Parts {
 pub(super) struct Nic {
     control: ManuallyDrop<Port>,
     parts: ManuallyDrop<Parts>,
+    resolver: Option<Resolver>,
     owner_pid: u32,
     /// The event queue is read each time that this wraps. It holds only what is logged, and has a lock.
     polls: u8,
@@ -130,7 +132,8 @@ impl Nic {
             has_sent_tagged: false,
             unfenced: None,
         });
-        let mut nic = Self { control, parts, owner_pid: std::process::id(), polls: 0 };
+        let resolver = Resolver::new(offer, &control.address());
+        let mut nic = Self { control, parts, resolver, owner_pid: std::process::id(), polls: 0 };
         let parts = &mut *nic.parts;
         for _ in 0..offer.receiving().size.clamp(1, RECEIVES_MAX) {
             parts.idle_receives.push(parts.receive_pool.take(parts.domains.of(None), &nic.control, sys::FI_RECV)?);
@@ -154,6 +157,24 @@ impl Nic {
             first_fault.map_or(Ok(()), Err)?;
         }
         Ok(nic)
+    }
+
+    /// Runs `send`, unless it might block.
+    #[inline]
+    fn send_promptly(
+        &mut self,
+        to: Destination,
+        from: Option<Endpoint>,
+        send: impl FnOnce(&mut Parts, &Port) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        if let Some(resolver) = &mut self.resolver
+            && !resolver.admits(to, from, &self.parts.destinations.reach(to, from)?.1.address)
+        {
+            return Err(Refusal::Again);
+        }
+        let result = send(&mut self.parts, &self.control);
+        self.resolver.iter_mut().for_each(|resolver| resolver.note_send(to, from, result.is_ok()));
+        result
     }
 }
 
@@ -179,6 +200,7 @@ impl Fabric for Nic {
     }
 
     fn forget(&mut self, destination: Destination) {
+        self.resolver.iter_mut().for_each(|resolver| resolver.forget(|to, _| to == destination));
         self.parts.destinations.forget(destination);
     }
 
@@ -200,11 +222,17 @@ impl Fabric for Nic {
     }
 
     fn send_packet(&mut self, route: Route, to: Destination, head: &[u8], body: &[u8]) -> Result<(), Refusal> {
-        self.parts.send_packet(&self.control, route, to, head, body)
+        let from = (route == Route::Spare).then_some(Endpoint::Spare);
+        self.send_promptly(to, from, |parts, control| parts.send_packet(control, route, to, head, body))
     }
 
     fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal> {
-        self.parts.post(id, operation)
+        match *operation {
+            Operation::Write { to, .. } => {
+                self.send_promptly(to, Some(Endpoint::Outbound), |parts, _| parts.post(id, operation))
+            }
+            _ => self.parts.post(id, operation),
+        }
     }
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
@@ -220,6 +248,7 @@ impl Fabric for Nic {
     }
 
     fn close(&mut self, endpoint: Endpoint, sink: &mut dyn FnMut(Event<'_>)) -> Result<()> {
+        self.resolver.iter_mut().for_each(|resolver| resolver.forget(|_, from| from == Some(endpoint)));
         if let Err(error) = self.parts.fence(endpoint, sink) {
             self.parts.unfenced = Some(error);
         }
