@@ -71,6 +71,8 @@ impl Job {
         self.libraries([crate::provider::directory().into()])
             .variable("MULTIRAIL_PROVIDER", provider)
             .variable("STANDIN_GPU_DIRECT", "1")
+            // The stand-in GPU loads libfabric before the plugin can set this, which GPU Direct on verbs needs.
+            .variable("FI_MR_CUDA_CACHE_MONITOR_ENABLED", "0")
     }
 
     /// Runs steps, which spaces separate, to a clean end.
