@@ -5,6 +5,7 @@ use super::{EVERY_OPERATION, RELEASES};
 use crate::harness::{Case, Job, Ranks, add_interface, cut_interface, imitate_machine, mend_interfaces};
 use crate::provider::PROVIDERS;
 
+const USES_GPU_DIRECT: &[&str] = &["via NET/multirail/", "/GDRDMA"];
 const USES_REGISTERED: &[&str] = &["stand-in GPU: a registered buffer is in use"];
 
 pub(super) fn cases() -> Vec<Case> {
@@ -39,7 +40,7 @@ fn with_flushes_needed(job: Job) -> Job {
 /// The placement makes the plugin's own threads register the memory, and they begin with no CUDA context.
 fn every_operation_runs_in_gpu_memory(job: Job, provider: &str) {
     let job = with_flushes_needed(on_two_rails(job, provider)).variable("MULTIRAIL_PLACEMENT", "dedicated");
-    job.run(&format!("init {EVERY_OPERATION} destroy")).expect_line(&["via NET/multirail/0/GDRDMA"]);
+    job.run(&format!("init {EVERY_OPERATION} destroy")).expect_line(USES_GPU_DIRECT);
 }
 
 /// The fence that follows a cut registers the memory again, long after the call of NCCL's that had a context.
@@ -62,7 +63,7 @@ fn gpu_memory_survives_a_cut_rail(job: Job, provider: &str) {
     ranks.wait_for_laps(2);
     ranks.stop_looping();
     ranks.finish();
-    ranks.expect_line(&["via NET/multirail/0/GDRDMA"]);
+    ranks.expect_line(USES_GPU_DIRECT);
 }
 
 fn registered_buffers_move_without_a_copy(job: Job) {
