@@ -51,8 +51,10 @@ class Rank {
             split(name == "split-sharing");
         else if (name == "swap")
             std::swap(comm(), comms.at(comms.size() - 2));
-        else if (name == "destroy" || name == "abort")
-            close(name == "abort" ? ncclCommAbort : ncclCommDestroy);
+        else if (name == "destroy")
+            destroy();
+        else if (name == "abort")
+            close(ncclCommAbort);
         else if (name == "barrier")
             barrier();
         else if (name == "register")
@@ -113,6 +115,15 @@ class Rank {
         Comm handle;
         CHECK(ncclCommSplit(comm().handle, 0, -comm().rank, &handle, &config));
         adopt(handle);
+    }
+
+    void destroy() {
+        // The proxy of an older release drops the sends that it has not yet picked up, and the plugin never sees them.
+        int version;
+        CHECK(ncclGetVersion(&version));
+        if (version < 22600)
+            barrier();
+        close(ncclCommDestroy);
     }
 
     void close(int (*destroy_or_abort)(Comm)) {

@@ -30,6 +30,7 @@ struct CommConfig {
 };
 
 extern "C" {
+int ncclGetVersion(int *version);
 int ncclGetUniqueId(UniqueId *id);
 int ncclCommInitRank(Comm *comm, int ranks, UniqueId id, int rank);
 int ncclCommSplit(Comm parent, int colour, int key, Comm *comm, CommConfig *config);
