@@ -55,9 +55,7 @@ fn collectives_survive_a_cut_rail_and_use_it_again(job: Job, efa: Efa) {
         assert_eq!(device["activity"]["rails"].as_array().unwrap().len(), efa.nics, "{device}");
     }
     ranks.expect_no_warning();
-    for taken in ranks.pids().into_iter().map(private_mebibytes) {
-        assert!(taken < RANK_MIB_MAX + efa.nics * RAIL_MIB_MAX, "a rank with {} rails takes {taken} MiB", efa.nics);
-    }
+    let taken = ranks.pids().into_iter().map(private_mebibytes).max().unwrap();
 
     rail("cut", CUT);
     ranks.wait_for_rails_down(&[CUT]);
@@ -70,6 +68,8 @@ fn collectives_survive_a_cut_rail_and_use_it_again(job: Job, efa: Efa) {
 
     ranks.stop_looping();
     ranks.finish();
+    // Last, so that this failure hides no worse one.
+    assert!(taken < RANK_MIB_MAX + efa.nics * RAIL_MIB_MAX, "a rank with {} rails takes {taken} MiB", efa.nics);
 }
 
 fn private_mebibytes(pid: u32) -> usize {
