@@ -1,28 +1,9 @@
 //! Packet bodies that actors share, recycled so that steady traffic allocates nothing.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) type Buffer = Arc<Vec<u8>>;
-
-/// Part of a received packet.
-#[derive(Debug)]
-pub(crate) struct Chunk {
-    pub(super) buffer: Buffer,
-    pub(super) range: Range<usize>,
-}
-
-impl Chunk {
-    pub(super) fn bytes(&self) -> &[u8] {
-        &self.buffer[self.range.clone()]
-    }
-
-    /// `range` is relative to this chunk.
-    pub(super) fn part(&self, range: Range<usize>) -> Self {
-        Self { buffer: self.buffer.clone(), range: self.range.start + range.start..self.range.start + range.end }
-    }
-}
 
 /// Buffers that are free, or soon will be, oldest first.
 #[derive(Default)]

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::service::Service;
-use super::{Backing, Context, Job, Reply};
+use crate::actors::context::Context;
+use crate::actors::message::{Backing, Job, Reply, Service};
 use crate::telemetry::events::{Event, Key, Recording};
 use crate::telemetry::report::{Description, Kind};
 use crate::wire::PeerId;
@@ -48,8 +48,8 @@ impl Context<'_> {
     /// One branch while tracing is off.
     #[inline(always)]
     pub(super) fn trace<E: Into<Option<Event>>>(&mut self, event: impl FnOnce() -> E) {
-        if self.journal.capacity != 0 {
-            self.journal.record(event);
+        if self.local.journal.capacity != 0 {
+            self.local.journal.record(event);
         }
     }
 }

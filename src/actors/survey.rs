@@ -4,8 +4,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::service::Service;
-use super::{Job, Time};
+use crate::actors::message::{Job, Service};
+use crate::actors::time::Time;
 use crate::telemetry::report::{Description, Kind, REQUESTS_LISTED_MAX, Wait};
 use crate::wire::{PeerId, StreamId};
 

@@ -11,7 +11,7 @@ use slog::info;
 
 use super::exit;
 use super::region::Registration;
-use crate::actors::{DeviceMsg, Identity, Msg, Stage, Surroundings};
+use crate::actors::{ActorSet, DeviceMsg, Identity, Msg, Surroundings};
 use crate::config::{Config, Placement, Tunables};
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::Executor;
@@ -27,7 +27,7 @@ const SPIN: Duration = Duration::from_micros(200);
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Engine {
-    pub(super) executor: Executor<Stage>,
+    pub(super) executor: Executor<ActorSet>,
     pub(super) identity: Identity,
     provider: String,
     pub(super) family: u8,
@@ -53,7 +53,7 @@ impl Engine {
         identity.other_subnets = plan.other_subnets();
         let (placement, cores) = platform::place(config.placement, plan, &around.log);
         let fabrics = rails.into_iter().map(|(_, fabric)| fabric).collect();
-        let stages = Stage::build(identity.clone(), fabrics, placement == Placement::Dedicated, around);
+        let stages = ActorSet::build(&identity, fabrics, placement == Placement::Dedicated, around);
         let opened = Instant::now();
         let engine = Arc::new(Self {
             executor: Executor::start(stages, cores, placement == Placement::Caller, around.log.clone())?,

@@ -36,8 +36,8 @@ pub use runtime::{Device, Runtime};
 pub(crate) use stream::JOBS_MAX;
 pub use stream::{Receiver, Sender};
 
-pub(crate) use crate::actors::group::Pattern;
-pub use crate::actors::group::Status;
+pub(crate) use crate::actors::Pattern;
+pub use crate::actors::Status;
 pub(crate) use crate::actors::{Condition, STREAMS_MAX};
 pub use crate::actors::{Page, RailStats, Rights, Stats};
 pub(crate) use crate::tally::GROUP_MAX;

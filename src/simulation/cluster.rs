@@ -10,7 +10,7 @@ use arc_swap::ArcSwap;
 use fastrand::Rng;
 use slog::{Drain, Level, Logger};
 
-use crate::actors::{DeviceMsg, Identity, Msg, Stage, Stats, Surroundings};
+use crate::actors::{ActorSet, DeviceMsg, Identity, Msg, Stats, Surroundings};
 use crate::config::Tunables;
 use crate::executor::{Actors, Rest};
 use crate::fabric::sim::{self, Keys, Profile, SharedNetwork, SimFabric};
@@ -55,7 +55,7 @@ impl NodeSpec {
 }
 
 struct Seat {
-    stage: Stage,
+    stage: ActorSet,
     mailbox: VecDeque<Msg>,
     wake_at: Option<Duration>,
 }
@@ -102,8 +102,7 @@ impl Cluster {
         let identity = Identity::new(Incarnation(self.rng.u64(..).to_le_bytes()), process, &rails).unwrap();
         let log = Logger::root(Recorder(self.log.clone(), index), slog::o!());
         let around = Surroundings { tunables: Arc::new(ArcSwap::from_pointee(spec.tunables)), log };
-        let stages =
-            Stage::build(identity.clone(), rails.into_iter().map(|rail| rail.1).collect(), spec.apart, &around);
+        let stages = ActorSet::build(&identity, rails.into_iter().map(|rail| rail.1).collect(), spec.apart, &around);
         let seats = stages.into_iter().map(|stage| Seat { stage, mailbox: VecDeque::new(), wake_at: None }).collect();
         let nics = (first_nic..self.owners.len()).collect();
         self.nodes.push(Node {

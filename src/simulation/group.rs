@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cluster::Cluster;
-use crate::actors::group::{Call, Claim, GroupMsg, Incoming, Loan, Outgoing, Pattern, Status};
 use crate::actors::{Backing, Msg};
+use crate::actors::{Call, Claim, GroupMsg, Incoming, Loan, Outgoing, Pattern, Status};
 use crate::error::{ErrorKind, Result};
 use crate::memory::Lease;
 use crate::slot::Slot;

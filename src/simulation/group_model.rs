@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use super::group::{Kind, Request};
-use crate::actors::group::Pattern;
+use crate::actors::Pattern;
 use crate::error::ErrorKind;
 use crate::wire::Envelope;
 

@@ -9,7 +9,7 @@ use super::cluster::Cluster;
 use super::group::{Kind, Ranks};
 use super::group_model::{History, Model};
 use crate::actors::DeviceMsg;
-use crate::actors::group::{Claim, Pattern};
+use crate::actors::{Claim, Pattern};
 use crate::error::ErrorKind;
 use crate::fabric::sim::Cable;
 use crate::wire::Envelope;

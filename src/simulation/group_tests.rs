@@ -7,7 +7,7 @@ use super::cluster::{Cluster, NodeSpec};
 use super::group::Ranks;
 use super::tests::check_seeds;
 use super::{group_scenario, heap};
-use crate::actors::group::Pattern;
+use crate::actors::Pattern;
 use crate::actors::{DeviceMsg, Msg};
 use crate::error::ErrorKind;
 use crate::fabric::sim::Cable;

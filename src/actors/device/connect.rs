@@ -4,12 +4,11 @@ use rustc_hash::FxHashSet;
 
 use super::Device;
 use super::ends::{End, STREAMS_MAX};
-use super::liveness::PEERS_MAX;
-use super::offers::Condition;
-use crate::actors::service::{Callee, News, Service};
-use crate::actors::stream::{Remote, StreamMsg};
+use crate::actors::context::Context;
+use crate::actors::message::{Callee, Condition, Msg, News, Remote, SenderMsg, Service, StreamMsg};
+use crate::actors::peer::PEERS_MAX;
+use crate::actors::time::Time;
 use crate::actors::waitlist::Waitlist;
-use crate::actors::{Context, Msg, SenderMsg, Time};
 use crate::error::{Error, ErrorKind, Result};
 use crate::slot::{Promise, Slot};
 use crate::wire::{Frame, ListenerId, PeerId, Refusal, StreamId};
@@ -104,20 +103,20 @@ impl Device {
             return Err(full());
         }
         let (peer, listener) = match to {
-            Callee::Known(peer, listener) if self.peers.contains_key(&peer) => (peer, listener),
+            Callee::Known(peer, listener) if self.peers.all.get(peer).is_some() => (peer, listener),
             Callee::Known(..) => return Err(Error::new(ErrorKind::PeerLost, "the peer was lost as the connect began")),
             Callee::Beside(stream, listener) => {
                 let peer = self.ends.get(usize::from(stream.0)).and_then(|end| end.peer);
                 (peer.ok_or_else(|| Error::new(ErrorKind::Closed, "the connection to the peer has ended"))?, listener)
             }
             Callee::Invited(to) => {
-                let known = self.by_incarnation.get(&to.incarnation).copied();
+                let known = self.peers.find(to.incarnation);
                 let peer = known.or_else(|| self.add_peer(to.incarnation, to.process.clone(), cx)).ok_or_else(full)?;
-                self.peers.get_mut(&peer).into_iter().for_each(|peer| peer.learn_rails(&self.own, to.rails.clone()));
+                self.peers.all.get_mut(peer).into_iter().for_each(|peer| peer.learn_rails(cx.own, to.rails.clone()));
                 (peer, to.listener)
             }
         };
-        let stream = StreamId(self.ends.insert(End { sends: true, ..End::default() }) as u16);
+        let stream = StreamId(self.ends.insert(End::default()) as u16);
         cx.send(Msg::Stream(stream, StreamMsg::StartSender));
         Ok((stream, peer, listener))
     }
@@ -134,11 +133,11 @@ impl Device {
             Some(condition) => Frame::Offer { listener, sender, condition: condition.code },
             None => Frame::Connect { listener, sender },
         };
-        self.push(peer, &frame, cx);
+        cx.tell_peer(peer, frame);
         self.end(stream).connecting = Some(connecting);
         self.attach(stream, peer);
         self.set_waiting(stream, true, cx);
-        self.probe(peer, cx);
+        self.peers.all[peer].probe(cx);
     }
 
     /// Takes the connects that are under way from a peer's record, so that they outlive it.
@@ -174,11 +173,11 @@ impl Device {
                 let stream = StreamId(self.ends.insert(End { remote: Some(sender), ..End::default() }) as u16);
                 cx.send(Msg::Stream(stream, StreamMsg::StartReceiver(Remote { peer, stream: sender })));
                 self.attach(stream, peer);
-                self.push(peer, &Frame::Accept { stream: sender, receiver: stream }, cx);
+                cx.tell_peer(peer, Frame::Accept { stream: sender, receiver: stream });
                 return Some(stream);
             }
         };
-        self.push(peer, &Frame::Refuse { stream: sender, reason }, cx);
+        cx.tell_peer(peer, Frame::Refuse { stream: sender, reason });
         None
     }
 
@@ -193,7 +192,7 @@ impl Device {
 
     fn give_to(&mut self, service: Service, token: Option<u64>, stream: StreamId, peer: PeerId, cx: &mut Context<'_>) {
         self.end(stream).service = Some(service);
-        let (process, note_max) = (self.peers[&peer].process.clone(), self.peers[&peer].session.eager_max());
+        let (process, note_max) = (self.peers.all[peer].process.clone(), cx.session(peer).eager_max());
         cx.send(Msg::Service(service, News::Opened { token, stream, peer, process, note_max }));
     }
 
@@ -208,14 +207,14 @@ impl Device {
         receiver: StreamId,
         cx: &mut Context<'_>,
     ) -> Option<()> {
-        let eager_max = self.peers.get(&peer)?.session.eager_max();
+        let eager_max = cx.session(peer).eager_max();
         let end = self.unaccepted(peer, stream)?;
         end.remote = Some(receiver);
         cx.send(Msg::Sender(stream, SenderMsg::Accepted { remote: Remote { peer, stream: receiver }, eager_max }));
         match (end.connecting.take().map(|connecting| connecting.asker), end.closed) {
             (Some(Asker::Caller(accepted)), _) => accepted.keep(()),
             (Some(Asker::Service(service, token)), _) => self.give_to(service, Some(token), stream, peer, cx),
-            (None, true) => self.push(peer, &Frame::Close { stream: receiver }, cx),
+            (None, true) => cx.tell_peer(peer, Frame::Close { stream: receiver }),
             (None, false) => {}
         }
         self.set_waiting(stream, false, cx);
@@ -230,7 +229,7 @@ impl Device {
         cx: &mut Context<'_>,
     ) -> Option<()> {
         self.unaccepted(peer, stream)?;
-        let error = self.peers.get(&peer)?.error(&self.own, &format!("refused the connection: {}", reason.describe()));
+        let error = self.peers.all.get(peer)?.error(cx.own, &format!("refused the connection: {}", reason.describe()));
         self.sever(stream, &error.with_kind(ErrorKind::Refused), cx);
         Some(())
     }

@@ -9,11 +9,9 @@ use super::Device;
 use super::connect::{Asker, Connecting};
 use super::fence::Exposure;
 use super::offers::Unconfirmed;
-use super::session::Payload;
-use crate::actors::buffer::Chunk;
-use crate::actors::service::{News, Service};
-use crate::actors::stream::StreamMsg;
-use crate::actors::{Context, LoopbackMsg, Msg};
+use crate::actors::context::Context;
+use crate::actors::message::{LoopbackMsg, Msg, News, Service, StreamMsg};
+use crate::actors::session::{Need, Payload};
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
 use crate::slot::Promise;
@@ -25,7 +23,6 @@ pub(crate) const STREAMS_MAX: usize = 1 << 16;
 /// The device's record of one end of a stream.
 #[derive(Default)]
 pub(super) struct End {
-    pub(super) sends: bool,
     /// `None` once nothing more can pass between the ends.
     pub(super) peer: Option<PeerId>,
     /// `None` until the peer has accepted.
@@ -34,10 +31,8 @@ pub(super) struct End {
     pub(super) unconfirmed: Option<Unconfirmed>,
     /// Its owner, if that is a service and has not been told that it has ended.
     pub(super) service: Option<Service>,
-    /// It has jobs, or is connecting.
+    /// It is opening, and its peer's session counts it as waiting.
     pub(super) waiting: bool,
-    /// Its service expects something of the peer.
-    pub(super) wanted: bool,
     pub(super) closed: bool,
     pub(super) peer_closed: bool,
     pub(super) dropped: bool,
@@ -49,81 +44,33 @@ pub(super) struct End {
     pub(super) unacked: Option<Error>,
 }
 
-impl End {
-    fn is_waiting(&self) -> bool {
-        self.waiting || self.wanted
-    }
-
-    fn is_opening(&self) -> bool {
-        self.connecting.is_some() || self.unconfirmed.is_some()
-    }
-}
-
 impl Device {
     pub(super) fn end(&mut self, stream: StreamId) -> &mut End {
         &mut self.ends[usize::from(stream.0)]
     }
 
-    fn open_end(&self, stream: StreamId) -> Option<&End> {
-        self.ends.get(usize::from(stream.0)).filter(|end| !end.peer_closed)
+    /// The end, if it has been accepted and `peer` has not closed it.
+    pub(super) fn open_end(&self, peer: PeerId, stream: StreamId) -> Option<&End> {
+        self.ends
+            .get(usize::from(stream.0))
+            .filter(|end| end.peer == Some(peer) && end.remote.is_some() && !end.peer_closed)
     }
 
-    /// Passes `stream` if it is a sender that `peer` has accepted.
-    pub(super) fn sender(&self, peer: PeerId, stream: StreamId) -> Option<StreamId> {
-        self.open_end(stream).filter(|end| end.sends && end.peer == Some(peer))?.remote.and(Some(stream))
-    }
-
-    /// Passes `stream` if it is a receiver that `peer` sends to.
-    pub(super) fn receiver(&self, peer: PeerId, stream: StreamId) -> Option<StreamId> {
-        (self.sender_to(stream)? == peer).then_some(stream)
-    }
-
-    pub(super) fn sender_to(&self, receiver: StreamId) -> Option<PeerId> {
-        self.open_end(receiver).filter(|end| !end.sends)?.peer
+    /// Who takes the notes that `peer` sends on `stream`: a service, or nobody. `None` if there is no such stream.
+    pub(in crate::actors) fn service_of(&self, peer: PeerId, stream: StreamId) -> Option<Option<Service>> {
+        self.open_end(peer, stream).map(|end| end.service)
     }
 
     pub(super) fn streams_of(&self, peer: PeerId) -> Vec<StreamId> {
         self.ends.iter().filter(|(_, end)| end.peer == Some(peer)).map(|(id, _)| StreamId(id as u16)).collect()
     }
 
-    /// Says what depends on `peer`, for a person.
-    pub(super) fn describe_waiting(&self, peer: PeerId) -> String {
-        let waiting = || self.ends.iter().map(|(_, end)| end).filter(|end| end.peer == Some(peer) && end.is_waiting());
-        let kinds = [
-            (waiting().filter(|end| end.is_opening()).count(), "connects"),
-            (waiting().filter(|end| end.sends && !end.is_opening()).count(), "sends"),
-            (waiting().filter(|end| !end.sends && !end.is_opening()).count(), "receives"),
-        ];
-        let kinds = kinds.into_iter().filter(|&(count, _)| count > 0);
-        let parts: Vec<_> = kinds
-            .map(|(count, what)| format!("{what} on {count} connection{}", if count == 1 { "" } else { "s" }))
-            .collect();
-        match parts.is_empty() {
-            true => "it has not acknowledged the last messages".into(),
-            false => format!("waiting on it: {}", parts.join(", ")),
-        }
-    }
-
     /// Does nothing once the stream has ended.
     pub(super) fn send_note(&mut self, stream: StreamId, bytes: &[u8], cx: &mut Context<'_>) {
         if let End { peer: Some(peer), remote: Some(remote), closed: false, .. } = *self.end(stream) {
             let frame = Frame::Note { stream: remote, len: bytes.len() as u16 };
-            self.push_with(peer, &frame, Payload::Bytes(bytes), false, cx);
+            cx.local.sessions.push_with(peer, &frame, Payload::Bytes(bytes), false, cx.now);
         }
-    }
-
-    pub(super) fn take_note(
-        &mut self,
-        peer: PeerId,
-        stream: StreamId,
-        bytes: Chunk,
-        cx: &mut Context<'_>,
-    ) -> Option<()> {
-        self.sender(peer, stream).or(self.receiver(peer, stream))?;
-        if let Some(service) = self.end(stream).service {
-            cx.send(Msg::Service(service, News::Note { stream, bytes }));
-        }
-        Some(())
     }
 
     /// Ends a stream with no handshake, because its other end is gone or never was.
@@ -136,7 +83,6 @@ impl Device {
 
     /// Tells the end's owner, and has its actor wind up.
     pub(super) fn fail(&mut self, stream: StreamId, error: Error, cx: &mut Context<'_>) {
-        self.set_wanted(stream, false, cx);
         self.release_if_unconfirmed(stream, &error, cx);
         if let Some(service) = self.end(stream).service.take() {
             cx.send(Msg::Service(service, News::Ended { stream, error: error.clone() }));
@@ -155,12 +101,12 @@ impl Device {
     }
 
     pub(super) fn take_close(&mut self, peer: PeerId, stream: StreamId, cx: &mut Context<'_>) -> Option<()> {
-        self.sender(peer, stream).or(self.receiver(peer, stream))?;
+        self.open_end(peer, stream)?;
         self.end(stream).peer_closed = true;
         if self.end(stream).closed {
             self.finish_handshake(stream, cx);
         } else {
-            let error = self.peers.get(&peer)?.error(&self.own, "has closed the connection");
+            let error = self.peers.all.get(peer)?.error(cx.own, "has closed the connection");
             self.fail(stream, error.with_kind(ErrorKind::Closed), cx);
         }
         Some(())
@@ -170,9 +116,10 @@ impl Device {
         let end = self.end(stream);
         end.closed = true;
         let (peer, remote, peer_closed) = (end.peer, end.remote, end.peer_closed);
-        peer.and_then(|id| self.peers.get_mut(&id)).into_iter().for_each(|peer| peer.closing += 1);
+        peer.and_then(|id| self.peers.all.get_mut(id)).into_iter().for_each(|peer| peer.closing += 1);
+        peer.into_iter().for_each(|peer| cx.local.sessions.touch(peer));
         if let (Some(peer), Some(remote)) = (peer, remote) {
-            self.push(peer, &Frame::Close { stream: remote }, cx);
+            cx.tell_peer(peer, Frame::Close { stream: remote });
         }
         if exposed {
             self.start_drain(stream, cx);
@@ -194,7 +141,7 @@ impl Device {
 
     pub(super) fn drop_stream(&mut self, stream: StreamId, flushed: Promise<()>, cx: &mut Context<'_>) {
         match self.end(stream).peer {
-            Some(peer) => self.to_linger.push((Some(peer), flushed)),
+            Some(peer) => self.peers.linger(Some(peer), flushed),
             None => flushed.answer(self.end(stream).unacked.take().map_or(Ok(()), Err)),
         }
         self.abandon(stream, cx);
@@ -223,38 +170,21 @@ impl Device {
     }
 
     pub(super) fn set_waiting(&mut self, stream: StreamId, waiting: bool, cx: &mut Context<'_>) {
-        self.set_reasons(stream, |end| end.waiting = waiting, cx);
-    }
-
-    pub(super) fn set_wanted(&mut self, stream: StreamId, wanted: bool, cx: &mut Context<'_>) {
-        self.set_reasons(stream, |end| end.wanted = wanted && end.service.is_some(), cx);
-    }
-
-    /// Changes an end's reasons to wait on its peer, and keeps the peer's count of such ends.
-    fn set_reasons(&mut self, stream: StreamId, change: impl FnOnce(&mut End), cx: &mut Context<'_>) {
-        let end = &mut self.ends[usize::from(stream.0)];
-        let before = end.is_waiting();
-        change(end);
-        let waiting = end.is_waiting();
-        let Some(peer) = end.peer.and_then(|id| self.peers.get_mut(&id)) else { return };
-        peer.waiting = peer.waiting + usize::from(waiting) - usize::from(before);
-        let id = peer.id;
-        if !waiting {
-            self.touch(id);
-        } else if !peer.watched {
-            self.watch(id, cx);
+        let end = self.end(stream);
+        if let Some(peer) = end.peer.filter(|_| std::mem::replace(&mut end.waiting, waiting) != waiting) {
+            cx.local.sessions.count_waiting(peer, Need::Connect, waiting);
         }
     }
 
     pub(super) fn attach(&mut self, stream: StreamId, peer: PeerId) {
         self.end(stream).peer = Some(peer);
-        self.peers.get_mut(&peer).into_iter().for_each(|peer| peer.streams += 1);
+        self.peers.all.get_mut(peer).into_iter().for_each(|peer| peer.streams += 1);
     }
 
     pub(super) fn detach(&mut self, stream: StreamId, cx: &mut Context<'_>) {
-        self.set_reasons(stream, |end| (end.waiting, end.wanted) = (false, false), cx);
+        self.set_waiting(stream, false, cx);
         let end = &mut self.ends[usize::from(stream.0)];
-        if let Some(peer) = end.peer.take().and_then(|id| self.peers.get_mut(&id)) {
+        if let Some(peer) = end.peer.take().and_then(|id| self.peers.all.get_mut(id)) {
             peer.streams -= 1;
             peer.closing -= usize::from(end.closed);
         }

@@ -1,19 +1,11 @@
 //! Making sure that no stripe can still land: by the sender's word, or failing that by a fence.
 
 use super::Device;
-use crate::actors::rail::RailMsg;
-use crate::actors::{Context, Msg, ReceiverMsg, Time};
+use crate::actors::context::Context;
+use crate::actors::message::{Msg, RailMsg, ReceiverMsg, Reopened};
+use crate::actors::time::Time;
 use crate::telemetry::events::Event;
-use crate::wire::{Address, Epoch, Frame, RailId, RailSet, RegionId, RemoteKey, StreamId};
-
-/// A rail's answer to `Reset`.
-#[derive(Debug)]
-pub(crate) struct Reopened {
-    pub(in crate::actors) rail: RailId,
-    pub(in crate::actors) epoch: Epoch,
-    pub(in crate::actors) address: Address,
-    pub(in crate::actors) keys: Vec<(RegionId, Option<RemoteKey>)>,
-}
+use crate::wire::{Address, Epoch, Frame, RailId, RailSet, StreamId};
 
 /// A rail's inbound endpoint, as peers have been told of it.
 pub(super) struct Inbound {
@@ -54,9 +46,16 @@ impl Device {
         }
     }
 
+    /// Counts a stripe that a frame announces, if its epoch is not over. If it is, the sender takes the stripe as void.
+    pub(in crate::actors) fn admits_write(&mut self, rail: RailId, epoch: Epoch) -> Option<bool> {
+        let current = self.inbound.get(rail.index())?.epoch == epoch;
+        self.wrote[rail.index()] += u64::from(current);
+        Some(current)
+    }
+
     pub(super) fn start_epoch(&mut self, Reopened { rail, epoch, address, keys }: Reopened, cx: &mut Context<'_>) {
         self.inbound[rail.index()] = Inbound { epoch, address, resetting: false };
-        self.broadcast(&self.inbound[rail.index()].frame(rail), cx);
+        self.broadcast(self.inbound[rail.index()].frame(rail), cx);
         for (region, key) in keys {
             self.rekey(rail, region, key, cx);
         }
@@ -91,7 +90,7 @@ impl Device {
     pub(super) fn fence_if_draining(&mut self, stream: StreamId, cx: &mut Context<'_>) {
         if matches!(self.end(stream).exposure, Exposure::Draining(_)) {
             self.end(stream).exposure = Exposure::Fencing(RailSet::first(self.inbound.len()));
-            self.own.rail_ids().for_each(|rail| self.fence(rail, self.inbound[rail.index()].epoch, cx));
+            cx.own.rail_ids().for_each(|rail| self.fence(rail, self.inbound[rail.index()].epoch, cx));
         }
     }
 

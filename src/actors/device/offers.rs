@@ -7,23 +7,11 @@
 
 use super::Device;
 use super::connect::{Asker, Connecting};
-use crate::actors::Context;
-use crate::actors::service::Callee;
+use crate::actors::context::Context;
+use crate::actors::message::{Callee, Condition, OfferId};
 use crate::error::{Error, ErrorKind};
 use crate::slot::Promise;
 use crate::wire::{Frame, Invitation, ListenerId, PeerId, StreamId};
-
-/// The caller's name for an offer. It never uses one twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct OfferId(pub(crate) u64);
-
-/// Something that the callers at both ends must have alike.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Condition {
-    pub(crate) code: u64,
-    /// Given our code and another, says how the peer differs, in words that follow its name.
-    pub(crate) explain: fn(u64, u64) -> String,
-}
 
 /// Where a stream end is listed until it is confirmed.
 #[derive(Clone, Copy)]
@@ -58,7 +46,7 @@ impl Device {
         let (peer, receiver) = end.peer.zip(end.remote)?;
         end.unconfirmed = None;
         self.offers.remove(&id);
-        self.push(peer, &Frame::Confirm { stream: receiver }, cx);
+        cx.tell_peer(peer, Frame::Confirm { stream: receiver });
         Some(stream)
     }
 
@@ -79,7 +67,7 @@ impl Device {
     }
 
     fn mismatch(&self, peer: PeerId, ours: Condition, theirs: u64) -> Error {
-        let message = format!("peer {} {}", self.peers[&peer].process, (ours.explain)(ours.code, theirs));
+        let message = format!("peer {} {}", self.peers.all[peer].process, (ours.explain)(ours.code, theirs));
         Error::new(ErrorKind::Config, message)
     }
 
@@ -107,7 +95,7 @@ impl Device {
         if let Some(ours) = self.listeners.get(&listener).and_then(|it| it.condition).filter(|it| it.code != theirs) {
             let error = self.mismatch(peer, ours, theirs);
             self.listeners.get_mut(&listener).into_iter().for_each(|listener| listener.fail_one_accept(error.clone()));
-            return self.push(peer, &Frame::Mismatch { stream: sender, condition: ours.code }, cx);
+            return cx.tell_peer(peer, Frame::Mismatch { stream: sender, condition: ours.code });
         }
         let Some(stream) = self.open_receiver(peer, listener, sender, cx) else { return };
         self.end(stream).unconfirmed = Some(Unconfirmed::Receiver(listener));
@@ -117,7 +105,7 @@ impl Device {
     }
 
     pub(super) fn take_confirmation(&mut self, peer: PeerId, stream: StreamId, cx: &mut Context<'_>) -> Option<()> {
-        self.receiver(peer, stream)?;
+        self.open_end(peer, stream)?;
         let Unconfirmed::Receiver(listener) = self.end(stream).unconfirmed.take()? else { return None };
         self.listeners.get_mut(&listener)?.unconfirmed.remove(&stream);
         self.set_waiting(stream, false, cx);

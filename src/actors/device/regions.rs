@@ -3,16 +3,12 @@
 use std::sync::Arc;
 
 use super::Device;
-use super::session::Payload;
-use crate::actors::Context;
-use crate::actors::rail::RailMsg;
+use crate::actors::context::Context;
+use crate::actors::message::{REGIONS_MAX, RailMsg};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Memory;
 use crate::slot::Promise;
-use crate::wire::{Frame, Modes, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey, StreamId};
-
-/// The most registrations that a device may have.
-pub(in crate::actors) const REGIONS_MAX: usize = 1 << 20;
+use crate::wire::{Frame, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey, StreamId};
 
 #[derive(Default)]
 pub(super) struct Region {
@@ -43,9 +39,9 @@ impl Device {
             let error = Error::new(ErrorKind::Limit, format!("a device takes {REGIONS_MAX} registrations"));
             return self.answer(memory.id(), by, Some(error), cx);
         }
-        let pending = Some(Pending { rails: self.own.rails.len(), error: None, by });
+        let pending = Some(Pending { rails: cx.own.rails.len(), error: None, by });
         self.regions.insert(memory.id(), Region { pending, ..Region::default() });
-        self.own.rail_ids().for_each(|rail| cx.tell_rail(rail, RailMsg::Register(memory.clone())));
+        cx.own.rail_ids().for_each(|rail| cx.tell_rail(rail, RailMsg::Register(memory.clone())));
     }
 
     pub(super) fn registered(
@@ -93,28 +89,23 @@ impl Device {
             self.end_adoption(stream, region);
         }
         for id in peers {
-            self.peers.get_mut(&id).map(|peer| peer.regions.remove(&region));
-            self.push(id, &Frame::Forget { region }, cx);
+            cx.session(id).regions.as_mut().map(|known| known.remove(&region));
+            cx.tell_peer(id, Frame::Forget { region });
         }
-        self.own.rail_ids().for_each(|rail| cx.tell_rail(rail, RailMsg::Deregister(region, done.split())));
+        cx.own.rail_ids().for_each(|rail| cx.tell_rail(rail, RailMsg::Deregister(region, done.split())));
         done.keep(());
     }
 
-    /// Keys go to a peer once, ahead of the first advert that needs them, which keeps adverts small.
-    pub(super) fn advertise(&mut self, to: PeerId, id: RegionId, frame: &Frame, patient: bool, cx: &mut Context<'_>) {
-        let Some(peer) = self.peers.get_mut(&to) else { return };
-        let writes = peer.bound.is_some_and(|(_, mode)| mode != Modes::TAGGED);
-        if writes
-            && !peer.regions.contains(&id)
-            && let Some(region) = self.regions.get_mut(&id)
-        {
-            peer.regions.insert(id);
-            region.peers.push(to);
-            for (rail, key) in self.own.rail_ids().zip(region.keys) {
-                key.inspect(|&key| self.push(to, &Frame::Key { region: id, rail, key }, cx));
+    /// Keys go to a peer once, with the first advert that needs them, which keeps adverts small.
+    pub(super) fn share_keys(&mut self, peer: PeerId, id: RegionId, cx: &mut Context<'_>) {
+        let known = cx.local.sessions.all.get_mut(peer).and_then(|session| session.regions.as_mut());
+        let Some((known, region)) = known.zip(self.regions.get_mut(&id)) else { return };
+        if known.insert(id) {
+            region.peers.push(peer);
+            for (rail, key) in cx.own.rail_ids().zip(region.keys) {
+                key.inspect(|&key| cx.tell_peer(peer, Frame::Key { region: id, rail, key }));
             }
         }
-        self.push_with(to, frame, Payload::Bytes(&[]), patient, cx);
     }
 
     /// Passes on a region's key for a rail, which is new or has a new epoch.
@@ -122,11 +113,7 @@ impl Device {
         let Some(region) = self.regions.get_mut(&id) else { return };
         region.keys[rail.index()] = key;
         if let Some(key) = key {
-            region
-                .peers
-                .clone()
-                .into_iter()
-                .for_each(|peer| self.push(peer, &Frame::Key { region: id, rail, key }, cx));
+            region.peers.iter().for_each(|&peer| cx.tell_peer(peer, Frame::Key { region: id, rail, key }));
         }
     }
 }

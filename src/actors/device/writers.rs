@@ -1,23 +1,23 @@
 //! Passes on the rails' introductions, which `rail/writers.rs` explains.
 
 use super::Device;
-use crate::actors::Context;
-use crate::actors::rail::{RailMsg, TargetId};
+use crate::actors::context::Context;
+use crate::actors::message::{RailMsg, TargetId};
 use crate::wire::{Address, Epoch, Frame, PeerId, RailId};
 
 impl Device {
     /// For a session that has just begun.
     pub(super) fn introduce_to(&mut self, peer: PeerId, cx: &mut Context<'_>) {
-        for rail in self.own.rail_ids() {
+        for rail in cx.own.rail_ids() {
             if let Some((life, address)) = self.outbound[rail.index()] {
-                self.push(peer, &Frame::Outbound { rail, life, address }, cx);
+                cx.tell_peer(peer, Frame::Outbound { rail, life, address });
             }
         }
     }
 
     pub(super) fn relocate(&mut self, rail: RailId, life: Epoch, address: Address, cx: &mut Context<'_>) {
         self.outbound[rail.index()] = Some((life, address));
-        self.broadcast(&Frame::Outbound { rail, life, address }, cx);
+        self.broadcast(Frame::Outbound { rail, life, address }, cx);
     }
 
     /// Any of our rails may come to be paired with `writer`.
@@ -29,7 +29,7 @@ impl Device {
         address: Address,
         cx: &mut Context<'_>,
     ) {
-        for rail in self.own.rail_ids() {
+        for rail in cx.own.rail_ids() {
             cx.tell_rail(rail, RailMsg::Admit { peer, writer, life, address: Box::new(address) });
         }
     }
@@ -39,7 +39,7 @@ impl Device {
     }
 
     pub(super) fn dismiss(&self, peer: PeerId, cx: &mut Context<'_>) {
-        for rail in self.own.rail_ids().filter(|rail| self.outbound[rail.index()].is_some()) {
+        for rail in cx.own.rail_ids().filter(|rail| self.outbound[rail.index()].is_some()) {
             cx.tell_rail(rail, RailMsg::Dismiss(peer));
         }
     }

@@ -2,22 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::memory::Slice;
-use crate::wire::{RailSet, RegionId};
+use crate::actors::message::Delivery;
+use crate::wire::RailSet;
 
 /// Between one and two times this many deliveries are remembered.
 const DELIVERIES_MIN: usize = 16 * 1024;
-
-/// The bytes that one receive got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Delivery((RegionId, u64), usize);
-
-impl Delivery {
-    /// For a message of `total` bytes.
-    pub(in crate::actors) fn to(buffer: &Slice, total: usize) -> Self {
-        Self(buffer.place(), total.min(buffer.len()))
-    }
-}
 
 #[derive(Default)]
 pub(super) struct History {

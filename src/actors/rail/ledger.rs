@@ -5,11 +5,11 @@ use std::time::Duration;
 use slab::Slab;
 use slog::debug;
 
-use super::Awaited;
+use super::PacketSink;
 use super::target::Target;
-use crate::actors::buffer::{Chunk, Pool};
-use crate::actors::scheduler::{SchedulerMsg, Ticket};
-use crate::actors::{Context, DeviceMsg, LoopbackMsg, Msg, Time};
+use crate::actors::context::Context;
+use crate::actors::message::{Awaited, DeviceMsg, LoopbackMsg, Msg, ReceiverMsg, SchedulerMsg, Ticket};
+use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
 use crate::fabric::{Event, OpId, Operation};
 use crate::slot::Promise;
@@ -46,7 +46,6 @@ pub(super) struct Ledger {
     /// It has had an event so lately that another is likely.
     pub(super) lively_until: Time,
     ops: Slab<Op>,
-    buffers: Pool,
 }
 
 impl Ledger {
@@ -58,7 +57,6 @@ impl Ledger {
             traffic: Traffic::default(),
             lively_until: Time::default(),
             ops: Slab::new(),
-            buffers: Pool::default(),
         }
     }
 
@@ -91,18 +89,18 @@ impl Ledger {
 
     pub(super) fn receive_posted(&self, op: OpId, cx: &mut Context<'_>) {
         if let Owner::Receiver(awaited) = self.ops[op.0 as usize].owner {
-            cx.tell_device(DeviceMsg::Ready(self.rail, awaited));
+            cx.send(Msg::Receiver(awaited.stripe.stream(), ReceiverMsg::Posted(self.rail, awaited)));
         }
     }
 
-    pub(super) fn report(&mut self, event: Event<'_>, cx: &mut Context<'_>) {
+    #[inline]
+    pub(super) fn report(&mut self, event: Event<'_>, packets: &mut impl PacketSink, cx: &mut Context<'_>) {
         self.lively_until = cx.now + LIVELY_FOR;
         match event {
             Event::Packet(packet) => match Header::decode(packet) {
                 Ok((header, body)) => {
                     self.traffic.packet_bytes_received += packet.len() as u64;
-                    let buffer = self.buffers.filled(|bytes| bytes.extend_from_slice(body));
-                    cx.tell_device(DeviceMsg::Packet(self.rail, header, Chunk { buffer, range: 0..body.len() }));
+                    packets.take_packet(self.rail, &header, body, cx);
                 }
                 Err(BadPacket::Damaged) => cx.tell_device(DeviceMsg::Stray),
                 Err(BadPacket::Version(version)) => cx.tell_device(DeviceMsg::OtherVersion(version)),
@@ -135,7 +133,7 @@ impl Ledger {
 
     fn landed(&mut self, stripe: Notice, cx: &mut Context<'_>) {
         self.traffic.stripes_received += 1;
-        cx.tell_device(DeviceMsg::Landed(stripe, self.rail));
+        cx.send(Msg::Receiver(stripe.stream(), ReceiverMsg::Landed(stripe, self.rail)));
     }
 
     /// Drops the operation's slice, and only then tells its owner.

@@ -10,83 +10,38 @@ mod writers;
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
-use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use slog::debug;
 
-pub(crate) use self::target::TargetId;
-
 use self::ledger::{Ledger, Op, Owner};
 use self::replace::Endpoints;
 use self::target::{QueuedPacket, Retry, Target};
 use self::writers::Acquaintance;
-use super::buffer::Buffer;
-use super::scheduler::{SchedulerMsg, Ticket};
-use super::{Context, DeviceMsg, Time};
+use crate::actors::context::Context;
+use crate::actors::message::{Carrier, DeviceMsg, Msg, RailMsg, SchedulerMsg, TargetId, Ticket};
+use crate::actors::time::Time;
 use crate::fabric::{Fabric, OpId, Operation, Refusal, Route};
-use crate::memory::{Memory, Slice};
-use crate::slot::Promise;
-use crate::telemetry::report::Activity;
-use crate::wire::{Address, Epoch, Header, Notice, PeerId, RailId, RegionId, RemoteKey};
+use crate::memory::Slice;
+use crate::wire::{Address, Header, PeerId, RailId, RegionId};
 
 /// How often a quiet rail is polled while others share its thread. On tcp each poll is a system call.
 const QUIET_POLL_PAUSE: Duration = Duration::from_micros(10);
 
-/// What a rail can be told.
-#[derive(Debug)]
-pub(crate) enum RailMsg {
-    /// Replaces whatever the target meant before, as if by `Forget`.
-    Learn(TargetId, Address),
-    /// Drops the target's queue, and takes back its stripes within a bounded time.
-    Forget(TargetId),
-    Packet(TargetId, Header, Option<Buffer>),
-    /// Replaces the spare endpoint, unless that was done a moment ago.
-    RenewSpare,
-    Stripe {
-        to: TargetId,
-        ticket: Ticket,
-        source: Slice,
-        carrier: Carrier,
-    },
-    Receive(Awaited, Slice),
-    /// A `Fill` or a `Flush`, for this errand of the loopback actor.
-    Read(usize, Operation),
-    /// Lets a peer's outbound endpoint write, and tells the peer.
-    Admit {
-        peer: PeerId,
-        writer: RailId,
-        life: Epoch,
-        address: Box<Address>,
-    },
-    /// The target knows this life of our outbound endpoint.
-    Admitted(TargetId, Epoch),
-    /// Undoes both of those.
-    Dismiss(PeerId),
-    /// The fence: replaces the inbound endpoint, and answers `Reopened`.
-    Reset,
-    Register(Arc<Memory>),
-    Deregister(RegionId, Promise<()>),
-    /// Answers once everything sent before it has been handled.
-    Sync(Promise<()>),
-    /// Adds its traffic to a report that the hub has filled.
-    Report(Promise<Activity>),
+/// Takes a rail's packets while they lie in the provider's buffers.
+pub(super) trait PacketSink {
+    fn take_packet(&mut self, rail: RailId, header: &Header, body: &[u8], cx: &mut Context<'_>);
 }
 
-/// How a stripe travels.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Carrier {
-    Write(RemoteKey, Option<Notice>),
-    Tagged(u64),
-}
+/// Turns each packet into a message.
+pub(super) struct Copies;
 
-/// A stripe that will come by tagged send.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Awaited {
-    pub(super) stripe: Notice,
-    pub(super) epoch: Epoch,
-    pub(super) tag: u64,
+impl PacketSink for Copies {
+    fn take_packet(&mut self, rail: RailId, header: &Header, body: &[u8], cx: &mut Context<'_>) {
+        let copy = cx.local.sessions.pool.filled(|bytes| bytes.extend_from_slice(body));
+        cx.send(Msg::Packet(rail, *header, copy));
+    }
 }
 
 pub(super) struct Rail {
@@ -127,6 +82,7 @@ impl Rail {
         }
     }
 
+    #[inline]
     pub(super) fn handle(&mut self, msg: RailMsg, cx: &mut Context<'_>) {
         match msg {
             RailMsg::Learn(id, address) => self.learn(id, &address, cx),
@@ -182,10 +138,10 @@ impl Rail {
 
     /// Reads the completion queue, then does whatever that or the time has made possible.
     #[inline]
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn poll(&mut self, packets: &mut impl PacketSink, cx: &mut Context<'_>) {
         if cx.now < self.ledger.lively_until || cx.now >= self.poll_at || self.ledger.has_operations() {
             let ledger = &mut self.ledger;
-            self.fabric.poll(&mut |event| ledger.report(event, cx));
+            self.fabric.poll(&mut |event| ledger.report(event, packets, cx));
             self.poll_at = cx.now + if self.alone { Duration::ZERO } else { QUIET_POLL_PAUSE };
         }
         self.tend_endpoints(cx);
@@ -199,6 +155,7 @@ impl Rail {
         }
     }
 
+    #[inline]
     pub(super) fn deadline(&self) -> Time {
         let retries = self.backed_up.iter().map(|&at| self.ledger.targets[at].retry.at);
         let receives = (!self.receives.is_empty()).then_some(self.receive_retry.at);

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use slog::{debug, error, warn};
 
-use super::Rail;
-use crate::actors::device::Reopened;
-use crate::actors::{Context, DeviceMsg, Safeguard, Time};
+use super::{Copies, Rail};
+use crate::actors::context::Context;
+use crate::actors::message::{DeviceMsg, Reopened};
+use crate::actors::safeguard::Safeguard;
+use crate::actors::time::Time;
 use crate::fabric::Endpoint;
 use crate::wire::Epoch;
 
@@ -149,7 +151,7 @@ impl Rail {
         let ledger = &mut self.ledger;
         // With no fence no buffer is safe, and the only honest thing left is to stop: even failing
         // the requests would hand their buffers back.
-        if let Err(error) = self.fabric.close(endpoint, &mut |event| ledger.report(event, cx)) {
+        if let Err(error) = self.fabric.close(endpoint, &mut |event| ledger.report(event, &mut Copies, cx)) {
             error!(
                 cx.log,
                 "aborting, because late data could corrupt memory: cannot close the {endpoint:?} endpoint: {error}"

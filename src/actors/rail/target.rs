@@ -3,19 +3,11 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::actors::Time;
 use crate::actors::buffer::Buffer;
-use crate::fabric::{Destination, OpId, Route};
-use crate::wire::{Header, PACKET_WINDOW, PeerId, RailId};
-
-/// Names a remote endpoint, and for packets also the local one that they leave from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct TargetId {
-    pub(in crate::actors) peer: PeerId,
-    pub(in crate::actors) rail: RailId,
-    /// `None` for the inbound endpoint, which takes stripes.
-    pub(in crate::actors) route: Option<Route>,
-}
+use crate::actors::message::TargetId;
+use crate::actors::time::Time;
+use crate::fabric::{Destination, OpId};
+use crate::wire::{Header, PACKET_WINDOW};
 
 pub(super) struct QueuedPacket {
     pub(super) header: Header,

@@ -5,8 +5,9 @@
 
 use slog::debug;
 
-use super::{Rail, TargetId};
-use crate::actors::{Context, DeviceMsg};
+use super::Rail;
+use crate::actors::context::Context;
+use crate::actors::message::{DeviceMsg, Msg, PeerMsg, TargetId};
 use crate::fabric::Destination;
 use crate::wire::{Address, Epoch, Frame, PeerId, RAILS_MAX, RailId};
 
@@ -33,7 +34,7 @@ impl Rail {
         known[1].into_iter().for_each(|old| self.fabric.forget(old));
         *known = [new.clone().ok(), known[0]];
         if new.is_ok() {
-            cx.tell_peer(peer, Frame::Admitted { rail: self.ledger.rail, writer, life });
+            cx.send(Msg::Peer(peer, PeerMsg::Send(Frame::Admitted { rail: self.ledger.rail, writer, life })));
         }
     }
 

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::actors::{PathId, Time};
+use crate::actors::message::PathId;
+use crate::actors::time::Time;
 use crate::wire::Epoch;
 
 /// The rate of a path that has carried nothing yet, in bytes per second, and the weight of that guess.

@@ -6,20 +6,12 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::lane::Lane;
-use super::transfer::{Place, Stripe, Ticket, Transfer};
-use crate::actors::rail::{Carrier, RailMsg, TargetId};
-use crate::actors::{Context, PathId};
+use super::transfer::{Stripe, Transfer};
+use crate::actors::context::Context;
+use crate::actors::message::{Carrier, PathId, Place, RailMsg, TargetId, Terms, Ticket};
 use crate::memory::LL128_LINE;
 use crate::telemetry::events::Event;
-use crate::wire::{Address, Epoch, Frame, Incarnation, Modes, Notice, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey};
-
-/// What the device and its peer have agreed.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Terms {
-    pub(in crate::actors) incarnation: Incarnation,
-    pub(in crate::actors) mode: Modes,
-    pub(in crate::actors) operation_max: usize,
-}
+use crate::wire::{Address, Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey};
 
 /// One of the peer's inbound endpoints.
 #[derive(Clone, Copy)]

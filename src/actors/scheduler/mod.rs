@@ -9,73 +9,33 @@ mod lane;
 mod link;
 mod recovery;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod transfer;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::time::Duration;
 
-use rustc_hash::FxHashMap;
 use slab::Slab;
-
-pub(crate) use self::link::Terms;
-pub(crate) use self::transfer::Ticket;
 
 use self::lane::Lane;
 use self::link::Link;
-use self::transfer::{Room, Stripe, Transfer};
-use super::device::REGIONS_MAX;
-use super::stream::{SenderMsg, StreamMsg, revoked};
-use super::{Context, DeviceMsg, Job, Msg, PathId, Stats, Time};
+use self::transfer::{Stripe, Transfer};
+use crate::actors::context::Context;
+use crate::actors::message::{
+    Job, Msg, PathId, PathNews, REGIONS_MAX, Room, SchedulerMsg, SenderMsg, StreamMsg, Ticket, revoked,
+};
+use crate::actors::peer_map::PeerMap;
+use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
-use crate::memory::Lease;
-use crate::slot::Promise;
 use crate::telemetry::events::Event;
 use crate::wire::{Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, StreamId};
 
 /// A transfer with more than this left takes turns with the others. Shorter ones go in order.
 const TURN_MAX: usize = 8 << 20;
 
-/// What the scheduler can be told.
-#[derive(Debug)]
-pub(crate) enum SchedulerMsg {
-    Transfer {
-        peer: PeerId,
-        stream: StreamId,
-        job: Job,
-        advert: Room,
-    },
-    /// Fails the stream's transfers, unless they have been delivered.
-    Cancel(StreamId, Error),
-    /// Ends the stream if one of its transfers uses this lease.
-    Revoke(StreamId, Arc<Lease>),
-    /// The rail has let go of a stripe. Unless it was `sent`, it may or may not land.
-    Returned {
-        ticket: Ticket,
-        sent: bool,
-    },
-    PeerUp(PeerId, Terms),
-    PeerDown(PeerId, Error),
-    Path(PeerId, PathId, PathNews),
-    /// Adds the scheduler's counters to the device's.
-    Count(Box<Stats>, Promise<Stats>),
-    /// A ping came back, and the peer has been answering for this long since the last.
-    Answered(PeerId, Duration),
-    /// `Got`, `Ready`, `Inbound`, `Key` or `Forget`.
-    Frame(PeerId, Frame),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum PathNews {
-    Up,
-    Down,
-    /// It works, but a better path has taken its place.
-    Retired,
-}
-
 #[derive(Default)]
 pub(super) struct Scheduler {
-    links: FxHashMap<PeerId, Link>,
+    links: PeerMap<Link>,
     transfers: Slab<Transfer>,
     /// Links on which a stripe may now be able to start.
     ready: Vec<PeerId>,
@@ -99,7 +59,7 @@ impl Scheduler {
                 }
             }
             SchedulerMsg::Returned { ticket, sent } => self.take_back(ticket, sent, cx),
-            SchedulerMsg::PeerUp(peer, terms) => _ = self.links.insert(peer, Link::new(peer, terms)),
+            SchedulerMsg::PeerUp(peer, terms) => self.links.insert(peer, Link::new(peer, terms)),
             SchedulerMsg::PeerDown(peer, error) => self.lose_peer(peer, &error, cx),
             SchedulerMsg::Path(peer, path, news) => self.update_path(peer, path, news, cx),
             SchedulerMsg::Count(mut stats, promise) => {
@@ -107,12 +67,6 @@ impl Scheduler {
                 promise.keep(*stats);
             }
             SchedulerMsg::Answered(peer, span) => self.check_progress(peer, span, cx),
-            SchedulerMsg::Frame(peer, frame) => {
-                if self.take_frame(peer, frame, cx).is_none() {
-                    cx.tell_device(DeviceMsg::Stray);
-                }
-                self.wake(peer);
-            }
         }
     }
 
@@ -120,7 +74,7 @@ impl Scheduler {
     /// `Close` has cancelled its transfers before the `Inbound` that follows can restart them.
     pub(super) fn dispatch(&mut self, cx: &mut Context<'_>) {
         while let Some(peer) = self.ready.pop() {
-            let Some(link) = self.links.get_mut(&peer) else { continue };
+            let Some(link) = self.links.get_mut(peer) else { continue };
             link.ready = false;
             while let Some(&id) = link.queue.front() {
                 let transfer = &mut self.transfers[id];
@@ -145,14 +99,14 @@ impl Scheduler {
     }
 
     fn wake(&mut self, peer: PeerId) {
-        if let Some(link) = self.links.get_mut(&peer).filter(|link| !link.ready && !link.queue.is_empty()) {
+        if let Some(link) = self.links.get_mut(peer).filter(|link| !link.ready && !link.queue.is_empty()) {
             link.ready = true;
             self.ready.push(peer);
         }
     }
 
     fn admit(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Room, cx: &mut Context<'_>) {
-        let Some(link) = self.links.get_mut(&peer) else {
+        let Some(link) = self.links.get_mut(peer) else {
             job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx);
             return cx.send(Msg::Sender(stream, SenderMsg::Settled));
         };
@@ -167,7 +121,7 @@ impl Scheduler {
     /// Answers, queues or removes a transfer, as its state calls for. Follows every change to one.
     fn review(&mut self, id: usize, cx: &mut Context<'_>) {
         let transfer = &mut self.transfers[id];
-        let mut link = self.links.get_mut(&transfer.peer);
+        let mut link = self.links.get_mut(transfer.peer);
         transfer.answer(cx);
         if transfer.job.is_none() && transfer.unconfirmed.is_empty() {
             let transfer = self.transfers.remove(id);
@@ -196,7 +150,7 @@ impl Scheduler {
     fn take_back(&mut self, ticket: Ticket, sent: bool, cx: &mut Context<'_>) {
         let transfer = &mut self.transfers[ticket.transfer];
         transfer.lent -= 1;
-        if let Some(link) = self.links.get_mut(&transfer.peer) {
+        if let Some(link) = self.links.get_mut(transfer.peer) {
             let Ticket { stripe, place, .. } = ticket;
             let rail = link.lanes[place.lane].path.remote;
             link.lanes[place.lane].lent -= 1;
@@ -211,7 +165,7 @@ impl Scheduler {
     }
 
     fn update_path(&mut self, peer: PeerId, path: PathId, news: PathNews, cx: &mut Context<'_>) {
-        let Some(link) = self.links.get_mut(&peer) else { return };
+        let Some(link) = self.links.get_mut(peer) else { return };
         let lane = link.lane(path).unwrap_or_else(|| {
             link.lanes.push(Lane::new(path, cx.now));
             link.lanes.len() - 1
@@ -228,8 +182,8 @@ impl Scheduler {
     }
 
     /// Returns `None` if the frame refers to nothing that we know.
-    fn take_frame(&mut self, peer: PeerId, frame: Frame, cx: &mut Context<'_>) -> Option<()> {
-        let link = self.links.get_mut(&peer)?;
+    pub(super) fn take_frame(&mut self, peer: PeerId, frame: Frame, cx: &mut Context<'_>) -> Option<()> {
+        let link = self.links.get_mut(peer)?;
         match frame {
             Frame::Got { stripe } => self.confirm(peer, stripe, cx)?,
             Frame::Ready { stripe, rail, epoch } => self.send_awaited(peer, stripe, rail, epoch, cx),
@@ -240,11 +194,12 @@ impl Scheduler {
             Frame::Forget { region } => _ = link.keys.remove(&region),
             _ => return None,
         }
+        self.wake(peer);
         Some(())
     }
 
     fn confirm(&mut self, peer: PeerId, notice: Notice, cx: &mut Context<'_>) -> Option<()> {
-        let link = self.links.get_mut(&peer)?;
+        let link = self.links.get_mut(peer)?;
         let id = *link.by_slot.get(&notice.slot_name())?;
         let transfer = &mut self.transfers[id];
         let at = transfer.find(notice)?;
@@ -260,7 +215,7 @@ impl Scheduler {
 
     /// Does nothing if the stripe has been given up meanwhile.
     fn send_awaited(&mut self, peer: PeerId, notice: Notice, rail: RailId, epoch: Epoch, cx: &mut Context<'_>) {
-        let Some(link) = self.links.get_mut(&peer) else { return };
+        let Some(link) = self.links.get_mut(peer) else { return };
         let Some(&id) = link.by_slot.get(&notice.slot_name()) else { return };
         let transfer = &mut self.transfers[id];
         let Some(at) = transfer.find(notice) else { return };

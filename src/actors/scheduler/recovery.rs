@@ -7,7 +7,8 @@ use slog::debug;
 use super::Scheduler;
 use super::link::Inbound;
 use super::transfer::Transfer;
-use crate::actors::{Context, DeviceMsg};
+use crate::actors::context::Context;
+use crate::actors::message::{DeviceMsg, Msg, PeerMsg};
 use crate::error::Error;
 use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, PeerId, RailId, StreamId};
@@ -29,7 +30,7 @@ impl Scheduler {
         address: Address,
         cx: &mut Context<'_>,
     ) -> Option<()> {
-        let link = self.links.get_mut(&peer)?;
+        let link = self.links.get_mut(peer)?;
         let inbound = Inbound { epoch, address, fencing: false };
         if rail.index() == link.inbound.len() {
             link.inbound.push(inbound);
@@ -66,7 +67,7 @@ impl Scheduler {
 
     /// Catches what pings cannot: a path that carries packets but not stripes.
     pub(super) fn check_progress(&mut self, peer: PeerId, span: Duration, cx: &mut Context<'_>) {
-        let Some(link) = self.links.get_mut(&peer) else { return };
+        let Some(link) = self.links.get_mut(peer) else { return };
         for lane in 0..link.lanes.len() {
             if link.lanes[lane].stall(span.min(VOUCHED_MAX)) {
                 debug!(cx.log, "stripes have stalled on {:?}", link.lanes[lane].path);
@@ -77,7 +78,7 @@ impl Scheduler {
         let before = link.stuck_for;
         link.stuck_for = if link.by_slot.is_empty() { Duration::ZERO } else { before + span };
         if link.stuck_for > before {
-            cx.tell_device(DeviceMsg::Stuck(peer, before..link.stuck_for));
+            cx.send(Msg::Peer(peer, PeerMsg::Stuck(before..link.stuck_for)));
         }
         // A hold may have run out.
         self.wake(peer);
@@ -98,7 +99,7 @@ impl Scheduler {
         while let Some(&(_, peer)) = self.recalls.front().filter(|&&(at, _)| at <= cx.now) {
             self.recalls.pop_front();
             let overdue = self.transfers_where(|it| it.peer == peer && it.recall_at <= cx.now && it.needs_buffer());
-            let Some(link) = self.links.get_mut(&peer).filter(|_| !overdue.is_empty()) else { continue };
+            let Some(link) = self.links.get_mut(peer).filter(|_| !overdue.is_empty()) else { continue };
             (0..link.lanes.len()).for_each(|lane| link.abandon(lane, cx));
             for id in overdue {
                 self.transfers[id].unconfirmed.iter_mut().for_each(|stripe| stripe.awaits_ready = false);
@@ -108,7 +109,7 @@ impl Scheduler {
     }
 
     pub(super) fn lose_peer(&mut self, peer: PeerId, error: &Error, cx: &mut Context<'_>) {
-        let Some(mut link) = self.links.remove(&peer) else { return };
+        let Some(mut link) = self.links.remove(peer) else { return };
         (0..link.lanes.len()).for_each(|lane| link.recall(lane, cx));
         for id in self.transfers_where(|transfer| transfer.peer == peer) {
             self.transfers[id].cancel(error);

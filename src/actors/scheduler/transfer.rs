@@ -1,39 +1,10 @@
 //! One large message on its way, and its stripes.
 
-use crate::actors::{Context, Job, Time};
+use crate::actors::context::Context;
+use crate::actors::message::{Job, Place, Room};
+use crate::actors::time::Time;
 use crate::error::Error;
-use crate::wire::{Advert, Epoch, Notice, PeerId, RegionId, StreamId};
-
-/// The part of an advert that says where the message goes.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Room {
-    pub(super) slot: Notice,
-    pub(super) region: RegionId,
-    pub(super) offset: u64,
-    len: u64,
-}
-
-impl From<Advert> for Room {
-    fn from(Advert { slot, region, offset, len, .. }: Advert) -> Self {
-        Self { slot, region, offset, len }
-    }
-}
-
-/// Comes back from the rail with a stripe, to say which it was.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Ticket {
-    pub(super) transfer: usize,
-    pub(super) stripe: Notice,
-    pub(super) place: Place,
-}
-
-/// Where a stripe was sent. It goes to each place at most once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Place {
-    pub(super) lane: usize,
-    pub(super) epoch: Epoch,
-    pub(super) round: u32,
-}
+use crate::wire::{Notice, PeerId, StreamId};
 
 /// A stripe that the receiver has not confirmed.
 #[derive(Clone, Copy)]

@@ -5,8 +5,8 @@ use std::ops::RangeBounds;
 use bytes::Bytes;
 
 use super::{Claimed, Group};
-use crate::actors::group::{Call, GroupMsg, Incoming, Loan, Outgoing, Pattern, Status};
 use crate::actors::{Backing, Msg};
+use crate::actors::{Call, GroupMsg, Incoming, Loan, Outgoing, Pattern, Status};
 use crate::api::request::Stop;
 use crate::api::stream::read_only;
 use crate::api::{Failure, Region, Request};

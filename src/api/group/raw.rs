@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use super::{Claimed, Group, Shared};
 use crate::actors::Backing;
-use crate::actors::group::{Call, Incoming, Loan, Outgoing, Pattern, Status};
+use crate::actors::{Call, Incoming, Loan, Outgoing, Pattern, Status};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Lease, Memory};
 use crate::slot::Slot;

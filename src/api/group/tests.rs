@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Group, RawRequest};
-use crate::actors::group::{Pattern, Status};
+use crate::actors::{Pattern, Status};
 use crate::wire::Envelope;
 use crate::{Config, ErrorKind, Result, Runtime};
 

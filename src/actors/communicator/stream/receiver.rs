@@ -1,0 +1,327 @@
+//! The receiving end of a stream. Each posted buffer takes a slot and is advertised, unless
+//! the sender has said that it sends only small messages.
+
+mod survey;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::landing::Landing;
+use super::{Waiting, take_first};
+use crate::actors::buffer::Pool;
+use crate::actors::context::Context;
+use crate::actors::early::Early;
+use crate::actors::message::{
+    Awaited, Backing, Delivery, DeviceMsg, Job, LoopbackMsg, Msg, PeerMsg, RailMsg, ReceiverMsg, Remote, revoked,
+};
+use crate::actors::session::{Need, Payload};
+use crate::actors::time::Time;
+use crate::error::{Error, ErrorKind};
+use crate::memory::Lease;
+use crate::slot::RequestId;
+use crate::telemetry::report::Kind;
+use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, PeerId, RailId, RegionId, StreamId, Tag, eager_cost};
+
+/// An advertised buffer.
+struct Slot {
+    job: Job,
+    name: Notice,
+    number: u64,
+    since: Time,
+    landing: Landing,
+}
+
+/// Puts eager messages into their buffers.
+#[derive(Default)]
+struct EagerDelivery {
+    /// The cost of those that it has.
+    released: u64,
+    /// The rail of the last one to arrive, which was working then.
+    via: RailId,
+    /// For those on their way to an accelerator.
+    pool: Pool,
+}
+
+impl EagerDelivery {
+    fn deliver(&mut self, mut job: Job, bytes: &[u8], cx: &mut Context<'_>) {
+        job.size_for(bytes.len());
+        self.released += eager_cost(bytes.len());
+        if job.buffer.is_on_accelerator() && !bytes.is_empty() {
+            let (total, fitting) = (bytes.len(), &bytes[..bytes.len().min(job.buffer.len())]);
+            let bytes = self.pool.filled(|buffer| buffer.extend_from_slice(fitting));
+            return cx.send(Msg::Loopback(LoopbackMsg::Fill { job, bytes, total, rail: self.via }));
+        }
+        job.buffer.fill_from(bytes);
+        job.received(bytes.len(), cx);
+    }
+}
+
+#[derive(Default)]
+pub(in crate::actors) struct Receiver {
+    id: StreamId,
+    remote: Remote,
+    slots: Slab<Slot>,
+    /// Indices into `slots`, oldest first.
+    order: VecDeque<u8>,
+    /// By slot. It flips with each use.
+    generations: Vec<bool>,
+    adverts_sent: u64,
+    /// Receives that are not advertised, and since when, oldest first. All are newer than the slots.
+    held: VecDeque<(Job, Time)>,
+    holds: bool,
+    early: Early,
+    arrived: u64,
+    delivery: EagerDelivery,
+    released_told: u64,
+    last_was_eager: bool,
+    ended: Option<Error>,
+    waiting: Waiting,
+}
+
+impl Receiver {
+    pub(super) fn new(id: StreamId, remote: Remote) -> Self {
+        Self { id, remote, ..Self::default() }
+    }
+
+    #[inline]
+    pub(in crate::actors) fn handle(&mut self, msg: ReceiverMsg, cx: &mut Context<'_>) {
+        let mut understood = Some(());
+        match msg {
+            ReceiverMsg::Receive(job) => self.receive(job, cx),
+            ReceiverMsg::Landed(stripe, rail) => understood = self.count_stripe(stripe, rail, cx),
+            ReceiverMsg::Posted(rail, Awaited { stripe, epoch, .. }) => {
+                cx.tell_peer(self.remote.peer, Frame::Ready { stripe, rail, epoch });
+            }
+            ReceiverMsg::Cancel(request) => self.withdraw(request, cx),
+            ReceiverMsg::Fenced => understood = self.give_back(cx),
+        }
+        self.take_stock(understood, cx);
+    }
+
+    pub(in crate::actors) fn is_fed_by(&self, peer: PeerId) -> bool {
+        self.remote.peer == peer
+    }
+
+    /// For a frame from its sender, which came on `via` with `payload`.
+    #[inline]
+    pub(in crate::actors) fn take_frame(&mut self, frame: Frame, payload: &[u8], via: RailId, cx: &mut Context<'_>) {
+        let understood = match frame {
+            Frame::Eager { tag, floor, .. } => {
+                self.delivery.via = via;
+                self.take_eager(tag, floor, payload, cx)
+            }
+            Frame::Sent { slot, total, stripes } => self.take_sent(slot, total, stripes, cx),
+            Frame::Wrote { stripe, rail, .. } => self.count_stripe(stripe, rail, cx),
+            Frame::Demand { adverts, .. } => {
+                self.holds = !adverts;
+                while let Some((job, since)) = adverts.then(|| self.held.pop_front()).flatten() {
+                    self.advertise(job, since, false, cx);
+                }
+                Some(())
+            }
+            Frame::Withdrawn { slot } => {
+                self.slot(slot).map(drop).map(|()| self.vacate(slot.slot()).fail(&Error::cancelled(), cx))
+            }
+            Frame::Length { slot, total } => self.place(slot, total, cx),
+            Frame::Expect { stripe, rail, epoch, offset, len } if rail.index() < cx.own.rails.len() => self.expect(
+                rail,
+                Awaited { stripe, epoch, tag: stripe.tag(cx.own.incarnation, epoch) },
+                offset,
+                len,
+                cx,
+            ),
+            _ => None,
+        };
+        self.take_stock(understood, cx);
+    }
+
+    pub(super) fn want(&mut self, wanted: bool, cx: &mut Context<'_>) {
+        self.waiting.wanted = wanted && self.ended.is_none();
+        self.take_stock(Some(()), cx);
+    }
+
+    #[inline]
+    fn take_stock(&mut self, understood: Option<()>, cx: &mut Context<'_>) {
+        // After the end, the sender may still speak of slots that a fence has freed.
+        if self.ended.is_none() {
+            if understood.is_none() {
+                cx.tell_device(DeviceMsg::Stray);
+            }
+            self.return_credit(cx);
+            self.waiting.set(self.remote.peer, Need::Receive, self.slots.len() + self.held.len() > 0, cx);
+        }
+    }
+
+    /// Sends a frame that names `region`, and has its keys follow if the sender lacks them.
+    #[inline]
+    fn offer_region(&self, frame: &Frame, region: RegionId, patient: bool, cx: &mut Context<'_>) {
+        let peer = self.remote.peer;
+        cx.local.sessions.push_with(peer, frame, Payload::Bytes(&[]), patient, cx.now);
+        if cx.local.sessions.lacks_keys(peer, region) {
+            cx.tell_device(DeviceMsg::ShareKeys(peer, region));
+        }
+    }
+
+    fn receive(&mut self, job: Job, cx: &mut Context<'_>) {
+        cx.trace(|| job.posted(Kind::Receive, self.remote.peer));
+        // Messages that were sent before an orderly close are still delivered after it.
+        if let Some(bytes) = self.early.take(job.tag) {
+            self.delivery.deliver(job, bytes, cx);
+            self.early.tidy(&mut cx.local.spares);
+        } else if let Some(error) = &self.ended {
+            job.fail(error, cx);
+        } else if self.slots.len() + self.held.len() == Notice::SLOTS {
+            let message = format!("a connection takes {} receives at once", Notice::SLOTS);
+            job.fail(&Error::new(ErrorKind::Limit, message), cx);
+        } else if self.holds {
+            self.held.push_back((job, cx.now));
+        } else {
+            // Small messages need no advert, so while they are what comes this can ride on a reply.
+            self.advertise(job, cx.now, self.last_was_eager && !self.slots.is_empty(), cx);
+        }
+    }
+
+    fn advertise(&mut self, mut job: Job, since: Time, patient: bool, cx: &mut Context<'_>) {
+        job.adopt(self.id, cx);
+        let index = self.slots.vacant_key();
+        self.generations.resize(self.generations.len().max(index + 1), false);
+        self.generations[index] ^= true;
+        let name = Notice::new(self.id, index as u8, self.generations[index]);
+        let (region, offset) = job.buffer.place();
+        let len =
+            if matches!(job.backing, Backing::Unsized { .. }) { Advert::UNSIZED } else { job.buffer.len() as u64 };
+        let (arrived, released) = (self.arrived, self.delivery.released);
+        let advert = Advert { tag: job.tag, slot: name, region, offset, len, arrived, released };
+        let frame = Frame::Advert { stream: self.remote.stream, advert };
+        self.offer_region(&frame, region, patient, cx);
+        self.released_told = released;
+        let number = self.adverts_sent;
+        self.slots.insert(Slot { job, name, number, since, landing: Landing::default() });
+        self.order.push_back(index as u8);
+        self.adverts_sent += 1;
+    }
+
+    fn withdraw(&mut self, request: RequestId, cx: &mut Context<'_>) {
+        while let Some((job, _)) = take_first(&mut self.held, |(job, _)| job.is_part_of(request)) {
+            job.fail(&Error::cancelled(), cx);
+        }
+        for (_, slot) in self.slots.iter().filter(|(_, slot)| self.ended.is_none() && slot.job.is_part_of(request)) {
+            cx.tell_peer(self.remote.peer, Frame::Withdraw { stream: self.remote.stream, slot: slot.name });
+        }
+    }
+
+    fn place(&mut self, slot: Notice, total: u64, cx: &mut Context<'_>) -> Option<()> {
+        let (id, remote, open) = (self.id, self.remote, self.ended.is_none());
+        let job = &mut self.slot(slot).filter(|it| open && matches!(it.job.backing, Backing::Unsized { .. }))?.job;
+        job.size_for(total as usize);
+        job.adopt(id, cx);
+        let (region, len) = (job.buffer.place().0, job.buffer.len() as u64);
+        let frame = Frame::Place { stream: remote.stream, slot, region, len };
+        self.offer_region(&frame, region, false, cx);
+        Some(())
+    }
+
+    fn take_eager(&mut self, tag: Tag, floor: u64, bytes: &[u8], cx: &mut Context<'_>) -> Option<()> {
+        self.arrived += eager_cost(bytes.len());
+        self.last_was_eager = true;
+        let fits = |index: &usize| self.slots[*index].job.tag == tag && self.slots[*index].number >= floor;
+        if let Some(index) = self.order.iter().map(|&index| usize::from(index)).find(fits) {
+            let job = self.vacate(index);
+            self.delivery.deliver(job, bytes, cx);
+        } else if let Some((job, _)) = take_first(&mut self.held, |(job, _)| job.tag == tag) {
+            self.delivery.deliver(job, bytes, cx);
+        } else if self.ended.is_some() {
+            return None;
+        } else if self.arrived - self.delivery.released <= EAGER_CREDIT {
+            self.early.push(tag, bytes, &mut cx.local.spares);
+        } else {
+            cx.send(Msg::Peer(self.remote.peer, PeerMsg::Breach("it sent more than its credit")));
+            return None;
+        }
+        Some(())
+    }
+
+    /// Adverts carry credit too, so this frame is needed only while the sender runs ahead.
+    fn return_credit(&mut self, cx: &mut Context<'_>) {
+        if self.delivery.released - self.released_told >= EAGER_CREDIT / 4 {
+            self.released_told = self.delivery.released;
+            let frame =
+                Frame::Credit { stream: self.remote.stream, arrived: self.arrived, released: self.delivery.released };
+            cx.tell_peer(self.remote.peer, frame);
+        }
+    }
+
+    fn slot(&mut self, notice: Notice) -> Option<&mut Slot> {
+        self.slots.get_mut(notice.slot()).filter(|slot| slot.name == notice.slot_name())
+    }
+
+    fn take_sent(&mut self, name: Notice, total: u64, stripes: u64, cx: &mut Context<'_>) -> Option<()> {
+        self.slot(name)?.landing.sent = Some((total, stripes));
+        self.complete_if_whole(name.slot(), cx);
+        Some(())
+    }
+
+    /// A rail reports a stripe before the end of its epoch, so the `Got` is in the session before the next `Inbound`.
+    fn count_stripe(&mut self, stripe: Notice, rail: RailId, cx: &mut Context<'_>) -> Option<()> {
+        cx.tell_peer(self.remote.peer, Frame::Got { stripe });
+        let slot = self.slot(stripe)?;
+        slot.landing.count(stripe, rail, slot.job.buffer.len())?;
+        self.complete_if_whole(stripe.slot(), cx);
+        Some(())
+    }
+
+    fn complete_if_whole(&mut self, index: usize, cx: &mut Context<'_>) {
+        let slot = &self.slots[index];
+        if let Some(total) = slot.landing.whole() {
+            cx.local.journal.stripe_bytes_received += total.min(slot.job.buffer.len() as u64);
+            if slot.job.buffer.is_on_accelerator() {
+                cx.send(Msg::Loopback(LoopbackMsg::Delivered(
+                    Delivery::to(&slot.job.buffer, total as usize),
+                    slot.landing.rails,
+                )));
+            }
+            self.last_was_eager = false;
+            self.vacate(index).received(total as usize, cx);
+        }
+    }
+
+    fn vacate(&mut self, index: usize) -> Job {
+        take_first(&mut self.order, |&other| usize::from(other) == index);
+        self.slots.remove(index).job
+    }
+
+    fn expect(&mut self, rail: RailId, awaited: Awaited, offset: u64, len: u64, cx: &mut Context<'_>) -> Option<()> {
+        let target = self.slot(awaited.stripe)?.job.buffer.part(offset as usize, len as usize).filter(|_| len > 0)?;
+        cx.tell_rail(rail, RailMsg::Receive(awaited, target));
+        Some(())
+    }
+
+    pub(super) fn revoke(&mut self, lease: &Arc<Lease>, cx: &mut Context<'_>) {
+        let mut jobs = self.slots.iter().map(|(_, slot)| &slot.job).chain(self.held.iter().map(|(job, _)| job));
+        if jobs.any(|job| job.buffer.is_of(lease)) {
+            self.end(revoked(), cx);
+        }
+    }
+
+    pub(super) fn end(&mut self, error: Error, cx: &mut Context<'_>) {
+        if self.ended.is_none() {
+            self.held.drain(..).for_each(|(job, _)| job.fail(&error, cx));
+            (self.ended, self.waiting.wanted) = (Some(error), false);
+            self.waiting.set(self.remote.peer, Need::Receive, false, cx);
+            cx.tell_device(DeviceMsg::Close { stream: self.id, exposed: !self.slots.is_empty() });
+        }
+    }
+
+    fn give_back(&mut self, cx: &mut Context<'_>) -> Option<()> {
+        let error = self.ended.as_ref()?;
+        if !self.slots.is_empty() {
+            // These may have come after a message that is now lost, and must not take its place.
+            self.early = Early::default();
+        }
+        self.order.clear();
+        self.slots.drain().for_each(|slot| slot.job.fail(error, cx));
+        Some(())
+    }
+}

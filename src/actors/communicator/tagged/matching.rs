@@ -1,0 +1,140 @@
+//! The queues of posted receives and unexpected messages. No match scans either.
+//!
+//! At most four patterns fit an envelope. A receive waits in the list of its own pattern, and a
+//! message in the lists of all that fit it, so the oldest match is always at the head of a list.
+
+use std::collections::hash_map::Entry;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use crate::actors::message::Pattern;
+use crate::wire::Envelope;
+
+type Key = (u64, Option<u32>, Option<i32>);
+
+impl Pattern {
+    fn key(&self) -> Key {
+        (self.context, self.source, self.tag)
+    }
+}
+
+fn keys_that_fit(Envelope { context, source, tag }: Envelope) -> [Option<Key>; 4] {
+    let any_tag = |source| (tag >= 0).then_some((context, source, None));
+    [Some((context, Some(source), Some(tag))), Some((context, None, Some(tag))), any_tag(Some(source)), any_tag(None)]
+}
+
+/// Items that each stand in up to `N` lists, oldest first. A key always has the same one of the `N` places.
+pub(super) struct Lists<T, const N: usize> {
+    nodes: Slab<Node<T, N>>,
+    /// The first and last node of each list that has any.
+    ends: FxHashMap<Key, (u32, u32)>,
+    pushed: u64,
+}
+
+struct Node<T, const N: usize> {
+    item: T,
+    age: u64,
+    links: [Option<Neighbours>; N],
+}
+
+#[derive(Clone, Copy)]
+struct Neighbours {
+    before: Option<u32>,
+    after: Option<u32>,
+}
+
+/// What stands in [`Lists`] under `N` keys.
+pub(super) trait Keyed<const N: usize> {
+    fn keys(&self) -> [Option<Key>; N];
+}
+
+impl Keyed<1> for super::Incoming {
+    fn keys(&self) -> [Option<Key>; 1] {
+        [Some(self.pattern.key())]
+    }
+}
+
+impl Keyed<4> for super::Arrival {
+    fn keys(&self) -> [Option<Key>; 4] {
+        keys_that_fit(self.envelope)
+    }
+}
+
+pub(super) type Posted<T> = Lists<T, 1>;
+pub(super) type Unexpected<T> = Lists<T, 4>;
+
+impl<T, const N: usize> Default for Lists<T, N> {
+    fn default() -> Self {
+        Self { nodes: Slab::new(), ends: FxHashMap::default(), pushed: 0 }
+    }
+}
+
+impl<T: Keyed<N>, const N: usize> Lists<T, N> {
+    pub(super) fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub(super) fn get(&self, at: usize) -> &T {
+        &self.nodes[at].item
+    }
+
+    /// Returns the item's place, which is its own until it is removed.
+    pub(super) fn push(&mut self, item: T) -> usize {
+        let (at, mut links) = (self.nodes.vacant_key() as u32, [None; N]);
+        for (list, key) in item.keys().into_iter().enumerate() {
+            let Some(key) = key else { continue };
+            let last = &mut self.ends.entry(key).or_insert((at, at)).1;
+            let before = Some(std::mem::replace(last, at)).filter(|&before| before != at);
+            self.relink(before, list, |neighbours| neighbours.after = Some(at));
+            links[list] = Some(Neighbours { before, after: None });
+        }
+        self.pushed += 1;
+        self.nodes.insert(Node { item, age: self.pushed, links })
+    }
+
+    pub(super) fn remove(&mut self, at: usize) -> T {
+        let Node { item, links, .. } = self.nodes.remove(at);
+        for (list, link) in item.keys().into_iter().zip(links).enumerate() {
+            let (Some(key), Some(Neighbours { before, after })) = link else { continue };
+            self.relink(before, list, |neighbours| neighbours.after = after);
+            self.relink(after, list, |neighbours| neighbours.before = before);
+            let Entry::Occupied(mut ends) = self.ends.entry(key) else { unreachable!("a list has lost its ends") };
+            match (before, after) {
+                (None, None) => _ = ends.remove(),
+                (None, Some(first)) => ends.get_mut().0 = first,
+                (Some(last), None) => ends.get_mut().1 = last,
+                (Some(_), Some(_)) => {}
+            }
+        }
+        item
+    }
+
+    /// Scans, so it is for failures and for leaving.
+    pub(super) fn places(&self, wanted: impl Fn(&T) -> bool) -> Vec<usize> {
+        self.nodes.iter().filter(|(_, node)| wanted(&node.item)).map(|(at, _)| at).collect()
+    }
+
+    fn relink(&mut self, node: Option<u32>, list: usize, change: impl FnOnce(&mut Neighbours)) {
+        node.and_then(|at| self.nodes[at as usize].links[list].as_mut()).map(change);
+    }
+
+    fn first(&self, key: Key) -> Option<usize> {
+        self.ends.get(&key).map(|&(first, _)| first as usize)
+    }
+}
+
+impl<T: Keyed<1>> Posted<T> {
+    /// The oldest receive that takes this message.
+    pub(super) fn find(&self, envelope: Envelope) -> Option<usize> {
+        let heads = keys_that_fit(envelope).into_iter().filter_map(|key| self.first(key?));
+        heads.min_by_key(|&at| self.nodes[at].age)
+    }
+}
+
+impl<T: Keyed<4>> Unexpected<T> {
+    /// The oldest message that this receive takes.
+    pub(super) fn find(&self, pattern: &Pattern) -> Option<usize> {
+        self.first(pattern.key())
+    }
+}

@@ -1,0 +1,162 @@
+//! What a group keeps for another rank, and for each of the two streams that it may have with it.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use crate::actors::buffer::Pool;
+use crate::actors::context::Context;
+use crate::actors::message::{
+    Callee, DeviceMsg, Job, Loan, Msg, Outgoing, ReceiverMsg, Reply, SenderMsg, Service, Status, StreamMsg,
+};
+use crate::actors::time::Time;
+use crate::error::Error;
+use crate::memory::Slice;
+use crate::slot::{Promise, Slot};
+use crate::wire::{Invitation, Note, Notice, Process, StreamId, Tag};
+
+#[derive(Default)]
+pub(super) struct Peer {
+    /// `None` until a caller has named it.
+    pub(super) rank: Option<u32>,
+    pub(super) address: Option<Box<Invitation>>,
+    dialled: bool,
+    /// Set for good when either stream ends: a new one could not tell what the old one had lost.
+    pub(super) failure: Option<Error>,
+    /// Fails if it was lost before it had acknowledged what was sent to it.
+    pub(super) parted: Option<Slot<()>>,
+    /// The stream on which the device has been told that we are waiting.
+    wanted: Option<StreamId>,
+
+    pub(super) outbound: Option<Link>,
+    /// Sends that wait for `outbound`, oldest first.
+    pub(super) queued: VecDeque<Outgoing>,
+    /// Sends that wait for their match, by id.
+    pub(super) offers: FxHashMap<u64, Outgoing>,
+    pub(super) last_id: u64,
+    /// The credit that we have used, and not had back.
+    pub(super) spent: u64,
+
+    pub(super) inbound: Option<Link>,
+    /// The places of its unexpected messages that have ids.
+    pub(super) unmatched: FxHashMap<u64, usize>,
+    /// Receives that wait for a `Payload`, and since when, oldest first.
+    pub(super) awaited: VecDeque<(Loan, Status, Time)>,
+    /// The credit that it has used and not had back, and how much of that is free again.
+    pub(super) charged: u64,
+    pub(super) freed: u64,
+    /// How many posted receives name it.
+    pub(super) named: usize,
+    /// A probe has named it in vain since its last message.
+    pub(super) probed: bool,
+}
+
+impl Peer {
+    /// Does nothing the second time.
+    pub(super) fn dial(&mut self, who: usize, service: Service, cx: &mut Context<'_>) {
+        if let Some(address) = self.address.take_if(|_| !self.dialled) {
+            self.dialled = true;
+            cx.tell_device(DeviceMsg::Dial { service, token: who as u64, to: Callee::Invited(address) });
+        }
+    }
+
+    /// Keeps the device told whether anything waits on this rank. Dials and jobs say so themselves.
+    pub(super) fn review(&mut self, cx: &mut Context<'_>) {
+        let waiting = self.named > 0 || self.probed || !self.offers.is_empty() || !self.awaited.is_empty();
+        if !waiting {
+            self.wanted.take().into_iter().for_each(|stream| cx.send(Msg::Stream(stream, StreamMsg::Want(false))));
+        } else if let (None, Some(link)) = (self.wanted, self.inbound.as_ref().or(self.outbound.as_ref())) {
+            self.wanted = Some(link.stream);
+            cx.send(Msg::Stream(link.stream, StreamMsg::Want(true)));
+        }
+    }
+
+    pub(super) fn take_links(&mut self) -> impl Iterator<Item = Link> + use<> {
+        self.wanted = None;
+        [self.outbound.take(), self.inbound.take()].into_iter().flatten()
+    }
+
+    pub(super) fn link_mut(&mut self, stream: StreamId) -> Option<&mut Link> {
+        [&mut self.outbound, &mut self.inbound].into_iter().flatten().find(|link| link.stream == stream)
+    }
+
+    /// Credit goes back rarely, unless it can share a packet with a note that is `going` anyway.
+    pub(super) fn return_credit(&mut self, going: bool, pool: &mut Pool, cx: &mut Context<'_>) {
+        if let Some(link) = self.inbound.as_ref().filter(|_| self.freed >= if going { 1 } else { Note::CREDIT / 4 }) {
+            link.tell(Note::Credit { cost: self.freed }, pool, cx);
+            self.charged -= std::mem::take(&mut self.freed);
+        }
+    }
+}
+
+pub(super) struct Link {
+    pub(super) stream: StreamId,
+    pub(super) process: Process,
+    /// The longest message that fits a note.
+    pub(super) message_max: usize,
+    /// How many jobs the stream has.
+    pub(super) jobs: usize,
+    /// Matched messages that wait for a job to end, oldest first.
+    pub(super) backlog: VecDeque<Matched>,
+}
+
+/// One end of a message that has been matched, and moves as a job.
+pub(super) struct Matched {
+    pub(super) who: usize,
+    pub(super) loan: Loan,
+    pub(super) status: Status,
+    /// At the receiving end, the note that has the sender post its job.
+    pub(super) go: Option<Note>,
+    pub(super) since: Time,
+}
+
+/// A request whose buffer is with a stream.
+pub(super) struct Transfer {
+    pub(super) who: usize,
+    pub(super) stream: StreamId,
+    pub(super) status: Status,
+    pub(super) promise: Promise<Status>,
+    pub(super) sends: bool,
+    pub(super) since: Time,
+}
+
+impl Link {
+    pub(super) fn tell(&self, note: Note, pool: &mut Pool, cx: &mut Context<'_>) {
+        self.tell_with(note, &Slice::default(), pool, cx);
+    }
+
+    pub(super) fn tell_with(&self, note: Note, payload: &Slice, pool: &mut Pool, cx: &mut Context<'_>) {
+        let bytes = pool.filled(|bytes| {
+            note.encode(bytes);
+            payload.append_to(bytes);
+        });
+        cx.tell_device(DeviceMsg::Note(self.stream, bytes));
+    }
+
+    /// Posts the jobs that there is room for. A send is posted only after its receive, and both ends
+    /// keep one order, so no job waits for one that is behind it, and one tag serves for all.
+    pub(super) fn post(
+        &mut self,
+        service: Service,
+        transfers: &mut Slab<Transfer>,
+        pool: &mut Pool,
+        cx: &mut Context<'_>,
+    ) {
+        while self.jobs < Notice::SLOTS
+            && let Some(Matched { who, loan, status, go, since }) = self.backlog.pop_front()
+        {
+            let (Loan { buffer, backing, promise }, sends) = (loan, go.is_none());
+            self.jobs += 1;
+            let token = transfers.insert(Transfer { who, stream: self.stream, status, promise, sends, since });
+            let job = Job { buffer, tag: Tag(0), backing, reply: Reply::Service(service, token as u64) };
+            match go {
+                Some(go) => {
+                    cx.send(Msg::Receiver(self.stream, ReceiverMsg::Receive(job)));
+                    self.tell(go, pool, cx);
+                }
+                None => cx.send(Msg::Sender(self.stream, SenderMsg::Send(job))),
+            }
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! Where messages meet receives and probes.
+
+use super::peer::{Matched, Peer};
+use super::{Group, Place};
+use crate::actors::context::Context;
+use crate::actors::message::{Claim, Incoming, Loan, Outgoing, Pattern, Status};
+use crate::actors::time::Time;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Slice;
+use crate::wire::{Envelope, Note};
+
+/// The most receives that a group may have posted, and the most messages that it may have claimed.
+const RECEIVES_MAX: usize = 1 << 20;
+
+/// A message that no receive has yet.
+pub(super) struct Arrival {
+    pub(super) envelope: Envelope,
+    pub(super) body: Body,
+}
+
+pub(super) enum Body {
+    /// It has an id if its sender waits for the match.
+    Copy {
+        from: usize,
+        id: Option<u64>,
+        bytes: Box<[u8]>,
+    },
+    /// It stays even if its sender is lost, so that no later message is received in its place.
+    Offered {
+        from: usize,
+        id: u64,
+        total: usize,
+    },
+    /// From this rank to itself.
+    Own(Outgoing),
+    OwnCopy(Box<[u8]>),
+}
+
+impl Arrival {
+    fn status(&self) -> Status {
+        match &self.body {
+            Body::Copy { bytes, .. } | Body::OwnCopy(bytes) => Status::whole(self.envelope, bytes.len()),
+            Body::Offered { total, .. } => Status::whole(self.envelope, *total),
+            Body::Own(send) => send.status(),
+        }
+    }
+
+    /// The rank that can retract it, and its id there.
+    fn name(&self) -> Option<(usize, u64)> {
+        match self.body {
+            Body::Copy { from, id: Some(id), .. } | Body::Offered { from, id, .. } => Some((from, id)),
+            _ => None,
+        }
+    }
+
+    pub(super) fn abandon(self, error: Error, cx: &mut Context<'_>) {
+        if let Body::Own(send) = self.body {
+            send.loan.finish(Err(error), cx);
+        }
+    }
+}
+
+impl Group {
+    pub(super) fn receive(&mut self, receive: Incoming, cx: &mut Context<'_>) {
+        cx.trace(|| receive.posted());
+        if let Some(at) = self.unexpected.find(&receive.pattern) {
+            let arrival = self.take_unexpected(at);
+            self.deliver(arrival, receive.loan, cx);
+        } else if self.posted.len() == RECEIVES_MAX {
+            receive.loan.finish(Err(too_many("posted receives")), cx);
+        } else if let Err(error) = self.expect(&receive.pattern, |peer| peer.named += 1, cx) {
+            receive.loan.finish(Err(error), cx);
+        } else {
+            self.places.insert(receive.loan.request(), (Place::Posted(self.posted.push(receive)), cx.now));
+        }
+    }
+
+    pub(super) fn probe(
+        &mut self,
+        pattern: &Pattern,
+        claim: bool,
+        cx: &mut Context<'_>,
+    ) -> Result<Option<(Status, Option<Claim>)>> {
+        let Some(at) = self.unexpected.find(pattern) else {
+            // A caller who polls is waiting too, and must not do so for ever on a dead rank.
+            return self.expect(pattern, |peer| peer.probed = true, cx).map(|()| None);
+        };
+        if claim && self.claimed.len() == RECEIVES_MAX {
+            return Err(too_many("claimed messages"));
+        }
+        let status = self.unexpected.get(at).status();
+        let claimed = claim.then(|| self.take_unexpected(at));
+        Ok(Some((status, claimed.map(|arrival| Claim(self.claimed.insert(arrival))))))
+    }
+
+    /// Watches the rank that the pattern names, for the reason that `note` records. Fails if it is lost.
+    fn expect(&mut self, pattern: &Pattern, note: impl FnOnce(&mut Peer), cx: &mut Context<'_>) -> Result<()> {
+        let Some(who) = self.source_of(pattern) else { return Ok(()) };
+        let (service, peer) = (self.service(), &mut self.peers[who]);
+        if let Some(error) = &peer.failure {
+            return Err(error.clone());
+        } else if peer.inbound.is_none() {
+            peer.dial(who, service, cx);
+        }
+        note(peer);
+        peer.review(cx);
+        Ok(())
+    }
+
+    pub(super) fn unpost(&mut self, at: usize, cx: &mut Context<'_>) -> Loan {
+        let Incoming { pattern, loan } = self.posted.remove(at);
+        self.places.remove(&loan.request());
+        if let Some(peer) = self.source_of(&pattern).map(|who| &mut self.peers[who]) {
+            peer.named -= 1;
+            peer.review(cx);
+        }
+        loan
+    }
+
+    /// Returns `None` if the sender has gone beyond its credit.
+    pub(super) fn take_copy(
+        &mut self,
+        from: usize,
+        envelope: Envelope,
+        id: Option<u64>,
+        bytes: &[u8],
+        cx: &mut Context<'_>,
+    ) -> Option<()> {
+        let peer = &mut self.peers[from];
+        peer.probed = false;
+        peer.charged = Some(peer.charged + Note::cost(bytes.len())).filter(|&charged| charged <= Note::CREDIT)?;
+        if let Some(at) = self.posted.find(envelope) {
+            self.unpost(at, cx).fill(Status::whole(envelope, bytes.len()), bytes, cx);
+            self.release(from, bytes.len(), id.map(|id| Note::Go { id, len: 0 }), cx);
+        } else {
+            self.keep(Arrival { envelope, body: Body::Copy { from, id, bytes: bytes.into() } }, cx.now);
+        }
+        Some(())
+    }
+
+    pub(super) fn arrive(&mut self, arrival: Arrival, cx: &mut Context<'_>) {
+        match self.posted.find(arrival.envelope).map(|at| self.unpost(at, cx)) {
+            Some(loan) => self.deliver(arrival, loan, cx),
+            None => self.keep(arrival, cx.now),
+        }
+    }
+
+    fn keep(&mut self, arrival: Arrival, now: Time) {
+        let at = self.unexpected.push(arrival);
+        let arrival = self.unexpected.get(at);
+        if let Some((from, id)) = arrival.name() {
+            self.peers[from].unmatched.insert(id, at);
+        } else if let Body::Own(send) = &arrival.body {
+            self.places.insert(send.loan.request(), (Place::Unexpected(at), now));
+            self.own_waiting += 1;
+        }
+    }
+
+    pub(super) fn take_unexpected(&mut self, at: usize) -> Arrival {
+        let arrival = self.unexpected.remove(at);
+        if let Some((from, id)) = arrival.name() {
+            self.peers[from].unmatched.remove(&id);
+        } else if let Body::Own(send) = &arrival.body {
+            self.places.remove(&send.loan.request());
+            self.own_waiting -= 1;
+        }
+        arrival
+    }
+
+    pub(super) fn deliver(&mut self, arrival: Arrival, loan: Loan, cx: &mut Context<'_>) {
+        let whole = arrival.status();
+        let status = Status { len: whole.total.min(loan.buffer.len()), ..whole };
+        match arrival.body {
+            Body::Copy { from, id, bytes } => {
+                loan.fill(status, &bytes, cx);
+                self.release(from, bytes.len(), id.map(|id| Note::Go { id, len: 0 }), cx);
+            }
+            Body::Offered { from, id, .. } => self.fetch(from, id, status, loan, cx),
+            Body::Own(send) => {
+                copy(&send.loan.buffer, &loan.buffer);
+                // Programs expect a send to self to be over once its receive is, on whichever thread this runs.
+                send.complete(cx);
+                loan.finish(Ok(status), cx);
+            }
+            Body::OwnCopy(bytes) => {
+                self.own_cost -= Note::cost(bytes.len());
+                loan.fill(status, &bytes, cx);
+            }
+        }
+    }
+
+    /// Frees the credit of a copy of `len` bytes, and gives its sender the answer that it waits for.
+    fn release(&mut self, from: usize, len: usize, answer: Option<Note>, cx: &mut Context<'_>) {
+        let peer = &mut self.peers[from];
+        peer.freed += Note::cost(len);
+        if let Some((link, answer)) = peer.inbound.as_ref().zip(answer) {
+            link.tell(answer, &mut self.pool, cx);
+        }
+        peer.return_credit(answer.is_some(), &mut self.pool, cx);
+    }
+
+    fn fetch(&mut self, who: usize, id: u64, status: Status, loan: Loan, cx: &mut Context<'_>) {
+        let (service, peer) = (self.service(), &mut self.peers[who]);
+        let Some(link) = &mut peer.inbound else {
+            return loan.finish(Err(peer.failure.clone().expect("a rank without its streams has failed")), cx);
+        };
+        let go = Note::Go { id, len: status.len as u64 };
+        if status.len > Note::PAYLOAD_MAX {
+            link.backlog.push_back(Matched { who, loan, status, go: Some(go), since: cx.now });
+            link.post(service, &mut self.transfers, &mut self.pool, cx);
+        } else {
+            link.tell(go, &mut self.pool, cx);
+            match status.len {
+                0 => loan.finish(Ok(status), cx),
+                _ => peer.awaited.push_back((loan, status, cx.now)),
+            }
+        }
+        // The message may have been offered for want of credit.
+        peer.return_credit(true, &mut self.pool, cx);
+        peer.review(cx);
+    }
+
+    /// Answers a `Retract`, if the message is still unmatched.
+    pub(super) fn give_back(&mut self, from: usize, id: u64, cx: &mut Context<'_>) -> Option<()> {
+        let Some(&at) = self.peers[from].unmatched.get(&id) else { return Some(()) };
+        match self.take_unexpected(at).body {
+            Body::Copy { bytes, .. } => self.release(from, bytes.len(), Some(Note::Retracted { id }), cx),
+            _ => self.peers[from].inbound.as_ref()?.tell(Note::Retracted { id }, &mut self.pool, cx),
+        }
+        Some(())
+    }
+}
+
+/// Copies as much as fits, in pieces that stay in the cache.
+fn copy(source: &Slice, target: &Slice) {
+    const PIECE: usize = 16 * 1024;
+    let len = source.len().min(target.len());
+    let mut bytes = Vec::with_capacity(len.min(PIECE));
+    for offset in (0..len).step_by(PIECE) {
+        let piece = |slice: &Slice| slice.part(offset, PIECE.min(len - offset)).unwrap_or_default();
+        bytes.clear();
+        piece(source).append_to(&mut bytes);
+        piece(target).fill_from(&bytes);
+    }
+}
+
+fn too_many(what: &str) -> Error {
+    Error::new(ErrorKind::Limit, format!("a group takes {RECEIVES_MAX} {what}"))
+}

@@ -1,0 +1,115 @@
+//! A send, from the caller's hand to its match.
+
+use super::peer::Matched;
+use super::receiving::{Arrival, Body};
+use super::{Group, Place, SELF};
+use crate::actors::context::Context;
+use crate::actors::message::Outgoing;
+use crate::error::{Error, ErrorKind};
+use crate::slot::RequestId;
+use crate::wire::Note;
+
+impl Group {
+    pub(super) fn send(&mut self, send: Outgoing, cx: &mut Context<'_>) {
+        let (service, who, envelope, len) =
+            (self.service(), self.by_rank[&send.to], send.envelope, send.loan.buffer.len());
+        if who == SELF {
+            return self.send_to_self(send, cx);
+        }
+        let peer = &mut self.peers[who];
+        if let Some(error) = &peer.failure {
+            return send.loan.finish(Err(error.clone()), cx);
+        } else if peer.queued.len() + peer.offers.len() == Note::OFFERS_MAX {
+            return send.refuse(cx);
+        }
+        let Some(link) = &peer.outbound else {
+            self.places.insert(send.loan.request(), (Place::Queued(who), cx.now));
+            peer.queued.push_back(send);
+            return peer.dial(who, service, cx);
+        };
+
+        // With no credit the envelope still goes, since a posted receive may be waiting for it.
+        let copied = len <= link.message_max && is_eager(len, peer.spent, cx);
+        peer.spent += if copied { Note::cost(len) } else { 0 };
+        let id = peer.last_id + 1;
+        match (copied, send.synchronous) {
+            (true, false) => {
+                link.tell_with(Note::Message { envelope }, &send.loan.buffer, &mut self.pool, cx);
+                return send.complete(cx);
+            }
+            (true, true) => link.tell_with(Note::Synchronous { envelope, id }, &send.loan.buffer, &mut self.pool, cx),
+            (false, _) => link.tell(Note::Offer { envelope, id, total: len as u64 }, &mut self.pool, cx),
+        }
+        peer.last_id = id;
+        self.places.insert(send.loan.request(), (Place::Offered(who, id), cx.now));
+        peer.offers.insert(id, send);
+        peer.review(cx);
+    }
+
+    fn send_to_self(&mut self, send: Outgoing, cx: &mut Context<'_>) {
+        let (envelope, len) = (send.envelope, send.loan.buffer.len());
+        let body = if self.posted.find(envelope).is_some() {
+            Body::Own(send)
+        } else if !send.synchronous && is_eager(len, self.own_cost, cx) {
+            let mut bytes = Vec::with_capacity(len);
+            send.loan.buffer.append_to(&mut bytes);
+            self.own_cost += Note::cost(len);
+            send.complete(cx);
+            Body::OwnCopy(bytes.into())
+        } else if self.own_waiting < Note::OFFERS_MAX {
+            Body::Own(send)
+        } else {
+            return send.refuse(cx);
+        };
+        self.arrive(Arrival { envelope, body }, cx);
+    }
+
+    /// Returns `None` if there is no such offer, or it is shorter than `len`.
+    pub(super) fn go(&mut self, who: usize, id: u64, len: usize, cx: &mut Context<'_>) -> Option<()> {
+        let (service, peer) = (self.service(), &mut self.peers[who]);
+        let wanted = peer.offers.get(&id)?.loan.buffer.part(0, len)?;
+        let (link, send) = (peer.outbound.as_mut()?, peer.offers.remove(&id)?);
+        self.places.remove(&send.loan.request());
+        if len > Note::PAYLOAD_MAX {
+            link.backlog.push_back(Matched { who, status: send.status(), loan: send.loan, go: None, since: cx.now });
+            link.post(service, &mut self.transfers, &mut self.pool, cx);
+            return Some(());
+        } else if len > 0 {
+            link.tell_with(Note::Payload {}, &wanted, &mut self.pool, cx);
+        }
+        drop(wanted);
+        send.complete(cx);
+        Some(())
+    }
+
+    pub(super) fn unqueue(&mut self, who: usize, request: RequestId, cx: &mut Context<'_>) {
+        let queued = &mut self.peers[who].queued;
+        if let Some(send) = queued.iter().position(|it| it.loan.request() == request).and_then(|at| queued.remove(at)) {
+            send.loan.finish(Err(Error::cancelled()), cx);
+        }
+    }
+
+    pub(super) fn retract(&mut self, who: usize, id: u64, cx: &mut Context<'_>) {
+        if let Some(link) = &self.peers[who].outbound {
+            link.tell(Note::Retract { id }, &mut self.pool, cx);
+        }
+    }
+
+    pub(super) fn retracted(&mut self, who: usize, id: u64, cx: &mut Context<'_>) -> Option<()> {
+        let send = self.peers[who].offers.remove(&id)?;
+        self.places.remove(&send.loan.request());
+        send.loan.finish(Err(Error::cancelled()), cx);
+        Some(())
+    }
+}
+
+fn is_eager(len: usize, spent: u64, cx: &Context<'_>) -> bool {
+    len <= cx.tunables.eager_limit && spent + Note::cost(len) <= Note::CREDIT
+}
+
+impl Outgoing {
+    fn refuse(self, cx: &mut Context<'_>) {
+        let message = format!("{} sends are already waiting for a match at rank {}", Note::OFFERS_MAX, self.to);
+        self.loan.finish(Err(Error::new(ErrorKind::Limit, message)), cx);
+    }
+}

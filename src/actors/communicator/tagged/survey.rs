@@ -1,0 +1,95 @@
+//! The tagged sends and receives that wait.
+
+use super::peer::Matched;
+use super::receiving::Body;
+use super::{Group, Groups, Place};
+use crate::actors::message::{Incoming, Outgoing, Status};
+use crate::actors::survey::{Survey, Via};
+use crate::telemetry::events::{Event, Key};
+use crate::telemetry::report::{Description, Kind, Wait};
+
+impl Outgoing {
+    fn describe(&self) -> Description {
+        describe(Kind::TaggedSend, self.status(), Some(self.to))
+    }
+
+    pub(super) fn posted(&self) -> Event {
+        Event::Posted(Key::Caller(self.loan.request(), 0), self.describe(), None)
+    }
+}
+
+impl Incoming {
+    fn describe(&self) -> Description {
+        let (bytes, tag) = (Some(self.loan.buffer.len() as u64), self.pattern.tag.map(i64::from));
+        Description { kind: Kind::TaggedReceive, bytes, tag, rank: self.pattern.peer }
+    }
+
+    pub(super) fn posted(&self) -> Event {
+        Event::Posted(Key::Caller(self.loan.request(), 0), self.describe(), None)
+    }
+}
+
+fn describe(kind: Kind, status: Status, rank: Option<u32>) -> Description {
+    Description { kind, bytes: Some(status.len as u64), tag: Some(status.tag.into()), rank }
+}
+
+impl Groups {
+    pub(in crate::actors) fn survey(&self, survey: &mut Survey) {
+        for group in self.0.values() {
+            survey.unmatched += group.unexpected.len();
+            group.survey_unmatched(survey);
+            group.survey_matched(survey);
+        }
+    }
+}
+
+impl Group {
+    fn via(&self, who: usize) -> Via {
+        let peer = &self.peers[who];
+        let link = peer.inbound.as_ref().or(peer.outbound.as_ref());
+        link.map_or(Via::Dial(self.service(), who as u64), |link| Via::Stream(link.stream))
+    }
+
+    fn survey_unmatched(&self, survey: &mut Survey) {
+        for &(place, since) in self.places.values() {
+            match place {
+                Place::Posted(at) => {
+                    let receive = self.posted.get(at);
+                    let via = self.source_of(&receive.pattern).map_or(Via::Nobody, |who| self.via(who));
+                    survey.add(receive.describe(), Wait::Send, since, via);
+                }
+                Place::Unexpected(at) => {
+                    if let Body::Own(send) = &self.unexpected.get(at).body {
+                        survey.add(send.describe(), Wait::Receive, since, Via::Nobody);
+                    }
+                }
+                Place::Offered(who, id) => {
+                    survey.add(self.peers[who].offers[&id].describe(), Wait::Receive, since, self.via(who));
+                }
+                Place::Queued(_) => {}
+            }
+        }
+        for (who, peer) in self.peers.iter().enumerate() {
+            for send in &peer.queued {
+                let place = self.places.get(&send.loan.request());
+                place.inspect(|&&(_, since)| survey.add(send.describe(), Wait::Connection, since, self.via(who)));
+            }
+        }
+    }
+
+    fn survey_matched(&self, survey: &mut Survey) {
+        let mut add = |who: usize, sends, status, since| {
+            let kind = if sends { Kind::TaggedSend } else { Kind::TaggedReceive };
+            survey.add(describe(kind, status, self.peers[who].rank), Wait::Data, since, self.via(who));
+        };
+        for (who, peer) in self.peers.iter().enumerate() {
+            peer.awaited.iter().for_each(|&(_, status, since)| add(who, false, status, since));
+            for Matched { status, go, since, .. } in
+                peer.outbound.iter().chain(&peer.inbound).flat_map(|it| &it.backlog)
+            {
+                add(who, go.is_none(), *status, *since);
+            }
+        }
+        self.transfers.iter().for_each(|(_, it)| add(it.who, it.sends, it.status, it.since));
+    }
+}

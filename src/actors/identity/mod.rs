@@ -1,0 +1,74 @@
+//! Who a device is, and which of its rails pair with those of a peer.
+
+mod pairing;
+
+use crate::actors::message::PathId;
+use crate::error::{Error, ErrorKind, Result};
+use crate::fabric::Fabric;
+use crate::wire::{
+    Address, Incarnation, Invitation, ListenerId, Modes, PACKET_MAX, PACKET_MIN, Process, Profile, RailId, Subnet,
+};
+
+/// Who a device is. Fixed for its life.
+#[derive(Clone, Debug)]
+pub(crate) struct Identity {
+    pub(super) incarnation: Incarnation,
+    pub(super) profile: Profile,
+    pub(super) rails: Vec<RailIdentity>,
+    /// Traffic to these would leave through an interface that is not a rail.
+    pub(crate) other_subnets: Vec<Subnet>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct RailIdentity {
+    pub(super) name: String,
+    pub(super) subnet_mask: Address,
+    /// In the first epoch.
+    pub(super) inbound: Address,
+    /// The first outbound endpoint, if peers must know it.
+    pub(super) outbound: Option<Address>,
+    pub(super) lasting_loss: bool,
+}
+
+impl Identity {
+    /// Takes what all of the named `rails` can do.
+    pub(crate) fn new(incarnation: Incarnation, process: Process, rails: &[(String, Box<dyn Fabric>)]) -> Result<Self> {
+        let abilities = || rails.iter().map(|(_, fabric)| fabric.abilities());
+        let modes = Modes::new(
+            abilities().all(|it| it.write_notice),
+            abilities().all(|it| it.write),
+            abilities().all(|it| it.tagged),
+        );
+        let packet_max = abilities().map(|it| it.packet_max).fold(PACKET_MAX, usize::min);
+        if packet_max < PACKET_MIN {
+            let message = format!("the provider's messages hold {packet_max} bytes, and multirail needs {PACKET_MIN}");
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let operation_max = abilities().map(|it| it.operation_max).fold(usize::MAX, usize::min) as u64;
+        let addresses = rails.iter().map(|(_, fabric)| fabric.control_address()).collect();
+        let profile = Profile { modes, packet_max: packet_max as u64, operation_max, process, rails: addresses };
+        let rails = rails.iter().map(|(name, fabric)| RailIdentity {
+            name: name.clone(),
+            subnet_mask: fabric.abilities().subnet_mask,
+            inbound: fabric.inbound_address(),
+            outbound: fabric.abilities().known_writers.then(|| fabric.outbound_address()),
+            lasting_loss: fabric.abilities().lasting_loss,
+        });
+        Ok(Self { incarnation, profile, rails: rails.collect(), other_subnets: Vec::new() })
+    }
+
+    /// What a peer needs to reach `listener`.
+    pub(crate) fn invitation(&self, listener: ListenerId, family: u8) -> Invitation {
+        let (process, rails) = (self.profile.process.clone(), self.profile.rails.clone());
+        Invitation { incarnation: self.incarnation, listener, family, process, rails }
+    }
+
+    /// The pairs of rails that are worth trying with a peer, each with whether it is preferred.
+    pub(crate) fn paths_to(&self, theirs: &[Address]) -> Vec<(PathId, bool)> {
+        pairing::candidates(self, theirs)
+    }
+
+    pub(super) fn rail_ids(&self) -> impl Iterator<Item = RailId> + use<> {
+        RailId::first(self.rails.len())
+    }
+}

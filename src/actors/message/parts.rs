@@ -1,0 +1,125 @@
+//! The values that messages carry.
+
+use crate::fabric::Route;
+use crate::memory::Slice;
+use crate::wire::{Address, Advert, Epoch, Incarnation, Modes, Notice, PeerId, RailId, RegionId, RemoteKey, StreamId};
+
+/// The most registrations that a device may have.
+pub(in crate::actors) const REGIONS_MAX: usize = 1 << 20;
+
+/// A local rail and a rail of the peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PathId {
+    pub(crate) local: RailId,
+    pub(crate) remote: RailId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PathNews {
+    Up,
+    Down,
+    /// It works, but a better path has taken its place.
+    Retired,
+}
+
+/// What the device and its peer have agreed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Terms {
+    pub(in crate::actors) incarnation: Incarnation,
+    pub(in crate::actors) mode: Modes,
+    pub(in crate::actors) operation_max: usize,
+}
+
+/// The other end of a stream.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Remote {
+    pub(in crate::actors) peer: PeerId,
+    pub(in crate::actors) stream: StreamId,
+}
+
+/// Names a remote endpoint, and for packets also the local one that they leave from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct TargetId {
+    pub(in crate::actors) peer: PeerId,
+    pub(in crate::actors) rail: RailId,
+    /// `None` for the inbound endpoint, which takes stripes.
+    pub(in crate::actors) route: Option<Route>,
+}
+
+/// How a stripe travels.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Carrier {
+    Write(RemoteKey, Option<Notice>),
+    Tagged(u64),
+}
+
+/// A stripe that will come by tagged send.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Awaited {
+    pub(in crate::actors) stripe: Notice,
+    pub(in crate::actors) epoch: Epoch,
+    pub(in crate::actors) tag: u64,
+}
+
+/// A rail's answer to `Reset`.
+#[derive(Debug)]
+pub(crate) struct Reopened {
+    pub(in crate::actors) rail: RailId,
+    pub(in crate::actors) epoch: Epoch,
+    pub(in crate::actors) address: Address,
+    pub(in crate::actors) keys: Vec<(RegionId, Option<RemoteKey>)>,
+}
+
+/// The part of an advert that says where the message goes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Room {
+    pub(in crate::actors) slot: Notice,
+    pub(in crate::actors) region: RegionId,
+    pub(in crate::actors) offset: u64,
+    pub(in crate::actors) len: u64,
+}
+
+impl From<Advert> for Room {
+    fn from(Advert { slot, region, offset, len, .. }: Advert) -> Self {
+        Self { slot, region, offset, len }
+    }
+}
+
+/// Comes back from the rail with a stripe, to say which it was.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ticket {
+    pub(in crate::actors) transfer: usize,
+    pub(in crate::actors) stripe: Notice,
+    pub(in crate::actors) place: Place,
+}
+
+/// Where a stripe was sent. It goes to each place at most once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::actors) struct Place {
+    pub(in crate::actors) lane: usize,
+    pub(in crate::actors) epoch: Epoch,
+    pub(in crate::actors) round: u32,
+}
+
+/// The bytes that one receive got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Delivery((RegionId, u64), usize);
+
+impl Delivery {
+    /// For a message of `total` bytes.
+    pub(in crate::actors) fn to(buffer: &Slice, total: usize) -> Self {
+        Self(buffer.place(), total.min(buffer.len()))
+    }
+}
+
+/// The caller's name for an offer. It never uses one twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct OfferId(pub(crate) u64);
+
+/// Something that the callers at both ends must have alike.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Condition {
+    pub(crate) code: u64,
+    /// Given our code and another, says how the peer differs, in words that follow its name.
+    pub(crate) explain: fn(u64, u64) -> String,
+}

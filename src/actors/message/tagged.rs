@@ -1,0 +1,133 @@
+//! What callers tell the tagged communicator.
+
+use crate::actors::context::Context;
+use crate::actors::message::Backing;
+use crate::error::Result;
+use crate::memory::Slice;
+use crate::slot::{Promise, RequestId};
+use crate::telemetry::events::{Event, Key};
+use crate::wire::{Envelope, Invitation, ListenerId};
+
+/// A call, and the group that it is for. No two groups of a device ever have the same number.
+#[derive(Debug)]
+pub(crate) struct GroupMsg(pub(crate) u32, pub(crate) Call);
+
+/// What a group can be told by callers.
+#[derive(Debug)]
+pub(crate) enum Call {
+    /// Starts the group, which takes messages from then on.
+    Open(ListenerId, Promise<()>),
+    /// Gives it its own rank. Comes before any send, receive or probe.
+    Join(u32),
+    /// Comes before any call that names this rank as a peer.
+    Introduce(u32, Box<Invitation>),
+    Send(Outgoing),
+    Receive(Incoming),
+    /// With `claim`, the message leaves the queues, and waits for `ReceiveClaimed`.
+    Probe {
+        pattern: Pattern,
+        claim: bool,
+        found: Promise<Option<(Status, Option<Claim>)>>,
+    },
+    ReceiveClaimed(Claim, Loan),
+    /// Fails the request, unless it has been matched.
+    Cancel(RequestId),
+    /// Answered when every request is over, and peers have the completed sends or the linger time is up.
+    Leave(Promise<()>),
+}
+
+/// Names a claimed message.
+#[derive(Debug)]
+pub(crate) struct Claim(pub(in crate::actors) usize);
+
+/// Which messages a receive takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Pattern {
+    pub(crate) context: u64,
+    pub(crate) source: Option<u32>,
+    /// `None` matches every tag that is not negative.
+    pub(crate) tag: Option<i32>,
+    /// The rank in the group that `source` stands for. Its loss fails the receive.
+    pub(crate) peer: Option<u32>,
+}
+
+/// Describes a tagged message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The rank that sent it.
+    pub source: u32,
+    /// The tag that it was sent with.
+    pub tag: i32,
+    /// The bytes that reached the receive buffer. For a send or a probe, the same as `total`.
+    pub len: usize,
+    /// The length of the message. More than `len` if it was truncated.
+    pub total: usize,
+}
+
+impl Status {
+    pub(in crate::actors) fn whole(envelope: Envelope, total: usize) -> Self {
+        Self { source: envelope.source, tag: envelope.tag, len: total, total }
+    }
+}
+
+/// A request's buffer, and who hears when that is free again.
+// Fields drop in this order, so a caller that sees its request done finds the buffer free.
+#[derive(Debug)]
+pub(crate) struct Loan {
+    pub(crate) buffer: Slice,
+    /// Does not matter for up to `Note::PAYLOAD_MAX` bytes, which are only ever copied.
+    pub(crate) backing: Backing,
+    pub(crate) promise: Promise<Status>,
+}
+
+impl Loan {
+    pub(in crate::actors) fn request(&self) -> RequestId {
+        self.promise.request()
+    }
+
+    pub(in crate::actors) fn finish(self, result: Result<Status>, cx: &mut Context<'_>) {
+        drop(self.buffer);
+        answer(self.promise, result, cx);
+    }
+
+    /// Completes a receive with as much of `bytes` as fits.
+    pub(in crate::actors) fn fill(self, status: Status, bytes: &[u8], cx: &mut Context<'_>) {
+        let len = self.buffer.fill_from(bytes);
+        self.finish(Ok(Status { len, ..status }), cx);
+    }
+}
+
+/// Every request ends here, after its buffer has been dropped.
+pub(in crate::actors) fn answer(promise: Promise<Status>, result: Result<Status>, cx: &mut Context<'_>) {
+    cx.trace(|| Event::Finished { key: Key::Caller(promise.request(), 0), succeeded: result.is_ok() });
+    promise.answer(result);
+}
+
+/// A send.
+#[derive(Debug)]
+pub(crate) struct Outgoing {
+    pub(crate) to: u32,
+    pub(crate) envelope: Envelope,
+    /// It may not complete before a receive has the message.
+    pub(crate) synchronous: bool,
+    pub(crate) loan: Loan,
+}
+
+impl Outgoing {
+    pub(in crate::actors) fn status(&self) -> Status {
+        Status::whole(self.envelope, self.loan.buffer.len())
+    }
+
+    pub(in crate::actors) fn complete(self, cx: &mut Context<'_>) {
+        let status = self.status();
+        self.loan.finish(Ok(status), cx);
+    }
+}
+
+/// A receive.
+#[derive(Debug)]
+pub(crate) struct Incoming {
+    pub(crate) pattern: Pattern,
+    pub(crate) loan: Loan,
+}

@@ -1,0 +1,202 @@
+//! Which peers and paths are alive. No provider reports a cut link or a dead peer, so we ping.
+//!
+//! A path has failed only if it is silent while another to the same peer answers. When all are
+//! silent it is the peer that is in question, and nothing is disturbed until its timeout.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use slog::{info, warn};
+
+use super::Peer;
+use super::path::{Health, Pace};
+use super::shortage::Shortages;
+use crate::actors::context::Context;
+use crate::actors::message::{DeviceMsg, PathId, PathNews, SchedulerMsg};
+use crate::actors::time::Time;
+use crate::wire::{Kind, Ping};
+
+/// When a silent peer is first warned of, and how often after that.
+const WARN_AFTER: Duration = Duration::from_secs(5);
+const WARN_EVERY: Duration = Duration::from_secs(60);
+/// How long a first connect to a peer waits for a shortage on every rail to pass.
+const SHORTAGE_PATIENCE: Duration = Duration::from_secs(1);
+/// When a peer that answers pings but takes no data is warned of. Even under a shorter peer
+/// timeout, fences and fresh connections get this long to clear that.
+const STUCK_MIN: Duration = Duration::from_secs(10);
+/// The most that one pong adds to that time, so that a pause of the peer counts for little.
+const STUCK_STEP_MAX: Duration = Duration::from_secs(2);
+/// Pings stay brisk for this long after the last frame.
+const BRISK_FOR: Duration = Duration::from_secs(1);
+
+impl Peer {
+    /// One tick, the last of which was at `since`. Counts failed paths by rail. Returns whether it still needs watching.
+    pub(super) fn tick(
+        &mut self,
+        since: Time,
+        shortages: &Shortages,
+        failures: &mut [u64],
+        cx: &mut Context<'_>,
+    ) -> bool {
+        self.judge_silence(since, shortages, cx);
+        self.judge_paths(cx.now.since(since), failures, cx);
+        self.probe(cx);
+        if !self.has_work(cx) {
+            self.paths.iter_mut().for_each(|path| path.rest());
+            self.watched = self.streams > 0 && self.paths.iter().any(|it| it.preferred && it.health == Health::Down);
+        }
+        self.watched
+    }
+
+    /// Declares the peer lost because it did `what`.
+    pub(super) fn give_up(&self, what: &str, cx: &mut Context<'_>) {
+        let missed = cx.session(self.id).is_depended_on();
+        let what = if missed { format!("{what}; {}", self.describe_waiting(cx)) } else { what.into() };
+        cx.tell_device(DeviceMsg::PeerLost { peer: self.id, error: self.error(cx.own, &what), missed });
+    }
+
+    /// Says what depends on the peer, for a person.
+    fn describe_waiting(&self, cx: &mut Context<'_>) -> String {
+        let kinds = cx.session(self.id).waiting.into_iter().zip(["connects", "sends", "receives"]);
+        let parts: Vec<_> = kinds
+            .filter(|&(count, _)| count > 0)
+            .map(|(count, what)| format!("{what} on {count} connection{}", if count == 1 { "" } else { "s" }))
+            .collect();
+        match parts.is_empty() {
+            true => "it has not acknowledged the last messages".into(),
+            false => format!("waiting on it: {}", parts.join(", ")),
+        }
+    }
+
+    fn judge_silence(&mut self, since: Time, shortages: &Shortages, cx: &mut Context<'_>) {
+        if cx.session(self.id).is_overflowing() {
+            return self.give_up("is not taking the messages that are queued for it", cx);
+        }
+        // Streams that are open but idle lose nothing by a silent peer, so they are left alone.
+        let depended_on = cx.session(self.id).is_depended_on();
+        if !(depended_on || self.doubted || (self.has_work(cx) && self.streams == self.closing)) {
+            self.silent_for = Duration::ZERO;
+            return;
+        }
+        let up = self.paths.iter().filter(|path| path.health == Health::Up);
+        let since = self.answered_at.map_or(since, |at| at.max(since));
+        let before = self.silent_for;
+        self.silent_for += up.map(|path| path.silence(cx.now)).fold(cx.now.since(since), Duration::min);
+
+        let warnings = |silence: Duration| (silence + WARN_EVERY - WARN_AFTER).as_secs() / WARN_EVERY.as_secs();
+        let dead = cx.tunables.peer_timeout.is_some_and(|timeout| self.silent_for >= timeout);
+        let warning_due = warnings(self.silent_for) > warnings(before) && depended_on;
+        let unmet = self.answered_at.is_none() && self.silent_for >= SHORTAGE_PATIENCE;
+        if !(dead || warning_due || unmet) {
+            return;
+        }
+        let (rails, seconds) = (self.rails_tried(cx.own).join(" or "), self.silent_for.as_secs_f64());
+        let what = format!("has not answered on {rails} for {} s", (seconds * 10.0).floor() / 10.0);
+        // A shortage has its own warning.
+        match shortages.on_all(self.paths.iter().map(|path| path.id.local), cx.now) {
+            Some(error) if dead || unmet => cx.tell_device(DeviceMsg::PeerLost { peer: self.id, error, missed: false }),
+            None if dead => self.give_up(&what, cx),
+            None if warning_due => {
+                let waiting = self.describe_waiting(cx);
+                warn!(cx.log, "peer {} {what}; {waiting}", self.process);
+            }
+            _ => {}
+        }
+    }
+
+    /// For a peer that answers pings while larger packets or stripes do not reach it.
+    pub(super) fn judge_stuck(&self, span: Range<Duration>, cx: &mut Context<'_>) {
+        if span.end < STUCK_MIN {
+            return;
+        }
+        let seconds = span.end.as_secs();
+        let what = format!("answers pings, but no data has reached it for {seconds} s (is the MTU alike all the way?)");
+        if cx.tunables.peer_timeout.is_some_and(|timeout| span.end >= timeout) {
+            self.give_up(&what, cx);
+        } else if span.start < STUCK_MIN {
+            warn!(cx.log, "peer {} {what}", self.process);
+        }
+    }
+
+    fn judge_paths(&mut self, span: Duration, failures: &mut [u64], cx: &mut Context<'_>) {
+        let pace = &Pace::new(cx.tunables);
+        let answering = self.answered_at.is_some_and(|at| cx.now.since(at) <= 2 * pace.brisk);
+        for at in 0..self.paths.len() {
+            let path = &mut self.paths[at];
+            let (id, was_up) = (path.id, path.health == Health::Up);
+            let is_expected = was_up || (path.health == Health::Untried && path.preferred);
+            let state = if is_expected && answering && path.miss(span, pace, cx.now) {
+                path.health = Health::Down;
+                failures[id.local.index()] += 1;
+                let why = match was_up {
+                    true => "it has stopped answering, so traffic moves to the other rails",
+                    false => "it has never answered, so traffic stays on the other rails",
+                };
+                warn!(cx.log, "{} is down: {why}", self.describe_path(cx.own, id));
+                PathNews::Down
+            } else if was_up && !path.preferred && !self.needs(at, pace, cx.now) {
+                self.paths[at].health = Health::Untried;
+                PathNews::Retired
+            } else {
+                continue;
+            };
+            if was_up {
+                cx.tell_scheduler(SchedulerMsg::Path(self.id, id, state));
+            }
+            if self.control == Some(at) {
+                let up = self.paths.iter().enumerate().filter(|(_, path)| path.health == Health::Up);
+                self.reroute(up.min_by_key(|(_, path)| path.silence(cx.now)).map(|(at, _)| at), cx);
+            }
+        }
+    }
+
+    /// Sends the pings that are due.
+    pub(in crate::actors) fn probe(&mut self, cx: &mut Context<'_>) {
+        let (pace, now, has_work) = (Pace::new(cx.tunables), cx.now, self.has_work(cx));
+        let suspicious = self.paths.iter().any(|path| path.health == Health::Up && !path.silence(now).is_zero());
+        let session = cx.session(self.id);
+        let brisk = suspicious || session.has_unacked() || now.since(session.used_at) < BRISK_FOR;
+        let pause = if brisk { pace.brisk } else { pace.slow };
+        let short = self.paths.iter().any(|path| path.preferred && path.silence(now) >= pace.path_timeout);
+        for at in 0..self.paths.len() {
+            let wanted = match self.paths[at].health {
+                Health::Up => has_work,
+                _ => self.paths[at].preferred || (short && self.needs(at, &pace, now)),
+            };
+            let lasting_loss = cx.own.rails[self.paths[at].id.local.index()].lasting_loss;
+            for ping in wanted.then(|| self.paths[at].pings(pause, lasting_loss, &pace, now)).into_iter().flatten() {
+                let header = self.header(Kind::Ping, at, cx);
+                self.emit_ping(at, header, ping, cx);
+            }
+        }
+    }
+
+    /// Takes a pong, whose ack has been counted.
+    pub(in crate::actors) fn answered(&mut self, path: PathId, ping: Ping, cx: &mut Context<'_>) -> Option<()> {
+        let (at, pace) = (self.path(path)?, Pace::new(cx.tunables));
+        let works = self.paths[at].answered(ping, &pace, cx.now);
+        let span = self.answered_at.replace(cx.now).map_or(Duration::ZERO, |at| cx.now.since(at).min(STUCK_STEP_MAX));
+        let stuck = cx.session(self.id).note_unacked(span);
+        self.doubted = false;
+        if std::mem::take(&mut self.silent_for) >= WARN_AFTER {
+            info!(cx.log, "peer {} is answering again", self.process);
+        }
+        let health = self.paths[at].health;
+        if works && health != Health::Up && (self.paths[at].preferred || self.needs(at, &pace, cx.now)) {
+            self.paths[at].health = Health::Up;
+            cx.tell_scheduler(SchedulerMsg::Path(self.id, path, PathNews::Up));
+            if health == Health::Down {
+                info!(cx.log, "{} is up again", self.describe_path(cx.own, path));
+            }
+        }
+        // A packet that a later ping has overtaken by this much is lost or stuck. Waiting for such
+        // proof, rather than for a timer, sends nothing again to a peer that is merely stopped.
+        let overtaken = cx.session(self.id).oldest_sent_at() + pace.brisk < Time(ping.stamp);
+        if works && self.paths[at].health == Health::Up && (overtaken || self.control.is_none()) {
+            self.reroute(Some(at), cx);
+        }
+        cx.tell_scheduler(SchedulerMsg::Answered(self.id, span));
+        self.judge_stuck(stuck, cx);
+        Some(())
+    }
+}

@@ -1,0 +1,266 @@
+//! The peer actor: one remote device. It sends its session's packets, and judges its paths and its life.
+
+mod liveness;
+mod path;
+mod report;
+mod shortage;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::Write;
+use std::time::Duration;
+
+pub(super) use self::table::{PEERS_MAX, Peers};
+
+use self::path::{Health, Pace, Path, route_of};
+use crate::actors::buffer::Buffer;
+use crate::actors::context::Context;
+use crate::actors::identity::Identity;
+use crate::actors::message::{PathId, PeerMsg, RailMsg, SchedulerMsg, TargetId, Terms};
+use crate::actors::time::Time;
+use crate::error::Error;
+use crate::fabric::Route;
+use crate::wire::{Address, Header, Incarnation, Kind, Modes, PeerId, Ping, Process, Profile};
+
+pub(super) struct Peer {
+    pub(super) id: PeerId,
+    pub(super) incarnation: Incarnation,
+    pub(super) process: Process,
+    /// The peer's name for the session. `None` until its first ping or pong.
+    pub(super) bound: Option<PeerId>,
+    pub(super) rails: Vec<Address>,
+    /// Its streams: all of them, and those that wait for its `Close`.
+    pub(super) streams: usize,
+    pub(super) closing: usize,
+    /// It is to be pinged although nothing waits on it.
+    pub(super) doubted: bool,
+    paths: Vec<Path>,
+    /// The path that carries the session.
+    control: Option<usize>,
+    /// The earliest entry that it has among the table's flush timers.
+    timer_at: Time,
+    /// It is in the table's list of peers to look at on each tick.
+    watched: bool,
+    answered_at: Option<Time>,
+    /// How long it has left every ping unanswered while something depended on it.
+    silent_for: Duration,
+}
+
+impl Peer {
+    fn new(id: PeerId, incarnation: Incarnation, process: Process) -> Self {
+        let (bound, rails, streams, closing, doubted, paths, control, watched, answered_at, silent_for) =
+            Default::default();
+        let timer_at = Time::NEVER;
+        Self {
+            id,
+            incarnation,
+            process,
+            bound,
+            rails,
+            streams,
+            closing,
+            doubted,
+            paths,
+            control,
+            timer_at,
+            watched,
+            answered_at,
+            silent_for,
+        }
+    }
+
+    pub(super) fn handle(&mut self, msg: PeerMsg, cx: &mut Context<'_>) {
+        match msg {
+            PeerMsg::Breach(how) => self.give_up(&format!("broke the protocol: {how}"), cx),
+            PeerMsg::Stuck(span) => self.judge_stuck(span, cx),
+            PeerMsg::Send(frame) => cx.tell_peer(self.id, frame),
+        }
+    }
+
+    /// Starts the session. False if the two sides have no way to move a stripe.
+    pub(super) fn bind(&mut self, session: PeerId, profile: Profile, cx: &mut Context<'_>) -> bool {
+        let ours = &cx.own.profile;
+        let Some(mode) = ours.modes.agree(profile.modes) else { return false };
+        (self.bound, self.process) = (Some(session), profile.process);
+        self.learn_rails(cx.own, profile.rails);
+        cx.session(self.id).set_packet_max(ours.packet_max.min(profile.packet_max) as usize);
+        cx.session(self.id).regions = (mode != Modes::TAGGED).then(Default::default);
+        let operation_max = ours.operation_max.min(profile.operation_max) as usize;
+        cx.tell_scheduler(SchedulerMsg::PeerUp(self.id, Terms { incarnation: self.incarnation, mode, operation_max }));
+        true
+    }
+
+    fn has_work(&self, cx: &mut Context<'_>) -> bool {
+        let session = cx.session(self.id);
+        session.is_waited_on() || session.has_unacked() || self.closing > 0 || self.doubted
+    }
+
+    /// An error that says that this peer did `what`.
+    pub(super) fn error(&self, own: &Identity, what: &str) -> Error {
+        let rails = self.rails_tried(own).into_iter().map(String::from).collect();
+        Error::of_peer(self.process.to_string(), rails, format!("peer {} {what}", self.process))
+    }
+
+    /// Adds paths for `rails`. A handle may have named only the first few.
+    pub(super) fn learn_rails(&mut self, own: &Identity, rails: Vec<Address>) {
+        if rails.len() > self.rails.len() {
+            self.paths.iter_mut().for_each(|path| path.preferred = false);
+            for (id, preferred) in own.paths_to(&rails) {
+                let at = self.find_or_add_path(id);
+                self.paths[at].preferred = preferred;
+            }
+            self.rails = rails;
+        }
+    }
+
+    /// Any pair that a ping came over can be answered, even if we would not have tried it.
+    fn path(&mut self, id: PathId) -> Option<usize> {
+        (id.remote.index() < self.rails.len()).then(|| self.find_or_add_path(id))
+    }
+
+    fn find_or_add_path(&mut self, id: PathId) -> usize {
+        self.paths.iter().position(|path| path.id == id).unwrap_or_else(|| {
+            self.paths.push(Path::new(id, false));
+            self.paths.len() - 1
+        })
+    }
+
+    #[inline]
+    fn header(&self, kind: Kind, path: usize, cx: &mut Context<'_>) -> Header {
+        Header {
+            kind,
+            rail: self.paths[path].id.local,
+            from: cx.own.incarnation,
+            to: self.incarnation,
+            from_session: self.id,
+            to_session: self.bound.unwrap_or(PeerId(0)),
+            seq: 0,
+            ack: cx.session(self.id).ack(),
+        }
+    }
+
+    #[inline]
+    fn emit(&mut self, path: usize, route: Route, header: Header, body: Option<Buffer>, cx: &mut Context<'_>) {
+        let path = &mut self.paths[path];
+        let to = TargetId { peer: self.id, rail: path.id.remote, route: Some(route) };
+        if !std::mem::replace(&mut path.taught[route as usize], true) {
+            cx.tell_rail(path.id.local, RailMsg::Learn(to, self.rails[to.rail.index()]));
+        }
+        cx.tell_rail(path.id.local, RailMsg::Packet(to, header, body));
+    }
+
+    /// Sends `ping` as a ping or as a pong.
+    fn emit_ping(&mut self, path: usize, header: Header, ping: Ping, cx: &mut Context<'_>) {
+        if ping.renew {
+            cx.tell_rail(self.paths[path].id.local, RailMsg::RenewSpare);
+        }
+        let body = cx.local.sessions.pool.filled(|bytes| ping.encode(&cx.own.profile, bytes));
+        self.emit(path, route_of(ping), header, Some(body), cx);
+    }
+
+    /// Answers with a pong if the ping is of the `current` session, or else says that its session is forgotten.
+    pub(super) fn answer_ping(
+        &mut self,
+        path: PathId,
+        header: &Header,
+        ping: Ping,
+        current: bool,
+        cx: &mut Context<'_>,
+    ) -> Option<()> {
+        let at = self.path(path)?;
+        let pong = Header { to_session: header.from_session, ..self.header(Kind::Pong, at, cx) };
+        if current && self.bound.is_none_or(|session| session == header.from_session) {
+            self.emit_ping(at, pong, ping, cx);
+        } else {
+            let forgotten = Header { kind: Kind::Forgotten, from_session: header.to_session, ack: 0, ..pong };
+            // The cut that ended the session may have left our spare endpoint stuck as well.
+            if ping.renew {
+                cx.tell_rail(path.local, RailMsg::RenewSpare);
+            }
+            self.emit(at, route_of(ping), forgotten, None, cx);
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn emit_data(&mut self, path: usize, (seq, body): (u64, Buffer), cx: &mut Context<'_>) {
+        let header = Header { seq, ..self.header(Kind::Data, path, cx) };
+        self.emit(path, self.paths[path].route, header, Some(body), cx);
+    }
+
+    /// Sends the frames that are waiting, or failing that the ack. With no path, they wait for one.
+    fn flush(&mut self, cx: &mut Context<'_>) {
+        let (now, mut ack_due) = (cx.now, cx.session(self.id).flushed());
+        let Some(path) = self.control else { return };
+        while let Some(packet) = cx.session(self.id).next_packet(now) {
+            self.emit_data(path, packet, cx);
+            ack_due = false;
+        }
+        if ack_due {
+            let header = self.header(Kind::Ack, path, cx);
+            self.emit(path, self.paths[path].route, header, None, cx);
+        }
+    }
+
+    /// Moves the session to `path`, and sends again there all that is not acked.
+    fn reroute(&mut self, path: Option<usize>, cx: &mut Context<'_>) {
+        self.control = path;
+        if let Some(path) = path {
+            let now = cx.now;
+            cx.session(self.id).repeat(now).into_iter().for_each(|packet| self.emit_data(path, packet, cx));
+            self.flush(cx);
+        }
+    }
+
+    /// Sends what is waiting, and then says on every path that this device is closing.
+    pub(super) fn bid_farewell(&mut self, cx: &mut Context<'_>) {
+        self.flush(cx);
+        for path in 0..self.paths.len() {
+            if self.paths[path].health == Health::Up {
+                let header = self.header(Kind::Exited, path, cx);
+                self.emit(path, self.paths[path].route, header, None, cx);
+            }
+        }
+    }
+
+    /// One side uses the path that the other has chosen, so that TCP's acks ride on our packets.
+    fn follow(&mut self, own: &Identity, id: PathId) {
+        if own.incarnation > self.incarnation && self.control.is_some_and(|at| self.paths[at].id != id) {
+            self.control =
+                self.paths.iter().position(|path| path.id == id && path.health == Health::Up).or(self.control);
+        }
+    }
+
+    fn forget_targets(&self, cx: &mut Context<'_>) {
+        for path in &self.paths {
+            for route in [Route::Control, Route::Spare].into_iter().filter(|&route| path.taught[route as usize]) {
+                let target = TargetId { peer: self.id, rail: path.id.remote, route: Some(route) };
+                cx.tell_rail(path.id.local, RailMsg::Forget(target));
+            }
+        }
+    }
+
+    /// Whether a path that stands by is needed: one of its rails has no other that works.
+    fn needs(&self, path: usize, pace: &Pace, now: Time) -> bool {
+        let id = self.paths[path].id;
+        let works = |other: &Path| other.health == Health::Up && other.silence(now) < 2 * pace.path_timeout;
+        let mut others = self.paths.iter().filter(|other| other.id != id && works(other));
+        !others.clone().any(|other| other.id.local == id.local) || !others.any(|other| other.id.remote == id.remote)
+    }
+
+    /// The names of the local rails that have been tried.
+    fn rails_tried<'a>(&self, own: &'a Identity) -> Vec<&'a str> {
+        let tried = |index| self.paths.iter().any(|path| path.id.local.index() == index);
+        own.rails.iter().enumerate().filter(|&(index, _)| tried(index)).map(|(_, rail)| rail.name.as_str()).collect()
+    }
+
+    /// Names a path by its local rail, and by the remote one too where that is not enough.
+    fn describe_path(&self, own: &Identity, id: PathId) -> String {
+        let mut text = format!("{} to peer {}", own.rails[id.local.index()].name, self.process);
+        if self.paths.iter().any(|other| other.id.local == id.local && other.id != id) {
+            _ = write!(text, ", its rail {},", id.remote.index());
+        }
+        text
+    }
+}

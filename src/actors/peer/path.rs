@@ -1,0 +1,184 @@
+//! Whether one pair of rails works, judged by pings alone.
+
+use std::time::Duration;
+
+use crate::actors::message::PathId;
+use crate::actors::time::Time;
+use crate::config::Tunables;
+use crate::fabric::Route;
+use crate::wire::Ping;
+
+/// The longest pause between pings that are going unanswered, and between those of a quiet peer.
+const PAUSE_MAX: Duration = Duration::from_secs(1);
+
+/// How many path timeouts a path has for its first answer, which may need a connection to be made.
+const FIRST_ANSWER_TIMEOUTS: u32 = 4;
+
+/// The timers of liveness. All follow from the two timeouts.
+#[derive(Clone, Copy)]
+pub(super) struct Pace {
+    pub(super) path_timeout: Duration,
+    /// Between looks at the peers that have work.
+    pub(super) tick: Duration,
+    /// Between pings while data moves.
+    pub(super) brisk: Duration,
+    /// Between pings while requests only wait.
+    pub(super) slow: Duration,
+}
+
+impl Pace {
+    pub(super) fn new(tunables: &Tunables) -> Self {
+        let path_timeout = tunables.path_timeout;
+        let slow = tunables.peer_timeout.map_or(PAUSE_MAX, |timeout| (timeout / 8).min(PAUSE_MAX));
+        let brisk = (path_timeout / 4).min(slow);
+        Self { path_timeout, tick: brisk / 2, brisk, slow }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Health {
+    /// Not in use, and not known to have failed.
+    Untried,
+    Up,
+    Down,
+}
+
+/// The pings that have left from one local endpoint.
+#[derive(Clone, Copy, Default)]
+struct Probe {
+    sent_at: Option<Time>,
+    unanswered_since: Option<Time>,
+}
+
+impl Probe {
+    fn silence(&self, now: Time) -> Duration {
+        self.unanswered_since.map_or(Duration::ZERO, |since| now.since(since))
+    }
+
+    /// Sends one, if `pause` has passed since the last.
+    fn send(&mut self, pause: Duration, now: Time) -> bool {
+        let due = self.sent_at.is_none_or(|at| now.since(at) >= pause);
+        if due {
+            self.sent_at = Some(now);
+            self.unanswered_since.get_or_insert(now);
+        }
+        due
+    }
+}
+
+pub(super) struct Path {
+    pub(super) id: PathId,
+    pub(super) preferred: bool,
+    pub(super) health: Health,
+    /// Where its packets leave from.
+    pub(super) route: Route,
+    /// By route: the rail has been given the peer's address.
+    pub(super) taught: [bool; 2],
+    probes: [Probe; 2],
+    /// How long it has been silent while another path answered.
+    missed: Duration,
+    /// When it last failed or changed its route. Pings from before then prove nothing.
+    judged_at: Time,
+}
+
+impl Path {
+    pub(super) fn new(id: PathId, preferred: bool) -> Self {
+        let (taught, probes, missed, judged_at) = Default::default();
+        Self { id, preferred, health: Health::Untried, route: Route::Control, taught, probes, missed, judged_at }
+    }
+
+    /// How long its present route has left a ping unanswered.
+    pub(super) fn silence(&self, now: Time) -> Duration {
+        self.probes[self.route as usize].silence(now)
+    }
+
+    /// The pings that are due, which it takes as sent. `pause` is the pace while all is well.
+    ///
+    /// After a cut, a TCP connection retries ever more rarely, up to two minutes apart. So a silent
+    /// path is also tried from the spare endpoint, which is replaced until it gets through.
+    ///
+    /// Under `lasting_loss` the control endpoint may never get through again, and each ping from it
+    /// then stays in the peer's memory. So those slow down without limit: some 250 in a month.
+    pub(super) fn pings(
+        &mut self,
+        pause: Duration,
+        lasting_loss: bool,
+        pace: &Pace,
+        now: Time,
+    ) -> impl Iterator<Item = Ping> + use<> {
+        let silence = self.silence(now);
+        // TCP gets the time for one retransmission. Where a loss lasts, there is none to wait for.
+        let patience = if lasting_loss { pace.path_timeout } else { 2 * pace.path_timeout };
+        let lost = silence >= patience || self.health == Health::Down;
+        let pause = match silence {
+            Duration::ZERO => pause,
+            _ if self.health == Health::Up && !lost => pace.brisk,
+            _ => (silence / 16).clamp(pace.brisk, PAUSE_MAX),
+        };
+        let mut control_pause = if self.route == Route::Spare { PAUSE_MAX } else { pause };
+        if lasting_loss {
+            control_pause = control_pause.max(self.probes[Route::Control as usize].silence(now) / 16);
+        }
+        let control = self.probes[Route::Control as usize].send(control_pause, now);
+        let spare = (lost || self.route == Route::Spare) && self.probes[Route::Spare as usize].send(pause, now);
+        let pings = [(control, false), (spare, true)].into_iter().filter(|&(due, _)| due);
+        pings.map(move |(_, spare)| Ping { stamp: now.0, spare, renew: spare && lost })
+    }
+
+    /// Takes a pong, and returns whether it shows that the present route works. One that a cut held
+    /// up does not: the other direction may be in its own back-off still.
+    pub(super) fn answered(&mut self, ping: Ping, pace: &Pace, now: Time) -> bool {
+        if Time(ping.stamp) < self.judged_at {
+            return false;
+        }
+        let route = route_of(ping);
+        self.probes[route as usize].unanswered_since = None;
+        let control_is_stuck = self.probes[Route::Control as usize].silence(now) >= pace.path_timeout;
+        if route != self.route && (route == Route::Control || control_is_stuck) {
+            (self.route, self.judged_at) = (route, Time(ping.stamp));
+        }
+        if route == self.route {
+            self.missed = Duration::ZERO;
+        }
+        route == self.route
+    }
+
+    /// Counts `span`, in which the peer answered on some path. True if this one has now failed.
+    pub(super) fn miss(&mut self, span: Duration, pace: &Pace, now: Time) -> bool {
+        self.missed += span.min(self.silence(now));
+        let patience = if self.health == Health::Untried { FIRST_ANSWER_TIMEOUTS } else { 1 };
+        let failed = self.missed >= patience * pace.path_timeout;
+        if failed {
+            self.judged_at = now;
+        }
+        failed
+    }
+
+    /// The peer has no more work, so its silence from now on means nothing.
+    pub(super) fn rest(&mut self) {
+        if self.health == Health::Up {
+            self.probes[self.route as usize].unanswered_since = None;
+            self.missed = Duration::ZERO;
+        }
+    }
+}
+
+pub(super) fn route_of(ping: Ping) -> Route {
+    if ping.spare { Route::Spare } else { Route::Control }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pong_that_a_cut_held_up_does_not_revive_the_path() {
+        let (pace, at) = (Pace::new(&Tunables::default()), |ms| Time::default() + Duration::from_millis(ms));
+        let mut path = Path::new(PathId { local: Default::default(), remote: Default::default() }, true);
+        path.health = Health::Up;
+        let before = path.pings(pace.brisk, false, &pace, at(10)).next().unwrap();
+        assert!(path.miss(pace.path_timeout, &pace, at(300)));
+        let after = path.pings(pace.brisk, false, &pace, at(400)).next().unwrap();
+        assert_eq!([before, after].map(|ping| path.answered(ping, &pace, at(700))), [false, true]);
+    }
+}

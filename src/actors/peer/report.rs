@@ -1,0 +1,66 @@
+//! What peers add to a device's counters and reports.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use super::path::{Health, Path};
+use super::{Peer, Peers};
+use crate::actors::context::Context;
+use crate::actors::message::Stats;
+use crate::actors::survey::Survey;
+use crate::telemetry::report::{self, PEERS_LISTED_MAX};
+
+impl Peer {
+    pub(in crate::actors) fn identity(&self) -> report::Identity {
+        report::Identity { host: self.process.host.clone(), pid: self.process.pid }
+    }
+
+    /// Pings that are merely on their way count for less than a second, and so do not decide the order.
+    fn trouble(&self) -> (u64, bool) {
+        (self.silent_for.as_secs(), self.paths.iter().any(|path| path.health == Health::Down))
+    }
+}
+
+impl Peers {
+    pub(in crate::actors) fn count(&self, stats: &mut Stats) {
+        stats.peers = self.all.len();
+        stats.rails.iter_mut().zip(self.path_failures).for_each(|(rail, failures)| rail.path_failures = failures);
+        for path in self.all.values().flat_map(|peer| &peer.paths) {
+            let rail = &mut stats.rails[path.id.local.index()];
+            rail.paths_up += usize::from(path.health == Health::Up);
+            rail.paths_down += usize::from(path.health == Health::Down);
+        }
+    }
+
+    pub(in crate::actors) fn longest_silence(&self) -> Duration {
+        self.all.values().map(|peer| peer.silent_for).max().unwrap_or_default()
+    }
+
+    /// Those in trouble come first.
+    pub(in crate::actors) fn report(&self, survey: &Survey, cx: &Context<'_>) -> Vec<report::Peer> {
+        let waiting_on = |peer: &Peer| survey.counts.get(&Some(peer.id)).copied().unwrap_or(0);
+        let mut peers: Vec<_> = self.all.values().collect();
+        peers.sort_by_cached_key(|peer| (Reverse(peer.trouble()), waiting_on(peer) == 0, peer.id));
+        let describe = |peer: &Peer| report::Peer {
+            identity: peer.identity(),
+            reached: peer.bound.is_some(),
+            silence_seconds: peer.silent_for.as_secs_f64(),
+            streams: peer.streams,
+            requests: waiting_on(peer),
+            unacknowledged: cx.local.sessions.all[peer.id].owed().is_some(),
+            paths: peer.paths.iter().filter_map(|path| report_path(path, cx)).collect(),
+        };
+        peers.into_iter().take(PEERS_LISTED_MAX).map(describe).collect()
+    }
+}
+
+/// `None` for a pair of rails that only stands by.
+fn report_path(path: &Path, cx: &Context<'_>) -> Option<report::Path> {
+    let health = match path.health {
+        Health::Untried => path.preferred.then_some(report::Health::Untried)?,
+        Health::Up => report::Health::Up,
+        Health::Down => report::Health::Down,
+    };
+    let (rail, remote_rail) = (cx.own.rails[path.id.local.index()].name.clone(), path.id.remote.index());
+    Some(report::Path { rail, remote_rail, health, silence_seconds: path.silence(cx.now).as_secs_f64() })
+}

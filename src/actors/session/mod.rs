@@ -1,0 +1,298 @@
+//! A session turns packets that may be lost, repeated or overtaken into frames that are not.
+
+mod table;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashSet;
+
+pub(super) use self::table::Sessions;
+
+use crate::actors::buffer::{Buffer, Pool};
+use crate::actors::safeguard::Safeguard;
+use crate::actors::time::Time;
+use crate::memory::Slice;
+use crate::wire::{Frame, Header, PACKET_MIN, PACKET_WINDOW, RegionId};
+
+/// How long an ack waits for a packet to ride on.
+const ACK_DELAY: Duration = Duration::from_millis(2);
+/// The most packets that may wait for a peer that is not taking them.
+const BACKLOG_MAX: usize = 1 << 16;
+
+/// The bytes that follow a frame.
+#[derive(Clone, Copy)]
+pub(in crate::actors) enum Payload<'a> {
+    Bytes(&'a [u8]),
+    User(&'a Slice),
+}
+
+/// Why a stream waits on its peer. Only while one does is the peer pinged.
+#[derive(Clone, Copy)]
+pub(in crate::actors) enum Need {
+    Connect,
+    Send,
+    Receive,
+}
+
+struct Unacked {
+    body: Buffer,
+    sent_at: Time,
+}
+
+#[derive(Default)]
+pub(in crate::actors) struct Session {
+    body_max: usize,
+    /// From the oldest that is not acked. The first `sent` are out.
+    outgoing: VecDeque<Unacked>,
+    /// The bytes of the last of them, until it is full or leaves. Empty if none is growing.
+    growing: Vec<u8>,
+    sent: usize,
+    acked: u64,
+    /// The packets before this one hold something that ends a request or a stream, on either side.
+    owed: u64,
+    /// How long the peer has answered pings without acking. `None` until a pong finds a packet out.
+    stuck_for: Option<Duration>,
+    received: u64,
+    received_told: u64,
+    /// Packets that overtook an earlier one. At most a window of them.
+    early: BTreeMap<u64, Buffer>,
+    /// When the frames or the ack that are waiting must leave.
+    pub(in crate::actors) flush_at: Time,
+    /// When a frame last went either way.
+    pub(in crate::actors) used_at: Time,
+    /// The streams that wait on the peer, by [`Need`].
+    pub(in crate::actors) waiting: [usize; 3],
+    /// The regions whose keys the peer has been given. `None` while it has no use for keys.
+    pub(in crate::actors) regions: Option<FxHashSet<RegionId>>,
+    /// It is in the table's list of sessions to flush.
+    touched: bool,
+}
+
+impl Session {
+    pub(in crate::actors) fn new(now: Time) -> Self {
+        Self { body_max: PACKET_MIN - Header::LEN_MAX, flush_at: Time::NEVER, used_at: now, ..Self::default() }
+    }
+
+    pub(in crate::actors) fn is_waited_on(&self) -> bool {
+        self.waiting != [0; 3]
+    }
+
+    /// Whether a request, open or completed, would be lost with the peer.
+    pub(in crate::actors) fn is_depended_on(&self) -> bool {
+        self.is_waited_on() || self.owed().is_some()
+    }
+
+    pub(in crate::actors) fn set_packet_max(&mut self, packet_max: usize) {
+        self.body_max = packet_max - Header::LEN_MAX;
+    }
+
+    pub(in crate::actors) fn eager_max(&self) -> usize {
+        self.body_max - Frame::LEN_MAX
+    }
+
+    /// Queues a frame, and its payload. They leave by `flush_at`.
+    #[inline(always)]
+    fn push(&mut self, frame: &Frame, payload: Payload<'_>, flush_at: Time, pool: &mut Pool) {
+        let len_max = Frame::LEN_MAX
+            + match payload {
+                Payload::Bytes(bytes) => bytes.len(),
+                Payload::User(slice) => slice.len(),
+            };
+        if self.growing.is_empty() || self.growing.len() + len_max > self.body_max {
+            self.seal();
+            let body;
+            (body, self.growing) = pool.take_apart();
+            self.outgoing.push_back(Unacked { body, sent_at: Time::NEVER });
+        }
+        let body = &mut self.growing;
+        frame.encode(body);
+        match payload {
+            Payload::Bytes(bytes) => body.extend_from_slice(bytes),
+            Payload::User(slice) => slice.append_to(body),
+        }
+        if matches!(
+            frame,
+            Frame::Eager { .. } | Frame::Note { .. } | Frame::Close { .. } | Frame::Sent { .. } | Frame::Got { .. }
+        ) {
+            self.owed = self.acked + self.outgoing.len() as u64;
+        }
+        self.flush_at = self.flush_at.min(flush_at);
+    }
+
+    fn seal(&mut self) {
+        if let Some(last) = self.outgoing.back_mut().filter(|_| !self.growing.is_empty()) {
+            std::mem::swap(Arc::make_mut(&mut last.body), &mut self.growing);
+        }
+    }
+
+    pub(in crate::actors) fn has_unsent(&self) -> bool {
+        self.sent < self.outgoing.len()
+    }
+
+    pub(in crate::actors) fn owes_unsent(&self) -> bool {
+        self.owed > self.acked + self.sent as u64
+    }
+
+    pub(in crate::actors) fn has_unacked(&self) -> bool {
+        !self.outgoing.is_empty()
+    }
+
+    pub(in crate::actors) fn is_overflowing(&self) -> bool {
+        self.outgoing.len() > BACKLOG_MAX
+    }
+
+    /// What must be acked before this process may exit, if anything.
+    pub(in crate::actors) fn owed(&self) -> Option<u64> {
+        (self.owed > self.acked).then_some(self.owed)
+    }
+
+    pub(in crate::actors) fn acked(&self) -> u64 {
+        self.acked
+    }
+
+    /// The next packet that the window lets out, and its number.
+    pub(in crate::actors) fn next_packet(&mut self, now: Time) -> Option<(u64, Buffer)> {
+        if !self.has_unsent() || self.sent as u64 == PACKET_WINDOW {
+            return None;
+        } else if self.sent + 1 == self.outgoing.len() {
+            self.seal();
+        }
+        let packet = &mut self.outgoing[self.sent];
+        packet.sent_at = now;
+        self.sent += 1;
+        Some((self.acked + self.sent as u64 - 1, packet.body.clone()))
+    }
+
+    /// When the oldest packet that is not acked last left.
+    pub(in crate::actors) fn oldest_sent_at(&self) -> Time {
+        self.outgoing.front().map_or(Time::NEVER, |packet| packet.sent_at)
+    }
+
+    /// Counts `span`, which ended with a pong. Returns the time without an ack, before and after.
+    pub(in crate::actors) fn note_unacked(&mut self, span: Duration) -> Range<Duration> {
+        let before = self.stuck_for;
+        self.stuck_for = (self.sent > 0).then(|| before.map_or(Duration::ZERO, |before| before + span));
+        before.unwrap_or_default()..self.stuck_for.unwrap_or_default()
+    }
+
+    /// Every packet that is out, to be sent again.
+    pub(in crate::actors) fn repeat(&mut self, now: Time) -> Vec<(u64, Buffer)> {
+        let out = self.outgoing.iter_mut().take(self.sent);
+        let stamped = out.map(|packet| {
+            packet.sent_at = now;
+            packet.body.clone()
+        });
+        (self.acked..).zip(stamped).collect()
+    }
+
+    /// The ack for the header of a packet that is about to leave.
+    pub(in crate::actors) fn ack(&self) -> u64 {
+        self.received
+    }
+
+    /// Notes a flush. True if the peer has yet to hear the present ack.
+    pub(in crate::actors) fn flushed(&mut self) -> bool {
+        self.flush_at = Time::NEVER;
+        std::mem::replace(&mut self.received_told, self.received) != self.received
+    }
+
+    /// Returns false if `ack` covers a packet that was never sent.
+    pub(in crate::actors) fn take_ack(&mut self, ack: u64, now: Time, pool: &mut Pool) -> bool {
+        let count = ack.saturating_sub(self.acked) as usize;
+        if count > self.sent {
+            return false;
+        }
+        if count > 0 && self.sent as u64 == PACKET_WINDOW && self.has_unsent() {
+            self.flush_at = now;
+        }
+        (0..count).map_while(|_| self.outgoing.pop_front()).for_each(|packet| pool.give(packet.body));
+        self.stuck_for.take_if(|_| count > 0);
+        self.sent -= count;
+        self.acked += count as u64;
+        true
+    }
+
+    /// Returns whether the packet's turn has come. Then ask [`Self::next_early`] for those after it.
+    #[inline]
+    pub(in crate::actors) fn take_packet(&mut self, seq: u64, body: &[u8], now: Time, pool: &mut Pool) -> bool {
+        match seq.checked_sub(self.received) {
+            Some(0) => {
+                self.count(now);
+                return true;
+            }
+            Some(1..PACKET_WINDOW) => _ = self.early.insert(seq, pool.filled(|copy| copy.extend_from_slice(body))),
+            None if !Safeguard::DuplicateCheck.is_on() => return true,
+            // A repeat needs no ack of its own: the pong that its sender waits for carries one.
+            None | Some(_) => {}
+        }
+        false
+    }
+
+    #[inline]
+    pub(in crate::actors) fn next_early(&mut self, now: Time) -> Option<Buffer> {
+        if self.early.is_empty() {
+            return None;
+        }
+        self.early.remove(&self.received).inspect(|_| self.count(now))
+    }
+
+    fn count(&mut self, now: Time) {
+        self.received += 1;
+        self.used_at = now;
+        let pressing = self.received - self.received_told >= PACKET_WINDOW / 4;
+        self.flush_at = self.flush_at.min(if pressing { now } else { now + ACK_DELAY });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOW: Time = Time(0);
+
+    /// A session with this many packets queued, each of one frame.
+    fn with_packets(count: usize, pool: &mut Pool) -> Session {
+        let mut session = Session::new(NOW);
+        let bytes = vec![0; session.eager_max()];
+        let frame = Frame::Note { stream: Default::default(), len: bytes.len() as u16 };
+        (0..count).for_each(|_| session.push(&frame, Payload::Bytes(&bytes), NOW, pool));
+        session
+    }
+
+    #[test]
+    fn packets_come_out_once_and_in_order_however_they_arrive() {
+        let (mut session, pool, mut taken) = (Session::new(NOW), &mut Pool::default(), Vec::new());
+        for seq in [2, 0, 0, 3, 2, 1, 3, 4 + PACKET_WINDOW] {
+            if session.take_packet(seq, &[seq as u8], NOW, pool) {
+                taken.push(seq as u8);
+                taken.extend(std::iter::from_fn(|| session.next_early(NOW)).map(|body| body[0]));
+            }
+        }
+        assert_eq!((taken, session.ack(), session.early.len()), (vec![0, 1, 2, 3], 4, 0));
+    }
+
+    #[test]
+    fn a_full_window_holds_packets_back_until_an_ack() {
+        let pool = &mut Pool::default();
+        let mut session = with_packets(PACKET_WINDOW as usize + 5, pool);
+        assert_eq!(std::iter::from_fn(|| session.next_packet(NOW)).count() as u64, PACKET_WINDOW);
+        session.flushed();
+        assert!(session.take_ack(2, NOW, pool) && session.flush_at == NOW);
+        let numbers: Vec<_> = std::iter::from_fn(|| session.next_packet(NOW)).map(|(seq, _)| seq).collect();
+        assert_eq!(numbers, [PACKET_WINDOW, PACKET_WINDOW + 1]);
+    }
+
+    #[test]
+    fn a_message_is_owed_and_repeated_until_it_is_acked() {
+        let pool = &mut Pool::default();
+        let mut session = with_packets(2, pool);
+        assert!(!session.take_ack(1, NOW, pool), "nothing has left yet");
+        while session.next_packet(NOW).is_some() {}
+        assert!(session.take_ack(1, NOW, pool) && session.is_depended_on());
+        assert_eq!(session.repeat(NOW).iter().map(|packet| packet.0).collect::<Vec<_>>(), [1]);
+        assert!(session.take_ack(2, NOW, pool) && !session.is_depended_on());
+    }
+}
