@@ -34,7 +34,7 @@ mod slot;
 
 mod sync;
 
-mod tally;
+mod size_slot;
 
 mod telemetry;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::wire::Tag;
 
-/// The most memory that a stage keeps for streams that have no early message at the moment.
+/// The most memory that a device keeps for streams that have no early message at the moment.
 const SPARE_BYTES_MAX: usize = 4 << 20;
 
 /// The stream's credit bounds what it holds. It has memory only while it holds something.

@@ -9,7 +9,7 @@ use crate::telemetry::events::{Event, Key, Recording};
 use crate::telemetry::report::{Description, Kind};
 use crate::wire::PeerId;
 
-/// One for each stage. Only the hub's is ever read.
+/// One for each thread. Only that of the router's thread is ever read.
 #[derive(Default)]
 pub(super) struct Journal {
     /// The most events that it keeps. Zero while tracing is off.
@@ -76,7 +76,7 @@ impl Job {
     fn key(&self) -> Option<Key> {
         match &self.reply {
             Reply::Caller { promise, .. } => Some(Key::Caller(promise.request(), 0)),
-            Reply::Poller(mark) => Some(Key::Caller(mark.request(), mark.part())),
+            Reply::Poller(promise) => Some(Key::Caller(promise.request(), promise.part())),
             Reply::Service(Service::Access, token) => Some(Key::Page(*token)),
             Reply::Service(..) => None,
         }

@@ -53,10 +53,10 @@ impl Engine {
         identity.other_subnets = plan.other_subnets();
         let (placement, cores) = platform::place(config.placement, plan, &around.log);
         let fabrics = rails.into_iter().map(|(_, fabric)| fabric).collect();
-        let stages = ActorSet::build(&identity, fabrics, placement == Placement::Dedicated, around);
+        let sets = ActorSet::build(&identity, fabrics, placement == Placement::Dedicated, around);
         let opened = Instant::now();
         let engine = Arc::new(Self {
-            executor: Executor::start(stages, cores, placement == Placement::Caller, around.log.clone())?,
+            executor: Executor::start(sets, cores, placement == Placement::Caller, around.log.clone())?,
             identity,
             provider: plan.info.provider.clone(),
             family: Invitation::family_of(plan.family()),

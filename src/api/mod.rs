@@ -40,5 +40,5 @@ pub(crate) use crate::actors::Pattern;
 pub use crate::actors::Status;
 pub(crate) use crate::actors::{Condition, STREAMS_MAX};
 pub use crate::actors::{Page, RailStats, Rights, Stats};
-pub(crate) use crate::tally::GROUP_MAX;
+pub(crate) use crate::size_slot::GROUP_MAX;
 pub(crate) use crate::wire::Envelope;

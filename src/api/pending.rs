@@ -10,8 +10,8 @@ use super::{Device, Receiver, Sender};
 use crate::actors::{Backing, Job, LoopbackMsg, Msg, ReceiverMsg, Reply, SenderMsg};
 use crate::error::Result;
 use crate::memory::Slice;
+use crate::size_slot::SizeSlot;
 use crate::slot::Slot;
-use crate::tally::Tally;
 use crate::wire::{PACKET_MAX, Tag};
 
 impl End {
@@ -33,7 +33,7 @@ impl Sender {
 
     #[inline]
     pub(crate) fn post(&self, pending: &mut Pending, source: Slice, tag: u32) {
-        pending.tally.clear();
+        pending.slot.clear();
         // A large message would gain too little to pay for a turn of its own.
         let prompt = source.len() <= PACKET_MAX;
         self.0.engine.executor.send_as(prompt, Msg::Sender(self.0.id, SenderMsg::Send(pending.job(source, tag))));
@@ -57,7 +57,7 @@ impl Receiver {
     /// One request for all of `parts`, at most [`GROUP_MAX`](super::GROUP_MAX). A message is cut to fit.
     #[inline]
     pub(crate) fn post(&self, pending: &mut Pending, parts: impl Iterator<Item = (Slice, u32)>) {
-        pending.tally.clear();
+        pending.slot.clear();
         for (target, tag) in parts {
             self.0.engine.executor.send(Msg::Receiver(self.0.id, ReceiverMsg::Receive(pending.job(target, tag))));
         }
@@ -66,7 +66,7 @@ impl Receiver {
     /// Done once the accelerator sees what receives have delivered to `parts`, of which there are as
     /// many at most. Unless it is `patient`, a dead rail fails it soon.
     pub(crate) fn flush(&self, pending: &mut Pending, parts: impl Iterator<Item = Slice>, patient: bool) {
-        pending.tally.clear();
+        pending.slot.clear();
         for part in parts {
             self.0.engine.executor.send(Msg::Loopback(LoopbackMsg::Flush { job: pending.job(part, 0), patient }));
         }
@@ -74,7 +74,7 @@ impl Receiver {
 
     /// The same for whatever any rail has delivered to the accelerators that `parts` are on.
     pub(crate) fn flush_all(&self, pending: &mut Pending, parts: impl Iterator<Item = Slice>, patient: bool) {
-        pending.tally.clear();
+        pending.slot.clear();
         for part in parts {
             self.0.engine.executor.send(Msg::Loopback(LoopbackMsg::FlushAll { job: pending.job(part, 0), patient }));
         }
@@ -89,17 +89,17 @@ impl Receiver {
 /// Follows a request, and once that is over can follow another. Dropping it stops nothing.
 pub(crate) struct Pending {
     engine: Arc<Engine>,
-    tally: Tally,
+    slot: SizeSlot,
 }
 
 impl Pending {
     fn new(end: &End) -> Self {
-        Self { engine: end.engine.clone(), tally: Tally::new() }
+        Self { engine: end.engine.clone(), slot: SizeSlot::new() }
     }
 
     #[inline]
     fn job(&mut self, buffer: Slice, tag: u32) -> Job {
-        Job { buffer, tag: Tag(tag), backing: Backing::Registered, reply: Reply::Poller(self.tally.add()) }
+        Job { buffer, tag: Tag(tag), backing: Backing::Registered, reply: Reply::Poller(self.slot.add()) }
     }
 
     /// Makes progress. `Some` once the request is over and its buffers are free. If it has
@@ -109,10 +109,10 @@ impl Pending {
         if !self.engine.is_ours() {
             return Some(Err(forked()));
         }
-        let done = self.tally.is_done() || {
+        let done = self.slot.is_done() || {
             self.engine.executor.assist();
-            self.tally.is_done()
+            self.slot.is_done()
         };
-        done.then(|| self.tally.read().map(|sizes| sizes.enumerate().for_each(|(part, size)| report(part, size))))
+        done.then(|| self.slot.read().map(|sizes| sizes.enumerate().for_each(|(part, size)| report(part, size))))
     }
 }

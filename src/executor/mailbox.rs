@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering, fence};
 
 use crossbeam_channel::{Receiver, Sender};
 
-use super::bell::{Bell, EventFd};
 use super::hold;
+use super::wakeup::{EventFd, Wakeup};
 
 /// Messages beyond this wait in a queue at their sender.
 const CAPACITY: usize = 1024;
@@ -20,15 +20,17 @@ pub(super) struct Mailbox<M> {
     /// those have limits. A caller cannot wait for room, since it may be a drop inside a turn.
     spill: Mutex<VecDeque<M>>,
     spilling: AtomicBool,
+    /// Set after each send, and cleared before each drain. It is cheaper to read than the channel.
+    has_mail: AtomicBool,
     closed: AtomicBool,
-    pub(super) bell: Bell<EventFd>,
+    pub(super) wakeup: Wakeup<EventFd>,
 }
 
 impl<M> Mailbox<M> {
     pub(super) fn new() -> io::Result<Self> {
         let (sender, receiver) = crossbeam_channel::bounded(CAPACITY);
-        let (spill, spilling, closed) = Default::default();
-        Ok(Self { sender, receiver, spill, spilling, closed, bell: Bell::new(EventFd::new()?) })
+        let (spill, spilling, has_mail, closed) = Default::default();
+        Ok(Self { sender, receiver, spill, spilling, has_mail, closed, wakeup: Wakeup::new(EventFd::new()?) })
     }
 
     /// For callers. One thread's messages keep their order.
@@ -42,8 +44,9 @@ impl<M> Mailbox<M> {
             spill.push_back(msg);
             self.spilling.store(true, Ordering::Release);
         }
-        // The bell's fence also orders the message before this look at `closed`.
-        self.bell.ring();
+        self.has_mail.swap(true, Ordering::Release);
+        // The fence in `wake` also orders the message before this look at `closed`.
+        self.wakeup.wake();
         if self.is_closed() {
             self.discard();
         }
@@ -57,13 +60,14 @@ impl<M> Mailbox<M> {
                 break;
             }
         }
-        self.bell.ring();
+        self.has_mail.swap(true, Ordering::Release);
+        self.wakeup.wake();
     }
 
     /// Takes what is there now.
     #[inline]
     pub(super) fn drain(&self, take: impl FnMut(M)) {
-        if !self.is_empty() {
+        if self.has_mail.load(Ordering::Relaxed) && self.has_mail.swap(false, Ordering::Acquire) {
             self.drain_all(take);
         }
     }
@@ -100,7 +104,7 @@ impl<M> Mailbox<M> {
     fn discard(&self) {
         // Dropping a message may send another, so none is dropped under the lock.
         let mut dropped = Vec::new();
-        self.drain(|msg| dropped.push(msg));
+        self.drain_all(|msg| dropped.push(msg));
     }
 }
 

@@ -4,9 +4,9 @@
 //! may be allowed to *borrow* the first seat and run it themselves; its thread then stands back
 //! while they keep coming, and takes over when they stop.
 
-mod bell;
 mod mailbox;
 mod process;
+mod wakeup;
 mod worker;
 
 use std::collections::VecDeque;
@@ -168,7 +168,7 @@ impl<A: Actors> Executor<A> {
             if prompt && occupant.habit.note_sent() {
                 self.shared.turn(0, occupant);
             }
-            return mailbox.bell.ring_under_lock();
+            return mailbox.wakeup.wake_under_lock();
         }
         if self.is_ours() {
             mailbox.send(msg);
@@ -184,7 +184,7 @@ impl<A: Actors> Executor<A> {
         occupant.habit.note_asked();
         shared.turn(0, occupant);
         // The turn may have set a timer that the sleeping thread knows nothing of.
-        shared.seats[0].mailbox.bell.ring_under_lock();
+        shared.seats[0].mailbox.wakeup.wake_under_lock();
     }
 
     #[inline]
@@ -195,7 +195,7 @@ impl<A: Actors> Executor<A> {
     /// Says that the caller is going to sleep, so the thread must take over now.
     pub(crate) fn hand_over(&self) {
         if self.shared.borrowable && !self.shared.handed_over.swap(true, Ordering::SeqCst) {
-            self.shared.seats[0].mailbox.bell.ring_loudly();
+            self.shared.seats[0].mailbox.wakeup.wake_always();
         }
     }
 
@@ -266,7 +266,7 @@ impl<A: Actors> Shared<A> {
 
     fn request_stop(&self) {
         self.stopping.store(true, Ordering::SeqCst);
-        self.seats.iter().for_each(|seat| seat.mailbox.bell.ring_loudly());
+        self.seats.iter().for_each(|seat| seat.mailbox.wakeup.wake_always());
     }
 
     /// The last thread out drops the actors, and with them their requests: only then has every

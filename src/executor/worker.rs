@@ -83,7 +83,7 @@ impl<A: Actors> Worker<'_, A> {
         let spin = if shared.borrowable { Duration::ZERO } else { SPIN };
         let rest = occupant.as_mut().filter(|_| idle >= spin).map_or(Rest::Busy, |it| it.actors.rest());
         if rest != Rest::Busy {
-            seat.mailbox.bell.announce();
+            seat.mailbox.wakeup.announce();
         }
         drop(occupant);
 
@@ -95,7 +95,7 @@ impl<A: Actors> Worker<'_, A> {
         };
         let has_work = || !seat.mailbox.is_empty();
         // SAFETY: the rails own these descriptors, and are dropped only after this thread has left.
-        seat.mailbox.bell.sleep_unless(has_work, |chime| unsafe { chime.wait(&self.fds, limit) });
+        seat.mailbox.wakeup.sleep_unless(has_work, |notifier| unsafe { notifier.wait(&self.fds, limit) });
     }
 
     /// Two threads that spin on one core without yielding take 8 ms to exchange a message.
@@ -108,7 +108,7 @@ impl<A: Actors> Worker<'_, A> {
 
     fn stand_back(&mut self) {
         // SAFETY: there are no other descriptors.
-        unsafe { self.shared.seats[self.index].mailbox.bell.chime.wait(&[], Some(STAND_BACK)) };
+        unsafe { self.shared.seats[self.index].mailbox.wakeup.notifier.wait(&[], Some(STAND_BACK)) };
         self.worked_at = Instant::now();
     }
 }

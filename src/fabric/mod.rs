@@ -65,6 +65,8 @@ pub(crate) struct Abilities {
     pub(crate) write: bool,
     /// [`Operation::Write`] works with a notice, and survives either end closing under it.
     pub(crate) write_notice: bool,
+    /// A notice has 64 bits. Otherwise only the low 32 may be set.
+    pub(crate) wide_notice: bool,
     /// [`Operation::Send`] and [`Operation::Receive`] work, with 48-bit tags.
     pub(crate) tagged: bool,
     /// Accelerator memory can be registered, and [`Operation::Fill`] and [`Operation::Flush`] work.
@@ -83,7 +85,7 @@ pub(crate) struct Abilities {
 pub(crate) enum Operation {
     /// Outbound: an RMA write to `target.base`. With a notice, the target gets [`Event::Landed`]
     /// and completion means only that `source` is free. Without, completion means delivered.
-    Write { to: Destination, source: Slice, target: RemoteKey, notice: Option<u32> },
+    Write { to: Destination, source: Slice, target: RemoteKey, notice: Option<u64> },
     /// Outbound: a tagged send, into a receive of the same size that is already posted.
     Send { to: Destination, source: Slice, tag: u64 },
     /// Inbound: a tagged receive from anyone.
@@ -110,7 +112,7 @@ pub(crate) enum Event<'a> {
     /// A packet arrived at the control endpoint. Its buffer is posted again after the call.
     Packet(&'a [u8]),
     /// A peer's write with this notice is complete in local memory.
-    Landed(u32),
+    Landed(u64),
     /// The operation is over, and the fabric has dropped its [`Slice`]. A receive that was not
     /// filled exactly is an error.
     Completed(OpId, Result<()>),

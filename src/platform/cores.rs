@@ -126,7 +126,7 @@ impl Core {
 }
 
 /// Settles `wanted`, which then is not `Auto`, and gives one [`Core`] for each thread: under
-/// `Dedicated` the hub's and then each rail's, otherwise one.
+/// `Dedicated` the router's and then each rail's, otherwise one.
 pub(crate) fn place(wanted: Placement, plan: &DevicePlan, log: &Logger) -> (Placement, Vec<Core>) {
     let budget = &plan.budget;
     let placement = match wanted {

@@ -19,10 +19,10 @@ use crate::memory::Kind;
 use crate::slot::{Promise, Slot};
 use crate::wire::{Incarnation, Process};
 
-/// What a turn takes, so that time passes even for a stage that is never idle.
+/// What a turn takes, so that time passes even for an actor set that is never idle.
 const TURN: Duration = Duration::from_micros(1);
 
-/// Prints the log, and the messages that come to each stage from outside it.
+/// Prints the log, and the messages that come to each actor set from outside it.
 static TRACE: LazyLock<bool> = LazyLock::new(|| std::env::var_os("MULTIRAIL_TEST_TRACE").is_some());
 
 thread_local! {
@@ -36,7 +36,7 @@ pub(crate) struct NodeSpec {
     pub(crate) rails: Vec<(u8, f64)>,
     pub(crate) abilities: Abilities,
     pub(crate) keys: Keys,
-    /// Each rail has a stage of its own, as in the dedicated placement.
+    /// Each rail has an actor set of its own, as in the dedicated placement.
     pub(crate) apart: bool,
     pub(crate) tunables: Tunables,
 }
@@ -55,7 +55,7 @@ impl NodeSpec {
 }
 
 struct Seat {
-    stage: ActorSet,
+    actors: ActorSet,
     mailbox: VecDeque<Msg>,
     wake_at: Option<Duration>,
 }
@@ -102,8 +102,8 @@ impl Cluster {
         let identity = Identity::new(Incarnation(self.rng.u64(..).to_le_bytes()), process, &rails).unwrap();
         let log = Logger::root(Recorder(self.log.clone(), index), slog::o!());
         let around = Surroundings { tunables: Arc::new(ArcSwap::from_pointee(spec.tunables)), log };
-        let stages = ActorSet::build(&identity, rails.into_iter().map(|rail| rail.1).collect(), spec.apart, &around);
-        let seats = stages.into_iter().map(|stage| Seat { stage, mailbox: VecDeque::new(), wake_at: None }).collect();
+        let sets = ActorSet::build(&identity, rails.into_iter().map(|rail| rail.1).collect(), spec.apart, &around);
+        let seats = sets.into_iter().map(|actors| Seat { actors, mailbox: VecDeque::new(), wake_at: None }).collect();
         let nics = (first_nic..self.owners.len()).collect();
         self.nodes.push(Node {
             seats,
@@ -125,7 +125,7 @@ impl Cluster {
     }
 
     pub(crate) fn crash(&mut self, node: usize) {
-        self.nodes[node].seats.iter_mut().for_each(|seat| seat.stage.halt());
+        self.nodes[node].seats.iter_mut().for_each(|seat| seat.actors.halt());
         self.nodes[node].seats.clear();
     }
 
@@ -172,7 +172,7 @@ impl Cluster {
         }
     }
 
-    /// Runs until some node has taken a turn, and returns it; or until `until`. A stage gets a turn
+    /// Runs until some node has taken a turn, and returns it; or until `until`. An actor set gets a turn
     /// only for a message, an event or its own deadline, so a forgotten timer shows as a hang.
     pub(crate) fn step(&mut self, until: Duration) -> Option<usize> {
         loop {
@@ -209,14 +209,14 @@ impl Cluster {
     }
 
     fn turn(&mut self, node: usize, seat: usize) {
-        let Seat { stage, mailbox, .. } = &mut self.nodes[node].seats[seat];
+        let Seat { actors, mailbox, .. } = &mut self.nodes[node].seats[seat];
         if *TRACE {
             mailbox.iter().for_each(|msg| eprintln!("{:?} node{node}: {msg:?}", self.now));
         }
-        mailbox.drain(..).for_each(|msg| stage.post(msg));
+        mailbox.drain(..).for_each(|msg| actors.post(msg));
         let mut outgoing = Vec::new();
-        stage.turn(self.now, &mut |to, msg| outgoing.push((to, msg)));
-        match stage.rest() {
+        actors.turn(self.now, &mut |to, msg| outgoing.push((to, msg)));
+        match actors.rest() {
             Rest::Busy => self.wake(node, seat, self.now + TURN),
             Rest::For(span) => self.wake(node, seat, self.now + span.max(TURN)),
             Rest::UntilWoken => {}

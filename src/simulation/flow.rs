@@ -9,8 +9,8 @@ use super::cluster::Cluster;
 use crate::actors::{Backing, DeviceMsg, Job, LoopbackMsg, Msg, ReceiverMsg, SenderMsg};
 use crate::error::Error;
 use crate::memory::{Kind, Lease, Slice};
+use crate::size_slot::SizeSlot;
 use crate::slot::Slot;
-use crate::tally::Tally;
 use crate::wire::{ListenerId, RegionId, StreamId, Tag};
 
 const POISON: u8 = 0xa5;
@@ -165,7 +165,7 @@ impl Flow {
         let (id, node) = (end.id.read(|id| *id).unwrap(), end.node);
         let mut answer = match parts[..] {
             [(message, _)] if message % 2 == 1 => Answer::Awaited(Slot::new()),
-            _ => Answer::Polled(Tally::new()),
+            _ => Answer::Polled(SizeSlot::new()),
         };
         for &(message, buffer) in &parts {
             let Message { tag, len, room, .. } = self.messages[message];
@@ -192,7 +192,7 @@ impl Flow {
     fn flush(&self, cluster: &mut Cluster, request: &mut Request) -> bool {
         let on_accelerator = self.sides[1].lease.memory().kind() != Kind::Host;
         let Some(sizes) = request.answer.read().ok().filter(|_| on_accelerator) else { return false };
-        let answer = request.flush.insert(Answer::Polled(Tally::new()));
+        let answer = request.flush.insert(Answer::Polled(SizeSlot::new()));
         for (&(_, buffer), (len, _)) in request.parts.iter().zip(sizes) {
             let buffer = self.buffer(1, buffer, len);
             let job = Job { buffer, tag: Tag(0), backing: Backing::Registered, reply: answer.reply() };

@@ -24,13 +24,13 @@ mod packets;
 #[cfg(test)]
 mod profiles;
 #[cfg(test)]
+mod random_faults;
+#[cfg(test)]
 mod requests;
 #[cfg(test)]
 mod scenario;
 #[cfg(test)]
 mod tests;
-#[cfg(test)]
-mod weather;
 
 use std::time::Duration;
 

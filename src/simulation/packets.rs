@@ -1,4 +1,4 @@
-//! What small messages cost in packets.
+//! What messages cost in packets.
 
 use super::World;
 use super::cluster::NodeSpec;
@@ -9,10 +9,16 @@ const COUNT: usize = 500;
 
 /// Two nodes on a fast rail, with a stream each way. Its receives are posted, and nothing has been sent.
 fn connected(len: usize) -> World {
+    connected_with_room(len, len, true)
+}
+
+fn connected_with_room(len: usize, room: usize, wide_notice: bool) -> World {
+    let mut spec = NodeSpec::plain(&[50e9]);
+    spec.abilities.wide_notice = wide_notice;
     let mut world = World::new(1);
-    let [one, other] = [(); 2].map(|()| world.cluster.add_node(&NodeSpec::plain(&[50e9])));
+    let [one, other] = [(); 2].map(|()| world.cluster.add_node(&spec));
     for nodes in [[one, other], [other, one]] {
-        let messages = vec![Message { tag: 0, len, room: len, grouped: false }; COUNT];
+        let messages = vec![Message { tag: 0, len, room, grouped: false }; COUNT];
         let mut flow = Flow::open(&mut world.cluster, nodes, [8, 8], messages);
         flow.allowed = 0;
         world.flows.push(flow);
@@ -39,6 +45,18 @@ fn adverts_acks_and_credit_ride_on_the_replies_of_a_ping_pong() {
         let packets = packets_sent(&world) - before;
         assert!(packets < 2 * COUNT as u64 + 10, "{len} bytes: {packets} packets");
     }
+}
+
+#[test]
+fn a_wide_notice_saves_the_packet_that_gives_the_length_of_a_short_message() {
+    let [narrow, wide] = [false, true].map(|wide_notice| {
+        let mut world = connected_with_room(16 << 10, 32 << 10, wide_notice);
+        let before = packets_sent(&world);
+        (0..COUNT).for_each(|_| deliver(&mut world, 0, 1));
+        packets_sent(&world) - before
+    });
+    // Pings come on top of the one packet that has the `Got` and the next advert.
+    assert!(wide < COUNT as u64 * 11 / 10 && narrow > wide + COUNT as u64 * 9 / 10, "{narrow} packets, and {wide}");
 }
 
 #[test]

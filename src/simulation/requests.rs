@@ -58,7 +58,7 @@ impl Cluster {
         buffer
     }
 
-    /// A short while of bad weather. `check` runs after every turn.
+    /// A short while of random faults. `check` runs after every turn.
     fn endure(&mut self, mut check: impl FnMut(&mut Self)) {
         if self.rng.u8(..3) == 0 {
             self.tamper();

@@ -94,7 +94,7 @@ impl Devices {
         answers.map(|(entry, answer)| Ok(Trace { recording: answer?, opened: entry.device.opened })).collect()
     }
 
-    /// `take` gives `None` for a slot that the hub has not filled.
+    /// `take` gives `None` for a slot that the router has not filled.
     fn ask_all<T: Default + Send + 'static>(
         &self,
         question: fn(Promise<T>) -> Inspection,

@@ -6,7 +6,7 @@ use super::report::{Activity, Description, Identity};
 use crate::slot::{Promise, RequestId};
 use crate::wire::{Notice, PeerId, RailId};
 
-/// What the hub can be asked. None of these changes what the actors do.
+/// What the router can be asked. None of these changes what the actors do.
 #[derive(Debug)]
 pub(crate) enum Inspection {
     /// The slot can be read before it is done: it then lacks only the traffic of rails that have not answered.

@@ -59,13 +59,13 @@ impl Notice {
         Self(self.0 & !127)
     }
 
-    /// Names a stripe of this slot. It `fills` if it is the last of a message as long as the receive.
-    pub(crate) fn with_stripe(self, number: u64, fills: bool) -> Self {
-        Self(self.slot_name().0 | u32::from(fills) << 6 | (number & 63) as u32)
+    /// Names a stripe of this slot. It `ends` its message if it is the last, and the receiver can tell the length.
+    pub(crate) fn with_stripe(self, number: u64, ends: bool) -> Self {
+        Self(self.slot_name().0 | u32::from(ends) << 6 | (number & 63) as u32)
     }
 
     /// Such a stripe stands in for the `Sent` frame, which would cost a packet.
-    pub(crate) fn fills_slot(self) -> bool {
+    pub(crate) fn ends_message(self) -> bool {
         self.0 & 64 != 0
     }
 

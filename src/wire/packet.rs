@@ -101,9 +101,15 @@ impl Modes {
     pub(crate) const WRITE_NOTICE: Self = Self(1);
     pub(crate) const WRITE: Self = Self(2);
     pub(crate) const TAGGED: Self = Self(4);
+    const WIDE_NOTICE: u8 = 8;
 
-    pub(crate) fn new(write_notice: bool, write: bool, tagged: bool) -> Self {
-        Self(u8::from(write_notice) | u8::from(write) << 1 | u8::from(tagged) << 2)
+    pub(crate) fn new(write_notice: bool, write: bool, tagged: bool, wide_notice: bool) -> Self {
+        Self(u8::from(write_notice) | u8::from(write) << 1 | u8::from(tagged) << 2 | u8::from(wide_notice) << 3)
+    }
+
+    /// Whether the two write with notices that have room for the length of a message.
+    pub(crate) fn agree_on_wide_notices(self, other: Self) -> bool {
+        self.agree(other) == Some(Self::WRITE_NOTICE) && self.0 & other.0 & Self::WIDE_NOTICE != 0
     }
 
     /// The best single mode that both have. Both sides work out the same one.

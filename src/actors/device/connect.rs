@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 use super::Device;
 use super::ends::{End, STREAMS_MAX};
 use crate::actors::context::Context;
-use crate::actors::message::{Callee, Condition, Msg, News, Remote, SenderMsg, Service, StreamMsg};
+use crate::actors::message::{Callee, Condition, Msg, Remote, SenderMsg, Service, StreamEvent, StreamMsg};
 use crate::actors::peer::PEERS_MAX;
 use crate::actors::time::Time;
 use crate::actors::waitlist::Waitlist;
@@ -193,7 +193,7 @@ impl Device {
     fn give_to(&mut self, service: Service, token: Option<u64>, stream: StreamId, peer: PeerId, cx: &mut Context<'_>) {
         self.end(stream).service = Some(service);
         let (process, note_max) = (self.peers.all[peer].process.clone(), cx.session(peer).eager_max());
-        cx.send(Msg::Service(service, News::Opened { token, stream, peer, process, note_max }));
+        cx.send(Msg::Service(service, StreamEvent::Opened { token, stream, peer, process, note_max }));
     }
 
     pub(super) fn unaccepted(&mut self, peer: PeerId, stream: StreamId) -> Option<&mut End> {

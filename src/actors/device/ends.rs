@@ -10,7 +10,7 @@ use super::connect::{Asker, Connecting};
 use super::fence::Exposure;
 use super::offers::Unconfirmed;
 use crate::actors::context::Context;
-use crate::actors::message::{LoopbackMsg, Msg, News, Service, StreamMsg};
+use crate::actors::message::{LoopbackMsg, Msg, Service, StreamEvent, StreamMsg};
 use crate::actors::session::{Need, Payload};
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
@@ -85,7 +85,7 @@ impl Device {
     pub(super) fn fail(&mut self, stream: StreamId, error: Error, cx: &mut Context<'_>) {
         self.release_if_unconfirmed(stream, &error, cx);
         if let Some(service) = self.end(stream).service.take() {
-            cx.send(Msg::Service(service, News::Ended { stream, error: error.clone() }));
+            cx.send(Msg::Service(service, StreamEvent::Ended { stream, error: error.clone() }));
         }
         if let Some(connecting) = self.end(stream).connecting.take() {
             self.set_waiting(stream, false, cx);
@@ -93,7 +93,7 @@ impl Device {
                 Asker::Caller(accepted) => accepted.fail(error.clone()),
                 Asker::Service(service, token) => {
                     self.end(stream).dropped = true;
-                    cx.send(Msg::Service(service, News::Refused { token, error: error.clone() }));
+                    cx.send(Msg::Service(service, StreamEvent::Refused { token, error: error.clone() }));
                 }
             }
         }

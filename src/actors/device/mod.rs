@@ -25,7 +25,7 @@ use self::fence::Inbound;
 use self::regions::{Region, Registrant};
 use crate::actors::context::Context;
 use crate::actors::identity::Identity;
-use crate::actors::message::{Callee, Condition, DeviceMsg, Msg, News, OfferId, RailStats, SchedulerMsg, Stats};
+use crate::actors::message::{Callee, Condition, DeviceMsg, Msg, OfferId, RailStats, SchedulerMsg, Stats, StreamEvent};
 use crate::actors::peer::Peers;
 use crate::actors::time::Time;
 use crate::wire::{Address, Epoch, ListenerId, RAILS_MAX, RegionId, StreamId, VERSION};
@@ -99,7 +99,7 @@ impl Device {
             DeviceMsg::Serve(id, service) => self.listen(id, Some(service)),
             DeviceMsg::Dial { service, token, to } => {
                 if let Err(error) = self.connect(to, Asker::Service(service, token), cx) {
-                    cx.send(Msg::Service(service, News::Refused { token, error }));
+                    cx.send(Msg::Service(service, StreamEvent::Refused { token, error }));
                 }
             }
             DeviceMsg::Note(stream, bytes) => self.send_note(stream, &bytes, cx),

@@ -38,6 +38,7 @@ impl Identity {
             abilities().all(|it| it.write_notice),
             abilities().all(|it| it.write),
             abilities().all(|it| it.tagged),
+            abilities().all(|it| it.wide_notice),
         );
         let packet_max = abilities().map(|it| it.packet_max).fold(PACKET_MAX, usize::min);
         if packet_max < PACKET_MIN {

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, Msg, News, Service};
+use crate::actors::message::{DeviceMsg, Msg, Service, StreamEvent};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Lease, Slice};
+use crate::size_slot::SizePromise;
 use crate::slot::{Promise, RequestId};
-use crate::tally::Mark;
 use crate::wire::{RegionId, StreamId, Tag};
 
 /// What a request moved.
@@ -55,8 +55,8 @@ pub(crate) enum Reply {
     /// The caller counts the clones of `ticket` to know how many jobs its stream has.
     Caller { ticket: Arc<()>, made: bool, promise: Promise<Moved> },
     /// A C front, which hears only how many bytes moved.
-    Poller(Mark),
-    /// It gets [`News::Done`] with this token.
+    Poller(SizePromise),
+    /// It gets [`StreamEvent::Done`] with this token.
     Service(Service, u64),
 }
 
@@ -84,8 +84,8 @@ impl Job {
     /// For a send that has met a receive of `room` bytes. A C front hears how many of its bytes fitted, because
     /// NCCL 2.20 to 2.23 send the rest again.
     pub(in crate::actors) fn meet(&mut self, room: u64) {
-        if let Reply::Poller(mark) = &mut self.reply {
-            mark.limit_to(room);
+        if let Reply::Poller(promise) = &mut self.reply {
+            promise.limit_to(room);
         }
     }
 
@@ -113,11 +113,11 @@ impl Job {
         match self.reply {
             Reply::Service(service, token) => {
                 drop(self.buffer);
-                cx.send(Msg::Service(service, News::Done { token, result }));
+                cx.send(Msg::Service(service, StreamEvent::Done { token, result }));
             }
-            Reply::Poller(mark) => {
+            Reply::Poller(promise) => {
                 drop(self.buffer);
-                mark.answer(result.map(|size| size.len));
+                promise.answer(result.map(|size| size.len));
             }
             Reply::Caller { ticket, made, promise } => {
                 let made = Some(self.buffer).filter(|_| made).unwrap_or_default();

@@ -15,7 +15,7 @@ pub(crate) use self::job::{Backing, Job, Moved, Reply, Size, revoked};
 pub(crate) use self::one_sided::{AccessMsg, Transaction, Verb};
 pub use self::one_sided::{Page, Rights};
 pub(crate) use self::parts::*;
-pub(crate) use self::service::{Callee, News, Service};
+pub(crate) use self::service::{Callee, Service, StreamEvent};
 pub use self::stats::{RailStats, Stats};
 pub use self::tagged::Status;
 pub(in crate::actors) use self::tagged::answer;
@@ -29,8 +29,7 @@ use crate::memory::{Lease, Memory, Slice};
 use crate::slot::{Promise, RequestId, Slot};
 use crate::telemetry::report::Activity;
 use crate::wire::{
-    Address, Epoch, Frame, Header, Invitation, ListenerId, Notice, PeerId, RailId, RailSet, RegionId, RemoteKey,
-    StreamId,
+    Address, Epoch, Frame, Header, Invitation, ListenerId, PeerId, RailId, RailSet, RegionId, RemoteKey, StreamId,
 };
 
 /// A message, with the actor that it is for.
@@ -45,7 +44,7 @@ pub(crate) enum Msg {
     Stream(StreamId, StreamMsg),
     Sender(StreamId, SenderMsg),
     Receiver(StreamId, ReceiverMsg),
-    Service(Service, News),
+    Service(Service, StreamEvent),
     Loopback(LoopbackMsg),
     Access(AccessMsg),
     Group(GroupMsg),
@@ -192,7 +191,7 @@ pub(crate) enum RailMsg {
     Deregister(RegionId, Promise<()>),
     /// Answers once everything sent before it has been handled.
     Sync(Promise<()>),
-    /// Adds its traffic to a report that the hub has filled.
+    /// Adds its traffic to a report that the router has filled.
     Report(Promise<Activity>),
 }
 
@@ -216,7 +215,7 @@ pub(crate) enum SchedulerMsg {
     },
     PeerUp(PeerId, Terms),
     PeerDown(PeerId, Error),
-    Path(PeerId, PathId, PathNews),
+    Path(PeerId, PathId, PathState),
     /// Adds the scheduler's counters to the device's.
     Count(Box<Stats>, Promise<Stats>),
     /// A ping came back, and the peer has been answering for this long since the last.
@@ -257,7 +256,7 @@ pub(crate) enum SenderMsg {
 #[derive(Debug)]
 pub(crate) enum ReceiverMsg {
     Receive(Job),
-    Landed(Notice, RailId),
+    Landed(WideNotice, RailId),
     /// The rail has posted the receive for this stripe.
     Posted(RailId, Awaited),
     /// Fails the request's receive, if the sender gives its advert back unused.

@@ -15,7 +15,7 @@ pub(crate) struct PathId {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum PathNews {
+pub(crate) enum PathState {
     Up,
     Down,
     /// It works, but a better path has taken its place.
@@ -27,6 +27,7 @@ pub(crate) enum PathNews {
 pub(crate) struct Terms {
     pub(in crate::actors) incarnation: Incarnation,
     pub(in crate::actors) mode: Modes,
+    pub(in crate::actors) wide_notices: bool,
     pub(in crate::actors) operation_max: usize,
 }
 
@@ -46,10 +47,32 @@ pub(crate) struct TargetId {
     pub(in crate::actors) route: Option<Route>,
 }
 
+/// What the receiver learns when a stripe lands.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct WideNotice {
+    pub(in crate::actors) stripe: Notice,
+    /// If the stripe ends its message, the length of that. Zero means that it is the length of the receive.
+    pub(in crate::actors) total: u32,
+}
+
+impl WideNotice {
+    pub(in crate::actors) fn of(stripe: Notice) -> Self {
+        Self { stripe, total: 0 }
+    }
+
+    pub(in crate::actors) fn from_bits(bits: u64) -> Self {
+        Self { stripe: Notice(bits as u32), total: (bits >> 32) as u32 }
+    }
+
+    pub(in crate::actors) fn to_bits(self) -> u64 {
+        u64::from(self.total) << 32 | u64::from(self.stripe.0)
+    }
+}
+
 /// How a stripe travels.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Carrier {
-    Write(RemoteKey, Option<Notice>),
+    Write(RemoteKey, Option<WideNotice>),
     Tagged(u64),
 }
 

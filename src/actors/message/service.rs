@@ -1,7 +1,7 @@
 //! Services: communicators that are built on streams, and own them as a caller would.
 //!
 //! A service listens with `DeviceMsg::Serve` and connects with `DeviceMsg::Dial`. Either way it
-//! gets [`News::Opened`], and the stream is then its own until it says `DeviceMsg::Release`, once.
+//! gets [`StreamEvent::Opened`], and the stream is then its own until it says `DeviceMsg::Release`, once.
 //! On a stream it can:
 //!
 //! - post jobs with `Reply::Service`, at most `Notice::SLOTS` at a time: sends on a stream that it
@@ -10,7 +10,7 @@
 //!   call of its `take_note`. Nothing limits them, so a service must keep credits of its own;
 //! - say with `StreamMsg::Want` that it is waiting on the peer, which is then pinged and can time out.
 //!
-//! Jobs that are open when a stream ends or is released still get their [`News::Done`].
+//! Jobs that are open when a stream ends or is released still get their [`StreamEvent::Done`].
 
 use crate::actors::message::Size;
 use crate::error::{Error, Result};
@@ -36,7 +36,7 @@ pub(crate) enum Callee {
 
 /// What a service is told of its streams.
 #[derive(Debug)]
-pub(crate) enum News {
+pub(crate) enum StreamEvent {
     /// `token` is the `Dial`'s, or `None` if the stream came to the service's listener.
     Opened { token: Option<u64>, stream: StreamId, peer: PeerId, process: Process, note_max: usize },
     /// The `Dial` failed, and there is no stream to release.

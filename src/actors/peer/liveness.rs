@@ -12,7 +12,7 @@ use super::Peer;
 use super::path::{Health, Pace};
 use super::shortage::Shortages;
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, PathId, PathNews, SchedulerMsg};
+use crate::actors::message::{DeviceMsg, PathId, PathState, SchedulerMsg};
 use crate::actors::time::Time;
 use crate::wire::{Kind, Ping};
 
@@ -133,10 +133,10 @@ impl Peer {
                     false => "it has never answered, so traffic stays on the other rails",
                 };
                 warn!(cx.log, "{} is down: {why}", self.describe_path(cx.own, id));
-                PathNews::Down
+                PathState::Down
             } else if was_up && !path.preferred && !self.needs(at, pace, cx.now) {
                 self.paths[at].health = Health::Untried;
-                PathNews::Retired
+                PathState::Retired
             } else {
                 continue;
             };
@@ -184,7 +184,7 @@ impl Peer {
         let health = self.paths[at].health;
         if works && health != Health::Up && (self.paths[at].preferred || self.needs(at, &pace, cx.now)) {
             self.paths[at].health = Health::Up;
-            cx.tell_scheduler(SchedulerMsg::Path(self.id, path, PathNews::Up));
+            cx.tell_scheduler(SchedulerMsg::Path(self.id, path, PathState::Up));
             if health == Health::Down {
                 info!(cx.log, "{} is up again", self.describe_path(cx.own, path));
             }

@@ -86,8 +86,12 @@ impl Peer {
         self.learn_rails(cx.own, profile.rails);
         cx.session(self.id).set_packet_max(ours.packet_max.min(profile.packet_max) as usize);
         cx.session(self.id).regions = (mode != Modes::TAGGED).then(Default::default);
+        let wide_notices = ours.modes.agree_on_wide_notices(profile.modes);
         let operation_max = ours.operation_max.min(profile.operation_max) as usize;
-        cx.tell_scheduler(SchedulerMsg::PeerUp(self.id, Terms { incarnation: self.incarnation, mode, operation_max }));
+        cx.tell_scheduler(SchedulerMsg::PeerUp(
+            self.id,
+            Terms { incarnation: self.incarnation, mode, wide_notices, operation_max },
+        ));
         true
     }
 
@@ -144,7 +148,7 @@ impl Peer {
     fn emit(&mut self, path: usize, route: Route, header: Header, body: Option<Buffer>, cx: &mut Context<'_>) {
         let path = &mut self.paths[path];
         let to = TargetId { peer: self.id, rail: path.id.remote, route: Some(route) };
-        if !std::mem::replace(&mut path.taught[route as usize], true) {
+        if !std::mem::replace(&mut path.address_given[route as usize], true) {
             cx.tell_rail(path.id.local, RailMsg::Learn(to, self.rails[to.rail.index()]));
         }
         cx.tell_rail(path.id.local, RailMsg::Packet(to, header, body));
@@ -234,7 +238,8 @@ impl Peer {
 
     fn forget_targets(&self, cx: &mut Context<'_>) {
         for path in &self.paths {
-            for route in [Route::Control, Route::Spare].into_iter().filter(|&route| path.taught[route as usize]) {
+            for route in [Route::Control, Route::Spare].into_iter().filter(|&route| path.address_given[route as usize])
+            {
                 let target = TargetId { peer: self.id, rail: path.id.remote, route: Some(route) };
                 cx.tell_rail(path.id.local, RailMsg::Forget(target));
             }

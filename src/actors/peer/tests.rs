@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Peers;
 use crate::actors::fixture::{Fixture, profile};
-use crate::actors::message::{DeviceMsg, Msg, PathId, PathNews, RailMsg, SchedulerMsg};
+use crate::actors::message::{DeviceMsg, Msg, PathId, PathState, RailMsg, SchedulerMsg};
 use crate::actors::session::Need;
 use crate::wire::{Frame, Incarnation, Kind, PeerId, Ping, StreamId};
 
@@ -49,7 +49,7 @@ impl Test {
         }
         let told = self.fixture.messages().into_iter().filter_map(|msg| match msg {
             Msg::Scheduler(SchedulerMsg::Path(_, path, state)) => {
-                assert_ne!(state, PathNews::Retired);
+                assert_ne!(state, PathState::Retired);
                 Some(format!("rail {} is {state:?}", path.local.index()))
             }
             Msg::Device(DeviceMsg::PeerLost { error, missed: true, .. }) => Some(error.to_string()),

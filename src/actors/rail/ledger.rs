@@ -8,13 +8,13 @@ use slog::debug;
 use super::PacketSink;
 use super::target::Target;
 use crate::actors::context::Context;
-use crate::actors::message::{Awaited, DeviceMsg, LoopbackMsg, Msg, ReceiverMsg, SchedulerMsg, Ticket};
+use crate::actors::message::{Awaited, DeviceMsg, LoopbackMsg, Msg, ReceiverMsg, SchedulerMsg, Ticket, WideNotice};
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
 use crate::fabric::{Event, OpId, Operation};
 use crate::slot::Promise;
 use crate::telemetry::report::Activity;
-use crate::wire::{BadPacket, Header, Notice, RailId};
+use crate::wire::{BadPacket, Header, RailId};
 
 const LIVELY_FOR: Duration = Duration::from_micros(500);
 
@@ -105,7 +105,7 @@ impl Ledger {
                 Err(BadPacket::Damaged) => cx.tell_device(DeviceMsg::Stray),
                 Err(BadPacket::Version(version)) => cx.tell_device(DeviceMsg::OtherVersion(version)),
             },
-            Event::Landed(notice) => self.landed(Notice(notice), cx),
+            Event::Landed(notice) => self.landed(WideNotice::from_bits(notice), cx),
             Event::Completed(op, result) => {
                 if let Owner::Scheduler { target, .. } = self.ops[op.0 as usize].owner {
                     self.posted -= 1;
@@ -131,9 +131,9 @@ impl Ledger {
         }
     }
 
-    fn landed(&mut self, stripe: Notice, cx: &mut Context<'_>) {
+    fn landed(&mut self, notice: WideNotice, cx: &mut Context<'_>) {
         self.traffic.stripes_received += 1;
-        cx.send(Msg::Receiver(stripe.stream(), ReceiverMsg::Landed(stripe, self.rail)));
+        cx.send(Msg::Receiver(notice.stripe.stream(), ReceiverMsg::Landed(notice, self.rail)));
     }
 
     /// Drops the operation's slice, and only then tells its owner.
@@ -141,7 +141,7 @@ impl Ledger {
         let owner = self.ops.remove(op.0 as usize).owner;
         match owner {
             Owner::Scheduler { ticket, .. } => cx.tell_scheduler(SchedulerMsg::Returned { ticket, sent: succeeded }),
-            Owner::Receiver(awaited) if succeeded => self.landed(awaited.stripe, cx),
+            Owner::Receiver(awaited) if succeeded => self.landed(WideNotice::of(awaited.stripe), cx),
             Owner::Receiver(awaited) => cx.tell_device(DeviceMsg::ReceiveFailed(self.rail, awaited.epoch)),
             Owner::Loopback(errand) => {
                 cx.send(Msg::Loopback(LoopbackMsg::Returned { errand, rail: self.rail, succeeded }))

@@ -197,7 +197,9 @@ impl Rail {
         };
         let to = self.ledger.targets[at].destination;
         let operation = match carrier {
-            Carrier::Write(target, notice) => Operation::Write { to, source, target, notice: notice.map(|it| it.0) },
+            Carrier::Write(target, notice) => {
+                Operation::Write { to, source, target, notice: notice.map(|it| it.to_bits()) }
+            }
             Carrier::Tagged(tag) => Operation::Send { to, source, tag },
         };
         let op = self.ledger.add(Op { operation, owner: Owner::Scheduler { ticket, target: at } });

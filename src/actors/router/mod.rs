@@ -116,9 +116,9 @@ impl Router {
                 Msg::Inspect(inspection) => self.inspect(inspection, cx),
                 Msg::Loopback(msg) => self.loopback.handle(msg, cx),
                 Msg::Group(msg) => self.groups.handle(msg, cx),
-                Msg::Service(Service::Group(id), news) => self.groups.hear(id, news, cx),
+                Msg::Service(Service::Group(id), event) => self.groups.hear(id, event, cx),
                 Msg::Access(msg) => self.access.handle(msg, cx),
-                Msg::Service(Service::Access, news) => self.access.hear(news, cx),
+                Msg::Service(Service::Access, event) => self.access.hear(event, cx),
             }
         }
     }

@@ -30,13 +30,13 @@ const HOLD_MAX: Duration = Duration::from_secs(32);
 /// A hold this old gives way when there is no other path.
 const HOLD_IF_LAST: Duration = Duration::from_millis(100);
 /// One strike is forgiven for each such time without a new one.
-const PAROLE: Duration = Duration::from_secs(10);
+const STRIKE_DECAY: Duration = Duration::from_secs(10);
 
 pub(super) struct Lane {
     pub(super) path: PathId,
     pub(super) up: bool,
     /// The epoch whose address the rail has been given.
-    pub(super) taught: Option<Epoch>,
+    pub(super) address_given: Option<Epoch>,
     /// Stripes that the rail holds.
     pub(super) lent: usize,
     /// Bytes that have been sent, and neither confirmed nor voided.
@@ -65,7 +65,7 @@ impl Lane {
         Self {
             path,
             up: true,
-            taught: None,
+            address_given: None,
             lent: 0,
             backlog: 0,
             bytes: RATE_GUESS * seconds,
@@ -161,7 +161,7 @@ impl Lane {
 
     pub(super) fn strike(&mut self, now: Time) {
         let free_for = now.since(self.struck_at + self.hold());
-        let forgiven = (free_for.as_secs() / PAROLE.as_secs()).min(self.strikes.into()) as u32;
+        let forgiven = (free_for.as_secs() / STRIKE_DECAY.as_secs()).min(self.strikes.into()) as u32;
         (self.strikes, self.struck_at) = ((self.strikes - forgiven + 1).min(10), now);
     }
 

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::lane::Lane;
 use super::transfer::{Stripe, Transfer};
 use crate::actors::context::Context;
-use crate::actors::message::{Carrier, PathId, Place, RailMsg, TargetId, Terms, Ticket};
+use crate::actors::message::{Carrier, PathId, Place, RailMsg, TargetId, Terms, Ticket, WideNotice};
 use crate::memory::LL128_LINE;
 use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey};
@@ -25,7 +25,7 @@ pub(super) struct Inbound {
 type Keys = [Option<RemoteKey>; RAILS_MAX];
 
 pub(super) struct Link {
-    peer: PeerId,
+    pub(super) peer: PeerId,
     pub(super) terms: Terms,
     /// Only ever appended to, so that a [`Place`] stays valid.
     pub(super) lanes: Vec<Lane>,
@@ -80,7 +80,10 @@ impl Link {
 
     fn cut(&self, transfer: &mut Transfer, len: usize, cx: &mut Context<'_>) -> usize {
         let (number, offset) = (transfer.stripes_cut, transfer.cut);
-        let notice = transfer.advert.slot.with_stripe(number, transfer.fills && offset + len == transfer.len);
+        let notice = transfer
+            .advert
+            .slot
+            .with_stripe(number, transfer.total_in_notice.is_some() && offset + len == transfer.len);
         transfer.unconfirmed.push(Stripe { number, notice, offset, len, place: None, awaits_ready: false });
         transfer.stripes_cut += 1;
         transfer.cut += len;
@@ -89,7 +92,9 @@ impl Link {
     }
 
     pub(super) fn announce_if_cut(&self, transfer: &Transfer, cx: &mut Context<'_>) {
-        if let Some(job) = transfer.job.as_ref().filter(|_| transfer.cut == transfer.len && !transfer.fills) {
+        if let Some(job) =
+            transfer.job.as_ref().filter(|_| transfer.cut == transfer.len && transfer.total_in_notice.is_none())
+        {
             let (slot, total, stripes) = (transfer.advert.slot, job.buffer.len() as u64, transfer.stripes_cut);
             cx.tell_peer(self.peer, Frame::Sent { slot, total, stripes });
         }
@@ -139,10 +144,11 @@ impl Link {
         } else {
             let key = self.keys[&transfer.advert.region][to.rail.index()].expect("the lane was open");
             let base = key.base.wrapping_add(transfer.advert.offset).wrapping_add(stripe.offset as u64);
+            let notice = WideNotice { stripe: notice, total: transfer.total_in_notice.unwrap_or(0) };
             Carrier::Write(RemoteKey { base, ..key }, (self.terms.mode == Modes::WRITE_NOTICE).then_some(notice))
         };
         let lane = &mut self.lanes[place.lane];
-        if lane.taught.replace(place.epoch) != Some(place.epoch) {
+        if lane.address_given.replace(place.epoch) != Some(place.epoch) {
             cx.tell_rail(lane.path.local, RailMsg::Learn(to, self.inbound[to.rail.index()].address));
         }
         lane.lent += 1;
@@ -157,7 +163,7 @@ impl Link {
 
     /// Has the rail give back every stripe that it holds for this lane.
     pub(super) fn recall(&mut self, lane: usize, cx: &mut Context<'_>) {
-        if self.lanes[lane].taught.take().is_some() {
+        if self.lanes[lane].address_given.take().is_some() {
             cx.tell_rail(self.lanes[lane].path.local, RailMsg::Forget(self.target(lane)));
         }
     }

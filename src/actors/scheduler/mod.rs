@@ -22,7 +22,7 @@ use self::link::Link;
 use self::transfer::{Stripe, Transfer};
 use crate::actors::context::Context;
 use crate::actors::message::{
-    Job, Msg, PathId, PathNews, REGIONS_MAX, Room, SchedulerMsg, SenderMsg, StreamMsg, Ticket, revoked,
+    Job, Msg, PathId, PathState, REGIONS_MAX, Room, SchedulerMsg, SenderMsg, StreamMsg, Ticket, revoked,
 };
 use crate::actors::peer_map::PeerMap;
 use crate::actors::time::Time;
@@ -61,7 +61,7 @@ impl Scheduler {
             SchedulerMsg::Returned { ticket, sent } => self.take_back(ticket, sent, cx),
             SchedulerMsg::PeerUp(peer, terms) => self.links.insert(peer, Link::new(peer, terms)),
             SchedulerMsg::PeerDown(peer, error) => self.lose_peer(peer, &error, cx),
-            SchedulerMsg::Path(peer, path, news) => self.update_path(peer, path, news, cx),
+            SchedulerMsg::Path(peer, path, state) => self.update_path(peer, path, state, cx),
             SchedulerMsg::Count(mut stats, promise) => {
                 stats.rails.iter_mut().zip(self.bytes_sent).for_each(|(rail, bytes)| rail.bytes_sent = bytes);
                 promise.keep(*stats);
@@ -110,7 +110,7 @@ impl Scheduler {
             job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx);
             return cx.send(Msg::Sender(stream, SenderMsg::Settled));
         };
-        let transfer = Transfer::new(peer, stream, job, advert, self.spare_lists.pop().unwrap_or_default(), cx.now);
+        let transfer = Transfer::new(link, stream, job, advert, self.spare_lists.pop().unwrap_or_default(), cx.now);
         link.announce_if_cut(&transfer, cx);
         let id = self.transfers.insert(transfer);
         link.by_slot.insert(advert.slot, id);
@@ -164,17 +164,17 @@ impl Scheduler {
         self.review(ticket.transfer, cx);
     }
 
-    fn update_path(&mut self, peer: PeerId, path: PathId, news: PathNews, cx: &mut Context<'_>) {
+    fn update_path(&mut self, peer: PeerId, path: PathId, state: PathState, cx: &mut Context<'_>) {
         let Some(link) = self.links.get_mut(peer) else { return };
         let lane = link.lane(path).unwrap_or_else(|| {
             link.lanes.push(Lane::new(path, cx.now));
             link.lanes.len() - 1
         });
-        link.lanes[lane].up = news == PathNews::Up;
+        link.lanes[lane].up = state == PathState::Up;
         cx.trace(|| {
-            (news != PathNews::Retired).then(|| Event::Path { peer, rail: path.local, up: news == PathNews::Up })
+            (state != PathState::Retired).then(|| Event::Path { peer, rail: path.local, up: state == PathState::Up })
         });
-        if news == PathNews::Down {
+        if state == PathState::Down {
             link.lanes[lane].strike(cx.now);
             link.abandon(lane, cx);
         }

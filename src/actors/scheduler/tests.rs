@@ -2,7 +2,7 @@
 
 use super::Scheduler;
 use crate::actors::fixture::{Fixture, job};
-use crate::actors::message::{Moved, PathId, PathNews, RailMsg, Room, SchedulerMsg, Terms, Ticket};
+use crate::actors::message::{Moved, PathId, PathState, RailMsg, Room, SchedulerMsg, Terms, Ticket};
 use crate::slot::Slot;
 use crate::wire::{Address, Epoch, Frame, Incarnation, Modes, Notice, PeerId, RailId, RegionId, RemoteKey, StreamId};
 
@@ -15,11 +15,16 @@ impl Test {
     /// Two paths are up, and a message of two stripes has been handed in.
     fn new() -> (Self, Slot<Moved>) {
         let mut test = Self(Scheduler::default(), Fixture::with_session(2, PEER));
-        let terms = Terms { incarnation: Incarnation([2; 8]), mode: Modes::WRITE_NOTICE, operation_max: 1 << 30 };
+        let terms = Terms {
+            incarnation: Incarnation([2; 8]),
+            mode: Modes::WRITE_NOTICE,
+            wide_notices: true,
+            operation_max: 1 << 30,
+        };
         test.tell(SchedulerMsg::PeerUp(PEER, terms));
         for rail in RailId::first(2) {
             test.start_epoch(rail, Epoch(0));
-            test.tell(SchedulerMsg::Path(PEER, PathId { local: rail, remote: rail }, PathNews::Up));
+            test.tell(SchedulerMsg::Path(PEER, PathId { local: rail, remote: rail }, PathState::Up));
         }
         let len = 2 * test.1.tunables.stripe_min;
         let (job, _, answer) = job(0, 1, len);
@@ -66,7 +71,7 @@ fn a_stripe_of_a_dead_path_is_sent_again_only_after_the_peer_has_fenced() {
     let (mut test, _answer) = Test::new();
     let [(dead, lost), (alive, other)] = test.stripes()[..] else { panic!("not two stripes") };
     test.hear(Frame::Got { stripe: other.stripe });
-    test.tell(SchedulerMsg::Path(PEER, PathId { local: dead, remote: dead }, PathNews::Down));
+    test.tell(SchedulerMsg::Path(PEER, PathId { local: dead, remote: dead }, PathState::Down));
     test.tell(SchedulerMsg::Returned { ticket: lost, sent: false });
     assert_eq!(test.1.frames(PEER), [Frame::Fence { rail: dead, epoch: Epoch(0) }]);
     assert!(test.stripes().is_empty());

@@ -1,5 +1,6 @@
 //! One large message on its way, and its stripes.
 
+use super::link::Link;
 use crate::actors::context::Context;
 use crate::actors::message::{Job, Place, Room};
 use crate::actors::time::Time;
@@ -28,8 +29,8 @@ pub(super) struct Transfer {
     pub(super) since: Time,
     /// What is to be moved: the message, less what does not fit the receive.
     pub(super) len: usize,
-    /// The message is as long as its receive, and not empty, so its last stripe can say that.
-    pub(super) fills: bool,
+    /// The `total` of its last stripe's notice, if that can tell the length. Otherwise a `Sent` frame does.
+    pub(super) total_in_notice: Option<u32>,
     /// The bytes and the stripes that have been cut so far.
     pub(super) cut: usize,
     pub(super) stripes_cut: u64,
@@ -47,24 +48,28 @@ pub(super) struct Transfer {
 impl Transfer {
     /// `unconfirmed` is an empty list, passed in for its memory.
     pub(super) fn new(
-        peer: PeerId,
+        link: &Link,
         stream: StreamId,
         job: Job,
         advert: Room,
         unconfirmed: Vec<Stripe>,
         since: Time,
     ) -> Self {
-        let fills = job.buffer.len() as u64 == advert.len && advert.len > 0;
+        let total_in_notice = match job.buffer.len() as u64 {
+            total if total.min(advert.len) == 0 => None,
+            total if total == advert.len => Some(0),
+            total => u32::try_from(total).ok().filter(|_| link.terms.wide_notices),
+        };
         let (len, job, recall_at) = (job.buffer.len().min(advert.len as usize), Some(job), Time::NEVER);
         let (cut, stripes_cut, lent, error, queued) = Default::default();
         Self {
-            peer,
+            peer: link.peer,
             stream,
             job,
             advert,
             since,
             len,
-            fills,
+            total_in_notice,
             cut,
             stripes_cut,
             unconfirmed,

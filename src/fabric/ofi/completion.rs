@@ -33,7 +33,11 @@ impl Parts {
             Batch::Succeeded(entries) => {
                 for entry in entries {
                     if entry.flags & LANDED == LANDED {
-                        sink(Event::Landed(entry.data as u32));
+                        sink(Event::Landed(if self.abilities.wide_notice {
+                            entry.data
+                        } else {
+                            u64::from(entry.data as u32)
+                        }));
                     } else if let Some(work) = self.ledger.take(entry.op_context) {
                         self.settle(work, Ok(entry.len), sink);
                     }

@@ -104,6 +104,7 @@ impl Offer {
                 .min(limit(needs.tagged, sys::FI_OPT_MAX_TAGGED_SIZE)),
             write: needs.write,
             write_notice: needs.write && write_notice,
+            wide_notice: self.domain().cq_data_size >= size_of::<u64>(),
             tagged: needs.tagged,
             accelerator: self.features().accelerator,
             known_writers: quirks.known_writers,

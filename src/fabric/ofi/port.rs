@@ -32,7 +32,7 @@ pub(super) enum Verb {
     Receive,
     SendTagged { to: fi_addr_t, tag: u64 },
     ReceiveTagged { tag: u64 },
-    Write { to: fi_addr_t, target: RemoteKey, notice: Option<u32> },
+    Write { to: fi_addr_t, target: RemoteKey, notice: Option<u64> },
     Read { from: fi_addr_t, source: RemoteKey },
 }
 
@@ -142,7 +142,7 @@ impl Port {
                         rma_iov: &remote,
                         rma_iov_count: 1,
                         context,
-                        data: notice.map_or(0, u64::from),
+                        data: notice.unwrap_or(0),
                     };
                     let flag = if notice.is_some() { sys::FI_REMOTE_CQ_DATA } else { sys::FI_DELIVERY_COMPLETE };
                     ("fi_writemsg", ((*rma).writemsg)(endpoint, &message, sys::FI_COMPLETION | flag))

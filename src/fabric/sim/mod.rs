@@ -200,7 +200,8 @@ impl Fabric for SimFabric {
         let (to, aim, able) = match *operation {
             Operation::Write { to, target, notice: None, .. } => (to, Aim::Write(target, None), self.abilities.write),
             Operation::Write { to, target, notice, .. } => {
-                (to, Aim::Write(target, notice), self.abilities.write_notice)
+                let fits = self.abilities.wide_notice || notice <= Some(u32::MAX.into());
+                (to, Aim::Write(target, notice), self.abilities.write_notice && fits)
             }
             Operation::Send { to, tag, .. } => (to, Aim::Tag(tag), self.abilities.tagged),
             Operation::Fill { ref bytes, .. } => return self.read_self(net, id, slice, Some(bytes)),

@@ -50,7 +50,7 @@ pub(crate) enum Cable {
 
 pub(super) enum Report {
     Packet(Vec<u8>),
-    Landed(u32),
+    Landed(u64),
     Completed(OpId, bool),
 }
 
@@ -136,7 +136,7 @@ pub(super) enum Cargo {
 
 #[derive(Clone, Copy)]
 pub(super) enum Aim {
-    Write(RemoteKey, Option<u32>),
+    Write(RemoteKey, Option<u64>),
     Tag(u64),
 }
 

@@ -29,6 +29,7 @@ pub(crate) fn plain() -> Abilities {
         operation_max: usize::MAX,
         write: true,
         write_notice: true,
+        wide_notice: true,
         tagged: true,
         accelerator: false,
         known_writers: false,
@@ -39,7 +40,7 @@ pub(crate) fn plain() -> Abilities {
 
 impl Profile {
     pub(crate) fn abilities(self) -> Abilities {
-        let hardware = Abilities { accelerator: true, subnet_mask: Address::NONE, ..plain() };
+        let hardware = Abilities { accelerator: true, wide_notice: false, subnet_mask: Address::NONE, ..plain() };
         match self {
             Self::Efa => Abilities { lasting_loss: true, ..hardware },
             Self::EfaDirect => Abilities {

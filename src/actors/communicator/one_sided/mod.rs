@@ -12,7 +12,7 @@ use self::initiator::Initiator;
 use self::target::Target;
 use crate::actors::buffer::Pool;
 use crate::actors::context::Context;
-use crate::actors::message::{AccessMsg, Backing, Callee, DeviceMsg, Job, News, Reply, Rights, Service};
+use crate::actors::message::{AccessMsg, Backing, Callee, DeviceMsg, Job, Reply, Rights, Service, StreamEvent};
 use crate::actors::survey::Survey;
 use crate::memory::Slice;
 use crate::wire::{ACCESS_LISTENER, AccessNote, Invitation, StreamId, Tag};
@@ -61,20 +61,20 @@ impl Access {
         self.initiator.survey(survey);
     }
 
-    pub(in crate::actors) fn hear(&mut self, news: News, cx: &mut Context<'_>) {
-        match news {
-            News::Opened { token: None, stream, peer, .. } => self.target.welcome(stream, peer),
-            News::Opened { token: Some(token @ OF_TARGET..), stream, .. } => {
+    pub(in crate::actors) fn hear(&mut self, event: StreamEvent, cx: &mut Context<'_>) {
+        match event {
+            StreamEvent::Opened { token: None, stream, peer, .. } => self.target.welcome(stream, peer),
+            StreamEvent::Opened { token: Some(token @ OF_TARGET..), stream, .. } => {
                 self.target.dialled(token, Some(stream), cx)
             }
-            News::Opened { token: Some(link), stream, process, note_max, .. } => {
+            StreamEvent::Opened { token: Some(link), stream, process, note_max, .. } => {
                 self.initiator.opened(link, stream, process, note_max, cx)
             }
-            News::Refused { token: token @ OF_TARGET.., .. } => self.target.dialled(token, None, cx),
-            News::Refused { token: link, error } => self.initiator.break_link(link, &error, cx),
-            News::Done { token: token @ OF_TARGET.., result } => self.target.job_done(token, result.is_ok(), cx),
-            News::Done { token: page, result } => self.initiator.job_done(page, result, cx),
-            News::Ended { stream, error } => {
+            StreamEvent::Refused { token: token @ OF_TARGET.., .. } => self.target.dialled(token, None, cx),
+            StreamEvent::Refused { token: link, error } => self.initiator.break_link(link, &error, cx),
+            StreamEvent::Done { token: token @ OF_TARGET.., result } => self.target.job_done(token, result.is_ok(), cx),
+            StreamEvent::Done { token: page, result } => self.initiator.job_done(page, result, cx),
+            StreamEvent::Ended { stream, error } => {
                 self.initiator.ended(stream, &error, cx);
                 self.target.ended(stream, cx);
             }

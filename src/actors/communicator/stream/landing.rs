@@ -15,13 +15,13 @@ pub(super) struct Landing {
 }
 
 impl Landing {
-    /// `room` is the length of the receive. `None` if the stripe is a repeat, or outside the window.
-    pub(super) fn count(&mut self, stripe: Notice, rail: RailId, room: usize) -> Option<()> {
+    /// `total` counts if the stripe ends its message. `None` if the stripe is a repeat, or outside the window.
+    pub(super) fn count(&mut self, stripe: Notice, rail: RailId, total: u64) -> Option<()> {
         let after = stripe.stripes_after(self.landed);
         self.ahead |= 1u32.checked_shl(after as u32).filter(|bit| self.ahead & bit == 0)?;
         self.rails.insert(rail);
-        if stripe.fills_slot() {
-            self.sent = Some((room as u64, self.landed + after + 1));
+        if stripe.ends_message() {
+            self.sent = Some((total, self.landed + after + 1));
         }
         let run = self.ahead.trailing_ones();
         self.landed += u64::from(run);

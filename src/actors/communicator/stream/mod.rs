@@ -23,7 +23,7 @@ pub(in crate::actors) enum Stream {
 }
 
 impl Stream {
-    /// `place` is where the stage keeps the actor.
+    /// `place` is where the router keeps the actor.
     pub(in crate::actors) fn handle(place: &mut Option<Self>, id: StreamId, msg: StreamMsg, cx: &mut Context<'_>) {
         match (msg, &mut *place) {
             (StreamMsg::StartSender, _) => *place = Some(Self::Sender(Box::new(Sender::new(id)))),

@@ -14,7 +14,8 @@ use crate::actors::buffer::Pool;
 use crate::actors::context::Context;
 use crate::actors::early::Early;
 use crate::actors::message::{
-    Awaited, Backing, Delivery, DeviceMsg, Job, LoopbackMsg, Msg, PeerMsg, RailMsg, ReceiverMsg, Remote, revoked,
+    Awaited, Backing, Delivery, DeviceMsg, Job, LoopbackMsg, Msg, PeerMsg, RailMsg, ReceiverMsg, Remote, WideNotice,
+    revoked,
 };
 use crate::actors::session::{Need, Payload};
 use crate::actors::time::Time;
@@ -90,7 +91,7 @@ impl Receiver {
         let mut understood = Some(());
         match msg {
             ReceiverMsg::Receive(job) => self.receive(job, cx),
-            ReceiverMsg::Landed(stripe, rail) => understood = self.count_stripe(stripe, rail, cx),
+            ReceiverMsg::Landed(notice, rail) => understood = self.count_stripe(notice, rail, cx),
             ReceiverMsg::Posted(rail, Awaited { stripe, epoch, .. }) => {
                 cx.tell_peer(self.remote.peer, Frame::Ready { stripe, rail, epoch });
             }
@@ -113,7 +114,7 @@ impl Receiver {
                 self.take_eager(tag, floor, payload, cx)
             }
             Frame::Sent { slot, total, stripes } => self.take_sent(slot, total, stripes, cx),
-            Frame::Wrote { stripe, rail, .. } => self.count_stripe(stripe, rail, cx),
+            Frame::Wrote { stripe, rail, .. } => self.count_stripe(WideNotice::of(stripe), rail, cx),
             Frame::Demand { adverts, .. } => {
                 self.holds = !adverts;
                 while let Some((job, since)) = adverts.then(|| self.held.pop_front()).flatten() {
@@ -264,10 +265,15 @@ impl Receiver {
     }
 
     /// A rail reports a stripe before the end of its epoch, so the `Got` is in the session before the next `Inbound`.
-    fn count_stripe(&mut self, stripe: Notice, rail: RailId, cx: &mut Context<'_>) -> Option<()> {
+    fn count_stripe(
+        &mut self,
+        WideNotice { stripe, total }: WideNotice,
+        rail: RailId,
+        cx: &mut Context<'_>,
+    ) -> Option<()> {
         cx.tell_peer(self.remote.peer, Frame::Got { stripe });
         let slot = self.slot(stripe)?;
-        slot.landing.count(stripe, rail, slot.job.buffer.len())?;
+        slot.landing.count(stripe, rail, if total == 0 { slot.job.buffer.len() as u64 } else { total.into() })?;
         self.complete_if_whole(stripe.slot(), cx);
         Some(())
     }

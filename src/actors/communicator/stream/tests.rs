@@ -2,7 +2,7 @@
 
 use super::{Receiver, Sender};
 use crate::actors::fixture::{Fixture, job};
-use crate::actors::message::{DeviceMsg, Moved, Msg, ReceiverMsg, Remote, SchedulerMsg, SenderMsg};
+use crate::actors::message::{DeviceMsg, Moved, Msg, ReceiverMsg, Remote, SchedulerMsg, SenderMsg, WideNotice};
 use crate::error::Error;
 use crate::slot::Slot;
 use crate::wire::{Advert, Frame, Notice, PeerId, RailId, RegionId, StreamId, Tag};
@@ -67,7 +67,7 @@ fn a_receive_completes_when_all_its_stripes_have_landed_in_any_order() {
     let stripes = [slot.with_stripe(1, true), slot.with_stripe(0, false)];
     for stripe in stripes {
         assert!(!answer.is_done());
-        receiver.handle(ReceiverMsg::Landed(stripe, RailId::default()), &mut fixture.cx());
+        receiver.handle(ReceiverMsg::Landed(WideNotice::of(stripe), RailId::default()), &mut fixture.cx());
     }
     assert_eq!(answer.read(|moved| moved.size.len).unwrap(), LARGE);
     assert_eq!(fixture.frames(PEER), stripes.map(|stripe| Frame::Got { stripe }));

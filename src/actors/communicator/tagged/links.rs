@@ -6,15 +6,15 @@ use super::Group;
 use super::peer::{Link, Transfer};
 use super::receiving::{Arrival, Body};
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, News, Size, answer};
+use crate::actors::message::{DeviceMsg, Size, StreamEvent, answer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::slot::{Promise, Slot};
 use crate::wire::{ListenerId, Note, StreamId};
 
 impl Group {
-    pub(super) fn hear(&mut self, news: News, cx: &mut Context<'_>) {
-        match news {
-            News::Opened { token, stream, process, note_max, .. } => {
+    pub(super) fn hear(&mut self, event: StreamEvent, cx: &mut Context<'_>) {
+        match event {
+            StreamEvent::Opened { token, stream, process, note_max, .. } => {
                 let message_max = note_max - Note::LEN_MAX;
                 let link = Link { stream, process, message_max, jobs: 0, backlog: VecDeque::new() };
                 match token {
@@ -22,9 +22,9 @@ impl Group {
                     None => _ = self.strangers.insert(stream, link),
                 }
             }
-            News::Refused { token, error } => self.lose(token as usize, &error, cx),
-            News::Done { token, result } => self.end_transfer(token as usize, result, cx),
-            News::Ended { stream, error } => match self.by_stream.get(&stream) {
+            StreamEvent::Refused { token, error } => self.lose(token as usize, &error, cx),
+            StreamEvent::Done { token, result } => self.end_transfer(token as usize, result, cx),
+            StreamEvent::Ended { stream, error } => match self.by_stream.get(&stream) {
                 Some(&who) => self.lose(who, &error, cx),
                 None => self.greet(stream, None, cx),
             },

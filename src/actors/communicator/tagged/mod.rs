@@ -23,7 +23,7 @@ use self::peer::{Link, Peer, Transfer};
 use self::receiving::Arrival;
 use crate::actors::buffer::Pool;
 use crate::actors::context::Context;
-use crate::actors::message::{Call, Claim, DeviceMsg, GroupMsg, Incoming, News, Pattern, Service};
+use crate::actors::message::{Call, Claim, DeviceMsg, GroupMsg, Incoming, Pattern, Service, StreamEvent};
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
 use crate::slot::{Promise, RequestId};
@@ -41,12 +41,12 @@ impl Groups {
         self.visit(id, |group| group.handle(call, cx));
     }
 
-    pub(in crate::actors) fn hear(&mut self, id: u32, news: News, cx: &mut Context<'_>) {
-        match news {
-            News::Opened { stream, .. } if self.0.get(&id).is_none_or(|group| group.leaving.is_some()) => {
+    pub(in crate::actors) fn hear(&mut self, id: u32, event: StreamEvent, cx: &mut Context<'_>) {
+        match event {
+            StreamEvent::Opened { stream, .. } if self.0.get(&id).is_none_or(|group| group.leaving.is_some()) => {
                 cx.tell_device(DeviceMsg::Release(stream));
             }
-            news => self.visit(id, |group| group.hear(news, cx)),
+            event => self.visit(id, |group| group.hear(event, cx)),
         }
     }
 

@@ -29,7 +29,7 @@ fn start(pair: &mut Pair, flow: Flow) -> (Arc<Lease>, Arc<Lease>) {
         let (offset, tag) = (id as usize * PART_LEN, id.into());
         let (part, key) = (source.slice(offset, PART_LEN).unwrap(), pair.b.key(&target, offset));
         let operation = match flow {
-            Flow::Notices => Operation::Write { to, source: part, target: key, notice: Some(id) },
+            Flow::Notices => Operation::Write { to, source: part, target: key, notice: Some(tag) },
             Flow::Writes => Operation::Write { to, source: part, target: key, notice: None },
             Flow::Tagged => {
                 let receive = Operation::Receive { target: target.slice(offset, PART_LEN).unwrap(), tag };
@@ -106,8 +106,8 @@ fn nothing_is_read_once_the_outbound_endpoint_is_closed() {
         assert_writes_work(&mut pair);
         let arrived = contents(&target);
         assert!(!arrived.contains(&2));
-        let received = pair.b.seen.completed.iter().filter(|(_, outcome)| outcome.is_ok()).map(|(id, _)| id);
-        for &id in pair.b.seen.landed.iter().chain(received) {
+        let received = pair.b.seen.completed.iter().filter(|(_, outcome)| outcome.is_ok()).map(|&(id, _)| id.into());
+        for id in pair.b.seen.landed.iter().copied().chain(received) {
             assert!(!arrived[id as usize * PART_LEN..][..PART_LEN].contains(&0));
         }
     }

@@ -95,7 +95,7 @@ const DATA: [Endpoint; 2] = [Endpoint::Inbound, Endpoint::Outbound];
 #[derive(Default)]
 struct Seen {
     packets: Vec<Vec<u8>>,
-    landed: Vec<u32>,
+    landed: Vec<u64>,
     completed: Vec<(u32, Result<()>)>,
     faults: Vec<Error>,
 }

@@ -28,7 +28,7 @@ fn a_notice_arrives_whole_and_after_its_bytes() {
         let to = pair.inbound();
         for (id, len) in (0..).zip(SIZES) {
             let (source, target) = (pair.a.region(id, noise(len)), pair.b.region(id, vec![0; len]));
-            let notice = u32::MAX - id as u32;
+            let notice = (u64::MAX >> if pair.a.fabric.abilities().wide_notice { 0 } else { 32 }) - id;
             let write =
                 Operation::Write { to, source: whole(&source), target: pair.b.key(&target, 0), notice: Some(notice) };
             if !kind.has_notices() {

@@ -9,38 +9,38 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use crate::sync::atomic::{AtomicBool, Ordering, fence};
 
 /// A wake-up that is remembered until the sleeper has seen it.
-pub(super) trait Chime {
-    fn strike(&self);
+pub(super) trait Notifier {
+    fn notify(&self);
 }
 
-pub(super) struct Bell<C> {
+pub(super) struct Wakeup<C> {
     sleeping: AtomicBool,
-    pub(super) chime: C,
+    pub(super) notifier: C,
 }
 
-impl<C: Chime> Bell<C> {
-    pub(super) fn new(chime: C) -> Self {
-        Self { sleeping: AtomicBool::new(false), chime }
+impl<C: Notifier> Wakeup<C> {
+    pub(super) fn new(notifier: C) -> Self {
+        Self { sleeping: AtomicBool::new(false), notifier }
     }
 
     /// Call after making work for the sleeper.
-    pub(super) fn ring(&self) {
+    pub(super) fn wake(&self) {
         // With the fence in `sleep_unless`: either it sees the work, or this sees it sleeping.
         fence(Ordering::SeqCst);
-        self.ring_under_lock();
+        self.wake_under_lock();
     }
 
     /// For work that is made under the lock that the sleeper held for [`Self::announce`], which stands in for the fence.
     #[inline]
-    pub(super) fn ring_under_lock(&self) {
+    pub(super) fn wake_under_lock(&self) {
         if self.sleeping.load(Ordering::Relaxed) && self.sleeping.swap(false, Ordering::Relaxed) {
-            self.chime.strike();
+            self.notifier.notify();
         }
     }
 
-    /// Also ends a wait on the chime that the bell was not told of.
-    pub(super) fn ring_loudly(&self) {
-        self.chime.strike();
+    /// Also ends a wait on the notifier that was not announced.
+    pub(super) fn wake_always(&self) {
+        self.notifier.notify();
     }
 
     /// Comes before each [`Self::sleep_unless`].
@@ -49,17 +49,17 @@ impl<C: Chime> Bell<C> {
         self.sleeping.swap(true, Ordering::Relaxed);
     }
 
-    /// Runs `sleep`, which must end when the chime is struck, unless there is work.
+    /// Runs `sleep`, which must end when the notifier is notified, unless there is work.
     pub(super) fn sleep_unless(&self, has_work: impl FnOnce() -> bool, sleep: impl FnOnce(&C)) {
         fence(Ordering::SeqCst);
         if !has_work() {
-            sleep(&self.chime);
+            sleep(&self.notifier);
         }
         self.sleeping.swap(false, Ordering::Relaxed);
     }
 }
 
-/// A chime that can be waited for together with the rails' descriptors.
+/// A notifier that can be waited for together with the rails' descriptors.
 pub(super) struct EventFd(OwnedFd);
 
 impl EventFd {
@@ -67,7 +67,7 @@ impl EventFd {
         Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
-    /// Returns when struck, when one of `others` is readable, on a signal, or after `limit`.
+    /// Returns when notified, when one of `others` is readable, on a signal, or after `limit`.
     ///
     /// # Safety
     /// `others` must stay open until it returns.
@@ -86,8 +86,8 @@ impl EventFd {
     }
 }
 
-impl Chime for EventFd {
-    fn strike(&self) {
+impl Notifier for EventFd {
+    fn notify(&self) {
         // It fails only if the count is already at its maximum, which wakes the sleeper too.
         _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
@@ -103,8 +103,8 @@ mod loom_tests {
     #[derive(Default)]
     struct Latch(Mutex<bool>, Condvar);
 
-    impl Chime for Latch {
-        fn strike(&self) {
+    impl Notifier for Latch {
+        fn notify(&self) {
             *self.0.lock().unwrap() = true;
             self.1.notify_one();
         }
@@ -112,9 +112,9 @@ mod loom_tests {
 
     impl Latch {
         fn wait(&self) {
-            let mut struck = self.0.lock().unwrap();
-            while !std::mem::take(&mut *struck) {
-                struck = self.1.wait(struck).unwrap();
+            let mut notified = self.0.lock().unwrap();
+            while !std::mem::take(&mut *notified) {
+                notified = self.1.wait(notified).unwrap();
             }
         }
     }
@@ -125,19 +125,19 @@ mod loom_tests {
         let mut model = loom::model::Builder::new();
         model.preemption_bound = Some(4);
         model.check(|| {
-            let shared = Arc::new((Bell::new(Latch::default()), AtomicUsize::new(0)));
+            let shared = Arc::new((Wakeup::new(Latch::default()), AtomicUsize::new(0)));
             for _ in 0..2 {
                 let shared = shared.clone();
                 loom::thread::spawn(move || {
                     shared.1.fetch_add(1, Ordering::Relaxed);
-                    shared.0.ring();
+                    shared.0.wake();
                 });
             }
-            let (bell, work) = &*shared;
+            let (wakeup, work) = &*shared;
             let mut done = 0;
             while done < 2 {
-                bell.announce();
-                bell.sleep_unless(|| work.load(Ordering::Relaxed) > done, Latch::wait);
+                wakeup.announce();
+                wakeup.sleep_unless(|| work.load(Ordering::Relaxed) > done, Latch::wait);
                 done = work.load(Ordering::Relaxed);
             }
             assert_eq!(done, 2);
@@ -147,12 +147,12 @@ mod loom_tests {
     #[test]
     fn the_sleeper_never_misses_work_that_is_made_under_its_lock() {
         loom::model(|| {
-            let shared = Arc::new((Bell::new(Latch::default()), Mutex::new(false)));
+            let shared = Arc::new((Wakeup::new(Latch::default()), Mutex::new(false)));
             let other = shared.clone();
             loom::thread::spawn(move || {
                 let mut work = other.1.lock().unwrap();
                 *work = true;
-                other.0.ring_under_lock();
+                other.0.wake_under_lock();
             });
             loop {
                 let work = shared.1.lock().unwrap();

@@ -26,6 +26,7 @@ impl Cluster {
             let (write, notice) = self.pick([(true, true), (true, true), (true, true), (true, false), (false, false)]);
             abilities.write &= write || !abilities.tagged;
             abilities.write_notice &= notice;
+            abilities.wide_notice &= self.rng.u8(..3) > 0;
             abilities.packet_max = abilities.packet_max.min(self.pick([1024, 4096, 16 * 1024]));
             abilities.operation_max = abilities.operation_max.min(self.pick([300, 2048, usize::MAX, usize::MAX]));
             abilities.subnet_mask = if subnets_known { abilities.subnet_mask } else { Address::NONE };

@@ -23,12 +23,12 @@ struct Shared {
 }
 
 /// The caller's side. It serves one request after another.
-pub(crate) struct Tally {
+pub(crate) struct SizeSlot {
     shared: Arc<Shared>,
     parts: u8,
 }
 
-impl Tally {
+impl SizeSlot {
     pub(crate) fn new() -> Self {
         let sizes = std::array::from_fn(|_| AtomicUsize::new(0));
         Self { shared: Arc::new(Shared { sizes, error: Mutex::new(None) }), parts: 0 }
@@ -38,7 +38,7 @@ impl Tally {
     #[inline(always)]
     pub(crate) fn clear(&mut self) {
         if self.sizes().any(|size| size >= FAILED) {
-            assert!(self.is_done(), "a tally is reused with its request in flight");
+            assert!(self.is_done(), "a slot is reused with its request in flight");
             *lock(&self.shared.error) = None;
         }
         self.parts = 0;
@@ -46,10 +46,10 @@ impl Tally {
 
     /// Adds a part, of which there are at most [`GROUP_MAX`].
     #[inline]
-    pub(crate) fn add(&mut self) -> Mark {
+    pub(crate) fn add(&mut self) -> SizePromise {
         self.shared.sizes[usize::from(self.parts)].store(OPEN, Ordering::Relaxed);
         self.parts += 1;
-        Mark { shared: Some(self.shared.clone()), part: self.parts - 1, limit: u32::MAX }
+        SizePromise { shared: Some(self.shared.clone()), part: self.parts - 1, limit: u32::MAX }
     }
 
     #[inline]
@@ -73,14 +73,14 @@ impl Tally {
 }
 
 /// The actors' side of one part. Dropping it fails the request.
-pub(crate) struct Mark {
+pub(crate) struct SizePromise {
     shared: Option<Arc<Shared>>,
     part: u8,
     /// The most that it reports. A C front moves less than 4 GiB in one buffer.
     limit: u32,
 }
 
-impl Mark {
+impl SizePromise {
     pub(crate) fn request(&self) -> RequestId {
         self.shared.as_ref().map_or(RequestId::NONE, RequestId::of)
     }
@@ -111,7 +111,7 @@ impl Mark {
     }
 }
 
-impl Drop for Mark {
+impl Drop for SizePromise {
     #[inline]
     fn drop(&mut self) {
         if self.shared.is_some() {
@@ -120,9 +120,9 @@ impl Drop for Mark {
     }
 }
 
-impl fmt::Debug for Mark {
+impl fmt::Debug for SizePromise {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mark").field("part", &self.part).finish()
+        f.debug_struct("SizePromise").field("part", &self.part).finish()
     }
 }
 
@@ -132,42 +132,42 @@ mod loom_tests {
 
     use super::*;
 
-    fn wait(tally: &Tally) -> Result<Vec<usize>> {
-        while !tally.is_done() {
+    fn wait(slot: &SizeSlot) -> Result<Vec<usize>> {
+        while !slot.is_done() {
             loom::thread::yield_now();
         }
-        tally.read().map(Iterator::collect)
+        slot.read().map(Iterator::collect)
     }
 
     #[test]
     fn a_caller_that_sees_it_done_sees_every_part_and_its_bytes() {
         loom::model(|| {
-            let (mut tally, buffers) = (Tally::new(), Arc::new([UnsafeCell::new(()), UnsafeCell::new(())]));
+            let (mut slot, buffers) = (SizeSlot::new(), Arc::new([UnsafeCell::new(()), UnsafeCell::new(())]));
             for part in 0..2 {
-                let (mark, buffers) = (tally.add(), buffers.clone());
+                let (promise, buffers) = (slot.add(), buffers.clone());
                 loom::thread::spawn(move || {
                     buffers[part].with_mut(|_| ());
-                    mark.answer(Ok(7 + part));
+                    promise.answer(Ok(7 + part));
                 });
             }
-            assert_eq!(wait(&tally).unwrap(), [7, 8]);
+            assert_eq!(wait(&slot).unwrap(), [7, 8]);
             buffers.iter().for_each(|buffer| buffer.with_mut(|_| ()));
         });
     }
 
     #[test]
-    fn a_dropped_mark_fails_the_request_and_never_reaches_the_next() {
+    fn a_dropped_promise_fails_the_request_and_never_reaches_the_next() {
         loom::model(|| {
-            let mut tally = Tally::new();
-            let (kept, dropped) = (tally.add(), tally.add());
+            let mut slot = SizeSlot::new();
+            let (kept, dropped) = (slot.add(), slot.add());
             loom::thread::spawn(move || drop(dropped));
             kept.answer(Ok(1));
-            assert_eq!(wait(&tally).unwrap_err().kind(), crate::ErrorKind::Stopped);
-            tally.clear();
-            let marks = [tally.add(), tally.add()];
-            assert!(!tally.is_done());
-            marks.into_iter().for_each(|mark| mark.answer(Err(Error::cancelled())));
-            assert_eq!(wait(&tally).unwrap_err().kind(), crate::ErrorKind::Cancelled);
+            assert_eq!(wait(&slot).unwrap_err().kind(), crate::ErrorKind::Stopped);
+            slot.clear();
+            let promises = [slot.add(), slot.add()];
+            assert!(!slot.is_done());
+            promises.into_iter().for_each(|promise| promise.answer(Err(Error::cancelled())));
+            assert_eq!(wait(&slot).unwrap_err().kind(), crate::ErrorKind::Cancelled);
         });
     }
 }
