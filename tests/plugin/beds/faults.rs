@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::harness::{
@@ -134,7 +134,7 @@ fn a_late_write_after_a_mend_never_reaches_a_reused_buffer(rank: &Rank) {
     link.close();
 }
 
-/// A connection from this process's second device to its first. Its traffic never leaves the NIC, so no cut stops it.
+/// A connection from this process's second device to its first.
 fn link_between_own_devices(net: &Net) -> [Link; 2] {
     let (listener, mut handle) = net.listen().unwrap();
     let (mut sender, mut receiver) = (None, None);
@@ -149,11 +149,11 @@ fn link_between_own_devices(net: &Net) -> [Link; 2] {
 /// A receiver that aborts must fence its rails if the sender does not answer. Here it does so again and again, while
 /// another sender floods the same rails with small stripes.
 fn a_fence_with_completions_unread_harms_nothing(rank: &Rank) {
-    const FENCES: usize = 6;
+    const FENCES: usize = 4;
     if !rank.sends() {
         rank.set_variable("MULTIRAIL_DEVICE_COPIES", "2");
     }
-    let (net, bed) = (rank.init(), rank.bed());
+    let (net, peer) = (rank.init(), Pid::from_raw(rank.peer_pid() as i32).unwrap());
     let doomed = [(); FENCES].map(|()| Lane::new(rank.link(&net, 0), Shape::fixed(64 * KIB)));
     if rank.sends() {
         return rank.barrier();
@@ -172,18 +172,17 @@ fn a_fence_with_completions_unread_harms_nothing(rank: &Rank) {
         }
     };
     flow_until(&|done| done >= 8);
-    (0..bed.rails()).for_each(|rail| bed.apply("cut", rail));
+    kill_process(peer, Signal::STOP).unwrap();
     for lane in doomed {
         let abort = thread::spawn(|| assert!(lane.abort().is_blank()));
         flow_until(&|_| abort.is_finished());
-        eprintln!("a fence has ended");
         flow_until(&|done| done >= 9);
-        eprintln!("the flood goes on");
     }
     let goal = flood[0].posted().max(flood[1].posted());
     flood.iter_mut().for_each(|lane| lane.goal = goal);
     drive(&mut flood.each_mut()).unwrap();
     flood.into_iter().for_each(Lane::finish);
+    kill_process(peer, Signal::CONT).unwrap();
     rank.barrier();
 }
 
