@@ -2,7 +2,7 @@
 //!
 //! An actor takes one typed message and a `Context`, and puts messages in that context. No actor names another.
 //! An [`ActorSet`] holds the actors of one thread and carries messages between them. Actors rely on it
-//! for two things: one actor's messages to another keep their order; and the scheduler starts
+//! for two things: one actor's messages to another keep their order, packets apart; and the scheduler starts
 //! stripes only when every message on its thread has been handled.
 #![forbid(unsafe_code)]
 

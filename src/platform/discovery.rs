@@ -42,9 +42,10 @@ pub(super) fn libfabric_filter() -> Option<String> {
 /// Finds this host's devices, of which there is at least one. Opens nothing.
 pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>> {
     let rdma_nics = sysfs::rdma_nics();
-    // libfabric reads it as it loads. Its own 128 come to 6 GiB a rail at 1,000 peers on verbs.
+    // verbs crashes without a shared receive queue, as `fabric/ofi/notices.rs` explains. Its own depth takes 68 MiB.
     if !rdma_nics.is_empty() {
-        variables::set_default("FI_OFI_RXM_MSG_RX_SIZE", "32");
+        variables::set_default("FI_OFI_RXM_USE_SRX", "1");
+        variables::set_default("FI_OFI_RXM_MSG_RX_SIZE", "512");
     }
     let release = ofi::release()?;
     let filter = libfabric_filter();

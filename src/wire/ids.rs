@@ -29,7 +29,7 @@ ids! {
     RegionId(u64);
     /// A send goes to the oldest receive on its stream that has the same tag.
     Tag(u32);
-    /// The 32 bits that arrive with a stripe: stream (16), slot (8), generation (1), fills (1), stripe (6).
+    /// The 32 bits that arrive with a stripe: stream (16), slot (8), generation (1), ends (1), stripe (6).
     Notice(u32);
 }
 

@@ -46,11 +46,14 @@ impl Device {
         }
     }
 
-    /// Counts a stripe that a frame announces, if its epoch is not over. If it is, the sender takes the stripe as void.
-    pub(in crate::actors) fn admits_write(&mut self, rail: RailId, epoch: Epoch) -> Option<bool> {
-        let current = self.inbound.get(rail.index())?.epoch == epoch;
-        self.wrote[rail.index()] += u64::from(current);
-        Some(current)
+    /// `None` if there is no such rail.
+    pub(in crate::actors) fn is_current(&self, rail: RailId, epoch: Epoch) -> Option<bool> {
+        Some(self.inbound.get(rail.index())?.epoch == epoch)
+    }
+
+    /// For a stripe that a frame announces.
+    pub(in crate::actors) fn count_write(&mut self, rail: RailId) {
+        self.wrote[rail.index()] += 1;
     }
 
     pub(super) fn start_epoch(&mut self, Reopened { rail, epoch, address, keys }: Reopened, cx: &mut Context<'_>) {

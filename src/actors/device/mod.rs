@@ -1,4 +1,4 @@
-//! The device actor: stream ids, listeners, registrations, fences and the table of peers. No message's data visits it.
+//! The device actor: stream ids, listeners, registrations, fences and the table of peers.
 //!
 //! Its state is here, and each of its duties is an `impl` in a file of its own.
 

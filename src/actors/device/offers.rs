@@ -106,7 +106,8 @@ impl Device {
 
     pub(super) fn take_confirmation(&mut self, peer: PeerId, stream: StreamId, cx: &mut Context<'_>) -> Option<()> {
         self.open_end(peer, stream)?;
-        let Unconfirmed::Receiver(listener) = self.end(stream).unconfirmed.take()? else { return None };
+        let Unconfirmed::Receiver(listener) = self.end(stream).unconfirmed? else { return None };
+        self.end(stream).unconfirmed = None;
         self.listeners.get_mut(&listener)?.unconfirmed.remove(&stream);
         self.set_waiting(stream, false, cx);
         self.deliver(listener, stream, peer, cx);

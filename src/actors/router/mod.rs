@@ -161,11 +161,17 @@ impl Router {
         let receiver = match frame {
             Frame::Eager { stream, .. } | Frame::Demand { stream, .. } => stream,
             Frame::Sent { slot, .. } | Frame::Withdrawn { slot } | Frame::Length { slot, .. } => slot.stream(),
+            // The sender takes the stripes of an epoch that is over as void, and so must we.
+            Frame::Expect { rail, epoch, .. } | Frame::Wrote { rail, epoch, .. }
+                if !self.device.is_current(rail, epoch)? =>
+            {
+                return Some(());
+            }
             Frame::Expect { stripe, .. } => stripe.stream(),
-            Frame::Wrote { stripe, rail, epoch } => match self.device.admits_write(rail, epoch)? {
-                true => stripe.stream(),
-                false => return Some(()),
-            },
+            Frame::Wrote { stripe, rail, .. } => {
+                self.device.count_write(rail);
+                stripe.stream()
+            }
             Frame::Advert { stream, .. }
             | Frame::Credit { stream, .. }
             | Frame::Withdraw { stream, .. }

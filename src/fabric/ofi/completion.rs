@@ -55,7 +55,7 @@ impl Parts {
             // An incoming write has no context of ours, whatever the entry says.
             let work = (entry.flags & LANDED != LANDED).then(|| self.ledger.take_failed(entry.op_context)).flatten();
             let what = match &work {
-                Some(Work::PacketIn(_) | Work::Trap(_)) => "receiving a packet",
+                Some(Work::PacketIn(_) | Work::NoticeIn(_) | Work::Trap(_)) => "receiving a packet",
                 Some(Work::PacketOut { .. }) => "sending a packet",
                 Some(Work::Operation { endpoint: Endpoint::Inbound, .. }) => "receiving data",
                 Some(Work::Operation { .. }) => "sending data",
@@ -117,6 +117,7 @@ impl Parts {
                     sink(Event::Fault(error));
                 }
             }
+            Work::NoticeIn(buffer) => self.take_notice(buffer, outcome, sink),
             Work::Trap(endpoint) => {
                 if self.ports[endpoint as usize].is_some() {
                     self.idle_traps.push(endpoint);
@@ -128,7 +129,11 @@ impl Parts {
                 self.staging.give_back(buffer);
                 sink(Event::Completed(id, outcome.map(drop)));
             }
-            Work::Operation { id, endpoint, slice, to } => {
+            Work::Operation { id, endpoint, slice, to, late_notice } => {
+                let outcome = match to.zip(late_notice) {
+                    Some((to, notice)) => outcome.and_then(|len| self.send_late_notice(to, notice).map(|()| len)),
+                    None => outcome,
+                };
                 if let Some(to) = to {
                     self.outbound_shares.give_back(1);
                     self.destinations.transferred(to);
@@ -168,6 +173,9 @@ impl Parts {
                 return postponed(refusal);
             }
             self.idle_traps.pop();
+        }
+        if self.quirks.verbs {
+            return self.post_notice_receives().or_else(postponed);
         }
         Ok(())
     }

@@ -32,6 +32,8 @@ pub(super) enum Work {
         /// Itself, and those injected since the last that took a buffer.
         packets: u32,
     },
+    /// A receive on the inbound endpoint, into a staging buffer. `notices.rs` explains it.
+    NoticeIn(Buffer),
     /// A receive on an endpoint that expects no packets.
     Trap(Endpoint),
     Operation {
@@ -40,6 +42,8 @@ pub(super) enum Work {
         slice: Slice,
         /// `None` for a receive.
         to: Option<Destination>,
+        /// To be sent when the write has succeeded.
+        late_notice: Option<u64>,
     },
     /// A fill or a flush: a read between `slice` and a staging buffer.
     Read {
@@ -55,7 +59,7 @@ impl Work {
         match *self {
             Self::PacketIn(_) | Self::PacketOut { route: Route::Control, .. } => None,
             Self::PacketOut { route: Route::Spare, .. } => Some(Endpoint::Spare),
-            Self::Read { .. } => Some(Endpoint::Inbound),
+            Self::Read { .. } | Self::NoticeIn(_) => Some(Endpoint::Inbound),
             Self::Trap(endpoint) | Self::Operation { endpoint, .. } => Some(endpoint),
         }
     }
@@ -98,6 +102,18 @@ impl Ledger {
         }
         self.entries.insert(Some(work));
         Ok(())
+    }
+
+    /// The context's place for the next [`Self::post`].
+    pub(super) fn next_index(&self) -> usize {
+        self.entries.vacant_key()
+    }
+
+    /// For the write at `index`.
+    pub(super) fn postpone_notice(&mut self, index: usize, notice: u64) {
+        if let Some(Work::Operation { late_notice, .. }) = &mut self.entries[index] {
+            *late_notice = Some(notice);
+        }
     }
 
     /// Returns `None` for a context that is null or not ours.

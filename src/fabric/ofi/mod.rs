@@ -14,6 +14,7 @@ mod features;
 mod fence;
 mod ledger;
 mod nic;
+mod notices;
 mod object;
 mod offer;
 mod pinning;

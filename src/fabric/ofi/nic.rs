@@ -44,7 +44,7 @@ pub(super) struct Parts {
     pub(super) trap_room: Pages,
     /// Indexed by [`Route`].
     pub(super) send_pools: [Pool; 2],
-    /// For fills and flushes. It goes with the inbound endpoint.
+    /// For fills, flushes and notices. It goes with the inbound endpoint.
     pub(super) staging: Pool,
     pub(super) destinations: Destinations,
     pub(super) queues: Queues,
@@ -55,6 +55,8 @@ pub(super) struct Parts {
     pub(super) idle_receives: Vec<Buffer>,
     /// Endpoints whose trap has yet to be posted again.
     pub(super) idle_traps: Vec<Endpoint>,
+    /// The receives for notices that are posted.
+    pub(super) notice_receives: usize,
     /// The inbound endpoint, once it has read from itself.
     pub(super) itself: Option<Destination>,
     pub(super) abilities: Abilities,
@@ -120,6 +122,7 @@ impl Nic {
             closers: Closers::new(),
             idle_receives: Vec::new(),
             idle_traps: Vec::new(),
+            notice_receives: 0,
             itself: None,
             abilities,
             quirks,

@@ -95,16 +95,16 @@ impl Offer {
             let stated = used.then(|| port.size(option)).flatten().filter(|&size| size > 0);
             stated.unwrap_or(usize::MAX).min(self.endpoint().max_msg_size)
         };
-        let write_notice = quirks.write_notice
-            && self.domain().cq_data_size >= size_of::<u32>()
+        let has_immediate_data = self.domain().cq_data_size >= size_of::<u32>()
             && (self.info().mode | self.receiving().mode) & sys::FI_RX_CQ_DATA == 0;
+        let write_notice = quirks.write_notice && (has_immediate_data || quirks.verbs);
         Abilities {
             packet_max: limit(true, sys::FI_OPT_MAX_MSG_SIZE).min(PACKET_MAX),
             operation_max: limit(needs.write, sys::FI_OPT_MAX_RMA_SIZE)
                 .min(limit(needs.tagged, sys::FI_OPT_MAX_TAGGED_SIZE)),
             write: needs.write,
             write_notice: needs.write && write_notice,
-            wide_notice: self.domain().cq_data_size >= size_of::<u64>(),
+            wide_notice: quirks.verbs || self.domain().cq_data_size >= size_of::<u64>(),
             tagged: needs.tagged,
             accelerator: self.features().accelerator,
             known_writers: quirks.known_writers,

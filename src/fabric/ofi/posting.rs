@@ -33,6 +33,9 @@ const EFA_PACKET_LEN: usize = 8192;
 /// The most fills and flushes in flight. Their buffers come to 4 MiB.
 pub(super) const READS_MAX: usize = 256;
 
+/// What the staging buffers are for.
+pub(super) const STAGING_ACCESS: u64 = sys::FI_RECV | sys::FI_READ | sys::FI_REMOTE_READ;
+
 /// The most that a flush reads.
 const FLUSH_LEN: usize = 4;
 
@@ -107,6 +110,7 @@ impl Parts {
         let (endpoint, slice, verb, able) = match *operation {
             Operation::Write { to, ref source, target, notice } => {
                 let able = if notice.is_some() { can.write_notice } else { can.write };
+                let notice = notice.filter(|_| !self.quirks.verbs);
                 (Endpoint::Outbound, source, Verb::Write { to: handle(to)?, target, notice }, able)
             }
             Operation::Send { to, ref source, tag } => {
@@ -132,11 +136,19 @@ impl Parts {
         if entry.as_ref().is_some_and(|entry| !self.outbound_shares.admits(entry.operations)) {
             return Err(Refusal::Again);
         }
+        let (index, work) =
+            (self.ledger.next_index(), Work::Operation { id, endpoint, slice: slice.clone(), to, late_notice: None });
         // SAFETY: ability and destination are checked above, and the slice keeps the memory valid.
-        unsafe { self.ledger.post(port, verb, span, Work::Operation { id, endpoint, slice: slice.clone(), to }) }?;
+        unsafe { self.ledger.post(port, verb, span, work) }?;
         if let Some(entry) = entry {
             entry.operations += 1;
             self.outbound_shares.take(1);
+        }
+        if let Operation::Write { to, notice: Some(notice), .. } = *operation
+            && self.quirks.verbs
+            && self.send_notice(to, notice).is_err()
+        {
+            self.ledger.postpone_notice(index, notice);
         }
         Ok(())
     }
@@ -151,7 +163,7 @@ impl Parts {
         let (region, offset) = slice.place();
         let registered = self.regions.span(slice, Endpoint::Inbound).zip(self.regions.key(region));
         let (span, key) = registered.ok_or_else(|| misuse("the memory is not registered for that"))?;
-        if self.staging.in_use() == READS_MAX {
+        if self.staging.in_use() - self.notice_receives == READS_MAX {
             return Err(Refusal::Again);
         }
         let itself = match self.itself {
@@ -162,7 +174,7 @@ impl Parts {
         };
         let (from, _) = self.destinations.reach(itself, Some(Endpoint::Inbound))?;
         let domain = self.domains.of(Some(Endpoint::Inbound));
-        let buffer = self.staging.take(domain, port, sys::FI_READ | sys::FI_REMOTE_READ).map_err(Refusal::Failed)?;
+        let buffer = self.staging.take(domain, port, STAGING_ACCESS).map_err(Refusal::Failed)?;
         let (span, source) = match bytes {
             Some(bytes) => {
                 // SAFETY: the buffer holds that many bytes, and is ours until the ledger gives the work back.

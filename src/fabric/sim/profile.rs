@@ -51,7 +51,9 @@ impl Profile {
                 ..hardware
             },
             Self::Cxi => Abilities { operation_max: u32::MAX as usize, write_notice: false, ..hardware },
-            Self::Verbs => Abilities { operation_max: 1 << 30, subnet_mask: plain().subnet_mask, ..hardware },
+            Self::Verbs => {
+                Abilities { operation_max: 1 << 30, wide_notice: true, subnet_mask: plain().subnet_mask, ..hardware }
+            }
         }
     }
 

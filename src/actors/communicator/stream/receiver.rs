@@ -126,7 +126,7 @@ impl Receiver {
                 self.slot(slot).map(drop).map(|()| self.vacate(slot.slot()).fail(&Error::cancelled(), cx))
             }
             Frame::Length { slot, total } => self.place(slot, total, cx),
-            Frame::Expect { stripe, rail, epoch, offset, len } if rail.index() < cx.own.rails.len() => self.expect(
+            Frame::Expect { stripe, rail, epoch, offset, len } => self.expect(
                 rail,
                 Awaited { stripe, epoch, tag: stripe.tag(cx.own.incarnation, epoch) },
                 offset,

@@ -61,7 +61,7 @@ impl Peer {
         }
     }
 
-    /// Keeps the device told whether anything waits on this rank. Dials and jobs say so themselves.
+    /// Keeps the stream told whether anything waits on this rank. Dials and jobs say so themselves.
     pub(super) fn review(&mut self, cx: &mut Context<'_>) {
         let waiting = self.named > 0 || self.probed || !self.offers.is_empty() || !self.awaited.is_empty();
         if !waiting {
