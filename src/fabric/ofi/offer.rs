@@ -156,7 +156,7 @@ impl Offer {
     /// How long an endpoint should have had no completion before it is closed.
     pub(super) fn quiet_before_close(&self) -> Duration {
         if self.query.quirks.verbs {
-            // Longer than a busy peer leaves between pings, so that none is likely to land during the close.
+            // For a site that has turned the shared receive queue off. No ping is then likely to land during the close.
             Duration::from_millis(60)
         } else if self.is_efa_rdm() {
             // For the last packets to leave, since the close will not wait for them.
