@@ -34,6 +34,8 @@ constants! { CONSTANTS:
     FI_RX_CQ_DATA: u64 = 1 << 56;
     FI_CONTEXT: u64 = 1 << 59;
 
+    FI_ORDER_SAW: u64 = 1 << 7;
+
     FI_MR_LOCAL: c_int = 1 << 2;
     FI_MR_VIRT_ADDR: c_int = 1 << 4;
     FI_MR_ALLOCATED: c_int = 1 << 5;

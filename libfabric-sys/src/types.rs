@@ -172,7 +172,9 @@ structures! { PREFIXES:
     struct fi_tx_attr {
         caps: u64,
         mode: u64,
-        _unused: [u64; 3],
+        op_flags: u64,
+        msg_order: u64,
+        _unused: u64,
         inject_size: usize,
         size: usize,
     }
@@ -180,7 +182,9 @@ structures! { PREFIXES:
     struct fi_rx_attr {
         caps: u64,
         mode: u64,
-        _unused: [u64; 4],
+        op_flags: u64,
+        msg_order: u64,
+        _unused: [u64; 2],
         size: usize,
     }
 

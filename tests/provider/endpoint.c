@@ -122,6 +122,7 @@ int open_endpoint(struct fid_domain *parent, struct fi_info *info, struct fid_ep
     *ep = (struct ep){
         .fid = {{FI_CLASS_EP, context, &base}, &options, &names, &msg_calls, &rma_calls, &tagged_calls},
         .domain = domain, .caps = info->caps, .mode = info->mode | domain->profile->mode,
+        .order = info->tx_attr->msg_order,
         /* ofi_rxm calls CUDA to copy a message, and never for RMA. */
         .calls_cuda = !domain->profile->layered || info->caps & FI_TAGGED,
         .shared_memory = domain->profile->shared_memory && info->caps & FI_LOCAL_COMM};

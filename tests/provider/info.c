@@ -116,6 +116,7 @@ static bool suits(const struct profile *profile, const struct fi_info *hints)
     return !(profile->known_writers && efa_before(profile, 2, 1)) && (!name || !strcmp(name, profile->provider)) &&
            hints->ep_attr->type == FI_EP_RDM && !(hints->caps & ~caps) && !(mode_for(profile, hints) & ~hints->mode) &&
            !(mr_mode_for(profile, hints) & ~hints->domain_attr->mr_mode) &&
+           !(hints->tx_attr->msg_order & ~(profile->layered ? FI_ORDER_SAW : 0)) &&
            hints->domain_attr->data_progress != FI_PROGRESS_AUTO;
 }
 
@@ -128,6 +129,7 @@ static struct fi_info *describe(const struct profile *profile, const struct ifad
     info->addr_format = profile->address_format;
     info->src_addrlen = profile->address_len;
     info->src_addr = memcpy(calloc(1, FI_NAME_MAX), interface->ifa_addr, sizeof(struct sockaddr_in));
+    info->tx_attr->msg_order = hints->tx_attr->msg_order;
     info->tx_attr->inject_size = profile->inject_max;
     info->tx_attr->size = info->rx_attr->size = profile->depth;
     info->ep_attr->type = FI_EP_RDM;

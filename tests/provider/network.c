@@ -1,7 +1,7 @@
 /*
  * The network: each operation is a header and its bytes on a TCP connection, and ends with the target's answer.
  * An untagged send has no answer, which after a cut could stay in TCP's back-off while the other direction works.
- * Some operations linger, and are overtaken.
+ * Some operations linger, and are overtaken, unless the endpoint has asked for that order.
  */
 #include "strict.h"
 
@@ -158,7 +158,8 @@ int transmit(struct ep *ep, struct op *op, const struct sockaddr_in *to)
     if (!link || (!link->connected && ep->domain->profile->layered))
         return -FI_EAGAIN;
     struct op *last = TAILQ_LAST(&link->sending, ops);
-    if (link->may_overtake && last && !(last == TAILQ_FIRST(&link->sending) && link->sent))
+    bool ordered = ep->order & FI_ORDER_SAW && op->header.verb == SEND && last && last->header.verb == WRITE;
+    if (link->may_overtake && last && !ordered && !(last == TAILQ_FIRST(&link->sending) && link->sent))
         TAILQ_INSERT_BEFORE(last, op, in_line);
     else
         TAILQ_INSERT_TAIL(&link->sending, op, in_line);

@@ -138,7 +138,7 @@ struct ep {
     struct cq *cq;
     struct eq *eq;
     struct sockaddr_in name;
-    uint64_t caps, mode;
+    uint64_t caps, mode, order;
     struct ops receives;
     LIST_HEAD(, link) links;
     size_t sending, receiving, completions;

@@ -2,7 +2,8 @@
 //!
 //! ofi_rxm posts a receive to a connection that it has freed, if the connection ends with a completion unread.
 //! Only a shared receive queue avoids that, and with one verbs takes a write with immediate data for a message.
-//! A reliable connection delivers a send only after the writes before it, and never after one that failed.
+//! With `FI_ORDER_SAW` both use one reliable connection, which delivers a send only after the writes before it, and
+//! never after one that failed.
 
 use super::buffers::Buffer;
 use super::ledger::Work;

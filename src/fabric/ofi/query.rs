@@ -158,6 +158,9 @@ impl Query {
             hints.caps = self.caps();
             hints.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2 | mode;
             ((*hints.tx_attr).size, (*hints.rx_attr).size) = self.depths;
+            // `notices.rs` depends on it.
+            let order = if self.quirks.verbs { sys::FI_ORDER_SAW } else { 0 };
+            ((*hints.tx_attr).msg_order, (*hints.rx_attr).msg_order) = (order, order);
             (*hints.ep_attr).type_ = sys::FI_EP_RDM;
             (*hints.fabric_attr).prov_name = libc::strdup(name.as_ptr());
             self.describe_domain(&mut *hints.domain_attr);
