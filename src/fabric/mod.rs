@@ -98,7 +98,7 @@ pub(crate) enum Operation {
     Flush { target: Slice },
 }
 
-/// Why nothing was posted.
+/// Why a call did nothing.
 #[derive(Debug)]
 pub(crate) enum Refusal {
     /// No room, or no connection yet. May last for ever if the destination is dead.
@@ -175,7 +175,9 @@ pub(crate) trait Fabric: Send {
     /// Opens a closed endpoint, under a new address. Opening the inbound endpoint gives every
     /// region a new key, so that a stale writer gets nowhere even if the address happens to repeat.
     /// Only efa-direct, whose addresses do not repeat, keeps its keys.
-    fn open(&mut self, endpoint: Endpoint) -> Result<()>;
+    ///
+    /// [`Refusal::Again`] means that another thread is at work on it. It stays closed until a later call succeeds.
+    fn open(&mut self, endpoint: Endpoint) -> Result<(), Refusal>;
 
     /// A descriptor that turns readable when [`Self::poll`] has work, if the provider has one.
     /// It is valid for the life of the fabric.

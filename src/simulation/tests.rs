@@ -145,6 +145,17 @@ pub(super) fn a_rail_that_passes_only_pings_is_left_out() {
 }
 
 #[test]
+fn a_rail_that_is_slow_to_connect_holds_up_no_other() {
+    let mut world = streaming([&spec(&[RAIL; 2]); 2]);
+    world.cluster.network.lock().nics[1].connected_at = world.cluster.now + 3 * SECOND;
+    let (_, stall) = world.measure(3 * SECOND);
+    assert!(stall < 150 * MS, "{stall:?}");
+    world.run_for(2 * SECOND);
+    assert!(world.measure(SECOND).0 > 1.85);
+    world.finish_whole();
+}
+
+#[test]
 fn a_stripe_that_is_lost_without_a_word_is_sent_again_while_others_keep_its_path_busy() {
     let mut world = streaming([&spec(&[RAIL]); 2]);
     world.cluster.network.lock().nics[0].loses_stripe = true;

@@ -213,6 +213,8 @@ pub(crate) enum SchedulerMsg {
         ticket: Ticket,
         sent: bool,
     },
+    /// The rail has let go of a stripe that the provider never took, so it will not land.
+    Unposted(Ticket),
     PeerUp(PeerId, Terms),
     PeerDown(PeerId, Error),
     Path(PeerId, PathId, PathState),

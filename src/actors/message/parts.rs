@@ -116,7 +116,7 @@ pub(crate) struct Ticket {
     pub(in crate::actors) place: Place,
 }
 
-/// Where a stripe was sent. It goes to each place at most once.
+/// Where a stripe was sent. It is posted at each place at most once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::actors) struct Place {
     pub(in crate::actors) lane: usize,

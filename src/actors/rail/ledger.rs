@@ -87,6 +87,23 @@ impl Ledger {
         self.targets[target].retry.reset();
     }
 
+    /// Lets other rails have the writes that wait for a connection. Returns whether the target's queue is now empty.
+    /// A tagged send has to stay, because its receive is posted on this path.
+    pub(super) fn give_back_if_unconnected(&mut self, target: usize, cx: &mut Context<'_>) -> bool {
+        let target = &mut self.targets[target];
+        if target.is_unconnected(cx.now) {
+            target.stripes.retain(|op| match self.ops[op.0 as usize] {
+                Op { operation: Operation::Write { .. }, owner: Owner::Scheduler { ticket, .. } } => {
+                    self.ops.remove(op.0 as usize);
+                    cx.tell_scheduler(SchedulerMsg::Unposted(ticket));
+                    false
+                }
+                _ => true,
+            });
+        }
+        target.stripes.is_empty()
+    }
+
     pub(super) fn receive_posted(&self, op: OpId, cx: &mut Context<'_>) {
         if let Owner::Receiver(awaited) = self.ops[op.0 as usize].owner {
             cx.send(Msg::Receiver(awaited.stripe.stream(), ReceiverMsg::Posted(self.rail, awaited)));

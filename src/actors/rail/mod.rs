@@ -203,7 +203,7 @@ impl Rail {
             Carrier::Tagged(tag) => Operation::Send { to, source, tag },
         };
         let op = self.ledger.add(Op { operation, owner: Owner::Scheduler { ticket, target: at } });
-        self.ledger.targets[at].stripes.push_back(op);
+        self.ledger.targets[at].queue_stripe(op, cx.now);
         self.start(at, cx);
     }
 
@@ -228,8 +228,13 @@ impl Rail {
     }
 
     fn post_packets(&mut self, at: usize, route: Route, cx: &mut Context<'_>) -> bool {
-        if route == Route::Spare && !self.open_spare(cx) {
-            self.ledger.targets[at].packets.clear();
+        match if route == Route::Spare { self.open_spare(cx.now) } else { Ok(()) } {
+            Ok(()) => {}
+            Err(Refusal::Again) => return false,
+            Err(Refusal::Failed(error)) => {
+                debug!(cx.log, "cannot open a spare endpoint: {error}");
+                self.ledger.targets[at].packets.clear();
+            }
         }
         while let Some(packet) = self.ledger.targets[at].packets.pop_front() {
             if cx.now.since(packet.since) < Target::PACKET_AGE_MAX && !self.send_packet(at, route, &packet, cx) {
@@ -264,7 +269,7 @@ impl Rail {
             let may_send = self.endpoints.may_send() && self.is_admitted(self.ledger.targets[at].id);
             match may_send.then(|| self.fabric.post(op, self.ledger.operation(op))) {
                 Some(Ok(())) => self.ledger.posted(at),
-                None | Some(Err(Refusal::Again)) => return false,
+                None | Some(Err(Refusal::Again)) => return self.ledger.give_back_if_unconnected(at, cx),
                 Some(Err(Refusal::Failed(error))) => {
                     self.ledger.note_failure("a stripe was refused", error, cx);
                     self.ledger.finish(op, false, cx);

@@ -9,7 +9,7 @@ use crate::actors::context::Context;
 use crate::actors::message::{DeviceMsg, Reopened};
 use crate::actors::safeguard::Safeguard;
 use crate::actors::time::Time;
-use crate::fabric::Endpoint;
+use crate::fabric::{Endpoint, Refusal};
 use crate::wire::Epoch;
 
 /// How long the stripes of a forgotten target may take to come back by themselves.
@@ -19,7 +19,9 @@ const GRACE: Duration = Duration::from_millis(20);
 const DRAIN_MAX: Duration = Duration::from_millis(80);
 /// Long enough for a connection to be made, and shorter than the back-off that it gets round.
 const SPARE_LIFE_MIN: Duration = Duration::from_millis(1500);
+/// Between attempts to open an endpoint, and between looks at one that is being opened.
 const REOPEN_PAUSE: Duration = Duration::from_secs(1);
+const OPENING_PAUSE: Duration = Duration::from_millis(1);
 
 pub(super) struct Endpoints {
     pub(super) epoch: Epoch,
@@ -33,11 +35,13 @@ pub(super) struct Endpoints {
     /// When to try again to open the outbound and the inbound endpoint. Never, while they are open.
     outbound_retry: Time,
     inbound_retry: Time,
+    /// It has warned that one of those two will not open.
+    warned: bool,
 }
 
 impl Default for Endpoints {
     fn default() -> Self {
-        let (epoch, outbound_life, doomed, draining, spare_opened) = Default::default();
+        let (epoch, outbound_life, doomed, draining, spare_opened, warned) = Default::default();
         let never = Time::NEVER;
         Self {
             epoch,
@@ -48,6 +52,7 @@ impl Default for Endpoints {
             spare_opened,
             outbound_retry: never,
             inbound_retry: never,
+            warned,
         }
     }
 }
@@ -73,7 +78,10 @@ impl Rail {
     #[cold]
     fn mend_endpoints(&mut self, cx: &mut Context<'_>) {
         if cx.now >= self.endpoints.inbound_retry {
-            self.reset_inbound(cx);
+            self.endpoints.inbound_retry = self.reopen(Endpoint::Inbound, cx);
+            if self.endpoints.may_receive() {
+                self.start_epoch(cx);
+            }
         }
         if cx.now >= self.endpoints.outbound_retry {
             self.endpoints.outbound_retry = self.reopen(Endpoint::Outbound, cx);
@@ -100,7 +108,6 @@ impl Rail {
         self.endpoints.outbound_retry = self.reopen(Endpoint::Outbound, cx);
         self.endpoints.draining = false;
         self.bury_finished();
-        self.backed_up.iter().for_each(|&at| self.ledger.targets[at].retry.reset());
         Time::NEVER
     }
 
@@ -114,16 +121,21 @@ impl Rail {
         });
     }
 
-    /// Everything that landed in the old epoch is reported before the new one is.
+    /// Everything that landed in the old epoch is reported before the new one is. If the new endpoint is not open
+    /// yet, that epoch has no address, and another follows.
     pub(super) fn reset_inbound(&mut self, cx: &mut Context<'_>) {
         if Safeguard::Fence.is_on() {
             self.close(Endpoint::Inbound, cx);
             self.endpoints.inbound_retry = self.reopen(Endpoint::Inbound, cx);
         }
+        self.endpoints.deadline = self.endpoints.deadline.min(self.endpoints.inbound_retry);
+        self.start_epoch(cx);
+    }
+
+    fn start_epoch(&mut self, cx: &mut Context<'_>) {
         while let Some(op) = self.receives.pop_front() {
             self.ledger.finish(op, false, cx);
         }
-        self.endpoints.deadline = self.endpoints.deadline.min(self.endpoints.inbound_retry);
         self.endpoints.epoch.0 += 1;
         let keys = self.regions.iter().map(|&region| (region, self.fabric.key(region))).collect();
         let (rail, epoch, address) = (self.ledger.rail, self.endpoints.epoch, self.fabric.inbound_address());
@@ -136,15 +148,13 @@ impl Rail {
         }
     }
 
-    /// Returns whether the spare endpoint is open.
-    pub(super) fn open_spare(&mut self, cx: &mut Context<'_>) -> bool {
+    /// Does nothing if it is open.
+    pub(super) fn open_spare(&mut self, now: Time) -> Result<(), Refusal> {
         if self.endpoints.spare_opened.is_none() {
-            match self.fabric.open(Endpoint::Spare) {
-                Ok(()) => self.endpoints.spare_opened = Some(cx.now),
-                Err(error) => debug!(cx.log, "cannot open a spare endpoint: {error}"),
-            }
+            self.fabric.open(Endpoint::Spare)?;
+            self.endpoints.spare_opened = Some(now);
         }
-        self.endpoints.spare_opened.is_some()
+        Ok(())
     }
 
     fn close(&mut self, endpoint: Endpoint, cx: &mut Context<'_>) {
@@ -162,15 +172,21 @@ impl Rail {
 
     /// Returns when to try again.
     fn reopen(&mut self, endpoint: Endpoint, cx: &mut Context<'_>) -> Time {
-        let Err(error) = self.fabric.open(endpoint) else {
-            if endpoint == Endpoint::Outbound {
+        self.endpoints.warned &= self.endpoints.outbound_retry.min(self.endpoints.inbound_retry) != Time::NEVER;
+        match self.fabric.open(endpoint) {
+            Ok(()) if endpoint == Endpoint::Outbound => {
                 self.introduce(cx);
+                self.backed_up.iter().for_each(|&at| self.ledger.targets[at].retry.reset());
+                Time::NEVER
             }
-            return Time::NEVER;
-        };
-        if self.endpoints.outbound_retry.min(self.endpoints.inbound_retry) == Time::NEVER {
-            warn!(cx.log, "a rail is out of use until its {endpoint:?} endpoint can be opened again: {error}");
+            Ok(()) => Time::NEVER,
+            Err(Refusal::Again) => cx.now + OPENING_PAUSE,
+            Err(Refusal::Failed(error)) => {
+                if !std::mem::replace(&mut self.endpoints.warned, true) {
+                    warn!(cx.log, "a rail is out of use until its {endpoint:?} endpoint can be opened again: {error}");
+                }
+                cx.now + REOPEN_PAUSE
+            }
         }
-        cx.now + REOPEN_PAUSE
     }
 }

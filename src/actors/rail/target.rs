@@ -20,6 +20,8 @@ pub(super) struct Target {
     pub(super) destination: Destination,
     pub(super) packets: VecDeque<QueuedPacket>,
     pub(super) stripes: VecDeque<OpId>,
+    /// When the queue of stripes was last empty.
+    queued_at: Time,
     /// Operations that the provider holds.
     pub(super) posted: usize,
     pub(super) retry: Retry,
@@ -31,10 +33,25 @@ impl Target {
     /// The session sends again whatever is dropped for being over these limits.
     const PACKETS_MAX: usize = 2 * PACKET_WINDOW as usize;
     pub(super) const PACKET_AGE_MAX: Duration = Duration::from_secs(2);
+    /// Longer than a connection takes that has lost no packet.
+    const CONNECT_MAX: Duration = Duration::from_millis(50);
 
     pub(super) fn new(id: TargetId, destination: Destination) -> Self {
-        let (packets, stripes) = Default::default();
-        Self { id, destination, packets, stripes, posted: 0, retry: Retry::default(), doomed: None }
+        let (packets, stripes, queued_at) = Default::default();
+        Self { id, destination, packets, stripes, queued_at, posted: 0, retry: Retry::default(), doomed: None }
+    }
+
+    pub(super) fn queue_stripe(&mut self, op: OpId, now: Time) {
+        if self.stripes.is_empty() {
+            self.queued_at = now;
+        }
+        self.stripes.push_back(op);
+    }
+
+    /// Whether the provider has long refused its stripes, although it holds none.
+    pub(super) fn is_unconnected(&self, now: Time) -> bool {
+        let refused_since = self.retry.refused_since.unwrap_or(now).max(self.queued_at);
+        self.posted == 0 && now.since(refused_since) >= Self::CONNECT_MAX
     }
 
     pub(super) fn queue_packet(&mut self, packet: QueuedPacket) {

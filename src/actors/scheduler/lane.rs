@@ -29,6 +29,8 @@ const HOLD_MIN: Duration = Duration::from_millis(250);
 const HOLD_MAX: Duration = Duration::from_secs(32);
 /// A hold this old gives way when there is no other path.
 const HOLD_IF_LAST: Duration = Duration::from_millis(100);
+/// How long a path that is still connecting is passed over, if there is another.
+const CONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// One strike is forgiven for each such time without a new one.
 const STRIKE_DECAY: Duration = Duration::from_secs(10);
 
@@ -55,6 +57,7 @@ pub(super) struct Lane {
     round_age: Duration,
     /// A stripe has failed since the last confirmation.
     failed: bool,
+    connecting_until: Time,
     strikes: u32,
     struck_at: Time,
 }
@@ -78,6 +81,7 @@ impl Lane {
             earlier_backlog: 0,
             round_age: Duration::ZERO,
             failed: false,
+            connecting_until: now,
             strikes: 0,
             struck_at: now,
         }
@@ -136,9 +140,21 @@ impl Lane {
         (self.counted_until, self.unconfirmed_for, self.stalled) = (now, Duration::ZERO, Duration::ZERO);
     }
 
+    /// For a stripe that waited in vain for a connection. That is no progress, so a stall goes on.
+    pub(super) fn take_back(&mut self, len: usize, round: u32, now: Time) {
+        let stalled = self.stalled;
+        self.unload(len, round, now);
+        (self.stalled, self.connecting_until) = (stalled, now + CONNECT_PAUSE);
+    }
+
+    pub(super) fn is_connecting(&self, now: Time) -> bool {
+        now < self.connecting_until
+    }
+
     /// Counts `span`, in which the peer was answering. True if the path has now stalled.
-    pub(super) fn stall(&mut self, span: Duration) -> bool {
-        self.stalled = if self.backlog + self.lent > 0 { self.stalled + span } else { Duration::ZERO };
+    pub(super) fn stall(&mut self, span: Duration, now: Time) -> bool {
+        let has_work = self.backlog + self.lent > 0 || self.is_connecting(now);
+        self.stalled = if has_work { self.stalled + span } else { Duration::ZERO };
         self.round_age += span;
         if self.earlier_backlog == 0 {
             (self.round, self.earlier_backlog, self.round_age) =
@@ -172,6 +188,6 @@ impl Lane {
 
     pub(super) fn is_held(&self, no_other: bool, now: Time) -> bool {
         let hold = if no_other { self.hold().min(HOLD_IF_LAST) } else { self.hold() };
-        now.since(self.struck_at) < hold
+        now.since(self.struck_at) < hold || (!no_other && self.is_connecting(now))
     }
 }

@@ -171,7 +171,7 @@ impl Link {
     /// Gives up on what the lane is carrying. Its stripes are sent again once the peer has fenced.
     pub(super) fn abandon(&mut self, lane: usize, cx: &mut Context<'_>) {
         self.recall(lane, cx);
-        if self.lanes[lane].has_backlog() {
+        if self.lanes[lane].has_backlog() || self.lanes[lane].is_connecting(cx.now) {
             self.ask_fence(self.lanes[lane].path.remote, cx);
         }
     }

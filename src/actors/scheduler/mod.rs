@@ -3,7 +3,7 @@
 //! A stripe is *unconfirmed* until the receiver's `Got`, and *lent* until its rail returns it. A
 //! send completes when it has neither kind. An unconfirmed stripe is never sent again on the
 //! sender's own say, since it may have landed and its buffer been reused. It waits for `Inbound`,
-//! which proves that it has not landed and never will.
+//! which proves that it has not landed and never will. Only one that was never posted needs no proof.
 
 mod lane;
 mod link;
@@ -59,6 +59,7 @@ impl Scheduler {
                 }
             }
             SchedulerMsg::Returned { ticket, sent } => self.take_back(ticket, sent, cx),
+            SchedulerMsg::Unposted(ticket) => self.place_again(ticket, cx),
             SchedulerMsg::PeerUp(peer, terms) => self.links.insert(peer, Link::new(peer, terms)),
             SchedulerMsg::PeerDown(peer, error) => self.lose_peer(peer, &error, cx),
             SchedulerMsg::Path(peer, path, state) => self.update_path(peer, path, state, cx),

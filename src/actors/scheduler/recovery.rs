@@ -8,7 +8,7 @@ use super::Scheduler;
 use super::link::Inbound;
 use super::transfer::Transfer;
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, Msg, PeerMsg};
+use crate::actors::message::{DeviceMsg, Msg, PeerMsg, Ticket};
 use crate::error::Error;
 use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, PeerId, RailId, StreamId};
@@ -56,20 +56,38 @@ impl Scheduler {
                     cx.trace(|| Event::StripeEnded { peer, stripe, confirmed: false });
                 }
             }
-            if let Some(error) = transfer.error.clone() {
-                transfer.cancel(&error);
-            }
+            transfer.drop_voided_if_cancelled();
         }
         cx.tell_device(DeviceMsg::Voided(voided));
         ids.into_iter().for_each(|id| self.review(id, cx));
         Some(())
     }
 
+    /// For a stripe that its rail never posted.
+    pub(super) fn place_again(&mut self, Ticket { transfer: id, stripe, place }: Ticket, cx: &mut Context<'_>) {
+        let transfer = &mut self.transfers[id];
+        let peer = transfer.peer;
+        transfer.lent -= 1;
+        if let Some(link) = self.links.get_mut(peer) {
+            link.lanes[place.lane].lent -= 1;
+            if let Some(open) =
+                transfer.unconfirmed.iter_mut().find(|it| it.notice == stripe && it.place == Some(place))
+            {
+                open.place = None;
+                link.lanes[place.lane].take_back(open.len, place.round, cx.now);
+                cx.trace(|| Event::StripeEnded { peer, stripe, confirmed: false });
+                transfer.drop_voided_if_cancelled();
+            }
+        }
+        self.review(id, cx);
+        self.wake(peer);
+    }
+
     /// Catches what pings cannot: a path that carries packets but not stripes.
     pub(super) fn check_progress(&mut self, peer: PeerId, span: Duration, cx: &mut Context<'_>) {
         let Some(link) = self.links.get_mut(peer) else { return };
         for lane in 0..link.lanes.len() {
-            if link.lanes[lane].stall(span.min(VOUCHED_MAX)) {
+            if link.lanes[lane].stall(span.min(VOUCHED_MAX), cx.now) {
                 debug!(cx.log, "stripes have stalled on {:?}", link.lanes[lane].path);
                 link.lanes[lane].strike(cx.now);
                 link.abandon(lane, cx);

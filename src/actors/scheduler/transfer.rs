@@ -102,6 +102,12 @@ impl Transfer {
     pub(super) fn cancel(&mut self, error: &Error) {
         if !self.is_delivered() {
             self.error.get_or_insert_with(|| error.clone());
+            self.drop_voided_if_cancelled();
+        }
+    }
+
+    pub(super) fn drop_voided_if_cancelled(&mut self) {
+        if self.error.is_some() {
             self.unconfirmed.retain(|stripe| stripe.place.is_some());
         }
     }

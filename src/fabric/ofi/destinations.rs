@@ -130,6 +130,10 @@ impl Destinations {
         }
     }
 
+    pub(super) fn adopt(&mut self, endpoint: Endpoint, vector: Vector) {
+        self.vectors[slot(Some(endpoint))] = Some(vector);
+    }
+
     /// Gives up the vector that `endpoint` had to itself, which must outlive it.
     pub(super) fn retire(&mut self, endpoint: Endpoint) -> Option<Vector> {
         let slot = slot(Some(endpoint));

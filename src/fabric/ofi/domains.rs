@@ -1,8 +1,8 @@
 //! The domains of one NIC.
 //!
 //! Most providers get one. On `efa` and `verbs` each replaceable endpoint has another, which closes
-//! with it. That lets `retired.rs` close it on another thread. It also gets round `efa` of
-//! libfabric 1.22 to 2.1, which leaves a closed endpoint's work in its domain's lists and crashes on it.
+//! with it. That lets `fresh.rs` open it and `retired.rs` close it on other threads. It also gets round
+//! `efa` of libfabric 1.22 to 2.1, which leaves a closed endpoint's work in its domain's lists and crashes on it.
 
 use super::domain::Domain;
 use super::offer::Offer;
@@ -61,6 +61,15 @@ impl Domains {
     #[inline]
     pub(super) fn of(&mut self, endpoint: Option<Endpoint>) -> &mut Domain {
         endpoint.and_then(|endpoint| self.own[endpoint as usize].as_mut()).unwrap_or(&mut self.main)
+    }
+
+    /// What the next domain of `endpoint` is opened from, if it gets a new one each time.
+    pub(super) fn offer_for_new(&self, endpoint: Endpoint) -> Option<&Offer> {
+        self.offers.as_ref().filter(|_| self.reserve.is_none()).map(|offers| &offers[endpoint as usize])
+    }
+
+    pub(super) fn adopt(&mut self, endpoint: Endpoint, domain: Domain) {
+        self.own[endpoint as usize] = Some(domain);
     }
 
     /// The domain in which `endpoint` is to be opened.

@@ -10,11 +10,12 @@ use std::mem::{self, ManuallyDrop};
 
 use super::buffers::Pool;
 use super::features::Features;
+use super::fresh::Fresh;
 use super::nic::Parts;
 use super::port::Port;
 use super::retired::Retired;
 use crate::error::{Error, ErrorKind, Result};
-use crate::fabric::{Endpoint, Event, Route};
+use crate::fabric::{Endpoint, Event, Refusal, Route};
 
 /// How many ready sockets one read of the queue is sure to serve.
 const SOCKETS_PER_READ: usize = 64;
@@ -127,13 +128,39 @@ impl Parts {
     }
 
     /// Opens `endpoint`, which is closed, and registers every region that it needs.
-    pub(super) fn reopen(&mut self, endpoint: Endpoint) -> Result<()> {
-        self.closers.check_room()?;
-        let promised =
-            if endpoint == Endpoint::Spare { Features::default() } else { self.domains.main().offer.features() };
-        let port = self.open_port(endpoint, promised).inspect_err(|_| self.retire(endpoint, None, false))?;
+    pub(super) fn reopen(&mut self, endpoint: Endpoint) -> Result<(), Refusal> {
+        self.closers.check_room().map_err(Refusal::Failed)?;
+        let opened = match self.domains.offer_for_new(endpoint) {
+            Some(offer) => {
+                let fresh = self.openers.poll(endpoint, offer, self.promised(endpoint))?;
+                self.adopt(endpoint, fresh)
+            }
+            None => self.open_here(endpoint),
+        };
+        opened.map_err(Refusal::Failed)
+    }
+
+    /// The same, on this thread.
+    pub(super) fn open_here(&mut self, endpoint: Endpoint) -> Result<()> {
+        let port = self.open_port(endpoint).inspect_err(|_| self.retire(endpoint, None, false))?;
+        self.put_to_use(endpoint, port)
+    }
+
+    fn adopt(&mut self, endpoint: Endpoint, fresh: Fresh) -> Result<()> {
+        self.queues.watch(&fresh.queue)?;
+        self.queues.adopt(endpoint, fresh.queue);
+        self.destinations.adopt(endpoint, fresh.vector);
+        self.domains.adopt(endpoint, fresh.domain);
+        self.put_to_use(endpoint, fresh.port)
+    }
+
+    fn promised(&self, endpoint: Endpoint) -> Features {
+        if endpoint == Endpoint::Spare { Features::default() } else { self.domains.main().offer.features() }
+    }
+
+    fn put_to_use(&mut self, endpoint: Endpoint, port: Port) -> Result<()> {
         let attached = match port.features() {
-            features if features == promised => self.regions.attach(endpoint, &port, &mut self.domains),
+            features if features == self.promised(endpoint) => self.regions.attach(endpoint, &port, &mut self.domains),
             // NCCL has chosen its protocols by what was promised.
             _ => Err(Error::new(ErrorKind::Fabric, "the provider refuses an endpoint option that it took before")),
         };
@@ -154,7 +181,8 @@ impl Parts {
         Ok(())
     }
 
-    fn open_port(&mut self, endpoint: Endpoint, wanted: Features) -> Result<Port> {
+    fn open_port(&mut self, endpoint: Endpoint) -> Result<Port> {
+        let wanted = self.promised(endpoint);
         let domain = self.domains.serving(endpoint)?;
         let vector = self.destinations.serving(Some(endpoint), domain)?;
         Port::open(domain, vector, self.queues.serving(Some(endpoint), domain)?, wanted)

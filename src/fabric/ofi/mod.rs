@@ -2,6 +2,7 @@
 //!
 //! [`offers`] asks what a provider has, and [`Offer::open`] turns one answer into a rail.
 
+mod background;
 mod buffers;
 mod completion;
 mod descriptors;
@@ -12,6 +13,7 @@ mod efa_close;
 mod events;
 mod features;
 mod fence;
+mod fresh;
 mod ledger;
 mod nic;
 mod notices;

@@ -7,11 +7,13 @@ use std::sync::Arc;
 
 use libfabric_sys as sys;
 
+use super::background::Background;
 use super::buffers::{Buffer, Pages, Pool};
 use super::descriptors::Descriptors;
 use super::destinations::Destinations;
 use super::domains::Domains;
 use super::features::Features;
+use super::fresh::Openers;
 use super::ledger::Ledger;
 use super::offer::Offer;
 use super::port::Port;
@@ -49,6 +51,7 @@ pub(super) struct Parts {
     pub(super) destinations: Destinations,
     pub(super) queues: Queues,
     pub(super) domains: Domains,
+    pub(super) openers: Openers,
     pub(super) closers: Closers,
 
     /// Receive buffers that have yet to be posted again.
@@ -119,7 +122,8 @@ impl Nic {
             destinations,
             queues,
             domains,
-            closers: Closers::new(),
+            openers: Openers::new(Background::here()),
+            closers: Closers::new(Background::here()),
             idle_receives: Vec::new(),
             idle_traps: Vec::new(),
             notice_receives: 0,
@@ -144,9 +148,9 @@ impl Nic {
         // If there is no room to pin send buffers, that is better known now than at the first connect.
         let sends = &mut parts.send_pools[Route::Control as usize];
         sends.take(parts.domains.of(None), &nic.control, sys::FI_SEND).map(|buffer| sends.give_back(buffer))?;
+        parts.open_here(Endpoint::Outbound)?;
+        parts.open_here(Endpoint::Inbound)?;
         parts.repost(&nic.control)?;
-        nic.open(Endpoint::Outbound)?;
-        nic.open(Endpoint::Inbound)?;
         // efa pins its receive buffers at the first poll.
         if quirks.efa {
             let mut first_fault = None;
@@ -261,9 +265,9 @@ impl Fabric for Nic {
         self.parts.unfenced.clone().map_or(Ok(()), Err)
     }
 
-    fn open(&mut self, endpoint: Endpoint) -> Result<()> {
+    fn open(&mut self, endpoint: Endpoint) -> Result<(), Refusal> {
         let parts = &mut *self.parts;
-        parts.unfenced.clone().map_or(Ok(()), Err)?;
+        parts.unfenced.clone().map_or(Ok(()), Err).map_err(Refusal::Failed)?;
         if parts.ports[endpoint as usize].is_some() {
             return Ok(());
         }

@@ -46,17 +46,22 @@ impl Queues {
     /// The queue to which `endpoint` is to be bound. `None` is the control endpoint.
     pub(super) fn serving(&mut self, endpoint: Option<Endpoint>, domain: &Domain) -> Result<&Queue> {
         let slot = endpoint.filter(|_| self.quirks.queue_per_endpoint).map_or(0, |endpoint| endpoint as usize + 1);
-        match &mut self.slots[slot] {
-            Some(queue) => Ok(queue),
-            empty => {
-                let queue = Queue::open(domain, self.quirks)?;
-                if let Some((merged, fd)) = self.merged.as_ref().zip(descriptor(&queue)) {
-                    epoll::add(merged, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
-                        .map_err(cannot_watch)?;
-                }
-                Ok(empty.insert(queue))
-            }
-        }
+        let queue = match self.slots[slot].take() {
+            Some(queue) => queue,
+            None => Queue::open(domain, self.quirks).and_then(|queue| self.watch(&queue).map(|()| queue))?,
+        };
+        Ok(self.slots[slot].insert(queue))
+    }
+
+    /// Has `queue` wake whoever sleeps on [`Self::wait_fd`].
+    pub(super) fn watch(&self, queue: &Queue) -> Result<()> {
+        let Some((merged, fd)) = self.merged.as_ref().zip(descriptor(queue)) else { return Ok(()) };
+        epoll::add(merged, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN).map_err(cannot_watch)
+    }
+
+    /// `queue` is being watched.
+    pub(super) fn adopt(&mut self, endpoint: Endpoint, queue: Queue) {
+        self.slots[endpoint as usize + 1] = Some(queue);
     }
 
     /// Gives up the queue that `endpoint` had to itself, which must outlive it.

@@ -4,10 +4,9 @@
 //! network. None of that holds up the fence, because the endpoint's registrations of user memory
 //! are closed first, and the NIC checks every packet against them.
 
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-
+use super::background::Background;
 use super::buffers::Pool;
 use super::domain::Domain;
 use super::port::Port;
@@ -44,21 +43,18 @@ impl Retired {
 /// The threads that are closing one NIC's endpoints. Dropping it waits for them.
 pub(super) struct Closers {
     threads: Vec<JoinHandle<()>>,
-    /// Those of whoever opened the NIC. A new thread would inherit the one core that the rail is pinned to.
-    cores: Option<CpuSet>,
+    background: Background,
 }
 
 impl Closers {
-    pub(super) fn new() -> Self {
-        Self { threads: Vec::new(), cores: sched_getaffinity(None).ok() }
+    pub(super) fn new(background: Background) -> Self {
+        Self { threads: Vec::new(), background }
     }
 
     pub(super) fn close(&mut self, retired: Retired) {
-        let cores = self.cores;
         // If no thread can be had, the closure is dropped here, which closes everything too.
-        let spawned = thread::Builder::new().name("multirail-close".into()).spawn(move || {
-            // Both are courtesies to the other threads.
-            _ = cores.map(|cores| sched_setaffinity(None, &cores));
+        let spawned = self.background.spawn("multirail-close", move || {
+            // It is only a courtesy to the other threads.
             _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICE);
             retired.close();
         });

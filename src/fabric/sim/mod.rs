@@ -41,6 +41,8 @@ pub(crate) struct SimFabric {
     control: usize,
     /// By [`Endpoint`]: its latest port, open or not.
     ports: [Option<usize>; 3],
+    /// By [`Endpoint`]: when it will be ready, if it is being opened.
+    opening: [Option<Duration>; 3],
 }
 
 impl SimFabric {
@@ -50,7 +52,7 @@ impl SimFabric {
         let nic = net.add_nic(plane, rate, abilities);
         let [control, outbound, inbound] = [(); 3].map(|()| open_port(&mut net, nic, None));
         let ports = [None, Some(outbound), Some(inbound)];
-        Self { network: network.clone(), nic, abilities, keys, control, ports }
+        Self { network: network.clone(), nic, abilities, keys, control, ports, opening: [None; 3] }
     }
 
     fn port(&self, net: &Network, endpoint: Endpoint) -> Option<usize> {
@@ -221,6 +223,9 @@ impl Fabric for SimFabric {
         };
         assert!(able, "the provider cannot do {operation:?}");
         let from = self.port(net, Endpoint::Outbound).expect("the outbound endpoint is open");
+        if net.now < net.nics[self.nic].connected_at {
+            return Err(Refusal::Again);
+        }
         let to = self.connect(net, to)?;
         let known = net.nics[net.ports[to].nic].ever_known.contains(&net.ports[from].address);
         assert!(known || !self.abilities.known_writers, "a stripe left before its target knew the writer");
@@ -274,11 +279,18 @@ impl Fabric for SimFabric {
         Ok(())
     }
 
-    fn open(&mut self, endpoint: Endpoint) -> Result<()> {
+    fn open(&mut self, endpoint: Endpoint) -> Result<(), Refusal> {
         let net = &mut *self.network.lock();
         assert!(self.port(net, endpoint).is_none(), "the {endpoint:?} endpoint is already open");
+        if net.now < *self.opening[endpoint as usize].get_or_insert(net.now + net.faults.delay_max) {
+            return Err(Refusal::Again);
+        }
+        self.opening[endpoint as usize] = None;
         if net.chance(net.faults.open_failure) {
-            return Err(failure());
+            return Err(Refusal::Failed(failure()));
+        }
+        if endpoint == Endpoint::Outbound {
+            net.nics[self.nic].connected_at = net.nics[self.nic].connected_at.max(net.now + net.faults.delay_max);
         }
         let old = self.ports[endpoint as usize].map(|port| net.ports[port].address);
         // Where keys last, only its new address tells the new endpoint from the old.

@@ -30,7 +30,7 @@ pub(crate) struct Faults {
     pub(crate) open_failure: f64,
     /// A new endpoint gets the address of the one that it replaces.
     pub(crate) address_reuse: f64,
-    /// Unequal delays are what reorders.
+    /// Unequal delays are what reorders. Opening an endpoint takes this long too, and then so does its first connection.
     pub(crate) delay_max: Duration,
 }
 
@@ -69,6 +69,8 @@ pub(crate) struct Nic {
     pub(crate) flushes: u64,
     /// Its next stripe is reported as sent, and never arrives.
     pub(crate) loses_stripe: bool,
+    /// Its outbound endpoint refuses stripes until then, as while it connects.
+    pub(crate) connected_at: Duration,
     pub(super) destinations: Slab<Address>,
     /// It takes stripes only from its destinations.
     known_writers: bool,

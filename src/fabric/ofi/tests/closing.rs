@@ -77,12 +77,12 @@ fn nothing_lands_once_the_inbound_endpoint_is_closed() {
         assert!(fenced.contains(&0));
 
         pair.b.seen = Seen::default();
-        pair.b.fabric.open(Endpoint::Inbound).unwrap();
+        pair.b.reopen(Endpoint::Inbound).unwrap();
         pair.deliver(Route::Control, control);
         pair.run(200);
         pair.a.close(Endpoint::Outbound);
         assert_each_reported_once_and_some_failed(&pair.a.seen);
-        pair.a.fabric.open(Endpoint::Outbound).unwrap();
+        pair.a.reopen(Endpoint::Outbound).unwrap();
         assert_writes_work(&mut pair);
         let seen = &pair.b.seen;
         assert!(seen.landed.is_empty() && seen.completed.is_empty() && seen.faults.is_empty());
@@ -102,7 +102,7 @@ fn nothing_is_read_once_the_outbound_endpoint_is_closed() {
         whole(&source).fill_from(&vec![2; source.len()]);
         pair.run(200);
         assert_eq!(pair.a.seen.completed.len(), PARTS as usize);
-        pair.a.fabric.open(Endpoint::Outbound).unwrap();
+        pair.a.reopen(Endpoint::Outbound).unwrap();
         assert_writes_work(&mut pair);
         let arrived = contents(&target);
         assert!(!arrived.contains(&2));
@@ -139,7 +139,7 @@ fn a_new_inbound_endpoint_has_new_keys_for_old_and_new_regions() {
         pair.b.close(Endpoint::Inbound);
         let new = pair.b.region(2, vec![0; 64]);
         assert_eq!([1, 2].map(|id| pair.b.fabric.key(RegionId(id))), [None, None]);
-        pair.b.fabric.open(Endpoint::Inbound).unwrap();
+        pair.b.reopen(Endpoint::Inbound).unwrap();
 
         let to = pair.inbound();
         for target in [&old, &new] {

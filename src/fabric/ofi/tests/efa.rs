@@ -166,7 +166,7 @@ fn libfabric_1_opens_no_domain_while_a_kernel_may_be_waiting() {
         for left in (0..=RESERVE).rev() {
             pair.post(0, Operation::Send { to, source: whole(&source), tag: 1 });
             pair.a.close(Endpoint::Outbound);
-            let opened = pair.a.fabric.open(Endpoint::Outbound);
+            let opened = pair.a.reopen(Endpoint::Outbound);
             assert_eq!(opened.is_err_and(|error| error.to_string().contains("upgrade to libfabric 2")), left == 0);
         }
     });

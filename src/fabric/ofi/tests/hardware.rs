@@ -43,7 +43,7 @@ fn order_in_128_bytes_is_claimed_only_where_every_data_endpoint_has_it() {
 
         side.close(Endpoint::Inbound);
         rerun::set_words("old-nic");
-        assert!(side.fabric.open(Endpoint::Inbound).unwrap_err().to_string().contains("refuses an endpoint option"));
+        assert!(side.reopen(Endpoint::Inbound).unwrap_err().to_string().contains("refuses an endpoint option"));
     });
 }
 
@@ -76,7 +76,7 @@ fn efa_direct_takes_writes_only_from_an_endpoint_that_it_knows() {
         let write = Operation::Write { to, source: whole(&source), target: pair.b.key(&target, 0), notice: None };
         pair.a.close(Endpoint::Outbound);
         assert_eq!(pair.a.fabric.outbound_address(), Address::NONE);
-        pair.a.fabric.open(Endpoint::Outbound).unwrap();
+        pair.a.reopen(Endpoint::Outbound).unwrap();
         pair.finish(write.clone()).unwrap_err();
         assert_eq!(contents(&target), [0; 64]);
         pair.b.fabric.resolve(&pair.a.fabric.outbound_address()).unwrap();
@@ -119,7 +119,7 @@ fn read_only_memory_is_sent_whether_endpoints_were_open_or_closed_when_it_came()
         }
         DATA.into_iter().for_each(|endpoint| pair.a.close(endpoint));
         pair.a.fabric.register(source.memory()).unwrap();
-        DATA.into_iter().for_each(|endpoint| pair.a.fabric.open(endpoint).unwrap());
+        DATA.into_iter().for_each(|endpoint| pair.a.reopen(endpoint).unwrap());
         let (to, target) = (pair.inbound(), pair.b.region(1, vec![0; LEN]));
         let (part, key) = (source.slice(100, LEN - 100).unwrap(), pair.b.key(&target, 100));
         pair.finish(Operation::Write { to, source: part, target: key, notice: None }).unwrap();

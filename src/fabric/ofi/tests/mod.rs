@@ -138,9 +138,18 @@ impl Side {
         self.fabric.close(endpoint, &mut |event| self.seen.note(event)).unwrap();
     }
 
+    fn reopen(&mut self, endpoint: Endpoint) -> Result<()> {
+        let mut answer = Err(Refusal::Again);
+        eventually(|| {
+            answer = self.fabric.open(endpoint);
+            !matches!(answer, Err(Refusal::Again))
+        });
+        if let Err(Refusal::Failed(error)) = answer { Err(error) } else { Ok(()) }
+    }
+
     fn replace(&mut self, endpoint: Endpoint) {
         self.close(endpoint);
-        eventually(|| match self.fabric.open(endpoint) {
+        eventually(|| match self.reopen(endpoint) {
             Err(error) if error.to_string().contains("yet to close") => false,
             opened => opened.map(|()| true).unwrap(),
         });

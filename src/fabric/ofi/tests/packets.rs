@@ -22,7 +22,7 @@ fn packets_of_every_size_arrive_intact_by_both_routes() {
     for kind in and_hardware(&ALL) {
         let mut pair = Pair::open(kind);
         let to = pair.control();
-        pair.a.fabric.open(Endpoint::Spare).unwrap();
+        pair.a.reopen(Endpoint::Spare).unwrap();
         let sizes = [0, 1, 32, 33, 64, 65, 128, 129, 4096, 4097, pair.a.fabric.abilities().packet_max];
         let mut sent: Vec<_> = sizes.into_iter().cycle().take(1000).map(noise).collect();
         for (packet, route) in sent.iter().zip([Route::Control, Route::Spare].into_iter().cycle()) {
@@ -165,7 +165,7 @@ fn closing_the_spare_endpoint_gives_its_buffers_back() {
         let mut pair = Pair::open(kind);
         let to = pair.control();
         for _ in 0..3 {
-            pair.a.fabric.open(Endpoint::Spare).unwrap();
+            pair.a.reopen(Endpoint::Spare).unwrap();
             let len = pair.a.fabric.abilities().packet_max;
             pair.send(Route::Spare, to, &vec![5; len]);
             saturate(&mut pair.a, Route::Spare, to, len);

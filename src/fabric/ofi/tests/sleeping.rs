@@ -57,7 +57,7 @@ fn the_descriptor_still_works_after_endpoints_are_replaced() {
         let mut pair = Pair::open(kind);
         let before = pair.b.fabric.wait_fd();
         pair.b.close(Endpoint::Inbound);
-        pair.b.fabric.open(Endpoint::Inbound).unwrap();
+        pair.b.reopen(Endpoint::Inbound).unwrap();
         fall_asleep(&mut pair.b);
         let (to, source) = (pair.inbound(), pair.a.region(1, noise(8)));
         taken(pair.a.fabric.post(OpId(0), &Operation::Send { to, source: whole(&source), tag: 1 }));
