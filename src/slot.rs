@@ -21,6 +21,14 @@ struct Answer<T> {
     value: T,
     error: Option<Error>,
     waker: Option<Waker>,
+    /// For a receive: its message's place in line, should that have to go to another.
+    number: u64,
+}
+
+impl<T: Default> Default for Answer<T> {
+    fn default() -> Self {
+        Self { value: T::default(), error: None, waker: None, number: 0 }
+    }
 }
 
 /// Tells requests apart for as long as their slots live.
@@ -41,14 +49,17 @@ pub(crate) struct Slot<T>(Arc<Shared<T>>);
 impl<T: Default> Slot<T> {
     /// A slot with no promises, and so done. Make all of them before looking at it.
     pub(crate) fn new() -> Self {
-        let answer = Mutex::new(Answer { value: T::default(), error: None, waker: None });
-        Self(Arc::new(Shared { open: AtomicUsize::new(0), answer }))
+        Self::numbered(0)
+    }
+
+    pub(crate) fn numbered(number: u64) -> Self {
+        Self(Arc::new(Shared { open: AtomicUsize::new(0), answer: Mutex::new(Answer { number, ..Answer::default() }) }))
     }
 
     /// Empties the slot for another request. False if a promise still refers to it.
     pub(crate) fn recycle(&mut self) -> bool {
         let Some(shared) = Arc::get_mut(&mut self.0) else { return false };
-        *lock(&shared.answer) = Answer { value: T::default(), error: None, waker: None };
+        *lock(&shared.answer) = Answer::default();
         true
     }
 }
@@ -61,6 +72,10 @@ impl<T> Slot<T> {
 
     pub(crate) fn request(&self) -> RequestId {
         RequestId::of(&self.0)
+    }
+
+    pub(crate) fn number(&self) -> u64 {
+        lock(&self.0.answer).number
     }
 
     pub(crate) fn is_done(&self) -> bool {
@@ -98,6 +113,10 @@ impl<T> Promise<T> {
 
     pub(crate) fn request(&self) -> RequestId {
         self.0.as_ref().map_or(RequestId::NONE, RequestId::of)
+    }
+
+    pub(crate) fn set_number(&self, number: u64) {
+        self.0.iter().for_each(|shared| lock(&shared.answer).number = number);
     }
 
     pub(crate) fn answer(self, result: Result<T>) {

@@ -142,6 +142,28 @@ fn a_synchronous_send_waits_for_its_receive_and_a_claim_hides_it_from_others() {
 }
 
 #[test]
+fn receives_that_time_out_and_are_dropped_lose_no_message_and_keep_the_order() {
+    const COUNT: u64 = 300;
+    let ([a, b], mut random, mut next) = (ranks(), fastrand::Rng::with_seed(1), 0);
+    let numbered = |seed: u64| message(seed, [0, 8, 3000, LARGE][seed as usize % 4]);
+    let send = |seed| finish(a.group.send_bytes(Destination::rank(1).tag(seed as i32), numbered(seed))).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| (0..COUNT).for_each(|seed| _ = send(seed)));
+        while next < COUNT {
+            let receive = |_| b.group.recv(Filter::any(), b.region(LARGE), ..);
+            let mut receives = Vec::from_iter((0..random.usize(1..4)).map(receive));
+            if let Some(outcome) = receives[0].wait_timeout(Duration::from_micros(random.u64(..2000))) {
+                let (region, status) = outcome.unwrap();
+                assert!(status.tag == next as i32 && region[..status.len] == numbered(next), "{next}: {status:?}");
+                next += 1;
+            }
+            random.shuffle(&mut receives);
+        }
+    });
+    assert_eq!(b.group.probe(Filter::any()).unwrap(), None);
+}
+
+#[test]
 fn dropping_a_claimed_message_completes_its_send() {
     let [a, b] = ranks();
     let send = a.group.send_bytes(Destination::rank(1), message(1, LARGE));

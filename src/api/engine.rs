@@ -6,13 +6,12 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use arc_swap::ArcSwap;
 use slog::info;
 
 use super::exit;
 use super::region::Registration;
-use crate::actors::{ActorSet, DeviceMsg, Identity, Msg, Surroundings};
-use crate::config::{Config, Placement, Tunables};
+use crate::actors::{ActorSet, DeviceMsg, Identity, Msg, Patience, Surroundings};
+use crate::config::{Config, Placement};
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::Executor;
 use crate::memory::Cache;
@@ -33,7 +32,6 @@ pub(super) struct Engine {
     pub(super) family: u8,
     pub(super) cache: Mutex<Cache<Registration>>,
     last_region: AtomicU64,
-    tunables: Arc<ArcSwap<Tunables>>,
     monitor: Arc<Monitor>,
 }
 
@@ -62,7 +60,6 @@ impl Engine {
             family: Invitation::family_of(plan.family()),
             cache: Mutex::default(),
             last_region: AtomicU64::new(0),
-            tunables: around.tunables.clone(),
             monitor: monitor.clone(),
         });
         exit::enlist(&engine);
@@ -165,12 +162,15 @@ impl Engine {
         true
     }
 
-    /// The engines wait side by side, so that together they take one linger time.
-    pub(super) fn flush<'a>(engines: impl Iterator<Item = &'a Arc<Self>>) {
+    /// The engines wait side by side, so that together they take no longer than one.
+    pub(super) fn flush<'a>(engines: impl Iterator<Item = &'a Arc<Self>>, patience: Patience) {
         let usable = engines.filter(|engine| engine.is_ours() && !engine.executor.is_inside());
-        let flushes: Vec<_> = usable.map(|engine| (engine, engine.ask(DeviceMsg::Flush))).collect();
+        let flushes: Vec<_> =
+            usable.map(|engine| (engine, engine.ask(|done| DeviceMsg::Flush(patience, done)))).collect();
         for (engine, slot) in &flushes {
-            engine.wait(slot, Some(engine.tunables.load().linger + STOP_PATIENCE));
+            // The actors end the wait, so it is only actors that are wedged that need a limit.
+            let ends = |slot| engine.wait(slot, Some(STOP_PATIENCE));
+            while !ends(slot) && engine.wait(&engine.ask(DeviceMsg::Count), Some(STOP_PATIENCE)) {}
         }
     }
 
@@ -181,7 +181,7 @@ impl Engine {
             // The actors cannot be waited for from within, so another thread sees them out.
             return drop(thread::Builder::new().spawn(move || Self::shut_down(engines, join)));
         }
-        Self::flush(engines.iter());
+        Self::flush(engines.iter(), Patience::Full);
         engines.iter().for_each(|engine| engine.monitor.close(join));
         for engine in engines {
             engine.wait(&engine.ask(DeviceMsg::Farewell), Some(STOP_PATIENCE));

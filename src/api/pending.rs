@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::engine::{Engine, forked};
 use super::stream::End;
 use super::{Device, Receiver, Sender};
-use crate::actors::{Backing, Job, LoopbackMsg, Msg, ReceiverMsg, Reply, SenderMsg};
+use crate::actors::{Backing, Job, LoopbackMsg, Msg, Patience, ReceiverMsg, Reply, SenderMsg};
 use crate::error::Result;
 use crate::memory::Slice;
 use crate::size_slot::SizeSlot;
@@ -17,7 +17,7 @@ use crate::wire::{PACKET_MAX, Tag};
 impl End {
     fn close_and_linger(&self) {
         let slot = Slot::new();
-        self.close(slot.promise());
+        self.close(Patience::Brief, slot.promise());
         self.engine.wait(&slot, None);
     }
 }
@@ -39,7 +39,7 @@ impl Sender {
         self.0.engine.executor.send_as(prompt, Msg::Sender(self.0.id, SenderMsg::Send(pending.job(source, tag))));
     }
 
-    /// Fails what is in flight, and waits a bounded time for the peer's ack. Post nothing after it.
+    /// Fails what is in flight, and waits for the peer's ack while that answers. Post nothing after it.
     pub(crate) fn close_and_linger(&self) {
         self.0.close_and_linger();
     }

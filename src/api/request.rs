@@ -3,6 +3,7 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -13,9 +14,9 @@ use crate::slot::{RequestId, Slot};
 
 /// An operation that has started, and in the end gives a `T`. It runs whether or not it is polled.
 ///
-/// It is a [`Future`] that works on any executor. Dropping or forgetting it is safe. A send,
-/// receive or one-sided transfer then carries on unseen, and its buffer is freed when it is over.
-/// A dropped accept, or wait for a notice, takes nothing; a dropped connect is given up.
+/// It is a [`Future`] that works on any executor. Dropping or forgetting it is safe. A send or
+/// one-sided transfer then carries on unseen, and its buffer is freed when it is over. A dropped receive leaves
+/// its message to the next. A dropped accept, or wait for a notice, takes nothing; a dropped connect is given up.
 #[must_use = "the request runs regardless, but only this tells how it ended"]
 pub struct Request<T>(State<T>);
 
@@ -30,11 +31,22 @@ pub(super) enum Stop<V> {
     /// Nothing: it ends soon in any case.
     Never,
     /// The actors are asked, and the request ends when they have stopped it or it has won.
-    Ask(Box<dyn Fn(RequestId) -> Msg + Send + Sync>),
+    Ask(Ask),
+    /// The same, and on a drop the actors take back whatever they have put in its slot, or go on to.
+    AskOrGiveBack(Ask, GiveBack<V>),
     /// It ends at once. Dropping its `finish` tidies up.
     Now,
     /// It ends at once, on a drop too, and the actors take back whatever they have put in its slot.
-    GiveBack(Box<dyn Fn(Slot<V>) -> Msg + Send + Sync>),
+    GiveBack(GiveBack<V>),
+}
+
+type Ask = Box<dyn Fn(RequestId) -> Msg + Send + Sync>;
+type GiveBack<V> = Box<dyn Fn(Slot<V>) -> Msg + Send + Sync>;
+
+/// A slot whose number is higher than any before it.
+pub(super) fn numbered_slot<V: Default>() -> Slot<V> {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    Slot::numbered(NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
 /// Hides the type of the slot.
@@ -68,7 +80,7 @@ impl<V: Default + Send, T, F: FnOnce(Result<V>) -> T + Send + Sync> Operation<T>
     }
 
     fn cancel(&mut self) -> bool {
-        if let Stop::Ask(message) = &self.stop {
+        if let Stop::Ask(message) | Stop::AskOrGiveBack(message, _) = &self.stop {
             self.engine.executor.send(message(self.slot.request()));
         }
         matches!(self.stop, Stop::Now | Stop::GiveBack(_)) && !self.slot.is_done()
@@ -86,7 +98,7 @@ impl<V: Default + Send, T, F: FnOnce(Result<V>) -> T + Send + Sync> Operation<T>
 
 impl<V: Default, F> Drop for Open<V, F> {
     fn drop(&mut self) {
-        if let Stop::GiveBack(message) = &self.stop {
+        if let Stop::GiveBack(message) | Stop::AskOrGiveBack(_, message) = &self.stop {
             self.engine.executor.send(message(std::mem::replace(&mut self.slot, Slot::new())));
         }
     }

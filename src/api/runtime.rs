@@ -10,7 +10,7 @@ use slog::{Drain, Logger, warn};
 
 use super::engine::Engine;
 use super::{Builder, Stats};
-use crate::actors::{DeviceMsg, Surroundings};
+use crate::actors::{DeviceMsg, Patience, Surroundings};
 use crate::config::{Config, Tunables};
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::accelerator::Direct;
@@ -19,7 +19,7 @@ use crate::telemetry::Monitor;
 
 /// A host's devices, and the threads that run them. A process may have several.
 ///
-/// Dropping it waits, for at most the linger time, until completed sends have been acknowledged.
+/// Dropping it waits until each peer has acknowledged the completed sends, or is dead.
 /// It then stops the threads, and every request that is still open fails.
 pub struct Runtime {
     devices: Vec<Device>,
@@ -74,10 +74,11 @@ impl Runtime {
         &self.devices
     }
 
-    /// Waits, for at most the linger time, until completed sends have been acknowledged.
+    /// Waits for the peers that answer to acknowledge the completed sends.
     pub(crate) fn flush(&self) {
         let siblings = self.siblings.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        Engine::flush(self.devices.iter().chain(siblings.iter().flatten()).filter_map(|device| device.0.engine.get()));
+        let devices = self.devices.iter().chain(siblings.iter().flatten());
+        Engine::flush(devices.filter_map(|device| device.0.engine.get()), Patience::Brief);
     }
 }
 

@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytes::Bytes;
 
 use super::engine::Engine;
-use super::request::Stop;
+use super::request::{Stop, numbered_slot};
 use super::{Device, Failure, Region, Request};
-use crate::actors::{Backing, DeviceMsg, Job, Moved, Msg, ReceiverMsg, Reply, SenderMsg};
+use crate::actors::{Backing, DeviceMsg, Dropped, Job, Moved, Msg, Patience, ReceiverMsg, Reply, SenderMsg};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Exclusive, Lease, Memory, Slice};
 use crate::slot::{Promise, Slot};
@@ -27,7 +27,7 @@ pub(super) struct End {
     sends: bool,
     /// Each job in flight holds a clone.
     tickets: Arc<()>,
-    closed: AtomicBool,
+    closed: Arc<AtomicBool>,
 }
 
 impl End {
@@ -48,7 +48,7 @@ impl End {
             Ok(buffer) => buffer,
             Err(error) => return Request::over(finish(Err(error))),
         };
-        let (slot, end) = (Slot::new(), self.clone());
+        let (slot, end, kept) = (numbered_slot(), self.clone(), (!self.sends).then(|| buffer.clone()));
         let made = matches!(backing, Backing::Unsized { .. });
         let reply = Reply::Caller { ticket: self.tickets.clone(), made, promise: slot.promise() };
         let job = Job { buffer, tag: Tag(0), backing, reply };
@@ -60,26 +60,32 @@ impl End {
             true => Msg::Sender(end.id, SenderMsg::Cancel(request)),
             false => Msg::Receiver(end.id, ReceiverMsg::Cancel(request)),
         };
-        Request::new(&self.engine, slot, Stop::Ask(Box::new(cancel)), finish)
+        let Some(buffer) = kept else { return Request::new(&self.engine, slot, Stop::Ask(Box::new(cancel)), finish) };
+        let (id, closed) = (self.id, self.closed.clone());
+        let give_back = move |slot| {
+            let receive = Box::new(Dropped { slot, buffer: buffer.clone() });
+            Msg::Receiver(id, ReceiverMsg::Dropped { receive, closed: closed.clone() })
+        };
+        Request::new(&self.engine, slot, Stop::AskOrGiveBack(Box::new(cancel), Box::new(give_back)), finish)
     }
 
     /// Nothing may be posted afterwards, since the id goes to another stream.
-    pub(super) fn close(&self, flushed: Promise<()>) {
+    pub(super) fn close(&self, patience: Patience, flushed: Promise<()>) {
         if !self.closed.swap(true, Ordering::Relaxed) {
-            self.engine.executor.send(Msg::Device(DeviceMsg::Drop(self.id, flushed)));
+            self.engine.executor.send(Msg::Device(DeviceMsg::Drop(self.id, patience, flushed)));
         }
     }
 
     fn close_request(&self) -> Request<Result<()>> {
         let slot = Slot::new();
-        self.close(slot.promise());
+        self.close(Patience::Linger, slot.promise());
         Request::new(&self.engine, slot, Stop::Never, |result| result)
     }
 }
 
 impl Drop for End {
     fn drop(&mut self) {
-        self.close(Promise::unheeded());
+        self.close(Patience::Brief, Promise::unheeded());
     }
 }
 
@@ -159,7 +165,7 @@ impl Receiver {
 
     /// Closes the stream now, failing what is in flight. Needs no answer from the peer.
     pub fn close(self) {
-        self.0.close(Promise::unheeded());
+        self.0.close(Patience::Brief, Promise::unheeded());
     }
 }
 
@@ -167,6 +173,8 @@ fn fitted(moved: &Moved, room: usize) -> Result<usize> {
     match moved.size {
         size if size.len == size.total => Ok(size.len),
         size => {
+            // If it would have fitted, it was cut by a receive that was then dropped.
+            let room = if size.total > room { room } else { size.len };
             let message = format!("a message of {} bytes does not fit a buffer of {room} bytes", size.total);
             Err(Error::new(ErrorKind::TooLarge { message: size.total, buffer: room }, message))
         }

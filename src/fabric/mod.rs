@@ -158,6 +158,10 @@ pub(crate) trait Fabric: Send {
     /// overtaken. A destination that takes nothing cannot use up the buffers of the others.
     fn send_packet(&mut self, route: Route, to: Destination, head: &[u8], body: &[u8]) -> Result<(), Refusal>;
 
+    /// Whether a fresh attempt has found that the control endpoint `to` no longer exists. Silence is no such evidence.
+    /// The caller repeats this, and sends packets there, for as long as it wants to know.
+    fn is_refused(&mut self, to: Destination) -> bool;
+
     /// Starts `operation`, and holds a clone of its slice until [`Event::Completed`].
     fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal>;
 

@@ -263,6 +263,21 @@ impl Slice {
         tail.iter().zip(new_tail).for_each(|(byte, &new)| byte.store(new, Ordering::Relaxed));
         bytes.len()
     }
+
+    /// Copies as much of the first `len` bytes of `source` as fits, and returns how much that was.
+    pub(crate) fn copy_from(&self, source: &Self, len: usize) -> usize {
+        /// Small enough to stay in the cache.
+        const PIECE: usize = 16 * 1024;
+        let len = len.min(source.len).min(self.len);
+        let mut bytes = Vec::with_capacity(len.min(PIECE));
+        for offset in (0..len).step_by(PIECE) {
+            let piece = |slice: &Self| slice.part(offset, PIECE.min(len - offset)).unwrap_or_default();
+            bytes.clear();
+            piece(source).append_to(&mut bytes);
+            piece(self).fill_from(&bytes);
+        }
+        len
+    }
 }
 
 impl fmt::Debug for Slice {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::answer::Answer;
 use super::cluster::Cluster;
-use crate::actors::{Backing, DeviceMsg, Job, LoopbackMsg, Msg, ReceiverMsg, SenderMsg};
+use crate::actors::{Backing, DeviceMsg, Job, LoopbackMsg, Msg, Patience, ReceiverMsg, SenderMsg};
 use crate::error::Error;
 use crate::memory::{Kind, Lease, Slice};
 use crate::size_slot::SizeSlot;
@@ -272,7 +272,7 @@ impl Flow {
         }
         let id = std::mem::replace(&mut end.id, Slot::new());
         if let Some(stream) = id.is_done().then(|| id.read(|id| *id).ok()).flatten() {
-            end.dropped = Some(cluster.ask(end.node, |flushed| DeviceMsg::Drop(stream, flushed)));
+            end.dropped = Some(cluster.ask(end.node, |flushed| DeviceMsg::Drop(stream, Patience::Linger, flushed)));
         }
         if side == 1 {
             cluster.send(end.node, Msg::Device(DeviceMsg::Unlisten(listener)));

@@ -37,7 +37,8 @@ impl Cluster {
             self.add_node(&spec);
         }
         self.sloth = Duration::from_micros(self.pick([0, 50, 3000]));
-        self.network.lock().backs_off = self.rng.bool();
+        let mut net = self.network.lock();
+        (net.backs_off, net.refuses) = (self.rng.bool(), self.rng.bool());
     }
 
     /// Starts loss, duplication, delay and the like.

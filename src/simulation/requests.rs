@@ -7,8 +7,8 @@ use super::cluster::Cluster;
 use super::tests::{RAIL, check_seeds, spec};
 use crate::ErrorKind;
 use crate::actors::{
-    AccessMsg, Backing, Condition, DeviceMsg, Job, Moved, Msg, OfferId, Page, ReceiverMsg, Reply, Rights, SenderMsg,
-    Transaction, Verb,
+    AccessMsg, Backing, Condition, DeviceMsg, Job, Moved, Msg, OfferId, Page, Patience, ReceiverMsg, Reply, Rights,
+    SenderMsg, Transaction, Verb,
 };
 use crate::memory::{Kind, Lease, Slice};
 use crate::slot::{Promise, Slot};
@@ -155,8 +155,8 @@ pub(super) fn cancel_at_random(seed: u64) {
     let [sent, received] = posted.each_ref().map(|side| side.iter().filter_map(Posted::outcome).collect::<Vec<_>>());
     assert!(sent == received, "what arrived is not what was sent and not cancelled");
 
-    cluster.call(0, |flushed| DeviceMsg::Drop(sender, flushed));
-    cluster.call(1, |flushed| DeviceMsg::Drop(receiver, flushed));
+    cluster.call(0, |flushed| DeviceMsg::Drop(sender, Patience::Linger, flushed));
+    cluster.call(1, |flushed| DeviceMsg::Drop(receiver, Patience::Linger, flushed));
     cluster.check_empty();
 }
 
@@ -178,8 +178,8 @@ fn a_registration_that_fails_after_its_stream_has_closed_harms_nothing() {
         let reply = Reply::Caller { ticket: Arc::default(), made: false, promise: slot.promise() };
         let job = Job { buffer, tag: Tag(0), backing: Backing::Loose, reply };
         cluster.send(1, Msg::Receiver(receiver, ReceiverMsg::Receive(job)));
-        cluster.ask(0, |flushed| DeviceMsg::Drop(sender, flushed));
-        cluster.ask(1, |flushed| DeviceMsg::Drop(receiver, flushed));
+        cluster.ask(0, |flushed| DeviceMsg::Drop(sender, Patience::Linger, flushed));
+        cluster.ask(1, |flushed| DeviceMsg::Drop(receiver, Patience::Linger, flushed));
         cluster.check_empty();
         assert!(slot.is_done() && slot.read(|_| ()).is_err());
     });
@@ -317,8 +317,8 @@ fn race_offers(seed: u64) {
     cluster.idle_for(Duration::from_secs(50));
     assert_eq!([0, 1].map(|node| cluster.count(node).streams), [1, 1]);
 
-    cluster.ask(0, |done| DeviceMsg::Drop(sender, done));
-    cluster.ask(1, |done| DeviceMsg::Drop(accept.read(|stream| *stream).unwrap(), done));
+    cluster.ask(0, |done| DeviceMsg::Drop(sender, Patience::Linger, done));
+    cluster.ask(1, |done| DeviceMsg::Drop(accept.read(|stream| *stream).unwrap(), Patience::Linger, done));
     cluster.check_empty();
 }
 

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::World;
 use super::flow::{Flow, Message};
-use crate::actors::DeviceMsg;
+use crate::actors::{DeviceMsg, Patience};
 
 /// How long the streams get, once faults have stopped. Far less than TCP's back-off can last.
 const RECOVERY_MAX: Duration = Duration::from_secs(40);
@@ -145,7 +145,7 @@ impl Scenario {
         self.open_flow([1, 0], 10);
         self.world.run(Duration::from_millis(300), World::is_over);
         assert!(self.world.run(RECOVERY_MAX, |world| world.flows.last().is_some_and(|flow| flow.is_over(0))));
-        for request in [DeviceMsg::Flush, DeviceMsg::Farewell] {
+        for request in [|done| DeviceMsg::Flush(Patience::Full, done), DeviceMsg::Farewell] {
             let slot = self.world.cluster.ask(1, request);
             assert!(self.world.run(self.peer_timeout + RECOVERY_MAX, |_| slot.is_done()), "exit hung");
         }

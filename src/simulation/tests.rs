@@ -6,7 +6,7 @@ use super::cluster::NodeSpec;
 use super::flow::{Flow, Message};
 use super::{World, heap, scenario};
 use crate::ErrorKind;
-use crate::actors::{DeviceMsg, REMOVED, Safeguard};
+use crate::actors::{DeviceMsg, Patience, REMOVED, Safeguard};
 use crate::fabric::sim::Cable;
 use crate::wire::Address;
 
@@ -191,9 +191,79 @@ fn a_flush_in_the_same_turn_as_a_send_waits_for_its_ack() {
     world.run_for(SECOND);
     world.cluster.crash(1);
     world.tend(0);
-    let flushed = world.cluster.ask(0, DeviceMsg::Flush);
+    let flushed = world.cluster.ask(0, |done| DeviceMsg::Flush(Patience::Linger, done));
     assert!(!world.run(4 * SECOND, |_| flushed.is_done()) && world.run(2 * SECOND, |_| flushed.is_done()));
     assert!(world.flows[0].sides[0].succeeded == 1 && flushed.read(|()| ()).is_err());
+}
+
+#[test]
+fn an_exit_waits_for_a_stopped_peer_and_an_abort_does_not() {
+    let mut world = World::new(1);
+    let nodes = [(); 2].map(|()| world.cluster.add_node(&spec(&[RAIL])));
+    let messages = vec![Message { tag: 0, len: 8, room: 8, grouped: false }];
+    world.flows.push(Flow::open(&mut world.cluster, nodes, [1, 1], messages));
+    world.flows[0].starts[0] = SECOND;
+    world.run_for(SECOND);
+    world.cluster.nodes[1].paused_until = 50 * SECOND;
+    world.tend(0);
+    let [brief, full] =
+        [Patience::Brief, Patience::Full].map(|it| world.cluster.ask(0, |done| DeviceMsg::Flush(it, done)));
+    assert!(world.run(500 * MS, |_| brief.is_done()) && !world.run(48 * SECOND, |_| full.is_done()));
+    assert!(world.run(2 * SECOND, |_| full.is_done()) && full.read(|()| ()).is_ok());
+    world.cluster.crash(0);
+    assert!(world.run(SECOND, World::is_over) && world.flows[0].is_whole());
+}
+
+#[test]
+fn a_flood_of_small_sends_to_a_stopped_peer_is_held_back_and_then_all_arrives() {
+    let (mut world, spec) = (World::new(1), NodeSpec::plain(&[1e9]));
+    let nodes = [(); 2].map(|()| world.cluster.add_node(&spec));
+    for _ in 0..200 {
+        let messages = vec![Message { tag: 0, len: 8192, room: 8192, grouped: false }; 7];
+        world.flows.push(Flow::open(&mut world.cluster, nodes, [1, 1], messages));
+    }
+    world.flows.iter_mut().for_each(|flow| flow.starts = [SECOND, 10 * SECOND]);
+    world.run_for(SECOND);
+    world.cluster.nodes[1].paused_until = 5 * SECOND;
+    let sent = |world: &World| world.flows.iter().map(|flow| flow.sides[0].succeeded).sum::<usize>();
+    world.run_for(3 * SECOND);
+    assert!((1000..=1024).contains(&sent(&world)), "{}", sent(&world));
+    assert!(world.run(5 * SECOND, |world| sent(world) == 1400), "they go on with no receive posted");
+    world.run_for(5 * SECOND);
+    assert!(world.run(10 * SECOND, World::is_over) && world.flows.iter().all(Flow::is_whole));
+}
+
+#[test]
+fn a_peer_that_every_path_refuses_is_dead_at_once_and_a_stopped_one_is_not() {
+    let mut world = streaming([&spec(&[RAIL; 2]); 2]);
+    world.cluster.network.lock().refuses = true;
+    world.cluster.nodes[1].paused_until = world.cluster.now + 3 * SECOND;
+    world.run_for(4 * SECOND);
+    assert!(world.measure(SECOND).0 > 1.85);
+    world.cluster.crash(1);
+    assert!(world.run(500 * MS, |world| world.flows[0].is_over(0)));
+    let error = world.flows[0].sides[0].error.clone().unwrap();
+    assert!(error.kind() == ErrorKind::PeerLost && error.to_string().contains("node1 (pid 1001) is gone"), "{error}");
+}
+
+#[test]
+fn one_fence_serves_for_every_receive_that_is_aborted_while_its_sender_is_silent() {
+    let mut world = streaming([&spec(&[RAIL; 2]); 2]);
+    let messages = world.flows[0].messages[..1000].to_vec();
+    (0..20).for_each(|_| world.flows.push(Flow::open(&mut world.cluster, [0, 1], [2, 2], messages.clone())));
+    world.run_for(SECOND);
+    let start = world.cluster.now;
+    world.cluster.nodes[0].paused_until = start + 5 * SECOND;
+    for flow in 1..=20 {
+        world.flows[flow].revoke(&mut world.cluster, 1);
+        assert!(world.run(SECOND, |world| world.flows[flow].is_over(1)));
+    }
+    let took = world.cluster.now - start;
+    let fences = Vec::from_iter(world.cluster.count(1).rails.iter().map(|rail| rail.fences));
+    assert!(took < SECOND && fences == [1, 1], "{took:?} and {fences:?}");
+    world.run_for(6 * SECOND);
+    assert!(world.measure(SECOND).0 > 1.85);
+    world.finish_whole();
 }
 
 #[test]
@@ -375,7 +445,7 @@ fn ten_thousand_peers_take_linear_memory_and_are_silent_when_idle() {
     assert_eq!(world.cluster.count(centre).peers, 10_000);
 
     let before = heap::live();
-    world.cluster.call(centre, DeviceMsg::Flush);
+    world.cluster.call(centre, |done| DeviceMsg::Flush(Patience::Full, done));
     world.cluster.crash(centre);
     let each = (before - heap::live()) / 10_000;
     eprintln!("the device held {each} bytes for each peer; by quarter, with the peers' own: {quarters:?}");

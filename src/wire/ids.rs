@@ -137,11 +137,15 @@ impl RailSet {
         self.0 &= !Self::of(rail).0;
     }
 
+    pub(crate) fn contains(self, rail: RailId) -> bool {
+        self.0 & Self::of(rail).0 != 0
+    }
+
     pub(crate) fn is_empty(self) -> bool {
         self.0 == 0
     }
 
     pub(crate) fn iter(self) -> impl Iterator<Item = RailId> {
-        RailId::first(RAILS_MAX).filter(move |&rail| self.0 & Self::of(rail).0 != 0)
+        RailId::first(RAILS_MAX).filter(move |&rail| self.contains(rail))
     }
 }

@@ -112,6 +112,10 @@ fn a_receive_may_be_dropped_forgotten_or_cancelled_at_any_stage() {
                     assert_eq!((stage, failure.error.kind()), (Stage::Unmatched, ErrorKind::Cancelled))
                 }
                 Some(Ok((region, _))) => assert!(*region == pattern(seed, LEN) && finish(send.unwrap()).is_ok()),
+                None if fate == Fate::Drop => {
+                    let (next, send) = (pair.receiver.recv_bytes(LEN), send.unwrap_or_else(start));
+                    assert!(finish(next).unwrap() == pattern(seed, LEN) && finish(send).is_ok());
+                }
                 None => {
                     assert!(stage != Stage::Unmatched || freed().is_none(), "freed while it could still be written");
                     finish(send.unwrap_or_else(start)).unwrap();
@@ -123,6 +127,39 @@ fn a_receive_may_be_dropped_forgotten_or_cancelled_at_any_stage() {
             }
         }
     }
+}
+
+#[test]
+fn receives_that_time_out_and_are_dropped_lose_no_message_and_keep_the_order() {
+    const COUNT: u64 = 300;
+    let message = |seed: u64| pattern(seed, [0, 8, 3000, 100_000][seed as usize % 4]);
+    for pair in Pair::of_each_kind() {
+        let (mut random, mut next) = (fastrand::Rng::with_seed(1), 0);
+        std::thread::scope(|scope| {
+            scope.spawn(|| (0..COUNT).for_each(|seed| _ = finish(pair.sender.send_bytes(message(seed))).unwrap()));
+            while next < COUNT {
+                let region = || pair.devices[1].register(vec![0; 100_000]).unwrap();
+                let mut receives = Vec::from_iter((0..random.usize(1..4)).map(|_| pair.receiver.recv(region(), ..)));
+                if let Some(outcome) = receives[0].wait_timeout(Duration::from_micros(random.u64(..2000))) {
+                    let (region, len) = outcome.unwrap();
+                    assert!(region[..len] == message(next), "message {next}");
+                    next += 1;
+                }
+                random.shuffle(&mut receives);
+            }
+        });
+        pair.check_next_message(0);
+    }
+}
+
+#[test]
+fn the_message_of_a_dropped_receive_goes_to_one_that_is_already_waiting() {
+    let pair = Pair::new(&[]);
+    let (first, second) = (pair.receiver.recv_bytes(LEN), pair.receiver.recv_bytes(LEN));
+    finish(pair.sender.send_bytes(pattern(1, LEN))).unwrap();
+    drop(first);
+    assert!(finish(second).unwrap() == pattern(1, LEN));
+    pair.check_next_message(2);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use super::connect::{Asker, Connecting};
 use super::fence::Exposure;
 use super::offers::Unconfirmed;
 use crate::actors::context::Context;
-use crate::actors::message::{LoopbackMsg, Msg, Service, StreamEvent, StreamMsg};
+use crate::actors::message::{LoopbackMsg, Msg, Patience, Service, StreamEvent, StreamMsg};
 use crate::actors::session::{Need, Payload};
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
@@ -139,9 +139,15 @@ impl Device {
         self.end_exposure(stream, cx);
     }
 
-    pub(super) fn drop_stream(&mut self, stream: StreamId, flushed: Promise<()>, cx: &mut Context<'_>) {
+    pub(super) fn drop_stream(
+        &mut self,
+        stream: StreamId,
+        patience: Patience,
+        flushed: Promise<()>,
+        cx: &mut Context<'_>,
+    ) {
         match self.end(stream).peer {
-            Some(peer) => self.peers.linger(Some(peer), flushed),
+            Some(peer) => self.peers.linger(Some(peer), patience, flushed),
             None => flushed.answer(self.end(stream).unacked.take().map_or(Ok(()), Err)),
         }
         self.abandon(stream, cx);

@@ -1,11 +1,14 @@
 //! Making sure that no stripe can still land: by the sender's word, or failing that by a fence.
+//!
+//! A silent peer is told of a new endpoint only when it is heard again. Until then it cannot write there, so one
+//! fence serves for all of its streams that close meanwhile.
 
 use super::Device;
 use crate::actors::context::Context;
 use crate::actors::message::{Msg, RailMsg, ReceiverMsg, Reopened};
 use crate::actors::time::Time;
 use crate::telemetry::events::Event;
-use crate::wire::{Address, Epoch, Frame, RailId, RailSet, StreamId};
+use crate::wire::{Address, Epoch, Frame, PeerId, RailId, RailSet, StreamId};
 
 /// A rail's inbound endpoint, as peers have been told of it.
 pub(super) struct Inbound {
@@ -58,7 +61,12 @@ impl Device {
 
     pub(super) fn start_epoch(&mut self, Reopened { rail, epoch, address, keys }: Reopened, cx: &mut Context<'_>) {
         self.inbound[rail.index()] = Inbound { epoch, address, resetting: false };
-        self.broadcast(self.inbound[rail.index()].frame(rail), cx);
+        for peer in self.peers.all.values_mut().filter(|peer| peer.bound.is_some()) {
+            match peer.is_silent(cx) || !peer.untold.is_empty() {
+                true => peer.untold.insert(rail),
+                false => cx.tell_peer(peer.id, self.inbound[rail.index()].frame(rail)),
+            }
+        }
         for (region, key) in keys {
             self.rekey(rail, region, key, cx);
         }
@@ -73,7 +81,20 @@ impl Device {
         fenced.into_iter().for_each(|stream| self.end_exposure(stream, cx));
     }
 
+    /// For a peer that has been heard.
+    pub(super) fn tell_untold(&mut self, id: PeerId, cx: &mut Context<'_>) {
+        let untold = std::mem::take(&mut self.peers.all[id].untold);
+        if !untold.is_empty() {
+            untold.iter().for_each(|rail| cx.tell_peer(id, self.inbound[rail.index()].frame(rail)));
+            self.share_keys_again(id, untold, cx);
+        }
+    }
+
     pub(super) fn start_drain(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+        let peer = self.end(stream).peer.and_then(|id| self.peers.all.get(id));
+        if peer.is_some_and(|peer| peer.untold == RailSet::first(self.inbound.len())) {
+            return cx.send(Msg::Receiver(stream, ReceiverMsg::Fenced));
+        }
         let until = cx.now + cx.tunables.path_timeout;
         self.end(stream).exposure = Exposure::Draining(until);
         self.drains.push_back((until, stream));

@@ -88,11 +88,11 @@ impl Device {
             DeviceMsg::Require(id, condition) => self.require(id, condition),
             DeviceMsg::Confirm(id, confirmed) => confirmed.keep(self.confirm(id, cx)),
             DeviceMsg::WithdrawOffer(id) => self.withdraw_offer(id, cx),
-            DeviceMsg::Drop(stream, flushed) => self.drop_stream(stream, flushed, cx),
+            DeviceMsg::Drop(stream, patience, flushed) => self.drop_stream(stream, patience, flushed, cx),
             DeviceMsg::Register(memory, done) => self.register(&memory, Registrant::Caller(done), cx),
             DeviceMsg::Deregister(region, done) => self.deregister(region, done, cx),
             DeviceMsg::Revoke(lease) => self.revoke(&lease, cx),
-            DeviceMsg::Flush(flushed) => self.peers.linger(None, flushed),
+            DeviceMsg::Flush(patience, flushed) => self.peers.linger(None, patience, flushed),
             DeviceMsg::Farewell(done) => self.bid_farewell(done, cx),
             DeviceMsg::Count(counted) => cx.tell_scheduler(SchedulerMsg::Count(Box::new(self.stats()), counted)),
 

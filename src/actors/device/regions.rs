@@ -8,13 +8,21 @@ use crate::actors::message::{REGIONS_MAX, RailMsg};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Memory;
 use crate::slot::Promise;
-use crate::wire::{Frame, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey, StreamId};
+use crate::wire::{Frame, PeerId, RAILS_MAX, RailId, RailSet, RegionId, RemoteKey, StreamId};
 
 #[derive(Default)]
 pub(super) struct Region {
     keys: [Option<RemoteKey>; RAILS_MAX],
     pub(super) peers: Vec<PeerId>,
     pending: Option<Pending>,
+}
+
+impl Region {
+    fn tell_keys(&self, id: RegionId, peer: PeerId, rails: impl Iterator<Item = RailId>, cx: &mut Context<'_>) {
+        for rail in rails {
+            self.keys[rail.index()].inspect(|&key| cx.tell_peer(peer, Frame::Key { region: id, rail, key }));
+        }
+    }
 }
 
 /// A registration that some rails have yet to answer.
@@ -102,9 +110,15 @@ impl Device {
         let Some((known, region)) = known.zip(self.regions.get_mut(&id)) else { return };
         if known.insert(id) {
             region.peers.push(peer);
-            for (rail, key) in cx.own.rail_ids().zip(region.keys) {
-                key.inspect(|&key| cx.tell_peer(peer, Frame::Key { region: id, rail, key }));
-            }
+            let untold = self.peers.all[peer].untold;
+            region.tell_keys(id, peer, cx.own.rail_ids().filter(|&rail| !untold.contains(rail)), cx);
+        }
+    }
+
+    /// Follows the news of these rails' epochs.
+    pub(super) fn share_keys_again(&self, peer: PeerId, rails: RailSet, cx: &mut Context<'_>) {
+        for id in Vec::from_iter(cx.session(peer).regions.iter().flatten().copied()) {
+            self.regions[&id].tell_keys(id, peer, rails.iter(), cx);
         }
     }
 
@@ -112,8 +126,8 @@ impl Device {
     pub(super) fn rekey(&mut self, rail: RailId, id: RegionId, key: Option<RemoteKey>, cx: &mut Context<'_>) {
         let Some(region) = self.regions.get_mut(&id) else { return };
         region.keys[rail.index()] = key;
-        if let Some(key) = key {
-            region.peers.iter().for_each(|&peer| cx.tell_peer(peer, Frame::Key { region: id, rail, key }));
+        for &peer in region.peers.iter().filter(|&&peer| !self.peers.all[peer].untold.contains(rail)) {
+            region.tell_keys(id, peer, [rail].into_iter(), cx);
         }
     }
 }

@@ -57,6 +57,7 @@ impl Device {
         }
         self.peers.all[id].answer_ping(path, header, ping, current, cx)?;
         self.peers.take_ack(header, cx);
+        self.tell_untold(id, cx);
         Some(())
     }
 
@@ -79,6 +80,7 @@ impl Device {
             return Some(());
         }
         self.peers.take_ack(header, cx)?;
+        self.tell_untold(id, cx);
         self.peers.all[id].answered(path, ping, cx)
     }
 

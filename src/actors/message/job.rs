@@ -7,7 +7,7 @@ use crate::actors::message::{DeviceMsg, Msg, Service, StreamEvent};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Lease, Slice};
 use crate::size_slot::SizePromise;
-use crate::slot::{Promise, RequestId};
+use crate::slot::{Promise, RequestId, Slot};
 use crate::wire::{RegionId, StreamId, Tag};
 
 /// What a request moved.
@@ -34,6 +34,19 @@ pub(crate) struct Job {
     pub(crate) tag: Tag,
     pub(crate) backing: Backing,
     pub(crate) reply: Reply,
+}
+
+/// A receive whose caller no longer wants it. Its message, if it gets one, belongs to the next receive.
+#[derive(Debug)]
+pub(crate) struct Dropped<T> {
+    pub(crate) slot: Slot<T>,
+    pub(crate) buffer: Slice,
+}
+
+impl<T> Dropped<T> {
+    pub(in crate::actors) fn has_failed(&self) -> bool {
+        self.slot.is_done() && self.slot.read(|_| ()).is_err()
+    }
 }
 
 /// Where a job's memory stands with the rails.
@@ -93,6 +106,19 @@ impl Job {
     pub(in crate::actors) fn received(self, total: usize, cx: &mut Context<'_>) {
         let size = Size { len: total.min(self.buffer.len()), total };
         self.finish(Ok(size), cx);
+    }
+
+    /// Completes a receive with the message that a dropped one got.
+    pub(in crate::actors) fn inherit(mut self, dropped: Dropped<Moved>, cx: &mut Context<'_>) {
+        let result = dropped.slot.read(std::mem::take).map(|Moved { size, made }| {
+            self.size_for(size.total);
+            let source = if made.len() > 0 { &made } else { &dropped.buffer };
+            Size { len: self.buffer.copy_from(source, size.len), ..size }
+        });
+        if let Reply::Caller { promise, .. } = &self.reply {
+            promise.set_number(dropped.slot.number());
+        }
+        self.finish(result, cx);
     }
 
     pub(in crate::actors) fn sent(self, cx: &mut Context<'_>) {

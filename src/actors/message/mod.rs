@@ -9,9 +9,10 @@ mod tagged;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-pub(crate) use self::job::{Backing, Job, Moved, Reply, Size, revoked};
+pub(crate) use self::job::{Backing, Dropped, Job, Moved, Reply, Size, revoked};
 pub(crate) use self::one_sided::{AccessMsg, Transaction, Verb};
 pub use self::one_sided::{Page, Rights};
 pub(crate) use self::parts::*;
@@ -83,14 +84,14 @@ pub(crate) enum DeviceMsg {
     /// Does nothing to an offer that has been confirmed.
     WithdrawOffer(OfferId),
     /// Closes the stream and gives up its id. Answered like `Flush`, for the stream's peer.
-    Drop(StreamId, Promise<()>),
+    Drop(StreamId, Patience, Promise<()>),
     Register(Arc<Memory>, Promise<()>),
     /// No slice of the region is left.
     Deregister(RegionId, Promise<()>),
     /// Ends every stream that has a request on the lease.
     Revoke(Arc<Lease>),
-    /// Answered when peers have acked what completed requests depend on, or after the linger time.
-    Flush(Promise<()>),
+    /// Answered when peers have acked what completed requests depend on.
+    Flush(Patience, Promise<()>),
     /// Tells every peer that this device is closing.
     Farewell(Promise<()>),
     Count(Promise<Stats>),
@@ -151,6 +152,8 @@ pub(crate) enum PeerMsg {
     Breach(&'static str),
     /// The peer answers pings but no stripe reaches it: for this long before, and by now.
     Stuck(Range<Duration>),
+    /// Nothing listens at the far end of this path.
+    Refused(PathId),
     /// From a rail, which may be on another thread. Other actors use `Context::tell_peer`.
     Send(Frame),
 }
@@ -163,6 +166,8 @@ pub(crate) enum RailMsg {
     /// Drops the target's queue, and takes back its stripes within a bounded time.
     Forget(TargetId),
     Packet(TargetId, Header, Option<Buffer>),
+    /// Looks whether the target still exists, and if it is seen not to, tells its peer `Refused`. Repeat it for that.
+    Knock(TargetId),
     /// Replaces the spare endpoint, unless that was done a moment ago.
     RenewSpare,
     Stripe {
@@ -250,6 +255,8 @@ pub(crate) enum SenderMsg {
     },
     /// Fails the request's send, unless that has begun.
     Cancel(RequestId),
+    /// The session has room for small messages again.
+    Resume,
     /// A transfer is over, and has no stripe left that could still land.
     Settled,
 }
@@ -263,6 +270,11 @@ pub(crate) enum ReceiverMsg {
     Posted(RailId, Awaited),
     /// Fails the request's receive, if the sender gives its advert back unused.
     Cancel(RequestId),
+    /// Means nothing once `closed` is set, since the id may be another stream's by then.
+    Dropped {
+        receive: Box<Dropped<Moved>>,
+        closed: Arc<AtomicBool>,
+    },
     /// The stream has ended and nothing more can land, so the buffers may go back.
     Fenced,
 }

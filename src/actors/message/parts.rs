@@ -22,6 +22,17 @@ pub(crate) enum PathState {
     Retired,
 }
 
+/// How long to wait for a peer's acks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// As `Linger`, but only while the peer answers. For a close that may be an abort.
+    Brief,
+    /// For the linger time.
+    Linger,
+    /// Longer where a completed send depends on it: until the peer is dead. For when the device is about to stop.
+    Full,
+}
+
 /// What the device and its peer have agreed.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Terms {

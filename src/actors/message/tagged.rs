@@ -1,7 +1,7 @@
 //! What callers tell the tagged communicator.
 
 use crate::actors::context::Context;
-use crate::actors::message::Backing;
+use crate::actors::message::{Backing, Dropped};
 use crate::error::Result;
 use crate::memory::Slice;
 use crate::slot::{Promise, RequestId};
@@ -32,6 +32,8 @@ pub(crate) enum Call {
     ReceiveClaimed(Claim, Loan),
     /// Fails the request, unless it has been matched.
     Cancel(RequestId),
+    /// For a receive in this context.
+    Dropped(u64, Box<Dropped<Status>>),
     /// Answered when every request is over, and peers have the completed sends or the linger time is up.
     Leave(Promise<()>),
 }

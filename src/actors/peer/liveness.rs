@@ -1,7 +1,8 @@
-//! Which peers and paths are alive. No provider reports a cut link or a dead peer, so we ping.
+//! Which peers and paths are alive. No provider reports a cut link, so we ping.
 //!
 //! A path has failed only if it is silent while another to the same peer answers. When all are
-//! silent it is the peer that is in question, and nothing is disturbed until its timeout.
+//! silent it is the peer that is in question, and nothing is disturbed until its timeout, unless
+//! every path is refused.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -9,11 +10,12 @@ use std::time::Duration;
 use slog::{info, warn};
 
 use super::Peer;
-use super::path::{Health, Pace};
+use super::path::{Health, Pace, Path};
 use super::shortage::Shortages;
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, PathId, PathState, SchedulerMsg};
+use crate::actors::message::{DeviceMsg, PathId, PathState, RailMsg, SchedulerMsg, TargetId};
 use crate::actors::time::Time;
+use crate::fabric::Route;
 use crate::wire::{Kind, Ping};
 
 /// When a silent peer is first warned of, and how often after that.
@@ -41,6 +43,7 @@ impl Peer {
         self.judge_silence(since, shortages, cx);
         self.judge_paths(cx.now.since(since), failures, cx);
         self.probe(cx);
+        self.knock(cx);
         if !self.has_work(cx) {
             self.paths.iter_mut().for_each(|path| path.rest());
             self.watched = self.streams > 0 && self.paths.iter().any(|it| it.preferred && it.health == Health::Down);
@@ -69,9 +72,6 @@ impl Peer {
     }
 
     fn judge_silence(&mut self, since: Time, shortages: &Shortages, cx: &mut Context<'_>) {
-        if cx.session(self.id).is_overflowing() {
-            return self.give_up("is not taking the messages that are queued for it", cx);
-        }
         // Streams that are open but idle lose nothing by a silent peer, so they are left alone.
         let depended_on = cx.session(self.id).is_depended_on();
         if !(depended_on || self.doubted || (self.has_work(cx) && self.streams == self.closing)) {
@@ -104,6 +104,32 @@ impl Peer {
         }
     }
 
+    /// Has the rails look for evidence that a silent peer is gone.
+    fn knock(&self, cx: &mut Context<'_>) {
+        if self.silent_for >= Pace::new(cx.tunables).brisk {
+            for Path { id, .. } in self.paths.iter().filter(|path| path.health == Health::Up) {
+                let target = TargetId { peer: self.id, rail: id.remote, route: Some(Route::Control) };
+                cx.tell_rail(id.local, RailMsg::Knock(target));
+            }
+        }
+    }
+
+    /// Only paths that were working count. Another may lead to the wrong host, and one refusal may be a firewall's.
+    pub(super) fn take_refusal(&mut self, path: PathId, cx: &mut Context<'_>) {
+        let Some(path) = self.paths.iter_mut().find(|it| it.id == path && it.health == Health::Up) else { return };
+        path.refused_at = Some(cx.now);
+        let is_refused = |path: &Path| path.refused_at.is_some_and(|at| cx.now.since(at) < cx.tunables.path_timeout);
+        if !self.silent_for.is_zero() && self.paths.iter().filter(|path| path.health == Health::Up).all(is_refused) {
+            let rails = self.rails_tried(cx.own).join(" or ");
+            self.give_up(&format!("is gone: nothing listens at its address on {rails} any more"), cx);
+        }
+    }
+
+    /// Whether it has been silent for long enough to be kept from new endpoints, as `device/fence.rs` explains.
+    pub(in crate::actors) fn is_silent(&self, cx: &Context<'_>) -> bool {
+        self.silent_for >= cx.tunables.path_timeout / 2
+    }
+
     /// For a peer that answers pings while larger packets or stripes do not reach it.
     pub(super) fn judge_stuck(&self, span: Range<Duration>, cx: &mut Context<'_>) {
         if span.end < STUCK_MIN {
@@ -111,7 +137,7 @@ impl Peer {
         }
         let seconds = span.end.as_secs();
         let what = format!("answers pings, but no data has reached it for {seconds} s (is the MTU alike all the way?)");
-        if cx.tunables.peer_timeout.is_some_and(|timeout| span.end >= timeout) {
+        if cx.tunables.peer_timeout.is_some_and(|timeout| span.end >= timeout) || cx.session(self.id).is_overflowing() {
             self.give_up(&what, cx);
         } else if span.start < STUCK_MIN {
             warn!(cx.log, "peer {} {what}", self.process);

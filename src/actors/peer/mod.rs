@@ -1,5 +1,6 @@
 //! The peer actor: one remote device. It sends its session's packets, and judges its paths and its life.
 
+mod linger;
 mod liveness;
 mod path;
 mod report;
@@ -21,7 +22,7 @@ use crate::actors::message::{PathId, PeerMsg, RailMsg, SchedulerMsg, TargetId, T
 use crate::actors::time::Time;
 use crate::error::Error;
 use crate::fabric::Route;
-use crate::wire::{Address, Header, Incarnation, Kind, Modes, PeerId, Ping, Process, Profile};
+use crate::wire::{Address, Header, Incarnation, Kind, Modes, PeerId, Ping, Process, Profile, RailSet};
 
 pub(super) struct Peer {
     pub(super) id: PeerId,
@@ -35,6 +36,8 @@ pub(super) struct Peer {
     pub(super) closing: usize,
     /// It is to be pinged although nothing waits on it.
     pub(super) doubted: bool,
+    /// Our rails whose present inbound endpoint and keys it has not been told of.
+    pub(super) untold: RailSet,
     paths: Vec<Path>,
     /// The path that carries the session.
     control: Option<usize>,
@@ -49,7 +52,7 @@ pub(super) struct Peer {
 
 impl Peer {
     fn new(id: PeerId, incarnation: Incarnation, process: Process) -> Self {
-        let (bound, rails, streams, closing, doubted, paths, control, watched, answered_at, silent_for) =
+        let (bound, rails, streams, closing, doubted, untold, paths, control, watched, answered_at, silent_for) =
             Default::default();
         let timer_at = Time::NEVER;
         Self {
@@ -61,6 +64,7 @@ impl Peer {
             streams,
             closing,
             doubted,
+            untold,
             paths,
             control,
             timer_at,
@@ -74,6 +78,7 @@ impl Peer {
         match msg {
             PeerMsg::Breach(how) => self.give_up(&format!("broke the protocol: {how}"), cx),
             PeerMsg::Stuck(span) => self.judge_stuck(span, cx),
+            PeerMsg::Refused(path) => self.take_refusal(path, cx),
             PeerMsg::Send(frame) => cx.tell_peer(self.id, frame),
         }
     }

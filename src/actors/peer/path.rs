@@ -74,6 +74,7 @@ pub(super) struct Path {
     pub(super) route: Route,
     /// By route: the rail has been given the peer's address.
     pub(super) address_given: [bool; 2],
+    pub(super) refused_at: Option<Time>,
     probes: [Probe; 2],
     /// How long it has been silent while another path answered.
     missed: Duration,
@@ -83,8 +84,18 @@ pub(super) struct Path {
 
 impl Path {
     pub(super) fn new(id: PathId, preferred: bool) -> Self {
-        let (address_given, probes, missed, judged_at) = Default::default();
-        Self { id, preferred, health: Health::Untried, route: Route::Control, address_given, probes, missed, judged_at }
+        let (address_given, refused_at, probes, missed, judged_at) = Default::default();
+        Self {
+            id,
+            preferred,
+            health: Health::Untried,
+            route: Route::Control,
+            address_given,
+            refused_at,
+            probes,
+            missed,
+            judged_at,
+        }
     }
 
     /// How long its present route has left a ping unanswered.

@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use rustc_hash::FxHashMap;
-use slog::warn;
 
 use super::Peer;
+use super::linger::Linger;
 use super::path::Pace;
 use super::shortage::Shortages;
 use crate::actors::context::Context;
-use crate::actors::message::{PathId, SchedulerMsg};
+use crate::actors::message::{Msg, PathId, Patience, SchedulerMsg, SenderMsg};
 use crate::actors::peer_map::PeerMap;
 use crate::actors::session::Session;
 use crate::actors::time::Time;
@@ -21,16 +21,6 @@ use crate::wire::{Header, Incarnation, PeerId, Process, RAILS_MAX};
 
 /// The most peers that a device may have.
 pub(in crate::actors) const PEERS_MAX: usize = 1 << 16;
-
-const UNACKED: &str = "has not acknowledged the last messages; they may be lost";
-
-/// A caller who waits for a peer's ack.
-struct Linger {
-    peer: PeerId,
-    owed: u64,
-    until: Time,
-    done: Promise<()>,
-}
 
 #[derive(Default)]
 pub(in crate::actors) struct Peers {
@@ -48,8 +38,8 @@ pub(in crate::actors) struct Peers {
     tick_at: Time,
     flush_timers: BinaryHeap<Reverse<(Time, PeerId)>>,
     /// Callers who are about to wait for the acks of one peer, or of all.
-    to_linger: Vec<(Option<PeerId>, Promise<()>)>,
-    lingers: Vec<Linger>,
+    to_linger: Vec<(Option<PeerId>, Patience, Promise<()>)>,
+    pub(super) lingers: Vec<Linger>,
 }
 
 impl Peers {
@@ -94,6 +84,9 @@ impl Peers {
         self.all.get(id).filter(|peer| peer.incarnation == header.from && peer.bound == Some(header.from_session))?;
         sessions.all[id].take_ack(header.ack, cx.now, &mut sessions.pool).then_some(())?;
         sessions.touch(id);
+        while let Some(stream) = cx.session(id).next_to_resume() {
+            cx.send(Msg::Sender(stream, SenderMsg::Resume));
+        }
         if !self.lingers.is_empty() {
             self.end_lingers(cx);
         }
@@ -118,8 +111,8 @@ impl Peers {
     }
 
     /// Answers `done` when one peer, or all, have acked what completed requests depend on.
-    pub(in crate::actors) fn linger(&mut self, peer: Option<PeerId>, done: Promise<()>) {
-        self.to_linger.push((peer, done));
+    pub(in crate::actors) fn linger(&mut self, peer: Option<PeerId>, patience: Patience, done: Promise<()>) {
+        self.to_linger.push((peer, patience, done));
     }
 
     #[inline]
@@ -148,9 +141,9 @@ impl Peers {
             }
         }
         // Only now has every send and close that came before these reached its session.
-        while let Some((peer, done)) = self.to_linger.pop() {
+        while let Some((peer, patience, done)) = self.to_linger.pop() {
             let ids = peer.map_or_else(|| self.watched.clone(), |peer| vec![peer]);
-            ids.into_iter().for_each(|id| self.start_linger(id, &done, cx));
+            ids.into_iter().for_each(|id| self.start_linger(id, patience, &done, cx));
             done.keep(());
         }
     }
@@ -175,32 +168,6 @@ impl Peers {
             let Self { all, watched, shortages, path_failures, .. } = self;
             watched.retain(|&id| all.get_mut(id).is_some_and(|peer| peer.tick(since, shortages, path_failures, cx)));
             self.end_lingers(cx);
-        }
-    }
-
-    /// The time that the peer has been silent counts, so closing many streams to a dead one waits only once.
-    fn start_linger(&mut self, id: PeerId, done: &Promise<()>, cx: &mut Context<'_>) {
-        let Some(peer) = self.all.get(id) else { return };
-        let left = cx.tunables.linger.saturating_sub(peer.silent_for);
-        match cx.session(id).owed() {
-            Some(_) if left.is_zero() => done.split().fail(peer.error(cx.own, UNACKED)),
-            Some(owed) => self.lingers.push(Linger { peer: id, owed, until: cx.now + left, done: done.split() }),
-            None => {}
-        }
-    }
-
-    /// A peer that is owed something is watched, so a tick comes to end a wait that runs out.
-    #[cold]
-    fn end_lingers(&mut self, cx: &mut Context<'_>) {
-        let acked = |linger: &Linger| cx.local.sessions.all[linger.peer].acked() >= linger.owed;
-        for linger in self.lingers.extract_if(.., |linger| acked(linger) || cx.now >= linger.until) {
-            if acked(&linger) {
-                linger.done.keep(());
-            } else {
-                let error = self.all[linger.peer].error(cx.own, UNACKED);
-                warn!(cx.log, "{error}");
-                linger.done.fail(error);
-            }
         }
     }
 }

@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use slog::debug;
 
 use self::ledger::{Ledger, Op, Owner};
@@ -20,7 +20,7 @@ use self::replace::Endpoints;
 use self::target::{QueuedPacket, Retry, Target};
 use self::writers::Acquaintance;
 use crate::actors::context::Context;
-use crate::actors::message::{Carrier, DeviceMsg, Msg, RailMsg, SchedulerMsg, TargetId, Ticket};
+use crate::actors::message::{Carrier, DeviceMsg, Msg, PathId, PeerMsg, RailMsg, SchedulerMsg, TargetId, Ticket};
 use crate::actors::time::Time;
 use crate::fabric::{Fabric, OpId, Operation, Refusal, Route};
 use crate::memory::Slice;
@@ -55,7 +55,7 @@ pub(super) struct Rail {
     /// What the inbound endpoint has yet to take.
     receives: VecDeque<OpId>,
     receive_retry: Retry,
-    regions: Vec<RegionId>,
+    regions: FxHashSet<RegionId>,
     head: Vec<u8>,
     /// No other rail shares its thread.
     alone: bool,
@@ -75,7 +75,7 @@ impl Rail {
             backed_up: Vec::new(),
             receives: VecDeque::new(),
             receive_retry: Retry::default(),
-            regions: Vec::new(),
+            regions: FxHashSet::default(),
             head: Vec::new(),
             alone,
             poll_at: Time::default(),
@@ -96,6 +96,7 @@ impl Rail {
                     self.start(at, cx);
                 }
             }
+            RailMsg::Knock(to) => self.knock(to, cx),
             RailMsg::RenewSpare => self.renew_spare(cx),
             RailMsg::Stripe { to, ticket, source, carrier } => self.queue_stripe(to, ticket, source, carrier, cx),
             RailMsg::Receive(awaited, target) if awaited.epoch == self.endpoints.epoch => {
@@ -125,9 +126,7 @@ impl Rail {
                 cx.tell_device(DeviceMsg::Registered { rail: self.ledger.rail, region, key });
             }
             RailMsg::Deregister(region, done) => {
-                if let Some(at) = self.regions.iter().rposition(|&other| other == region) {
-                    self.regions.swap_remove(at);
-                }
+                self.regions.remove(&region);
                 self.fabric.deregister(region);
                 done.keep(());
             }
@@ -188,6 +187,12 @@ impl Rail {
         self.ledger.targets[at].doomed = Some(cx.now);
         self.endpoints.doomed.push(at);
         self.tend_endpoints(cx);
+    }
+
+    fn knock(&mut self, to: TargetId, cx: &mut Context<'_>) {
+        if self.index.get(&to).is_some_and(|&at| self.fabric.is_refused(self.ledger.targets[at].destination)) {
+            cx.send(Msg::Peer(to.peer, PeerMsg::Refused(PathId { local: self.ledger.rail, remote: to.rail })));
+        }
     }
 
     fn queue_stripe(&mut self, to: TargetId, ticket: Ticket, source: Slice, carrier: Carrier, cx: &mut Context<'_>) {

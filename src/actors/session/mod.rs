@@ -15,11 +15,13 @@ use crate::actors::buffer::{Buffer, Pool};
 use crate::actors::safeguard::Safeguard;
 use crate::actors::time::Time;
 use crate::memory::Slice;
-use crate::wire::{Frame, Header, PACKET_MIN, PACKET_WINDOW, RegionId};
+use crate::wire::{Frame, Header, PACKET_MIN, PACKET_WINDOW, RegionId, StreamId};
 
 /// How long an ack waits for a packet to ride on.
 const ACK_DELAY: Duration = Duration::from_millis(2);
-/// The most packets that may wait for a peer that is not taking them.
+/// With this many packets not acked, small messages wait in their streams.
+const BACKLOG_FULL: usize = 8 * PACKET_WINDOW as usize;
+/// The most packets that may wait for a peer that answers pings and yet acks nothing.
 const BACKLOG_MAX: usize = 1 << 16;
 
 /// The bytes that follow a frame.
@@ -53,6 +55,10 @@ pub(in crate::actors) struct Session {
     acked: u64,
     /// The packets before this one hold something that ends a request or a stream, on either side.
     owed: u64,
+    /// The same without the ends of streams: what a completed request at either end depends on.
+    promised: u64,
+    /// The senders that wait for room, oldest first.
+    blocked: VecDeque<StreamId>,
     /// How long the peer has answered pings without acking. `None` until a pong finds a packet out.
     stuck_for: Option<Duration>,
     received: u64,
@@ -118,6 +124,9 @@ impl Session {
             Frame::Eager { .. } | Frame::Note { .. } | Frame::Close { .. } | Frame::Sent { .. } | Frame::Got { .. }
         ) {
             self.owed = self.acked + self.outgoing.len() as u64;
+            if !matches!(frame, Frame::Close { .. }) {
+                self.promised = self.owed;
+            }
         }
         self.flush_at = self.flush_at.min(flush_at);
     }
@@ -142,6 +151,25 @@ impl Session {
 
     pub(in crate::actors) fn is_overflowing(&self) -> bool {
         self.outgoing.len() > BACKLOG_MAX
+    }
+
+    #[inline]
+    pub(in crate::actors) fn has_room(&self) -> bool {
+        self.outgoing.len() < BACKLOG_FULL
+    }
+
+    pub(in crate::actors) fn block(&mut self, stream: StreamId) {
+        self.blocked.push_back(stream);
+    }
+
+    /// A sender that has waited for room. They go on only once there is plenty, since all are woken together.
+    #[inline]
+    pub(in crate::actors) fn next_to_resume(&mut self) -> Option<StreamId> {
+        (self.outgoing.len() <= BACKLOG_FULL / 2).then(|| self.blocked.pop_front()).flatten()
+    }
+
+    pub(in crate::actors) fn promised(&self) -> u64 {
+        self.promised
     }
 
     /// What must be acked before this process may exit, if anything.

@@ -69,6 +69,12 @@ impl Sessions {
         }
     }
 
+    /// Whether a small message may be copied into the session. If the peer is gone it may be tried, and fails.
+    #[inline]
+    pub(in crate::actors) fn has_room(&self, peer: PeerId) -> bool {
+        self.all.get(peer).is_none_or(Session::has_room)
+    }
+
     /// Whether the peer needs the keys of `region`, and has not been given them.
     #[inline]
     pub(in crate::actors) fn lacks_keys(&self, peer: PeerId, region: RegionId) -> bool {

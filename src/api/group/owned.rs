@@ -6,13 +6,12 @@ use bytes::Bytes;
 
 use super::{Claimed, Group};
 use crate::actors::{Backing, Msg};
-use crate::actors::{Call, GroupMsg, Incoming, Loan, Outgoing, Pattern, Status};
-use crate::api::request::Stop;
+use crate::actors::{Call, Dropped, GroupMsg, Incoming, Loan, Outgoing, Pattern, Status};
+use crate::api::request::{Stop, numbered_slot};
 use crate::api::stream::read_only;
 use crate::api::{Failure, Region, Request};
 use crate::error::Result;
 use crate::memory::Slice;
-use crate::slot::Slot;
 use crate::wire::Envelope;
 
 /// Where a tagged message goes, and under what name: `Destination::rank(1).tag(7)`.
@@ -107,7 +106,7 @@ impl Group {
     ) -> Request<Result<(Region, Status), Failure<Region>>> {
         let call =
             self.introduce_source(&filter.0).map(|()| |loan| Call::Receive(Incoming { pattern: filter.0, loan }));
-        self.start_receive(call, region, range)
+        self.start_receive(call, Some(filter.0.context), region, range)
     }
 
     /// Describes the message that a receive would take now, if one has come. It waits for no peer.
@@ -122,14 +121,15 @@ impl Group {
         Ok(self.claim_now(filter.0)?.map(|(_, claimed)| claimed))
     }
 
-    /// Receives a claimed message, as [`Self::recv`] does. If the call is refused, the message is discarded.
+    /// Receives a claimed message, as [`Self::recv`] does. If the call is refused or the request is dropped,
+    /// the message is discarded.
     pub fn recv_claimed(
         &self,
         claimed: Claimed,
         region: Region,
         range: impl RangeBounds<usize>,
     ) -> Request<Result<(Region, Status), Failure<Region>>> {
-        self.start_receive(self.redeem(claimed), region, range)
+        self.start_receive(self.redeem(claimed), None, region, range)
     }
 
     fn start_send<B: Send + Sync + 'static>(
@@ -142,34 +142,44 @@ impl Group {
         let Destination { rank: to, context, tag, synchronous } = to;
         let envelope = Envelope { context, source: self.rank, tag };
         let call = self.introduce(to).map(|()| |loan| Call::Send(Outgoing { to, envelope, synchronous, loan }));
-        self.start(call, buffer, backing, |result| Failure::attach(result, owner).map(|(owner, _)| owner))
+        self.start(call, buffer, backing, None, |result| Failure::attach(result, owner).map(|(owner, _)| owner))
     }
 
     fn start_receive(
         &self,
         call: Result<impl FnOnce(Loan) -> Call>,
+        context: Option<u64>,
         region: Region,
         range: impl RangeBounds<usize>,
     ) -> Request<Result<(Region, Status), Failure<Region>>> {
         // SAFETY: the closure keeps the region until the request is done.
         let buffer = unsafe { region.lend(&self.shared().engine, range) };
-        self.start(call, buffer, Backing::Registered, |result| Failure::attach(result, region))
+        self.start(call, buffer, Backing::Registered, context, |result| Failure::attach(result, region))
     }
 
+    /// If the request is dropped, its message goes to the next receive in `context`.
     fn start<T>(
         &self,
         call: Result<impl FnOnce(Loan) -> Call>,
         buffer: Result<Slice>,
         backing: Backing,
+        context: Option<u64>,
         finish: impl FnOnce(Result<Status>) -> T + Send + Sync + 'static,
     ) -> Request<T> {
-        let (shared, slot) = (self.shared(), Slot::new());
+        let (shared, slot) = (self.shared(), numbered_slot());
+        let kept = context.and_then(|context| Some((context, buffer.as_ref().ok()?.clone())));
         match call.and_then(|call| Ok((call, buffer?))) {
             Ok((call, buffer)) => shared.tell(call(Loan { buffer, backing, promise: slot.promise() })),
             Err(error) => return Request::over(finish(Err(error))),
         }
         let id = shared.id;
         let cancel = move |request| Msg::Group(GroupMsg(id, Call::Cancel(request)));
-        Request::new(&shared.engine, slot, Stop::Ask(Box::new(cancel)), finish)
+        let Some((context, buffer)) = kept else {
+            return Request::new(&shared.engine, slot, Stop::Ask(Box::new(cancel)), finish);
+        };
+        let give_back = move |slot| {
+            Msg::Group(GroupMsg(id, Call::Dropped(context, Box::new(Dropped { slot, buffer: buffer.clone() }))))
+        };
+        Request::new(&shared.engine, slot, Stop::AskOrGiveBack(Box::new(cancel), Box::new(give_back)), finish)
     }
 }

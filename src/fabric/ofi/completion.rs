@@ -19,6 +19,9 @@ const DRAIN_READS_MAX: usize = 1 << 20;
 
 const LANDED: u64 = sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA;
 
+/// What an EFA NIC reports when the queue pair that it sent to does not exist.
+const EFA_BAD_DESTINATION: i32 = 9;
+
 impl Parts {
     /// Reads each queue once. Returns whether any held something.
     pub(super) fn read_batch(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
@@ -63,6 +66,12 @@ impl Parts {
                 None if entry.flags & sys::FI_REMOTE_WRITE != 0 => "a peer's write",
                 None => "a transfer",
             };
+            if let Some(Work::PacketOut { to, .. }) = work
+                && self.quirks.efa
+                && entry.prov_errno == EFA_BAD_DESTINATION
+            {
+                self.destinations.note_refusal(to);
+            }
             match work {
                 Some(work) => self.settle(work, Err(failure(what, entry.err)), sink),
                 None => sink(Event::Fault(failure(what, entry.err))),

@@ -53,6 +53,10 @@ pub(super) struct Entry {
     backlogs: [Backlog; 2],
     /// Writes and sends in flight.
     pub(super) operations: u32,
+    /// efa has said of a packet that there is no such endpoint.
+    refused: bool,
+    /// The next packet is not to be injected, so that its fate is known.
+    pub(super) doubted: bool,
     /// Its key in [`Destinations::idle`], if it is there.
     idle_since: Option<u64>,
 }
@@ -60,6 +64,11 @@ pub(super) struct Entry {
 impl Entry {
     pub(super) fn backlog(&mut self, route: Route) -> &mut Backlog {
         &mut self.backlogs[route as usize]
+    }
+
+    pub(super) fn take_refusal(&mut self) -> bool {
+        self.doubted = true;
+        std::mem::take(&mut self.refused)
     }
 
     fn is_unused(&self) -> bool {
@@ -183,7 +192,7 @@ impl Destinations {
             None => self.add(address, own)?,
         };
         let (entry, inbound) = (&mut self.entries[index], slot(Some(Endpoint::Inbound)));
-        entry.users += 1;
+        (entry.users, entry.refused) = (entry.users + 1, false);
         entry.idle_since.take().inspect(|since| _ = self.idle.remove(since));
         let inserted = if self.shared {
             self.insert(index, 0).map(|handle| self.entries[index].handles.fill(handle))
@@ -203,9 +212,10 @@ impl Destinations {
         if self.entries.len() == DESTINATIONS_MAX {
             return Err(Error::new(ErrorKind::Limit, format!("a rail can know at most {DESTINATIONS_MAX} endpoints")));
         }
-        let (users, backlogs, operations, idle_since) = Default::default();
+        let (users, backlogs, operations, refused, doubted, idle_since) = Default::default();
         let (handles, address) = ([ABSENT; SLOTS], *address);
-        let index = self.entries.insert(Entry { handles, address, users, backlogs, operations, idle_since });
+        let index =
+            self.entries.insert(Entry { handles, address, users, backlogs, operations, refused, doubted, idle_since });
         self.by_address.insert(address, index);
         Ok(index)
     }
@@ -246,6 +256,10 @@ impl Destinations {
                 self.shelve(destination.0 as usize);
             }
         }
+    }
+
+    pub(super) fn note_refusal(&mut self, destination: Destination) {
+        self.entries[destination.0 as usize].refused = true;
     }
 
     /// Notes that a send buffer has come back.

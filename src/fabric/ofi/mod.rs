@@ -14,6 +14,7 @@ mod events;
 mod features;
 mod fence;
 mod fresh;
+mod knocks;
 mod ledger;
 mod nic;
 mod notices;

@@ -14,8 +14,9 @@ use super::destinations::Destinations;
 use super::domains::Domains;
 use super::features::Features;
 use super::fresh::Openers;
+use super::knocks::Knocks;
 use super::ledger::Ledger;
-use super::offer::Offer;
+use super::offer::{Offer, socket_address};
 use super::port::Port;
 use super::posting::{EFA_INJECT_RUN_MAX, INJECT_RUN_MAX};
 use super::queues::Queues;
@@ -83,6 +84,7 @@ pub(super) struct Nic {
     control: ManuallyDrop<Port>,
     parts: ManuallyDrop<Parts>,
     resolver: Option<Resolver>,
+    knocks: Knocks,
     owner_pid: u32,
     /// The event queue is read each time that this wraps. It holds only what is logged, and has a lock.
     polls: u8,
@@ -140,7 +142,8 @@ impl Nic {
             unfenced: None,
         });
         let resolver = Resolver::new(offer, &control.address());
-        let mut nic = Self { control, parts, resolver, owner_pid: std::process::id(), polls: 0 };
+        let mut nic =
+            Self { control, parts, resolver, knocks: Knocks::default(), owner_pid: std::process::id(), polls: 0 };
         let parts = &mut *nic.parts;
         for _ in 0..offer.receiving().size.clamp(1, RECEIVES_MAX) {
             parts.idle_receives.push(parts.receive_pool.take(parts.domains.of(None), &nic.control, sys::FI_RECV)?);
@@ -208,6 +211,7 @@ impl Fabric for Nic {
 
     fn forget(&mut self, destination: Destination) {
         self.resolver.iter_mut().for_each(|resolver| resolver.forget(|to, _| to == destination));
+        self.knocks.forget(destination);
         self.parts.destinations.forget(destination);
     }
 
@@ -233,6 +237,15 @@ impl Fabric for Nic {
         self.send_promptly(to, from, |parts, control| parts.send_packet(control, route, to, head, body))
     }
 
+    fn is_refused(&mut self, to: Destination) -> bool {
+        let parts = &mut *self.parts;
+        let Ok((_, entry)) = parts.destinations.reach(to, None) else { return false };
+        match socket_address(self.control.address().as_bytes()).zip(socket_address(entry.address.as_bytes())) {
+            Some((own, address)) if parts.quirks.hang_up_first => self.knocks.is_refused(to, own, address),
+            _ => parts.quirks.efa && entry.take_refusal(),
+        }
+    }
+
     fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal> {
         match *operation {
             Operation::Write { to, .. } => {
@@ -251,6 +264,7 @@ impl Fabric for Nic {
         self.polls = self.polls.wrapping_add(1);
         if self.polls == 0 {
             self.parts.read_events(sink);
+            self.knocks.close_unwanted();
         }
     }
 

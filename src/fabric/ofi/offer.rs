@@ -1,7 +1,7 @@
 //! One entry of `fi_getinfo`'s answer.
 
 use std::ffi::c_int;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -193,11 +193,7 @@ impl Offer {
         }
         // SAFETY: `src_addr` holds `src_addrlen` bytes.
         let bytes = unsafe { std::slice::from_raw_parts(info.src_addr.cast::<u8>(), info.src_addrlen) };
-        match c_int::from(u16::from_ne_bytes(*bytes.first_chunk()?)) {
-            libc::AF_INET => Some(IpAddr::from(*bytes.get(4..)?.first_chunk::<4>()?)),
-            libc::AF_INET6 => Some(IpAddr::from(*bytes.get(8..)?.first_chunk::<16>()?)),
-            _ => None,
-        }
+        socket_address(bytes).map(|address| address.ip())
     }
 
     /// The link's address as the provider prints it, and its speed in bits per second or 0.
@@ -260,5 +256,18 @@ impl Offer {
     pub(super) fn receiving(&self) -> &sys::fi_rx_attr {
         // SAFETY: libfabric fills in every entry's attributes.
         unsafe { &*self.info().rx_attr }
+    }
+}
+
+/// Reads a `sockaddr_in` or `sockaddr_in6`.
+pub(super) fn socket_address(bytes: &[u8]) -> Option<SocketAddr> {
+    let port = u16::from_be_bytes(*bytes.get(2..)?.first_chunk()?);
+    match c_int::from(u16::from_ne_bytes(*bytes.first_chunk()?)) {
+        libc::AF_INET => Some((*bytes.get(4..)?.first_chunk::<4>()?, port).into()),
+        libc::AF_INET6 => {
+            let (ip, scope) = (*bytes.get(8..)?.first_chunk::<16>()?, *bytes.get(24..)?.first_chunk()?);
+            Some(SocketAddrV6::new(ip.into(), port, 0, u32::from_ne_bytes(scope)).into())
+        }
+        _ => None,
     }
 }

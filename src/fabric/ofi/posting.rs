@@ -66,12 +66,13 @@ impl Parts {
             return Err(misuse("the packet is larger than the rail allows"));
         }
         let (handle, entry) = self.destinations.reach(to, from)?;
+        let doubted = std::mem::take(&mut entry.doubted);
         let (backlog, shares) = (entry.backlog(route), &mut self.packet_shares[route as usize]);
         if !shares.admits(backlog.packets) {
             return Err(Refusal::Again);
         }
 
-        if len <= self.inject_max && backlog.injected < self.inject_run_max {
+        if len <= self.inject_max && backlog.injected < self.inject_run_max && !doubted {
             self.scratch.clear();
             self.scratch.extend_from_slice(head);
             self.scratch.extend_from_slice(body);

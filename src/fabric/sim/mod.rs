@@ -250,6 +250,16 @@ impl Fabric for SimFabric {
         Ok(())
     }
 
+    fn is_refused(&mut self, to: Destination) -> bool {
+        let net = &*self.network.lock();
+        let own = &net.nics[self.nic];
+        let Some(port) = net.addresses.get(&own.destinations[to.0 as usize]).map(|&port| &net.ports[port]) else {
+            return false;
+        };
+        let other = &net.nics[port.nic];
+        net.refuses && !port.open && own.plane == other.plane && [own.cable, other.cable] == [Cable::Whole; 2]
+    }
+
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
         self.take_reports(BATCH_MAX, sink);
     }

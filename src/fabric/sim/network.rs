@@ -161,6 +161,8 @@ pub(crate) struct Network {
     /// As on tcp: what a cut holds up is retried ever more rarely, and blocks its connection.
     /// Otherwise packets are lost in a cut.
     pub(crate) backs_off: bool,
+    /// A closed endpoint refuses a fresh attempt, as when a process dies and its host does not.
+    pub(crate) refuses: bool,
     /// Otherwise a stripe that goes astray, or a tag that is used twice, may be a peer's doing.
     pub(crate) trusts_peers: bool,
     pub(crate) nics: Vec<Nic>,
@@ -188,6 +190,7 @@ impl Network {
             rng,
             faults,
             backs_off,
+            refuses: false,
             trusts_peers: true,
             nics,
             stirred,

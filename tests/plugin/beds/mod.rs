@@ -9,7 +9,7 @@ use std::env;
 use crate::harness::{Case, RdmaBed};
 
 /// How the names of the usual cases start. Of a case's protocols, each that the NIC can serve is run.
-const USUAL_ON_EFA: [&str; 8] = [
+const USUAL_ON_EFA: [&str; 9] = [
     "connections::one_thread_connects_to_itself::caller",
     "transfers::mixed_sizes_cross_both_ways::dedicated",
     "transfers::a_send_larger_than_its_receive_is_truncated",
@@ -18,6 +18,7 @@ const USUAL_ON_EFA: [&str; 8] = [
     "faults::a_rail_fails_and_returns_and_nothing_is_lost::cut::0",
     "faults::a_sender_that_exits_just_after_a_cut_loses_nothing::0",
     "faults::a_killed_peer_is_named_in_a_remote_error::sender",
+    "faults::a_killed_peer_shows_without_a_timeout::receiver",
 ];
 
 /// Fewer, because the guest is slow.
@@ -163,6 +164,8 @@ fn verbs_cases(long: bool) -> Vec<Case> {
     let mut cases = common_cases(if long { &SUBJECTS } else { &USUAL_ON_VERBS });
     // The guest would need minutes for it.
     cases.retain(|case| !case.name().contains("gibibyte"));
+    // verbs gives no evidence that a process has died.
+    cases.retain(|case| !case.name().contains("without_a_timeout"));
     let is_usual = |case: &Case| case.name().contains("late_write") && case.name().ends_with("::rdma");
     cases.extend(faults::with_work_pending().into_iter().filter(|case| long || is_usual(case)));
     cases.push(faults::with_completions_unread());

@@ -98,7 +98,7 @@ fn an_instance_type_gets_its_tuning_but_not_over_the_users(rank: &Rank) {
 
 /// The receiver runs in a child, so that its end can be seen.
 fn a_dead_peer_ends_the_process(rank: &Rank, reason: &str) {
-    rank.set_variable("MULTIRAIL_PEER_TIMEOUT", "2s");
+    rank.set_variable("MULTIRAIL_PEER_TIMEOUT", "10s");
     if rank.sends() {
         rank.link(&rank.init(), 0).transfer(MIXED, 5);
         rank.barrier();
@@ -122,7 +122,7 @@ fn a_dead_peer_ends_the_process(rank: &Rank, reason: &str) {
     let (_, status) = wait_for("the child", || waitpid(Pid::from_raw(pid), WaitOptions::NOHANG).unwrap());
     let said = fs::read_to_string("stderr").unwrap();
     assert_eq!(status.terminating_signal(), Some(libc::SIGABRT), "{status:?}: {said}");
-    assert!(["aborting", reason, "has not answered"].iter().all(|words| said.contains(words)), "{said}");
+    assert!(["aborting", reason, "is gone"].iter().all(|words| said.contains(words)), "{said}");
 }
 
 /// On the table of the releases that drop errors, where a failed comm may stay open for 10 s.

@@ -22,6 +22,10 @@ pub(super) fn cases() -> Vec<Case> {
     ];
     cases.push(case!(a_silent_peer_is_warned_of_once_for_all_its_connections).variable(PEER_TIMEOUT, "1s"));
     cases.extend([0, 1].map(|rail| case!(a_sender_that_exits_just_after_a_cut_loses_nothing, rail)));
+    cases.push(case!(an_exit_during_an_outage_outlasts_the_linger_time).variable("MULTIRAIL_LINGER", "100ms"));
+    for (victim, survivor) in [(1, "sender"), (0, "receiver")] {
+        cases.push(case!(a_killed_peer_shows_without_a_timeout, survivor).victim(victim).variable(PEER_TIMEOUT, "off"));
+    }
     for protocol in PROTOCOLS {
         let mut all = vec![case!(every_rail_carries_data), case!(an_outage_of_every_rail_loses_nothing)];
         for (fault, rail) in [("cut", 0), ("cut", 2), ("unplug", 0), ("unplug", 3)] {
@@ -106,6 +110,26 @@ fn a_sender_that_exits_just_after_a_cut_loses_nothing(rank: &Rank, rail: usize) 
         process::exit(0);
     }
     lane.finish();
+}
+
+fn an_exit_during_an_outage_outlasts_the_linger_time(rank: &Rank) {
+    let (mut lane, bed) = (Lane::new(rank.link(&rank.init(), 0), Shape::fixed(KIB)), rank.bed());
+    lane.transfer(8).unwrap();
+    if rank.sends() {
+        (0..bed.rails()).for_each(|rail| bed.apply("cut", rail));
+        lane.transfer(8).unwrap();
+        rank.barrier();
+        process::exit(0);
+    }
+    rank.barrier();
+    thread::sleep(Duration::from_secs(2));
+    (0..bed.rails()).for_each(|rail| bed.apply("mend", rail));
+    lane.transfer(8).unwrap();
+    lane.finish();
+}
+
+fn a_killed_peer_shows_without_a_timeout(rank: &Rank, survivor: &str) {
+    a_killed_peer_is_named_in_a_remote_error(rank, survivor);
 }
 
 fn a_killed_peer_is_named_in_a_remote_error(rank: &Rank, survivor: &str) {

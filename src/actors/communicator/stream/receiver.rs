@@ -1,13 +1,16 @@
 //! The receiving end of a stream. Each posted buffer takes a slot and is advertised, unless
 //! the sender has said that it sends only small messages.
 
+mod dropped;
 mod survey;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use slab::Slab;
 
+use self::dropped::Handover;
 use super::landing::Landing;
 use super::{Waiting, take_first};
 use crate::actors::buffer::Pool;
@@ -32,6 +35,15 @@ struct Slot {
     number: u64,
     since: Time,
     landing: Landing,
+    withdrawal: Option<Withdrawal>,
+}
+
+/// Why the sender has been asked for an advert back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Withdrawal {
+    Cancel,
+    /// A dropped receive may have a message for it.
+    Recall,
 }
 
 /// Puts eager messages into their buffers.
@@ -72,6 +84,8 @@ pub(in crate::actors) struct Receiver {
     /// Receives that are not advertised, and since when, oldest first. All are newer than the slots.
     held: VecDeque<(Job, Time)>,
     holds: bool,
+    /// While there is one, new receives wait in it.
+    handover: Option<Box<Handover>>,
     early: Early,
     arrived: u64,
     delivery: EagerDelivery,
@@ -96,6 +110,8 @@ impl Receiver {
                 cx.tell_peer(self.remote.peer, Frame::Ready { stripe, rail, epoch });
             }
             ReceiverMsg::Cancel(request) => self.withdraw(request, cx),
+            ReceiverMsg::Dropped { closed, .. } if closed.load(Ordering::Relaxed) => {}
+            ReceiverMsg::Dropped { receive, .. } => self.take_dropped(*receive, cx),
             ReceiverMsg::Fenced => understood = self.give_back(cx),
         }
         self.take_stock(understood, cx);
@@ -122,9 +138,7 @@ impl Receiver {
                 }
                 Some(())
             }
-            Frame::Withdrawn { slot } => {
-                self.slot(slot).map(drop).map(|()| self.vacate(slot.slot()).fail(&Error::cancelled(), cx))
-            }
+            Frame::Withdrawn { slot } => self.take_withdrawn(slot, cx),
             Frame::Length { slot, total } => self.place(slot, total, cx),
             Frame::Expect { stripe, rail, epoch, offset, len } => self.expect(
                 rail,
@@ -145,6 +159,9 @@ impl Receiver {
 
     #[inline]
     fn take_stock(&mut self, understood: Option<()>, cx: &mut Context<'_>) {
+        if self.handover.is_some() {
+            self.hand_over(cx);
+        }
         // After the end, the sender may still speak of slots that a fence has freed.
         if self.ended.is_none() {
             if understood.is_none() {
@@ -167,6 +184,14 @@ impl Receiver {
 
     fn receive(&mut self, job: Job, cx: &mut Context<'_>) {
         cx.trace(|| job.posted(Kind::Receive, self.remote.peer));
+        match &mut self.handover {
+            Some(handover) => handover.waiting.push_back((job, cx.now)),
+            None => self.post(job, cx),
+        }
+    }
+
+    #[inline]
+    fn post(&mut self, job: Job, cx: &mut Context<'_>) {
         // Messages that were sent before an orderly close are still delivered after it.
         if let Some(bytes) = self.early.take(job.tag) {
             self.delivery.deliver(job, bytes, cx);
@@ -199,18 +224,33 @@ impl Receiver {
         self.offer_region(&frame, region, patient, cx);
         self.released_told = released;
         let number = self.adverts_sent;
-        self.slots.insert(Slot { job, name, number, since, landing: Landing::default() });
+        self.slots.insert(Slot { job, name, number, since, landing: Landing::default(), withdrawal: None });
         self.order.push_back(index as u8);
         self.adverts_sent += 1;
     }
 
     fn withdraw(&mut self, request: RequestId, cx: &mut Context<'_>) {
-        while let Some((job, _)) = take_first(&mut self.held, |(job, _)| job.is_part_of(request)) {
-            job.fail(&Error::cancelled(), cx);
+        let others = self.handover.iter_mut().flat_map(|it| [&mut it.recalled, &mut it.waiting]);
+        for queue in others.chain([&mut self.held]) {
+            while let Some((job, _)) = take_first(queue, |(job, _)| job.is_part_of(request)) {
+                job.fail(&Error::cancelled(), cx);
+            }
         }
-        for (_, slot) in self.slots.iter().filter(|(_, slot)| self.ended.is_none() && slot.job.is_part_of(request)) {
-            cx.tell_peer(self.remote.peer, Frame::Withdraw { stream: self.remote.stream, slot: slot.name });
+        for (_, slot) in self.slots.iter_mut().filter(|(_, slot)| slot.job.is_part_of(request)) {
+            if slot.withdrawal.replace(Withdrawal::Cancel).is_none() && self.ended.is_none() {
+                cx.tell_peer(self.remote.peer, Frame::Withdraw { stream: self.remote.stream, slot: slot.name });
+            }
         }
+    }
+
+    fn take_withdrawn(&mut self, name: Notice, cx: &mut Context<'_>) -> Option<()> {
+        let Slot { since, withdrawal, .. } = *self.slot(name)?;
+        let job = self.vacate(name.slot());
+        match &mut self.handover {
+            Some(handover) if withdrawal == Some(Withdrawal::Recall) => handover.recalled.push_back((job, since)),
+            _ => job.fail(&Error::cancelled(), cx),
+        }
+        Some(())
     }
 
     fn place(&mut self, slot: Notice, total: u64, cx: &mut Context<'_>) -> Option<()> {

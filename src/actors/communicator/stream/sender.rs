@@ -5,6 +5,8 @@
 //! remembers it until the receiver has seen it. A large message waits for its advert, and so does
 //! one in accelerator memory, which the CPU cannot copy. Those must never complete blind in any case:
 //! NCCL 2.20 to 2.23 send more from there than the receive holds, and need to hear how much fitted.
+//!
+//! While the session is full no message goes eager. A small one then waits, or moves as a large one does.
 
 mod survey;
 
@@ -45,6 +47,8 @@ pub(in crate::actors) struct Sender {
     unplaced: Vec<(Job, Advert, Time)>,
     /// How many the scheduler has.
     transfers: usize,
+    /// The session knows that it waits for room.
+    blocked: bool,
     ended: Option<Error>,
     waiting: Waiting,
 }
@@ -61,9 +65,13 @@ impl Sender {
                 return (self.remote, self.eager_max) = (remote, eager_max);
             }
             (SenderMsg::Send(job), Some(error)) => return job.fail(error, cx),
-            (SenderMsg::Cancel(_), Some(_)) => return,
+            (SenderMsg::Cancel(_) | SenderMsg::Resume, Some(_)) => return,
             (SenderMsg::Settled, _) => self.transfers -= 1,
             (SenderMsg::Send(job), None) => self.send(job, cx),
+            (SenderMsg::Resume, None) => {
+                self.blocked = false;
+                self.send_queued_blind(cx);
+            }
             (SenderMsg::Cancel(request), None) => {
                 if let Some((job, _)) = take_first(&mut self.queued, |(job, _)| job.is_part_of(request)) {
                     job.fail(&Error::cancelled(), cx);
@@ -152,7 +160,9 @@ impl Sender {
     }
 
     fn is_small(&self, job: &Job, cx: &Context<'_>) -> bool {
-        job.buffer.len() <= self.eager_max.min(cx.tunables.eager_limit) && !job.buffer.is_on_accelerator()
+        job.buffer.len() <= self.eager_max.min(cx.tunables.eager_limit)
+            && !job.buffer.is_on_accelerator()
+            && cx.local.sessions.has_room(self.remote.peer)
     }
 
     #[inline]
@@ -249,6 +259,10 @@ impl Sender {
             self.queued.len() + self.unplaced.len() + self.transfers > 0,
             cx,
         );
+        if !self.queued.is_empty() && !self.blocked && !cx.local.sessions.has_room(self.remote.peer) {
+            self.blocked = true;
+            cx.session(self.remote.peer).block(self.id);
+        }
         if self.ended.is_some() && self.transfers == 0 {
             cx.tell_device(DeviceMsg::Close { stream: self.id, exposed: false });
         }

@@ -6,7 +6,7 @@ use super::Group;
 use super::peer::{Link, Transfer};
 use super::receiving::{Arrival, Body};
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, Size, StreamEvent, answer};
+use crate::actors::message::{DeviceMsg, Patience, Size, StreamEvent, answer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::slot::{Promise, Slot};
 use crate::wire::{ListenerId, Note, StreamId};
@@ -160,7 +160,7 @@ impl Group {
         peer.failure.get_or_insert_with(|| error.clone());
         for link in peer.take_links() {
             self.by_stream.remove(&link.stream);
-            cx.tell_device(DeviceMsg::Drop(link.stream, flushed.split()));
+            cx.tell_device(DeviceMsg::Drop(link.stream, Patience::Linger, flushed.split()));
             link.backlog.into_iter().for_each(|matched| matched.loan.finish(Err(error.clone()), cx));
         }
         let sends = peer.queued.drain(..).chain(peer.offers.drain().map(|(_, send)| send)).map(|send| send.loan);

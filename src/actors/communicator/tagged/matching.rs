@@ -11,15 +11,15 @@ use slab::Slab;
 use crate::actors::message::Pattern;
 use crate::wire::Envelope;
 
-type Key = (u64, Option<u32>, Option<i32>);
+pub(super) type Key = (u64, Option<u32>, Option<i32>);
 
 impl Pattern {
-    fn key(&self) -> Key {
+    pub(super) fn key(&self) -> Key {
         (self.context, self.source, self.tag)
     }
 }
 
-fn keys_that_fit(Envelope { context, source, tag }: Envelope) -> [Option<Key>; 4] {
+pub(super) fn keys_that_fit(Envelope { context, source, tag }: Envelope) -> [Option<Key>; 4] {
     let any_tag = |source| (tag >= 0).then_some((context, source, None));
     [Some((context, Some(source), Some(tag))), Some((context, None, Some(tag))), any_tag(Some(source)), any_tag(None)]
 }

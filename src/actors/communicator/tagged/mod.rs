@@ -8,6 +8,7 @@
 //! MPI processes that meet late each number the others in their own way. Inside, `who` and `from`
 //! are places in the list of peers.
 
+mod dropped;
 mod links;
 mod matching;
 mod peer;
@@ -18,6 +19,7 @@ mod survey;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use self::dropped::{Heir, Returned};
 use self::matching::{Posted, Unexpected};
 use self::peer::{Link, Peer, Transfer};
 use self::receiving::Arrival;
@@ -38,7 +40,7 @@ impl Groups {
         if matches!(call, Call::Open(..)) {
             self.0.insert(id, Group { id, ..Group::default() });
         }
-        self.visit(id, |group| group.handle(call, cx));
+        self.visit(id, cx, |group, cx| group.handle(call, cx));
     }
 
     pub(in crate::actors) fn hear(&mut self, id: u32, event: StreamEvent, cx: &mut Context<'_>) {
@@ -46,17 +48,20 @@ impl Groups {
             StreamEvent::Opened { stream, .. } if self.0.get(&id).is_none_or(|group| group.leaving.is_some()) => {
                 cx.tell_device(DeviceMsg::Release(stream));
             }
-            event => self.visit(id, |group| group.hear(event, cx)),
+            event => self.visit(id, cx, |group, cx| group.hear(event, cx)),
         }
     }
 
     pub(in crate::actors) fn take_note(&mut self, id: u32, stream: StreamId, bytes: &[u8], cx: &mut Context<'_>) {
-        self.visit(id, |group| group.read_note(stream, bytes, cx));
+        self.visit(id, cx, |group, cx| group.read_note(stream, bytes, cx));
     }
 
-    fn visit(&mut self, id: u32, work: impl FnOnce(&mut Group)) {
+    fn visit(&mut self, id: u32, cx: &mut Context<'_>, work: impl FnOnce(&mut Group, &mut Context<'_>)) {
         let Some(group) = self.0.get_mut(&id) else { return };
-        work(group);
+        work(group, cx);
+        if !group.heirs.is_empty() {
+            group.pay_heirs(cx);
+        }
         if let Some(left) = group.leaving.take_if(|_| group.transfers.is_empty()) {
             self.0.remove(&id);
             left.keep(());
@@ -86,6 +91,8 @@ struct Group {
     posted: Posted<Incoming>,
     unexpected: Unexpected<Arrival>,
     claimed: Slab<Arrival>,
+    returned: Returned,
+    heirs: Vec<Heir>,
     /// With the time at which each came there.
     places: FxHashMap<RequestId, (Place, Time)>,
     /// The cost of the copies that this rank has sent to itself, and not yet received.
@@ -152,6 +159,7 @@ impl Group {
                 None => loan.finish(Err(dropped()), cx),
             },
             Call::Cancel(request) => self.cancel(request, cx),
+            Call::Dropped(context, receive) => self.take_dropped(context, receive, cx),
             Call::Leave(left) => self.leave(left, cx),
         }
     }

@@ -1,12 +1,12 @@
 //! Where messages meet receives and probes.
 
+use super::dropped::Heir;
 use super::peer::{Matched, Peer};
 use super::{Group, Place};
 use crate::actors::context::Context;
-use crate::actors::message::{Claim, Incoming, Loan, Outgoing, Pattern, Status};
+use crate::actors::message::{Claim, Dropped, Incoming, Loan, Outgoing, Pattern, Status};
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Slice;
 use crate::wire::{Envelope, Note};
 
 /// The most receives that a group may have posted, and the most messages that it may have claimed.
@@ -34,13 +34,18 @@ pub(super) enum Body {
     /// From this rank to itself.
     Own(Outgoing),
     OwnCopy(Box<[u8]>),
+    /// It is in the buffer of a dropped receive, or on its way there.
+    Returned {
+        total: usize,
+        dropped: Box<Dropped<Status>>,
+    },
 }
 
 impl Arrival {
     fn status(&self) -> Status {
         match &self.body {
             Body::Copy { bytes, .. } | Body::OwnCopy(bytes) => Status::whole(self.envelope, bytes.len()),
-            Body::Offered { total, .. } => Status::whole(self.envelope, *total),
+            Body::Offered { total, .. } | Body::Returned { total, .. } => Status::whole(self.envelope, *total),
             Body::Own(send) => send.status(),
         }
     }
@@ -63,8 +68,7 @@ impl Arrival {
 impl Group {
     pub(super) fn receive(&mut self, receive: Incoming, cx: &mut Context<'_>) {
         cx.trace(|| receive.posted());
-        if let Some(at) = self.unexpected.find(&receive.pattern) {
-            let arrival = self.take_unexpected(at);
+        if let Some(arrival) = self.take_match(&receive.pattern) {
             self.deliver(arrival, receive.loan, cx);
         } else if self.posted.len() == RECEIVES_MAX {
             receive.loan.finish(Err(too_many("posted receives")), cx);
@@ -81,16 +85,22 @@ impl Group {
         claim: bool,
         cx: &mut Context<'_>,
     ) -> Result<Option<(Status, Option<Claim>)>> {
-        let Some(at) = self.unexpected.find(pattern) else {
+        let returned = self.returned.find(pattern).map(|(_, arrival)| arrival);
+        let found = returned.or_else(|| self.unexpected.find(pattern).map(|at| self.unexpected.get(at)));
+        let Some(status) = found.map(Arrival::status) else {
             // A caller who polls is waiting too, and must not do so for ever on a dead rank.
             return self.expect(pattern, |peer| peer.probed = true, cx).map(|()| None);
         };
         if claim && self.claimed.len() == RECEIVES_MAX {
             return Err(too_many("claimed messages"));
         }
-        let status = self.unexpected.get(at).status();
-        let claimed = claim.then(|| self.take_unexpected(at));
+        let claimed = claim.then(|| self.take_match(pattern)).flatten();
         Ok(Some((status, claimed.map(|arrival| Claim(self.claimed.insert(arrival))))))
+    }
+
+    #[inline]
+    fn take_match(&mut self, pattern: &Pattern) -> Option<Arrival> {
+        self.returned.take(pattern).or_else(|| self.unexpected.find(pattern).map(|at| self.take_unexpected(at)))
     }
 
     /// Watches the rank that the pattern names, for the reason that `note` records. Fails if it is lost.
@@ -177,11 +187,12 @@ impl Group {
             }
             Body::Offered { from, id, .. } => self.fetch(from, id, status, loan, cx),
             Body::Own(send) => {
-                copy(&send.loan.buffer, &loan.buffer);
+                loan.buffer.copy_from(&send.loan.buffer, status.len);
                 // Programs expect a send to self to be over once its receive is, on whichever thread this runs.
                 send.complete(cx);
                 loan.finish(Ok(status), cx);
             }
+            Body::Returned { dropped, .. } => self.heirs.push(Heir { loan, status, dropped }),
             Body::OwnCopy(bytes) => {
                 self.own_cost -= Note::cost(bytes.len());
                 loan.fill(status, &bytes, cx);
@@ -228,19 +239,6 @@ impl Group {
             _ => self.peers[from].inbound.as_ref()?.tell(Note::Retracted { id }, &mut self.pool, cx),
         }
         Some(())
-    }
-}
-
-/// Copies as much as fits, in pieces that stay in the cache.
-fn copy(source: &Slice, target: &Slice) {
-    const PIECE: usize = 16 * 1024;
-    let len = source.len().min(target.len());
-    let mut bytes = Vec::with_capacity(len.min(PIECE));
-    for offset in (0..len).step_by(PIECE) {
-        let piece = |slice: &Slice| slice.part(offset, PIECE.min(len - offset)).unwrap_or_default();
-        bytes.clear();
-        piece(source).append_to(&mut bytes);
-        piece(target).fill_from(&bytes);
     }
 }
 

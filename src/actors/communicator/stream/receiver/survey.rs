@@ -17,6 +17,10 @@ impl Receiver {
             };
             survey.add_job(&slot.job, Kind::Receive, wait, slot.since, self.id);
         }
-        self.held.iter().for_each(|(job, since)| survey.add_job(job, Kind::Receive, Wait::Send, *since, self.id));
+        let others = self.handover.iter().flat_map(|it| it.recalled.iter().chain(&it.waiting));
+        self.held
+            .iter()
+            .chain(others)
+            .for_each(|(job, since)| survey.add_job(job, Kind::Receive, Wait::Send, *since, self.id));
     }
 }
