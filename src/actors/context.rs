@@ -9,6 +9,7 @@ use crate::actors::identity::Identity;
 use crate::actors::journal::Journal;
 use crate::actors::message::{DeviceMsg, Msg, RailMsg, SchedulerMsg};
 use crate::actors::session::{Session, Sessions};
+use crate::actors::shortage::Shortages;
 use crate::actors::time::Time;
 use crate::config::Tunables;
 use crate::wire::{Frame, PeerId, RailId};
@@ -28,6 +29,7 @@ pub(super) struct Local {
     /// Apart, because the others are delivered even while a rail is reading its completions.
     pub(super) to_rails: VecDeque<(RailId, RailMsg)>,
     pub(super) sessions: Sessions,
+    pub(super) shortages: Shortages,
     pub(super) spares: Spares,
     pub(super) journal: Journal,
 }

@@ -30,6 +30,7 @@ mod message;
 mod peer_map;
 mod safeguard;
 mod session;
+mod shortage;
 mod survey;
 mod time;
 mod waitlist;

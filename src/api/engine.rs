@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use slog::info;
 
-use super::exit;
 use super::region::Registration;
+use super::{exit, reach};
 use crate::actors::{ActorSet, DeviceMsg, Identity, Msg, Patience, Surroundings};
 use crate::config::{Config, Placement};
 use crate::error::{Error, ErrorKind, Result};
@@ -79,15 +79,9 @@ impl Engine {
         RegionId(self.last_region.fetch_add(1, Ordering::Relaxed) + 1)
     }
 
-    /// Refuses a peer whose addresses would mean nothing to our provider.
+    /// Refuses a peer that our provider cannot reach.
     pub(super) fn check_provider(&self, peer: &Invitation) -> Result<()> {
-        if peer.family == self.family {
-            return Ok(());
-        }
-        let (peer, provider) = (&peer.process, &self.provider);
-        let message =
-            format!("peer {peer} does not use the provider {provider}; set MULTIRAIL_PROVIDER alike at both ends");
-        Err(Error::new(ErrorKind::Refused, message))
+        reach::check(&self.identity.invitation(peer.listener, self.family), &self.provider, peer)
     }
 
     /// False in a forked child, which has this engine's descriptors but not its threads.

@@ -11,6 +11,7 @@ mod listener;
 mod offer;
 mod pending;
 mod raw;
+mod reach;
 mod region;
 mod remote;
 mod rendezvous;

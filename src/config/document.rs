@@ -5,7 +5,7 @@ use std::ops::Range;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::nesting::{NESTING_MAX, excess};
+use super::nesting::excess;
 use super::settings::{SETTINGS, Setting, Shape};
 use super::wording::{closest, closest_setting, echo, list, printable};
 use super::{Config, Source, invalid};
@@ -52,14 +52,14 @@ struct Document<'a> {
 
 impl<'a> Document<'a> {
     fn parse(&self) -> Result<Spanned<DeTable<'a>>> {
-        let Some(at) = excess(self.text) else {
+        let Some((at, fault)) = excess(self.text) else {
             return DeTable::parse(self.text).map_err(|error| self.syntax_error(&error));
         };
         // A bracket left open on an earlier line, or text that is no TOML at all, is the fault to name.
         let is_earlier = |span: Range<usize>| self.line_number(span.start) < self.line_number(at);
         Err(match DeTable::parse(&self.text[..at]) {
             Err(error) if error.span().is_some_and(is_earlier) => self.syntax_error(&error),
-            _ => self.error(at..at, format!("brackets or dotted keys are nested more than {NESTING_MAX} deep")),
+            _ => self.error(at..at, fault),
         })
     }
 

@@ -258,6 +258,14 @@ fn over_deep_toml_is_refused_in_a_short_message() {
 }
 
 #[test]
+fn toml_of_too_many_parts_is_refused() {
+    for part in ["{a.a.a.a.a.a.a=1},", "{},", "1,"] {
+        let message = fault(&format!("a = [{}]", part.repeat(50_000)));
+        assert_eq!(message, "site.toml:1: the file has more than 16384 keys and values");
+    }
+}
+
+#[test]
 fn a_syntax_error_is_named_before_the_depth_that_follows_from_it() {
     let message = fault(&"a = [\n".repeat(20));
     assert!(message.starts_with("site.toml:2: ") && message.contains("is not valid TOML"), "{message}");

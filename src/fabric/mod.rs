@@ -159,8 +159,9 @@ pub(crate) trait Fabric: Send {
     fn send_packet(&mut self, route: Route, to: Destination, head: &[u8], body: &[u8]) -> Result<(), Refusal>;
 
     /// Whether a fresh attempt has found that the control endpoint `to` no longer exists. Silence is no such evidence.
-    /// The caller repeats this, and sends packets there, for as long as it wants to know.
-    fn is_refused(&mut self, to: Destination) -> bool;
+    /// The caller repeats this, and sends packets there, for as long as it wants to know. It fails if a limit of
+    /// this host prevents the attempt.
+    fn is_refused(&mut self, to: Destination) -> Result<bool>;
 
     /// Starts `operation`, and holds a clone of its slice until [`Event::Completed`].
     fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal>;

@@ -1,5 +1,7 @@
 //! Picks a provider, and groups its interfaces into devices.
 
+use std::io;
+use std::net::UdpSocket;
 use std::sync::Arc;
 
 use if_addrs::Interface;
@@ -7,8 +9,9 @@ use slog::{Logger, debug, warn};
 
 use super::cores::{Budget, groups_per_rank};
 use super::device::{DevicePlan, RailInfo, RailPlan};
-use super::interfaces::{self, Candidate, Ruling};
+use super::interfaces::{self, Candidate, Ruling, UNBINDABLE};
 use super::providers::{self, Provider};
+use super::routes::{self, Detour};
 use super::topology::{self, Group, Nic, SPEED_DEFAULT_MBPS, Source, Tree};
 use super::{accelerator, spread, subnets, sysfs};
 use crate::config::{Config, FabricOptions, Interfaces, Protocol, TopologyOptions};
@@ -55,6 +58,12 @@ pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>>
             Ok((devices, found)) => {
                 for word in found.missing_from_groups(config) {
                     warn!(log, "topology.groups names {word}, which is not a usable NIC of provider {name} here");
+                }
+                for (index, _) in found.rulings.iter().filter(|(_, reason)| *reason == Some(UNBINDABLE)) {
+                    warn!(log, "{} is left out: {UNBINDABLE}", found.candidates[*index].name);
+                }
+                for Detour { fault, cure } in routes::detours(devices.iter().map(|device| &device.info)) {
+                    warn!(log, "{fault}; {cure}");
                 }
                 debug!(log, "using provider {name} of libfabric {release}");
                 if unfit.is_empty() && found.provider.burns_cpu && config.provider.is_none() && filter.is_none() {
@@ -206,7 +215,10 @@ fn best_offers(name: &str, provider: Provider, config: &Config) -> Result<(Needs
 }
 
 fn plan_rail(offer: &Offer, on_host: Option<&Interface>) -> (Candidate, RailPlan) {
-    let mut candidate = Candidate { name: offer.domain_name(), ip: offer.ip(), pci_address: offer.pci_address() };
+    let failure = on_host.and_then(|interface| UdpSocket::bind((interface.ip(), 0)).err());
+    let unbindable = failure.is_some_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable);
+    let mut candidate =
+        Candidate { name: offer.domain_name(), ip: offer.ip(), pci_address: offer.pci_address(), unbindable };
     let pci_path = sysfs::pci_path(candidate.pci_address.as_deref(), candidate.interface());
     if let Some(address) = pci_path.as_ref().and_then(|path| path.file_name()) {
         candidate.pci_address = Some(address.to_string_lossy().into());

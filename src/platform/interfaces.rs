@@ -33,7 +33,11 @@ pub(super) struct Candidate {
     pub(super) name: String,
     pub(super) ip: Option<IpAddr>,
     pub(super) pci_address: Option<String>,
+    /// Whether the kernel refuses to bind to `ip`.
+    pub(super) unbindable: bool,
 }
+
+pub(super) const UNBINDABLE: &str = "its address cannot be bound (`ip address` may show it as tentative or dadfailed)";
 
 /// The index of a candidate, and why it is not a rail if it is not.
 pub(super) type Ruling = (usize, Option<&'static str>);
@@ -57,6 +61,11 @@ impl Candidate {
     }
 
     fn class(&self, filter: &Interfaces, groups: &[Vec<String>]) -> Result<Class, &'static str> {
+        let class = self.wanted_class(filter, groups)?;
+        if self.unbindable { Err(UNBINDABLE) } else { Ok(class) }
+    }
+
+    fn wanted_class(&self, filter: &Interfaces, groups: &[Vec<String>]) -> Result<Class, &'static str> {
         let among = |prefixes: &[&str]| prefixes.iter().any(|prefix| self.name.starts_with(prefix));
         match self.ip {
             _ if !filter.admits(&self.name) => Err("left out by the interfaces setting"),
@@ -104,7 +113,7 @@ pub(super) fn judge(candidates: &[Candidate], filter: &Interfaces, topology: &To
 
 /// Whether an interface that libfabric does not offer would be a rail if it did.
 pub(super) fn is_missed(name: &str, filter: &Interfaces, topology: &TopologyOptions) -> bool {
-    Candidate { name: name.into(), ip: None, pci_address: None }.class(filter, &topology.groups.0)
+    Candidate { name: name.into(), ip: None, pci_address: None, unbindable: false }.class(filter, &topology.groups.0)
         == Ok(Class::Ordinary)
 }
 
@@ -136,7 +145,7 @@ mod tests {
         let words: Vec<_> = host.split(' ').collect();
         let candidate = |word: &&str| {
             let (name, ip) = word.split_once('=').unwrap_or((word, ""));
-            Candidate { name: name.into(), ip: ip.parse().ok(), pci_address: None }
+            Candidate { name: name.into(), ip: ip.parse().ok(), pci_address: None, unbindable: false }
         };
         let candidates: Vec<_> = words.iter().map(candidate).collect();
         let picks = super::chosen(&candidates, &judge(&candidates, &filter.parse().unwrap(), &Default::default()))?;

@@ -8,6 +8,7 @@ mod discovery;
 pub(crate) mod ec2;
 mod interfaces;
 mod providers;
+mod routes;
 mod spread;
 mod subnets;
 mod survey;
@@ -23,6 +24,7 @@ pub(crate) use providers::Provider;
 
 /// What the `multirail` command shows of a host. Not part of the API.
 pub mod host {
+    pub use super::routes::Detour;
     pub use super::survey::{DownInterface, InterfaceReport, ProviderReport, Survey, Verdict, survey};
     pub use super::topology::{Kind, Node, Tree, forecast};
 }

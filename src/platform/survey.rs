@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::discovery::{Findings, Rejection, libfabric_filter};
 use super::interfaces::is_missed;
+use super::routes::{Detour, detours};
 use super::{DeviceInfo, providers};
 use crate::config::Config;
 use crate::error::Result;
@@ -20,6 +21,8 @@ pub struct Survey {
     pub devices: Vec<DeviceInfo>,
     /// Interfaces that have an address but no link. libfabric does not offer them.
     pub down: Vec<DownInterface>,
+    /// Rails whose traffic leaves by another interface.
+    pub detours: Vec<Detour>,
     /// Names in `transport.interfaces` or `topology.groups` that match nothing.
     pub unmatched: Vec<String>,
 }
@@ -96,6 +99,7 @@ pub fn survey(config: &Config) -> Result<Survey> {
         survey.providers.push(ProviderReport { name, verdict, interfaces });
     }
 
+    survey.detours = detours(survey.devices.iter());
     let host = if_addrs::get_if_addrs().unwrap_or_default();
     let down: BTreeSet<_> = host.iter().filter(|it| !it.is_oper_up()).map(|it| it.name.as_str()).collect();
     let (filter, words) = (&config.interfaces, config.topology.groups.0.concat());

@@ -99,6 +99,7 @@ fn interfaces(survey: &Survey) -> Vec<Finding> {
             format!("check its cable and `ip link show {}`, or leave it out of MULTIRAIL_INTERFACES", down.name),
         ));
     }
+    findings.extend(survey.detours.iter().map(|detour| Check::Interface.warning(detour.fault.clone(), &detour.cure)));
     findings.extend(survey.unmatched.iter().map(|name| {
         Check::Interface.warning(
             format!("`{name}` in the settings matches no interface of this host"),

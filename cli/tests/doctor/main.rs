@@ -1,5 +1,6 @@
 //! `multirail doctor`, run as a user runs it. All traffic stays on loopback, or in namespaces that a test has made.
 
+mod addresses;
 #[allow(dead_code)]
 #[path = "../../../tests/plugin/harness/bed.rs"]
 mod bed;

@@ -8,7 +8,7 @@ use crate::bed::{Bed, OwnedBed};
 use crate::command::run;
 use crate::{Report, doctor};
 
-fn bed(rails: usize, purpose: &str) -> Option<OwnedBed> {
+pub(crate) fn bed(rails: usize, purpose: &str) -> Option<OwnedBed> {
     let Some(obstacle) = Bed::obstacle() else { return Some(Bed::up(rails).unwrap()) };
     // The test harness would swallow `eprintln!`.
     let mut stderr = std::io::stderr();
@@ -17,12 +17,12 @@ fn bed(rails: usize, purpose: &str) -> Option<OwnedBed> {
 }
 
 /// Runs a tool in the namespace of `side`.
-fn tool(bed: &Bed, side: usize, line: &str) {
+pub(crate) fn tool(bed: &Bed, side: usize, line: &str) {
     let (program, arguments) = line.split_once(' ').unwrap();
     run(bed.command(side, program.as_ref()).args(arguments.split(' ')).env_remove("LD_LIBRARY_PATH")).success();
 }
 
-fn doctor_in(bed: &Bed, side: usize, arguments: &[&str]) -> Command {
+pub(crate) fn doctor_in(bed: &Bed, side: usize, arguments: &[&str]) -> Command {
     let plain = doctor(arguments);
     let mut command = bed.command(side, plain.get_program().as_ref());
     for (name, value) in plain.get_envs() {
@@ -42,7 +42,7 @@ pub(crate) fn together(mut commands: [Command; 2]) -> [Report; 2] {
 }
 
 /// They meet over rail0.
-fn pair_in(bed: &Bed) -> [Command; 2] {
+pub(crate) fn pair_in(bed: &Bed) -> [Command; 2] {
     [doctor_in(bed, 0, &["--listen", "10.77.0.1:7000"]), doctor_in(bed, 1, &["--connect", "10.77.0.1:7000"])]
 }
 

@@ -90,9 +90,14 @@ impl Device {
         }
     }
 
-    pub(super) fn start_drain(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+    /// Whether every endpoint that the stream's sender knows of has been closed.
+    fn is_shut_out(&mut self, stream: StreamId) -> bool {
         let peer = self.end(stream).peer.and_then(|id| self.peers.all.get(id));
-        if peer.is_some_and(|peer| peer.untold == RailSet::first(self.inbound.len())) {
+        peer.is_some_and(|peer| peer.untold == RailSet::first(self.inbound.len()))
+    }
+
+    pub(super) fn start_drain(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+        if self.is_shut_out(stream) {
             return cx.send(Msg::Receiver(stream, ReceiverMsg::Fenced));
         }
         let until = cx.now + cx.tunables.path_timeout;
@@ -104,7 +109,10 @@ impl Device {
         while let Some(&(until, stream)) = self.drains.front().filter(|&&(until, _)| until <= cx.now) {
             self.drains.pop_front();
             if self.ends.get(usize::from(stream.0)).is_some_and(|end| end.exposure == Exposure::Draining(until)) {
-                self.fence_if_draining(stream, cx);
+                match self.is_shut_out(stream) {
+                    true => self.end_exposure(stream, cx),
+                    false => self.fence_if_draining(stream, cx),
+                }
             }
         }
     }

@@ -122,7 +122,9 @@ impl Device {
             DeviceMsg::ReceiveFailed(rail, epoch) => self.fence(rail, epoch, cx),
             DeviceMsg::Registered { rail, region, key } => self.registered(rail, region, key, cx),
             DeviceMsg::Reopened(reopened) => self.start_epoch(*reopened, cx),
-            DeviceMsg::Shortage(rail, error) => self.peers.shortages.note(rail, &error, cx),
+            DeviceMsg::Shortage(rail, error) => {
+                cx.local.shortages.note(rail, &cx.own.rails[rail.index()].name, &error, cx.now, cx.log)
+            }
             DeviceMsg::Relocated(rail, life, address) => self.relocate(rail, life, *address, cx),
         }
     }

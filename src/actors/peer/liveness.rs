@@ -11,10 +11,10 @@ use slog::{info, warn};
 
 use super::Peer;
 use super::path::{Health, Pace, Path};
-use super::shortage::Shortages;
 use crate::actors::context::Context;
 use crate::actors::message::{DeviceMsg, PathId, PathState, RailMsg, SchedulerMsg, TargetId};
 use crate::actors::time::Time;
+use crate::error::Error;
 use crate::fabric::Route;
 use crate::wire::{Kind, Ping};
 
@@ -33,17 +33,13 @@ const BRISK_FOR: Duration = Duration::from_secs(1);
 
 impl Peer {
     /// One tick, the last of which was at `since`. Counts failed paths by rail. Returns whether it still needs watching.
-    pub(super) fn tick(
-        &mut self,
-        since: Time,
-        shortages: &Shortages,
-        failures: &mut [u64],
-        cx: &mut Context<'_>,
-    ) -> bool {
-        self.judge_silence(since, shortages, cx);
+    pub(super) fn tick(&mut self, since: Time, failures: &mut [u64], cx: &mut Context<'_>) -> bool {
+        self.judge_silence(since, cx);
         self.judge_paths(cx.now.since(since), failures, cx);
         self.probe(cx);
-        self.knock(cx);
+        if self.silent_for >= Pace::new(cx.tunables).brisk {
+            self.knock(cx);
+        }
         if !self.has_work(cx) {
             self.paths.iter_mut().for_each(|path| path.rest());
             self.watched = self.streams > 0 && self.paths.iter().any(|it| it.preferred && it.health == Health::Down);
@@ -71,7 +67,7 @@ impl Peer {
         }
     }
 
-    fn judge_silence(&mut self, since: Time, shortages: &Shortages, cx: &mut Context<'_>) {
+    fn judge_silence(&mut self, since: Time, cx: &mut Context<'_>) {
         // Streams that are open but idle lose nothing by a silent peer, so they are left alone.
         let depended_on = cx.session(self.id).is_depended_on();
         if !(depended_on || self.doubted || (self.has_work(cx) && self.streams == self.closing)) {
@@ -93,7 +89,7 @@ impl Peer {
         let (rails, seconds) = (self.rails_tried(cx.own).join(" or "), self.silent_for.as_secs_f64());
         let what = format!("has not answered on {rails} for {} s", (seconds * 10.0).floor() / 10.0);
         // A shortage has its own warning.
-        match shortages.on_all(self.paths.iter().map(|path| path.id.local), cx.now) {
+        match self.shortage(cx) {
             Some(error) if dead || unmet => cx.tell_device(DeviceMsg::PeerLost { peer: self.id, error, missed: false }),
             None if dead => self.give_up(&what, cx),
             None if warning_due => {
@@ -104,13 +100,15 @@ impl Peer {
         }
     }
 
-    /// Has the rails look for evidence that a silent peer is gone.
+    fn shortage(&self, cx: &Context<'_>) -> Option<Error> {
+        cx.local.shortages.on_all(self.paths.iter().map(|path| path.id.local), cx.now)
+    }
+
+    /// Has the rails look for evidence that the peer is gone, or that this host is at fault.
     fn knock(&self, cx: &mut Context<'_>) {
-        if self.silent_for >= Pace::new(cx.tunables).brisk {
-            for Path { id, .. } in self.paths.iter().filter(|path| path.health == Health::Up) {
-                let target = TargetId { peer: self.id, rail: id.remote, route: Some(Route::Control) };
-                cx.tell_rail(id.local, RailMsg::Knock(target));
-            }
+        for Path { id, .. } in self.paths.iter().filter(|path| path.health == Health::Up) {
+            let target = TargetId { peer: self.id, rail: id.remote, route: Some(Route::Control) };
+            cx.tell_rail(id.local, RailMsg::Knock(target));
         }
     }
 
@@ -132,15 +130,21 @@ impl Peer {
 
     /// For a peer that answers pings while larger packets or stripes do not reach it.
     pub(super) fn judge_stuck(&self, span: Range<Duration>, cx: &mut Context<'_>) {
+        if span.end >= SHORTAGE_PATIENCE {
+            self.knock(cx);
+        }
         if span.end < STUCK_MIN {
             return;
         }
         let seconds = span.end.as_secs();
         let what = format!("answers pings, but no data has reached it for {seconds} s (is the MTU alike all the way?)");
-        if cx.tunables.peer_timeout.is_some_and(|timeout| span.end >= timeout) || cx.session(self.id).is_overflowing() {
-            self.give_up(&what, cx);
-        } else if span.start < STUCK_MIN {
-            warn!(cx.log, "peer {} {what}", self.process);
+        let overdue = cx.tunables.peer_timeout.is_some_and(|timeout| span.end >= timeout);
+        let dead = overdue || cx.session(self.id).is_overflowing();
+        match self.shortage(cx) {
+            Some(error) if dead => cx.tell_device(DeviceMsg::PeerLost { peer: self.id, error, missed: false }),
+            None if dead => self.give_up(&what, cx),
+            None if span.start < STUCK_MIN => warn!(cx.log, "peer {} {what}", self.process),
+            _ => {}
         }
     }
 

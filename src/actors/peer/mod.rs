@@ -4,7 +4,6 @@ mod linger;
 mod liveness;
 mod path;
 mod report;
-mod shortage;
 mod table;
 #[cfg(test)]
 mod tests;

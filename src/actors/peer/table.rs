@@ -8,7 +8,6 @@ use rustc_hash::FxHashMap;
 use super::Peer;
 use super::linger::Linger;
 use super::path::Pace;
-use super::shortage::Shortages;
 use crate::actors::context::Context;
 use crate::actors::message::{Msg, PathId, Patience, SchedulerMsg, SenderMsg};
 use crate::actors::peer_map::PeerMap;
@@ -26,7 +25,6 @@ pub(in crate::actors) const PEERS_MAX: usize = 1 << 16;
 pub(in crate::actors) struct Peers {
     /// Each has a session of the same id in the context.
     pub(in crate::actors) all: PeerMap<Peer>,
-    pub(in crate::actors) shortages: Shortages,
     /// By local rail.
     pub(super) path_failures: [u64; RAILS_MAX],
     by_incarnation: FxHashMap<Incarnation, PeerId>,
@@ -165,8 +163,8 @@ impl Peers {
         if !self.watched.is_empty() && cx.now >= self.tick_at {
             let since = std::mem::replace(&mut self.ticked_at, cx.now);
             self.tick_at = cx.now + Pace::new(cx.tunables).tick;
-            let Self { all, watched, shortages, path_failures, .. } = self;
-            watched.retain(|&id| all.get_mut(id).is_some_and(|peer| peer.tick(since, shortages, path_failures, cx)));
+            let Self { all, watched, path_failures, .. } = self;
+            watched.retain(|&id| all.get_mut(id).is_some_and(|peer| peer.tick(since, path_failures, cx)));
             self.end_lingers(cx);
         }
     }

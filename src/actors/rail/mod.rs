@@ -190,8 +190,11 @@ impl Rail {
     }
 
     fn knock(&mut self, to: TargetId, cx: &mut Context<'_>) {
-        if self.index.get(&to).is_some_and(|&at| self.fabric.is_refused(self.ledger.targets[at].destination)) {
-            cx.send(Msg::Peer(to.peer, PeerMsg::Refused(PathId { local: self.ledger.rail, remote: to.rail })));
+        let path = PathId { local: self.ledger.rail, remote: to.rail };
+        match self.index.get(&to).map(|&at| self.fabric.is_refused(self.ledger.targets[at].destination)) {
+            Some(Ok(true)) => cx.send(Msg::Peer(to.peer, PeerMsg::Refused(path))),
+            Some(Err(error)) => self.ledger.note_failure("could not look for a peer", error, cx),
+            Some(Ok(false)) | None => {}
         }
     }
 

@@ -12,6 +12,8 @@ use rustix::io::Errno;
 use rustix::net::sockopt::socket_error;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, connect, getpeername, socket_with};
 
+use super::object::failure;
+use crate::error::Result;
 use crate::fabric::Destination;
 
 /// The most sockets of one NIC. Further peers are left to the timeout.
@@ -30,20 +32,27 @@ pub(super) struct Knocks(FxHashMap<Destination, Knock>);
 
 impl Knocks {
     /// Whether the attempt that an earlier call began has been refused. If none is under way, this begins one.
-    pub(super) fn is_refused(&mut self, to: Destination, own: SocketAddr, address: SocketAddr) -> bool {
+    pub(super) fn is_refused(&mut self, to: Destination, own: SocketAddr, address: SocketAddr) -> Result<bool> {
         self.close_unwanted();
+        let now = Instant::now();
         let Some(knock) = self.0.get_mut(&to) else {
-            let attempt = if self.0.len() < KNOCKS_MAX { start(own, address) } else { Err(Errno::MFILE) };
-            let refused = matches!(attempt, Err(Errno::CONNREFUSED));
-            self.0.extend(attempt.map(|socket| (to, Knock { socket, started: Instant::now(), asked: Instant::now() })));
-            return refused;
+            match (self.0.len() < KNOCKS_MAX).then(|| start(own, address)) {
+                Some(Ok(socket)) => _ = self.0.insert(to, Knock { socket, started: now, asked: now }),
+                // The provider's own connections fail in the same way, and it does not say so.
+                Some(Err(cause @ (Errno::MFILE | Errno::NFILE))) => {
+                    return Err(failure("opening a socket", cause.raw_os_error()));
+                }
+                Some(Err(cause)) => return Ok(cause == Errno::CONNREFUSED),
+                None => {}
+            }
+            return Ok(false);
         };
-        knock.asked = Instant::now();
+        knock.asked = now;
         let state = socket_error(&knock.socket).and_then(|state| state);
         if state.is_err() || knock.started.elapsed() >= PATIENCE && getpeername(&knock.socket).is_err() {
             self.forget(to);
         }
-        state == Err(Errno::CONNREFUSED)
+        Ok(state == Err(Errno::CONNREFUSED))
     }
 
     pub(super) fn forget(&mut self, to: Destination) {
@@ -55,7 +64,7 @@ impl Knocks {
     }
 }
 
-fn start(mut own: SocketAddr, address: SocketAddr) -> Result<OwnedFd, Errno> {
+fn start(mut own: SocketAddr, address: SocketAddr) -> rustix::io::Result<OwnedFd> {
     let family = if own.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
     own.set_port(0);
@@ -76,7 +85,7 @@ mod tests {
     fn a_listener_that_accepts_nothing_gets_one_connection_and_is_refused_once_it_closes() {
         let (listener, mut knocks) = (TcpListener::bind("127.0.0.1:0").unwrap(), Knocks::default());
         let address = listener.local_addr().unwrap();
-        let mut is_refused = |_| knocks.is_refused(Destination(0), address, address);
+        let mut is_refused = |_| knocks.is_refused(Destination(0), address, address).unwrap();
         assert!(!(0..100).any(&mut is_refused));
         drop(listener);
         assert!((0..10_000).inspect(|_| std::thread::sleep(Duration::from_millis(1))).any(is_refused));

@@ -237,12 +237,12 @@ impl Fabric for Nic {
         self.send_promptly(to, from, |parts, control| parts.send_packet(control, route, to, head, body))
     }
 
-    fn is_refused(&mut self, to: Destination) -> bool {
+    fn is_refused(&mut self, to: Destination) -> Result<bool> {
         let parts = &mut *self.parts;
-        let Ok((_, entry)) = parts.destinations.reach(to, None) else { return false };
+        let Ok((_, entry)) = parts.destinations.reach(to, None) else { return Ok(false) };
         match socket_address(self.control.address().as_bytes()).zip(socket_address(entry.address.as_bytes())) {
             Some((own, address)) if parts.quirks.hang_up_first => self.knocks.is_refused(to, own, address),
-            _ => parts.quirks.efa && entry.take_refusal(),
+            _ => Ok(parts.quirks.efa && entry.take_refusal()),
         }
     }
 

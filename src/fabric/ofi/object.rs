@@ -69,6 +69,7 @@ pub(super) fn failure(what: &str, code: c_int) -> Error {
     // A NIC's queues are pinned too.
     let (kind, advice) = match code.saturating_abs() {
         FI_ENOMEM => (ErrorKind::Limit, pinning::limit_advice(FI_ENOMEM, 0)),
+        libc::EMFILE | libc::ENFILE => (ErrorKind::Limit, "; raise the limit on descriptors, `ulimit -n`".into()),
         _ => (ErrorKind::Fabric, String::new()),
     };
     Error::new(kind, format!("{what} failed: {}{advice}", reason(code)))

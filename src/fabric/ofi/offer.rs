@@ -260,7 +260,7 @@ impl Offer {
 }
 
 /// Reads a `sockaddr_in` or `sockaddr_in6`.
-pub(super) fn socket_address(bytes: &[u8]) -> Option<SocketAddr> {
+pub(crate) fn socket_address(bytes: &[u8]) -> Option<SocketAddr> {
     let port = u16::from_be_bytes(*bytes.get(2..)?.first_chunk()?);
     match c_int::from(u16::from_ne_bytes(*bytes.first_chunk()?)) {
         libc::AF_INET => Some((*bytes.get(4..)?.first_chunk::<4>()?, port).into()),

@@ -78,6 +78,19 @@ pub(super) fn cache_switch(kind: Kind) -> Option<&'static str> {
     }
 }
 
+/// The settings of the `tcp` provider that `net` has too, which is the one that multirail uses in 1.17.
+const TCP_SETTINGS: [&str; 9] = [
+    "IFACE",
+    "PORT_LOW_RANGE",
+    "PORT_HIGH_RANGE",
+    "TX_SIZE",
+    "RX_SIZE",
+    "NODELAY",
+    "STAGING_SBUF_SIZE",
+    "PREFETCH_RBUF_SIZE",
+    "ZEROCOPY_SIZE",
+];
+
 fn library() -> Result<&'static Library> {
     // libfabric reads its variables once. Setting them only before that keeps them true to what it does.
     static DEFAULTS: Once = Once::new();
@@ -85,6 +98,11 @@ fn library() -> Result<&'static Library> {
         if !sys::is_loaded() {
             let switches = [Kind::Cuda(0), Kind::Rocm(0)].into_iter().filter_map(cache_switch);
             switches.for_each(|name| _ = variables::set_default(name, "0"));
+        }
+        for name in TCP_SETTINGS {
+            if let Ok(value) = std::env::var(format!("FI_TCP_{name}")) {
+                variables::set_default(&format!("FI_NET_{name}"), &value);
+            }
         }
     });
     sys::library().map_err(|cause| {

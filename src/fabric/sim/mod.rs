@@ -250,14 +250,14 @@ impl Fabric for SimFabric {
         Ok(())
     }
 
-    fn is_refused(&mut self, to: Destination) -> bool {
+    fn is_refused(&mut self, to: Destination) -> Result<bool> {
         let net = &*self.network.lock();
         let own = &net.nics[self.nic];
         let Some(port) = net.addresses.get(&own.destinations[to.0 as usize]).map(|&port| &net.ports[port]) else {
-            return false;
+            return Ok(false);
         };
         let other = &net.nics[port.nic];
-        net.refuses && !port.open && own.plane == other.plane && [own.cable, other.cable] == [Cable::Whole; 2]
+        Ok(net.refuses && !port.open && own.plane == other.plane && [own.cable, other.cable] == [Cable::Whole; 2])
     }
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) {

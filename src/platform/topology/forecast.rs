@@ -36,8 +36,12 @@ pub(super) fn devices(machine: &Machine, config: &Config) -> Result<Vec<DeviceIn
     let mut reasons = Vec::new();
     for provider in providers::candidates(config.provider.as_deref(), None) {
         let found = nics_of(&provider, machine);
-        let candidate =
-            |nic: &Nic| Candidate { name: nic.info.name.clone(), ip: None, pci_address: nic.info.pci_address.clone() };
+        let candidate = |nic: &Nic| Candidate {
+            name: nic.info.name.clone(),
+            ip: None,
+            unbindable: false,
+            pci_address: nic.info.pci_address.clone(),
+        };
         let candidates: Vec<_> = found.iter().map(candidate).collect();
         let rulings = interfaces::judge(&candidates, &config.interfaces, &config.topology);
         let nics: Vec<_> = match interfaces::chosen(&candidates, &rulings) {

@@ -103,6 +103,8 @@ impl Function {
     pub(super) fn accelerator_maker(&self) -> Option<&'static str> {
         match (self.vendor, self.class, self.product) {
             (NVIDIA, 0x0300 | 0x0302, _) => Some("NVIDIA"),
+            // ATI's chips from before the Radeon HD, such as the ES1000 and the Rage XL.
+            (AMD, 0x0300, 0x4000..0x6000) => None,
             (AMD, 0x0300 | 0x0302 | 0x0380 | 0x1200, _) => Some("AMD"),
             (INTEL, 0x0380, _) | (HABANA, 0x1200, _) => Some("Intel"),
             (AMAZON, _, 0x7064 | 0x7164 | 0x7264 | 0x7364) => Some("Neuron"),

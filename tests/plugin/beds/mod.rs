@@ -130,8 +130,8 @@ fn rails_for(case: &Case, for_faults: usize) -> usize {
 /// Those of the cases for tcp whose names start in one of these ways.
 fn common_cases(starts: &[&str]) -> Vec<Case> {
     let mut cases = crate::hardware::cases_starting_with(starts);
-    // No RDMA bed can take a link down.
-    cases.retain(|case| !case.name().contains("tcp") && !case.name().contains("unplug"));
+    // No RDMA bed can take a link down, and only tcp needs a descriptor for each peer.
+    cases.retain(|case| !["tcp", "unplug", "lack_of_descriptors"].iter().any(|word| case.name().contains(word)));
     cases
 }
 

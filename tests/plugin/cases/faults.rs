@@ -3,11 +3,12 @@
 use std::time::Duration;
 use std::{process, thread};
 
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::{Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
 
-use super::{PROTOCOL, PROTOCOLS};
+use super::{PROTOCOL, PROTOCOLS, expect_warning};
 use crate::harness::{
-    Case, KIB, Lane, MIB, REMOTE_ERROR, Rank, Shape, lines, pause, stream_during, wait_for, warnings,
+    Case, KIB, Lane, Link, MIB, REMOTE_ERROR, Rank, SYSTEM_ERROR, Shape, lines, pause, stream_during, wait_for,
+    warnings,
 };
 
 const RAILS: usize = 4;
@@ -23,6 +24,7 @@ pub(super) fn cases() -> Vec<Case> {
     cases.push(case!(a_silent_peer_is_warned_of_once_for_all_its_connections).variable(PEER_TIMEOUT, "1s"));
     cases.extend([0, 1].map(|rail| case!(a_sender_that_exits_just_after_a_cut_loses_nothing, rail)));
     cases.push(case!(an_exit_during_an_outage_outlasts_the_linger_time).variable("MULTIRAIL_LINGER", "100ms"));
+    cases.push(case!(a_lack_of_descriptors_is_named_and_the_peer_is_not_blamed));
     for (victim, survivor) in [(1, "sender"), (0, "receiver")] {
         cases.push(case!(a_killed_peer_shows_without_a_timeout, survivor).victim(victim).variable(PEER_TIMEOUT, "off"));
     }
@@ -126,6 +128,24 @@ fn an_exit_during_an_outage_outlasts_the_linger_time(rank: &Rank) {
     (0..bed.rails()).for_each(|rail| bed.apply("mend", rail));
     lane.transfer(8).unwrap();
     lane.finish();
+}
+
+fn a_lack_of_descriptors_is_named_and_the_peer_is_not_blamed(rank: &Rank) {
+    let net = rank.init();
+    if rank.sends() {
+        // The first use opens the device.
+        net.listen().unwrap();
+        let mut handle = rank.invitation();
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..limit }).unwrap();
+        let outcome = Link::connect(&net, &mut handle).err();
+        setrlimit(Resource::Nofile, limit).unwrap();
+        assert_eq!(outcome, Some(SYSTEM_ERROR));
+        expect_warning(&["connect failed: this process cannot use", "ulimit -n"]);
+    } else {
+        rank.invite(&net);
+    }
+    rank.barrier();
 }
 
 fn a_killed_peer_shows_without_a_timeout(rank: &Rank, survivor: &str) {

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use slog::warn;
+use slog::{Logger, warn};
 
-use crate::actors::context::Context;
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
 use crate::wire::{RAILS_MAX, RailId};
@@ -23,18 +22,18 @@ struct Shortage {
 
 /// By rail.
 #[derive(Default)]
-pub(in crate::actors) struct Shortages([Option<Shortage>; RAILS_MAX]);
+pub(super) struct Shortages([Option<Shortage>; RAILS_MAX]);
 
 impl Shortages {
-    pub(in crate::actors) fn note(&mut self, rail: RailId, error: &Error, cx: &mut Context<'_>) {
-        let message = format!("this process cannot use {}: {error}", cx.own.rails[rail.index()].name);
+    pub(super) fn note(&mut self, rail: RailId, name: &str, error: &Error, now: Time, log: &Logger) {
+        let message = format!("this process cannot use {name}: {error}");
         let last = &mut self.0[rail.index()];
-        let warned_at = last.as_ref().map(|it| it.warned_at).filter(|&at| cx.now.since(at) < WARN_EVERY);
+        let warned_at = last.as_ref().map(|it| it.warned_at).filter(|&at| now.since(at) < WARN_EVERY);
         if warned_at.is_none() {
-            warn!(cx.log, "{message}");
+            warn!(log, "{message}");
         }
-        let (error, warned_at) = (Error::new(ErrorKind::Limit, message), warned_at.unwrap_or(cx.now));
-        *last = Some(Shortage { error, met_at: cx.now, warned_at });
+        let (error, warned_at) = (Error::new(ErrorKind::Limit, message), warned_at.unwrap_or(now));
+        *last = Some(Shortage { error, met_at: now, warned_at });
     }
 
     /// The shortage that explains a peer's silence, if every rail that leads to it has one.

@@ -1,0 +1,95 @@
+//! Finds rails whose traffic Linux sends out of another interface, as it does when two share a subnet.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use if_addrs::{IfAddr, Interface};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socket_with};
+
+use super::DeviceInfo;
+
+/// The lengths of netlink's `nlmsghdr` and `rtmsg` together.
+const HEAD_LEN: usize = 16 + 12;
+/// The routing table that the cure gives an interface is this plus its index, which keeps clear of Linux's own.
+const TABLE_BASE: u32 = 1000;
+
+/// A rail that adds neither speed nor safety, because its traffic takes another's link.
+#[derive(Clone, Debug)]
+pub struct Detour {
+    /// Which interface it leaves by.
+    pub fault: String,
+    /// The commands that give it a route of its own.
+    pub cure: String,
+}
+
+pub(super) fn detours<'d>(devices: impl Iterator<Item = &'d DeviceInfo>) -> Vec<Detour> {
+    let rails: BTreeSet<_> = devices.flat_map(|it| &it.rails).map(|it| (&it.name, &it.address)).collect();
+    let host = if_addrs::get_if_addrs().unwrap_or_default();
+    let used = host.iter().filter(|it| rails.contains(&(&it.name, &it.ip().to_string())));
+    used.filter_map(|interface| detour(interface, &host)).collect()
+}
+
+fn detour(interface: &Interface, host: &[Interface]) -> Option<Detour> {
+    let (name, ip, index) = (&interface.name, interface.ip(), interface.index?);
+    let (prefix, member) = subnet(interface);
+    let network = member(0)?;
+    let sharers = host.iter().filter(|other| other.index != Some(index) && subnet(other).1(0) == Some(network));
+    let neighbour = (1..).map_while(member).find(|&address| host.iter().all(|own| own.ip() != address))?;
+    let taken = sharers.clone().next().and_then(|_| outgoing_interface(ip, neighbour))?;
+    let other = &sharers.into_iter().find(|other| other.index == Some(taken))?.name;
+
+    let table = TABLE_BASE + index;
+    let (tool, arp) = match ip {
+        IpAddr::V4(_) => ("ip", "; sysctl net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2"),
+        IpAddr::V6(_) => ("ip -6", ""),
+    };
+    let fault = format!("{name} is no rail of its own: its traffic leaves by {other}, which is on the same subnet");
+    let cure = format!(
+        "give it another subnet, or run `{tool} route add {network}/{prefix} dev {name} table {table}; \
+         {tool} rule add from {ip} table {table}{arp}`"
+    );
+    Some(Detour { fault, cure })
+}
+
+/// The length of the interface's prefix, and the subnet's addresses by their number.
+fn subnet(interface: &Interface) -> (u8, impl Fn(u32) -> Option<IpAddr> + Copy) {
+    let (prefix, ip, mask, v4) = match &interface.addr {
+        IfAddr::V4(it) => (it.prefixlen, it.ip.to_bits().into(), it.netmask.to_bits().into(), true),
+        IfAddr::V6(it) => (it.prefixlen, it.ip.to_bits(), it.netmask.to_bits(), false),
+    };
+    let member = move |number: u32| {
+        let bits: u128 = ip & mask | u128::from(number);
+        let address = if v4 { Ipv4Addr::from_bits(bits as u32).into() } else { Ipv6Addr::from_bits(bits).into() };
+        (u128::from(number) & mask == 0).then_some(address)
+    };
+    (prefix, member)
+}
+
+/// Asks the kernel, as `ip route get TO from FROM` does. Nothing is sent on the network.
+fn outgoing_interface(from: IpAddr, to: IpAddr) -> Option<u32> {
+    let octets = |ip| match ip {
+        IpAddr::V4(ip) => ip.octets().to_vec(),
+        IpAddr::V6(ip) => ip.octets().to_vec(),
+    };
+    let (family, bits) = if from.is_ipv4() { (libc::AF_INET, 32) } else { (libc::AF_INET6, 128) };
+    let mut request = vec![0; HEAD_LEN];
+    request[4..8].copy_from_slice(&[libc::RTM_GETROUTE, libc::NLM_F_REQUEST as u16].map(u16::to_ne_bytes).concat());
+    request[16..19].copy_from_slice(&[family as u8, bits, bits]);
+    for (kind, value) in [(libc::RTA_SRC, octets(from)), (libc::RTA_DST, octets(to))] {
+        request.extend([4 + value.len() as u16, kind].map(u16::to_ne_bytes).concat());
+        request.extend(value);
+    }
+    let len = request.len() as u32;
+    request[..4].copy_from_slice(&len.to_ne_bytes());
+
+    let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None).ok()?;
+    send(&socket, &request, SendFlags::empty()).ok()?;
+    let mut reply = [0; 1024];
+    let (len, _) = recv(&socket, &mut reply, RecvFlags::DONTWAIT).ok()?;
+    let word = |bytes: &[u8], at: usize| bytes.get(at..)?.first_chunk().copied().map(u16::from_ne_bytes);
+    let mut attributes = reply.get(HEAD_LEN..len).filter(|_| word(&reply, 4) == Some(libc::RTM_NEWROUTE))?;
+    while word(attributes, 2)? != libc::RTA_OIF {
+        attributes = attributes.get(usize::from(word(attributes, 0)?).next_multiple_of(4).max(4)..)?;
+    }
+    attributes.get(4..)?.first_chunk().copied().map(u32::from_ne_bytes)
+}
