@@ -141,7 +141,11 @@ fn a_lack_of_descriptors_is_named_and_the_peer_is_not_blamed(rank: &Rank) {
         let outcome = Link::connect(&net, &mut handle).err();
         setrlimit(Resource::Nofile, limit).unwrap();
         assert_eq!(outcome, Some(SYSTEM_ERROR));
-        expect_warning(&["connect failed: this process cannot use", "ulimit -n"]);
+        // One for each rail, and then the error.
+        let lines = warnings();
+        assert!(lines.len() == RAILS + 1 && lines[RAILS].contains("connect failed"), "{lines:#?}");
+        let is_local = |line: &String| line.contains("this process cannot use") && line.contains("ulimit -n");
+        assert!(lines.iter().all(is_local), "{lines:#?}");
     } else {
         rank.invite(&net);
     }
