@@ -30,6 +30,8 @@ mod requests;
 #[cfg(test)]
 mod scenario;
 #[cfg(test)]
+mod sick_rails;
+#[cfg(test)]
 mod tests;
 
 use std::time::Duration;

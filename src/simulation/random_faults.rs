@@ -52,7 +52,7 @@ impl Cluster {
 
     /// Harms one or all of a node's cables, or mends them.
     pub(crate) fn tamper(&mut self) {
-        let harm = self.pick([Cable::Cut, Cable::Cut, Cable::Deaf, Cable::Mute, Cable::PacketsOnly]);
+        let harm = self.pick([Cable::Cut, Cable::Cut, Cable::Deaf, Cable::Mute, Cable::PacketsOnly, Cable::PingsOnly]);
         let nics = &self.nodes[self.rng.usize(..self.nodes.len())].nics;
         let (nics, cable) = match self.rng.u8(..10) {
             0..5 => (&nics[self.rng.usize(..nics.len())..][..1], harm),
@@ -62,15 +62,11 @@ impl Cluster {
         nics.iter().for_each(|&nic| self.network.lock().nics[nic].cable = cable);
     }
 
-    /// Ends every fault. One of them is a slow NIC's queue, which has no limit here and keeps the stripes of
-    /// closed endpoints: it can grow to outlast the peer timeout. Those stripes still arrive late.
+    /// Ends every fault.
     pub(crate) fn calm(&mut self) {
-        const QUEUE_MAX: Duration = Duration::from_secs(10);
         let mut net = self.network.lock();
         net.faults = Faults::default();
-        for nic in &mut net.nics {
-            (nic.cable, nic.free_at) = (Cable::Whole, nic.free_at.min(self.now + QUEUE_MAX));
-        }
+        net.nics.iter_mut().for_each(|nic| nic.cable = Cable::Whole);
     }
 
     /// Lets everything time out, and checks that nothing at all is left.

@@ -28,7 +28,7 @@ pub(super) fn check_seeds(sparsity: usize, run: impl Fn(u64) + RefUnwindSafe) {
     assert!(failed.is_empty(), "replay one with MULTIRAIL_TEST_SEEDS: {failed:?}");
 }
 
-/// Under this seed, resent stripes put two NICs 35 s behind.
+/// Under this seed stripes are resent over two slow NICs, whose queues must not grow without end.
 #[test]
 fn streams_recover_from_a_spell_that_floods_slow_rails() {
     scenario::run(104_373);
@@ -402,6 +402,7 @@ fn stray_packets_and_another_version_are_counted_and_harm_nothing() {
 #[test]
 fn a_long_stream_under_repeated_cuts_holds_no_more_memory_at_the_end() {
     let mut world = streaming([&spec(&[RAIL; 2]); 2]);
+    world.cluster.network.lock().reserve_ports(10_000);
     let mut rounds = |count| {
         for round in 0..count {
             world.set_cable(round % 2..round % 2 + 1, Cable::Cut);
@@ -413,7 +414,7 @@ fn a_long_stream_under_repeated_cuts_holds_no_more_memory_at_the_end() {
         heap::live()
     };
     let (early, late) = (rounds(10), rounds(30));
-    assert!(late - early < 128 * 1024, "{early} then {late}");
+    assert!(late - early < 32 * 1024, "{early} then {late}");
 }
 
 #[test]

@@ -191,18 +191,20 @@ pub(crate) struct Ping {
     pub(crate) spare: bool,
     /// The asker has heard nothing for a while, so the spare endpoint may be stuck too.
     pub(crate) renew: bool,
+    /// The ping is padded to the size of the largest packet, and so should the pong be.
+    pub(crate) full: bool,
 }
 
 impl Ping {
     pub(crate) fn encode(&self, profile: &Profile, out: &mut Vec<u8>) {
         self.stamp.put(out);
-        out.push(u8::from(self.spare) | u8::from(self.renew) << 1);
+        out.push(u8::from(self.spare) | u8::from(self.renew) << 1 | u8::from(self.full) << 2);
         profile.put(out);
     }
 
     /// Also returns the profile's bytes, which need reading only once in a session.
     pub(crate) fn decode(mut body: &[u8]) -> Option<(Self, &[u8])> {
         let (stamp, flags) = (u64::take(&mut body)?, u8::take(&mut body)?);
-        Some((Self { stamp, spare: flags & 1 != 0, renew: flags & 2 != 0 }, body))
+        Some((Self { stamp, spare: flags & 1 != 0, renew: flags & 2 != 0, full: flags & 4 != 0 }, body))
     }
 }

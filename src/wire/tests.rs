@@ -103,11 +103,11 @@ proptest! {
     #[test]
     fn pings_read_back_and_fit_the_smallest_packet(
         seq in number(), ack in number(), rail in rail(), process in process(), rails in vec(address(), 1..=8),
-        spare: bool, renew: bool,
+        spare: bool, renew: bool, full: bool,
     ) {
         let (from, to, from_session, to_session) = (Incarnation([1; 8]), Incarnation([2; 8]), PeerId(3), PeerId(4));
         let header = Header { kind: Kind::Ping, rail, from, to, from_session, to_session, seq, ack };
-        let ping = Ping { stamp: !seq, spare, renew };
+        let ping = Ping { stamp: !seq, spare, renew, full };
         let profile = Profile { modes: Modes::WRITE, packet_max: 4096, operation_max: u64::MAX, process, rails };
         let mut packet = Vec::new();
         header.encode(&mut packet);
@@ -181,7 +181,7 @@ fn version_2_has_not_changed() {
     let (process, rails) = (Process::new(b"host", 7), vec![address]);
     bytes.extend(invitation(process.clone(), rails.clone()).encode());
     let profile = Profile { modes: Modes::WRITE, packet_max: 4096, operation_max: 999, process, rails };
-    Ping { stamp: 8, spare: true, renew: false }.encode(&profile, &mut bytes);
+    Ping { stamp: 8, spare: true, renew: false, full: false }.encode(&profile, &mut bytes);
     let (page, grant, offset, len) = (1, GrantId([9; 8]), 2, 3);
     for note in [
         AccessNote::Write { page, grant, offset, len },

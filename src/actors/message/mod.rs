@@ -154,6 +154,8 @@ pub(crate) enum PeerMsg {
     Stuck(Range<Duration>),
     /// Nothing listens at the far end of this path.
     Refused(PathId),
+    /// Stripes do not get through this path in time, so it must show that it carries full-size packets.
+    Doubt(PathId),
     /// From a rail, which may be on another thread. Other actors use `Context::tell_peer`.
     Send(Frame),
 }
@@ -225,8 +227,13 @@ pub(crate) enum SchedulerMsg {
     Path(PeerId, PathId, PathState),
     /// Adds the scheduler's counters to the device's.
     Count(Box<Stats>, Promise<Stats>),
-    /// A ping came back, and the peer has been answering for this long since the last.
-    Answered(PeerId, Duration),
+    /// A ping came back over `path`, and the peer has been answering for `span` since the last.
+    Answered {
+        peer: PeerId,
+        path: PathId,
+        round_trip: Duration,
+        span: Duration,
+    },
 }
 
 /// What either end of a stream can be told.

@@ -28,6 +28,8 @@ const SHORTAGE_PATIENCE: Duration = Duration::from_secs(1);
 const STUCK_MIN: Duration = Duration::from_secs(10);
 /// The most that one pong adds to that time, so that a pause of the peer counts for little.
 const STUCK_STEP_MAX: Duration = Duration::from_secs(2);
+/// For how many path timeouts only small pings must pass before the MTU is blamed.
+const SIZE_VERDICT_TIMEOUTS: u32 = 5;
 /// Pings stay brisk for this long after the last frame.
 const BRISK_FOR: Duration = Duration::from_secs(1);
 
@@ -187,7 +189,7 @@ impl Peer {
         let session = cx.session(self.id);
         let brisk = suspicious || session.has_unacked() || now.since(session.used_at) < BRISK_FOR;
         let pause = if brisk { pace.brisk } else { pace.slow };
-        let short = self.paths.iter().any(|path| path.preferred && path.silence(now) >= pace.path_timeout);
+        let short = self.paths.iter().any(|path| path.preferred && path.silence(now) >= path.timeout(&pace));
         for at in 0..self.paths.len() {
             let wanted = match self.paths[at].health {
                 Health::Up => has_work,
@@ -211,8 +213,12 @@ impl Peer {
         if std::mem::take(&mut self.silent_for) >= WARN_AFTER {
             info!(cx.log, "peer {} is answering again", self.process);
         }
-        let health = self.paths[at].health;
-        if works && health != Health::Up && (self.paths[at].preferred || self.needs(at, &pace, cx.now)) {
+        if works {
+            self.test_size(at, ping, cx);
+        }
+        let Path { health, round_trip, .. } = self.paths[at];
+        let is_proven = works && self.paths[at].doubt.is_none();
+        if is_proven && health != Health::Up && (self.paths[at].preferred || self.needs(at, &pace, cx.now)) {
             self.paths[at].health = Health::Up;
             cx.tell_scheduler(SchedulerMsg::Path(self.id, path, PathState::Up));
             if health == Health::Down {
@@ -221,12 +227,31 @@ impl Peer {
         }
         // A packet that a later ping has overtaken by this much is lost or stuck. Waiting for such
         // proof, rather than for a timer, sends nothing again to a peer that is merely stopped.
-        let overtaken = cx.session(self.id).oldest_sent_at() + pace.brisk < Time(ping.stamp);
+        let delay = self.control.map_or(Duration::ZERO, |control| self.paths[control].round_trip);
+        let overtaken = cx.session(self.id).is_overtaken(Time(ping.stamp), pace.brisk + delay);
         if works && self.paths[at].health == Health::Up && (overtaken || self.control.is_none()) {
+            self.control.into_iter().for_each(|control| self.paths[control].doubt());
             self.reroute(Some(at), cx);
         }
-        cx.tell_scheduler(SchedulerMsg::Answered(self.id, span));
+        cx.tell_scheduler(SchedulerMsg::Answered { peer: self.id, path, round_trip, span });
         self.judge_stuck(stuck, cx);
         Some(())
+    }
+
+    /// Follows a pong on a path that is in doubt. The last path is not tested: small packets are better than none.
+    fn test_size(&mut self, at: usize, pong: Ping, cx: &mut Context<'_>) {
+        let (id, pace) = (self.paths[at].id, Pace::new(cx.tunables));
+        let is_last = !self.paths.iter().any(|other| other.id != id && other.health == Health::Up);
+        let path = &mut self.paths[at];
+        path.doubt.take_if(|_| is_last);
+        let patience = SIZE_VERDICT_TIMEOUTS * path.timeout(&pace);
+        if path.doubt.as_mut().is_some_and(|doubt| doubt.blames_size(Time(pong.stamp), patience)) {
+            let what = "passes small packets and drops large ones, so it stays out of use";
+            warn!(cx.log, "{} {what}: make the MTU alike all the way", self.describe_path(cx.own, id));
+        }
+        if let Some(ping) = self.paths[at].full_ping(&pace, cx.now) {
+            let header = self.header(Kind::Ping, at, cx);
+            self.emit_ping(at, header, ping, cx);
+        }
     }
 }

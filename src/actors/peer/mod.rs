@@ -1,5 +1,6 @@
 //! The peer actor: one remote device. It sends its session's packets, and judges its paths and its life.
 
+mod doubt;
 mod linger;
 mod liveness;
 mod path;
@@ -78,6 +79,7 @@ impl Peer {
             PeerMsg::Breach(how) => self.give_up(&format!("broke the protocol: {how}"), cx),
             PeerMsg::Stuck(span) => self.judge_stuck(span, cx),
             PeerMsg::Refused(path) => self.take_refusal(path, cx),
+            PeerMsg::Doubt(id) => self.paths.iter_mut().filter(|path| path.id == id).for_each(Path::doubt),
             PeerMsg::Send(frame) => cx.tell_peer(self.id, frame),
         }
     }
@@ -163,7 +165,11 @@ impl Peer {
         if ping.renew {
             cx.tell_rail(self.paths[path].id.local, RailMsg::RenewSpare);
         }
-        let body = cx.local.sessions.pool.filled(|bytes| ping.encode(&cx.own.profile, bytes));
+        let mut body = cx.local.sessions.pool.filled(|bytes| ping.encode(&cx.own.profile, bytes));
+        if ping.full {
+            // This pads a copy, so that the pool's buffers stay small.
+            std::sync::Arc::make_mut(&mut body).resize(cx.session(self.id).body_max(), 0);
+        }
         self.emit(path, route_of(ping), header, Some(body), cx);
     }
 
@@ -253,7 +259,7 @@ impl Peer {
     /// Whether a path that stands by is needed: one of its rails has no other that works.
     fn needs(&self, path: usize, pace: &Pace, now: Time) -> bool {
         let id = self.paths[path].id;
-        let works = |other: &Path| other.health == Health::Up && other.silence(now) < 2 * pace.path_timeout;
+        let works = |other: &Path| other.health == Health::Up && other.silence(now) < 2 * other.timeout(pace);
         let mut others = self.paths.iter().filter(|other| other.id != id && works(other));
         !others.clone().any(|other| other.id.local == id.local) || !others.any(|other| other.id.remote == id.remote)
     }

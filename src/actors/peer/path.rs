@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::doubt::Doubt;
 use crate::actors::message::PathId;
 use crate::actors::time::Time;
 use crate::config::Tunables;
@@ -13,6 +14,9 @@ const PAUSE_MAX: Duration = Duration::from_secs(1);
 
 /// How many path timeouts a path has for its first answer, which may need a connection to be made.
 const FIRST_ANSWER_TIMEOUTS: u32 = 4;
+
+/// A pong that took longer than this was held up, and says nothing of the path.
+const ROUND_TRIP_MAX: Duration = Duration::from_secs(4);
 
 /// The timers of liveness. All follow from the two timeouts.
 #[derive(Clone, Copy)]
@@ -75,6 +79,9 @@ pub(super) struct Path {
     /// By route: the rail has been given the peer's address.
     pub(super) address_given: [bool; 2],
     pub(super) refused_at: Option<Time>,
+    /// That of the last pong, with any queue on the way.
+    pub(super) round_trip: Duration,
+    pub(super) doubt: Option<Doubt>,
     probes: [Probe; 2],
     /// How long it has been silent while another path answered.
     missed: Duration,
@@ -84,7 +91,7 @@ pub(super) struct Path {
 
 impl Path {
     pub(super) fn new(id: PathId, preferred: bool) -> Self {
-        let (address_given, refused_at, probes, missed, judged_at) = Default::default();
+        let (address_given, refused_at, round_trip, doubt, probes, missed, judged_at) = Default::default();
         Self {
             id,
             preferred,
@@ -92,6 +99,8 @@ impl Path {
             route: Route::Control,
             address_given,
             refused_at,
+            round_trip,
+            doubt,
             probes,
             missed,
             judged_at,
@@ -101,6 +110,21 @@ impl Path {
     /// How long its present route has left a ping unanswered.
     pub(super) fn silence(&self, now: Time) -> Duration {
         self.probes[self.route as usize].silence(now)
+    }
+
+    /// How long it may be silent while another path answers.
+    pub(super) fn timeout(&self, pace: &Pace) -> Duration {
+        pace.path_timeout + 2 * self.round_trip
+    }
+
+    pub(super) fn doubt(&mut self) {
+        self.doubt.get_or_insert_default();
+    }
+
+    /// The full-size ping that is due after a small one's pong, which it takes as sent.
+    pub(super) fn full_ping(&mut self, pace: &Pace, now: Time) -> Option<Ping> {
+        let due = self.doubt.as_mut()?.send(pace.brisk + self.round_trip, now);
+        due.then_some(Ping { stamp: now.0, spare: self.route == Route::Spare, renew: false, full: true })
     }
 
     /// The pings that are due, which it takes as sent. `pause` is the pace while all is well.
@@ -119,7 +143,7 @@ impl Path {
     ) -> impl Iterator<Item = Ping> + use<> {
         let silence = self.silence(now);
         // TCP gets the time for one retransmission. Where a loss lasts, there is none to wait for.
-        let patience = if lasting_loss { pace.path_timeout } else { 2 * pace.path_timeout };
+        let patience = if lasting_loss { self.timeout(pace) } else { 2 * self.timeout(pace) };
         let lost = silence >= patience || self.health == Health::Down;
         let pause = match silence {
             Duration::ZERO => pause,
@@ -133,7 +157,7 @@ impl Path {
         let control = self.probes[Route::Control as usize].send(control_pause, now);
         let spare = (lost || self.route == Route::Spare) && self.probes[Route::Spare as usize].send(pause, now);
         let pings = [(control, false), (spare, true)].into_iter().filter(|&(due, _)| due);
-        pings.map(move |(_, spare)| Ping { stamp: now.0, spare, renew: spare && lost })
+        pings.map(move |(_, spare)| Ping { stamp: now.0, spare, renew: spare && lost, full: false })
     }
 
     /// Takes a pong, and returns whether it shows that the present route works. One that a cut held
@@ -144,23 +168,31 @@ impl Path {
         }
         let route = route_of(ping);
         self.probes[route as usize].unanswered_since = None;
-        let control_is_stuck = self.probes[Route::Control as usize].silence(now) >= pace.path_timeout;
+        let control_is_stuck = self.probes[Route::Control as usize].silence(now) >= self.timeout(pace);
         if route != self.route && (route == Route::Control || control_is_stuck) {
             (self.route, self.judged_at) = (route, Time(ping.stamp));
         }
         if route == self.route {
-            self.missed = Duration::ZERO;
+            self.round_trip = now.since(Time(ping.stamp)).min(ROUND_TRIP_MAX);
+            self.doubt.take_if(|_| ping.full);
+            if self.full_silence(now).is_zero() {
+                self.missed = Duration::ZERO;
+            }
         }
         route == self.route
     }
 
+    fn full_silence(&self, now: Time) -> Duration {
+        self.doubt.as_ref().map_or(Duration::ZERO, |doubt| doubt.silence(now))
+    }
+
     /// Counts `span`, in which the peer answered on some path. True if this one has now failed.
     pub(super) fn miss(&mut self, span: Duration, pace: &Pace, now: Time) -> bool {
-        self.missed += span.min(self.silence(now));
+        self.missed += span.min(self.silence(now).max(self.full_silence(now)));
         let patience = if self.health == Health::Untried { FIRST_ANSWER_TIMEOUTS } else { 1 };
-        let failed = self.missed >= patience * pace.path_timeout;
+        let failed = self.missed >= patience * self.timeout(pace);
         if failed {
-            self.judged_at = now;
+            (self.judged_at, self.doubt) = (now, Some(Doubt::default()));
         }
         failed
     }
@@ -169,7 +201,7 @@ impl Path {
     pub(super) fn rest(&mut self) {
         if self.health == Health::Up {
             self.probes[self.route as usize].unanswered_since = None;
-            self.missed = Duration::ZERO;
+            (self.missed, self.doubt) = (Duration::ZERO, None);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::strikes::Strikes;
 use crate::actors::message::PathId;
 use crate::actors::time::Time;
 use crate::wire::Epoch;
@@ -24,15 +25,12 @@ const STALL_MAX: Duration = Duration::from_secs(1);
 /// How long one stripe may go missing while others get through. A provider can lose a stripe that it
 /// has reported as sent, when its connection is reset, and carry on over a new one.
 const MISSING_MAX: Duration = Duration::from_secs(4);
-/// The hold after a second strike. Each further one doubles it.
-const HOLD_MIN: Duration = Duration::from_millis(250);
-const HOLD_MAX: Duration = Duration::from_secs(32);
-/// A hold this old gives way when there is no other path.
-const HOLD_IF_LAST: Duration = Duration::from_millis(100);
+/// The most time that a slow rate may promise for a backlog.
+const DUE_MAX: Duration = Duration::from_secs(4);
 /// How long a path that is still connecting is passed over, if there is another.
 const CONNECT_PAUSE: Duration = Duration::from_millis(100);
-/// One strike is forgiven for each such time without a new one.
-const STRIKE_DECAY: Duration = Duration::from_secs(10);
+/// A path's rate is trusted once it has carried this many of the shortest stripes within [`MEMORY`].
+const TRUST_STRIPES: usize = 32;
 
 pub(super) struct Lane {
     pub(super) path: PathId,
@@ -41,11 +39,16 @@ pub(super) struct Lane {
     pub(super) address_given: Option<Epoch>,
     /// Stripes that the rail holds.
     pub(super) lent: usize,
+    /// That of its last pong, and the shortest of any.
+    pub(super) round_trip: Duration,
+    round_trip_min: Option<Duration>,
     /// Bytes that have been sent, and neither confirmed nor voided.
     backlog: usize,
     /// Faded sums of the bytes confirmed, and of the seconds spent with a backlog.
     bytes: f64,
     seconds: f64,
+    /// Its rate has held under load. A single stripe can pass a slow link at full speed, in its buffers.
+    is_trusted: bool,
     /// Time spent with a backlog since the last confirmation, up to `counted_until`.
     unconfirmed_for: Duration,
     counted_until: Time,
@@ -55,11 +58,12 @@ pub(super) struct Lane {
     round: u32,
     earlier_backlog: usize,
     round_age: Duration,
+    /// How long the round would take at the rate that was known at its start.
+    round_due: Duration,
     /// A stripe has failed since the last confirmation.
     failed: bool,
     connecting_until: Time,
-    strikes: u32,
-    struck_at: Time,
+    strikes: Strikes,
 }
 
 impl Lane {
@@ -70,9 +74,12 @@ impl Lane {
             up: true,
             address_given: None,
             lent: 0,
+            round_trip: Duration::ZERO,
+            round_trip_min: None,
             backlog: 0,
             bytes: RATE_GUESS * seconds,
             seconds,
+            is_trusted: false,
             unconfirmed_for: Duration::ZERO,
             counted_until: now,
             confirmed_at: now,
@@ -80,10 +87,10 @@ impl Lane {
             round: 0,
             earlier_backlog: 0,
             round_age: Duration::ZERO,
+            round_due: Duration::ZERO,
             failed: false,
             connecting_until: now,
-            strikes: 0,
-            struck_at: now,
+            strikes: Strikes::default(),
         }
     }
 
@@ -106,7 +113,30 @@ impl Lane {
     }
 
     pub(super) fn is_full(&self, stripe_min: usize, now: Time) -> bool {
-        self.backlog >= 4 * stripe_min && self.finish(0, now) >= HORIZON.as_secs_f64()
+        self.backlog >= 4 * stripe_min && !self.is_soon(self.finish(0, now))
+    }
+
+    pub(super) fn is_soon(&self, seconds: f64) -> bool {
+        seconds < (HORIZON + self.flight()).as_secs_f64()
+    }
+
+    /// The most backlog that it may have. Until it is trusted, that doubles with each round trip.
+    pub(super) fn allowance(&self, stripe_min: usize) -> usize {
+        if self.is_trusted { usize::MAX } else { (self.bytes as usize).max(2 * stripe_min) }
+    }
+
+    pub(super) fn has_room(&self, len: usize, stripe_min: usize) -> bool {
+        self.backlog + len <= self.allowance(stripe_min)
+    }
+
+    pub(super) fn note_round_trip(&mut self, round_trip: Duration) {
+        self.round_trip = round_trip;
+        self.round_trip_min = Some(self.round_trip_min.map_or(round_trip, |least| least.min(round_trip)));
+    }
+
+    /// What distance adds to its times. Queues do not count, or a backlog would make room for more of itself.
+    fn flight(&self) -> Duration {
+        2 * self.round_trip_min.unwrap_or_default()
     }
 
     /// A trial takes at most a twentieth of the time, however slow the path.
@@ -122,12 +152,14 @@ impl Lane {
         self.round
     }
 
-    pub(super) fn confirm(&mut self, len: usize, round: u32, now: Time) {
+    pub(super) fn confirm(&mut self, len: usize, round: u32, stripe_min: usize, now: Time) {
         let busy = self.busy(now);
         if busy <= 4 * self.stalled + UNVOUCHED_MAX {
-            let fade = (-now.since(self.confirmed_at).as_secs_f64() / MEMORY.as_secs_f64()).exp();
+            let fade = (-now.since(self.confirmed_at).as_secs_f64() / (MEMORY + self.flight()).as_secs_f64()).exp();
             self.bytes = self.bytes * fade + len as f64;
             self.seconds = (self.seconds * fade + busy.as_secs_f64()).max(1e-9);
+            let is_in_time = busy <= 2 * HORIZON + self.flight();
+            self.is_trusted = is_in_time && (self.is_trusted || self.bytes as usize >= TRUST_STRIPES * stripe_min);
         }
         (self.confirmed_at, self.failed) = (now, false);
         self.unload(len, round, now);
@@ -152,20 +184,37 @@ impl Lane {
     }
 
     /// Counts `span`, in which the peer was answering. True if the path has now stalled.
-    pub(super) fn stall(&mut self, span: Duration, now: Time) -> bool {
+    /// `rail_delay` is how long its local rail takes over a stripe, behind those for other peers.
+    pub(super) fn stall(&mut self, span: Duration, rail_delay: Duration, now: Time) -> bool {
         let has_work = self.backlog + self.lent > 0 || self.is_connecting(now);
         self.stalled = if has_work { self.stalled + span } else { Duration::ZERO };
         self.round_age += span;
         if self.earlier_backlog == 0 {
             (self.round, self.earlier_backlog, self.round_age) =
                 (self.round.wrapping_add(1), self.backlog, Duration::ZERO);
+            let seconds = self.backlog as f64 * self.seconds / self.bytes;
+            self.round_due = Duration::from_secs_f64(seconds.min(DUE_MAX.as_secs_f64()));
         }
-        let patience = 1 << self.strikes.min(2);
-        let stalled = self.stalled >= STALL_MAX * patience || self.round_age >= MISSING_MAX * patience;
+        // A new TCP connection takes some six round trips to deliver its first stripe.
+        let slack = 8 * self.round_trip + 2 * self.round_due.max(rail_delay.min(DUE_MAX));
+        let patience = self.strikes.patience();
+        let stalled = self.stalled >= STALL_MAX * patience + slack || self.round_age >= MISSING_MAX * patience + slack;
         if stalled {
             (self.stalled, self.round_age) = Default::default();
         }
         stalled
+    }
+
+    /// Whether it could take over another path's backlog: it is idle, or keeps up with its own.
+    pub(super) fn is_prompt(&self, now: Time) -> bool {
+        self.backlog == 0 || (self.is_trusted && self.is_soon(self.busy(now).as_secs_f64()))
+    }
+
+    /// Whether its backlog is so late that a prompt path of this `delay` should carry it instead.
+    pub(super) fn lags(&self, path_timeout: Duration, delay: Duration) -> bool {
+        // A cut path that holds up the confirmations is found first.
+        let patience = (path_timeout * 5 / 4).max(4 * self.round_due).max(8 * delay);
+        self.earlier_backlog > 0 && self.round_age >= patience
     }
 
     /// One failure is no mark against the path: a fence for another peer's sake causes that.
@@ -175,19 +224,25 @@ impl Lane {
         }
     }
 
+    /// After a fault the rate is unknown again.
     pub(super) fn strike(&mut self, now: Time) {
-        let free_for = now.since(self.struck_at + self.hold());
-        let forgiven = (free_for.as_secs() / STRIKE_DECAY.as_secs()).min(self.strikes.into()) as u32;
-        (self.strikes, self.struck_at) = ((self.strikes - forgiven + 1).min(10), now);
+        self.strikes.add(now);
+        self.forget_rate();
     }
 
-    /// How long after its last strike the path stays out of use. The first strike is free.
-    fn hold(&self) -> Duration {
-        self.strikes.checked_sub(2).map_or(Duration::ZERO, |doublings| (HOLD_MIN * (1 << doublings)).min(HOLD_MAX))
+    /// For a path that lags. It is held for long enough to be tested with full-size pings.
+    pub(super) fn set_aside(&mut self, now: Time) {
+        self.strikes.add_with_hold(now);
+        self.forget_rate();
+        self.round_age = Duration::ZERO;
+    }
+
+    fn forget_rate(&mut self) {
+        let seconds = GUESS_WEIGHT.as_secs_f64();
+        (self.bytes, self.seconds, self.is_trusted) = (RATE_GUESS * seconds, seconds, false);
     }
 
     pub(super) fn is_held(&self, no_other: bool, now: Time) -> bool {
-        let hold = if no_other { self.hold().min(HOLD_IF_LAST) } else { self.hold() };
-        now.since(self.struck_at) < hold || (!no_other && self.is_connecting(now))
+        self.strikes.is_held(no_other, now) || (!no_other && self.is_connecting(now))
     }
 }

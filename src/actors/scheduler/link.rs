@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::RailUse;
 use super::lane::Lane;
 use super::transfer::{Stripe, Transfer};
 use crate::actors::context::Context;
 use crate::actors::message::{Carrier, PathId, Place, RailMsg, TargetId, Terms, Ticket, WideNotice};
+use crate::actors::time::Time;
 use crate::memory::LL128_LINE;
 use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey};
@@ -52,6 +54,13 @@ impl Link {
         self.lanes.iter().position(|lane| lane.path == path)
     }
 
+    /// The least delay among the lanes that could take over the backlog of lane `at`.
+    pub(super) fn delay_of_substitute(&self, at: usize, rails: &[RailUse], now: Time) -> Option<Duration> {
+        let others = self.lanes.iter().filter(|lane| lane.path != self.lanes[at].path);
+        let prompt = others.filter(|lane| lane.up && lane.is_prompt(now) && !lane.is_held(false, now));
+        prompt.map(|lane| lane.round_trip.max(rails[lane.path.local.index()].delay / 4)).min()
+    }
+
     /// Starts one stripe of `transfer`, a voided one first. False if no path has room for it.
     pub(super) fn start_stripe(&mut self, id: usize, transfer: &mut Transfer, cx: &mut Context<'_>) -> bool {
         let voided = transfer.voided();
@@ -63,6 +72,7 @@ impl Link {
         let epoch = self.inbound[rail.index()].epoch;
         let round = self.lanes[lane].load(len, cx.now);
         transfer.unconfirmed[at].place = Some(Place { lane, epoch, round });
+        transfer.unconfirmed[at].sent_at = cx.now;
         cx.trace(|| {
             let (stripe, rail) = (transfer.unconfirmed[at].notice, self.lanes[lane].path.local);
             Event::StripeSent { peer: self.peer, stripe, rail, len }
@@ -84,7 +94,8 @@ impl Link {
             .advert
             .slot
             .with_stripe(number, transfer.total_in_notice.is_some() && offset + len == transfer.len);
-        transfer.unconfirmed.push(Stripe { number, notice, offset, len, place: None, awaits_ready: false });
+        let (place, sent_at, awaits_ready) = Default::default();
+        transfer.unconfirmed.push(Stripe { number, notice, offset, len, place, sent_at, awaits_ready });
         transfer.stripes_cut += 1;
         transfer.cut += len;
         self.announce_if_cut(transfer, cx);
@@ -113,14 +124,20 @@ impl Link {
         let most = (cx.tunables.stripe_max.min(self.terms.operation_max) / LL128_LINE).max(1) * LL128_LINE;
         let least = cx.tunables.stripe_min.min(most);
         let rest = transfer.len - transfer.cut;
-        let offers = usable.map(|(index, lane)| {
+        // A stripe cannot be cut again, so one that is too long for every lane must go all the same.
+        let needed = fixed_len.filter(|&len| usable.clone().any(|(_, lane)| len <= lane.allowance(least))).unwrap_or(1);
+        let offers = usable.filter(|(_, lane)| needed <= lane.allowance(least)).map(|(index, lane)| {
             let share = (transfer.len as f64 * lane.rate(cx.now) / total_rate) as usize;
-            let share = share.clamp(least, most).next_multiple_of(LL128_LINE);
+            let share = share.min(lane.allowance(least) / 2).clamp(least, most).next_multiple_of(LL128_LINE);
             let len = fixed_len.unwrap_or(if rest < share + least / 2 && rest <= most { rest } else { share });
             let finish = if lane.wants_trial(len, cx.now) { 0.0 } else { lane.finish(len, cx.now) };
             (index, len, finish)
         });
-        let (index, len, _) = offers.min_by(|a, b| a.2.total_cmp(&b.2))?;
+        let sooner = |a: &(usize, usize, f64), b: &(usize, usize, f64)| a.2.total_cmp(&b.2);
+        let has_room = |&(index, ..): &(usize, usize, f64)| self.lanes[index].has_room(needed, least);
+        // While the best lane proves its rate, another stands in only if that delays nothing much.
+        let stand_in = || offers.clone().filter(|it| has_room(it) && self.lanes[it.0].is_soon(it.2)).min_by(sooner);
+        let (index, len, _) = offers.clone().min_by(sooner).filter(has_room).or_else(stand_in)?;
         (!self.lanes[index].is_full(least, cx.now)).then_some((index, len))
     }
 

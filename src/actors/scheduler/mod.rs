@@ -8,12 +8,14 @@
 mod lane;
 mod link;
 mod recovery;
+mod strikes;
 mod survey;
 #[cfg(test)]
 mod tests;
 mod transfer;
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use slab::Slab;
 
@@ -44,7 +46,15 @@ pub(super) struct Scheduler {
     /// The stripe lists of finished transfers, kept for their memory.
     spare_lists: Vec<Vec<Stripe>>,
     /// By local rail.
-    bytes_sent: [u64; RAILS_MAX],
+    rails: [RailUse; RAILS_MAX],
+}
+
+/// What a local rail has carried, for all peers.
+#[derive(Clone, Copy, Default)]
+struct RailUse {
+    bytes_sent: u64,
+    /// From the start of its last confirmed stripe to the confirmation.
+    delay: Duration,
 }
 
 impl Scheduler {
@@ -64,10 +74,12 @@ impl Scheduler {
             SchedulerMsg::PeerDown(peer, error) => self.lose_peer(peer, &error, cx),
             SchedulerMsg::Path(peer, path, state) => self.update_path(peer, path, state, cx),
             SchedulerMsg::Count(mut stats, promise) => {
-                stats.rails.iter_mut().zip(self.bytes_sent).for_each(|(rail, bytes)| rail.bytes_sent = bytes);
+                stats.rails.iter_mut().zip(self.rails).for_each(|(rail, used)| rail.bytes_sent = used.bytes_sent);
                 promise.keep(*stats);
             }
-            SchedulerMsg::Answered(peer, span) => self.check_progress(peer, span, cx),
+            SchedulerMsg::Answered { peer, path, round_trip, span } => {
+                self.check_progress(peer, path, round_trip, span, cx)
+            }
         }
     }
 
@@ -205,10 +217,11 @@ impl Scheduler {
         let transfer = &mut self.transfers[id];
         let at = transfer.find(notice)?;
         let place = transfer.unconfirmed[at].place?;
-        let (lane, len) = (&mut link.lanes[place.lane], transfer.unconfirmed.remove(at).len);
-        lane.confirm(len, place.round, cx.now);
+        let (lane, Stripe { len, sent_at, .. }) = (&mut link.lanes[place.lane], transfer.unconfirmed.remove(at));
+        lane.confirm(len, place.round, cx.tunables.stripe_min, cx.now);
         cx.trace(|| Event::StripeEnded { peer, stripe: notice, confirmed: true });
-        self.bytes_sent[lane.path.local.index()] += len as u64;
+        let rail = &mut self.rails[lane.path.local.index()];
+        *rail = RailUse { bytes_sent: rail.bytes_sent + len as u64, delay: cx.now.since(sent_at) };
         link.stuck_for = Default::default();
         self.review(id, cx);
         Some(())

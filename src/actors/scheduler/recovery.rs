@@ -8,7 +8,7 @@ use super::Scheduler;
 use super::link::Inbound;
 use super::transfer::Transfer;
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, Msg, PeerMsg, Ticket};
+use crate::actors::message::{DeviceMsg, Msg, PathId, PeerMsg, Ticket};
 use crate::error::Error;
 use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, PeerId, RailId, StreamId};
@@ -83,15 +83,29 @@ impl Scheduler {
         self.wake(peer);
     }
 
-    /// Catches what pings cannot: a path that carries packets but not stripes.
-    pub(super) fn check_progress(&mut self, peer: PeerId, span: Duration, cx: &mut Context<'_>) {
+    /// Catches what pings cannot: a path that carries packets, and stripes slowly or not at all.
+    pub(super) fn check_progress(
+        &mut self,
+        peer: PeerId,
+        answered: PathId,
+        round_trip: Duration,
+        span: Duration,
+        cx: &mut Context<'_>,
+    ) {
         let Some(link) = self.links.get_mut(peer) else { return };
-        for lane in 0..link.lanes.len() {
-            if link.lanes[lane].stall(span.min(VOUCHED_MAX), cx.now) {
-                debug!(cx.log, "stripes have stalled on {:?}", link.lanes[lane].path);
-                link.lanes[lane].strike(cx.now);
-                link.abandon(lane, cx);
+        link.lanes.iter_mut().filter(|lane| lane.path == answered).for_each(|lane| lane.note_round_trip(round_trip));
+        for at in 0..link.lanes.len() {
+            let (substitute, lane) = (link.delay_of_substitute(at, &self.rails, cx.now), &mut link.lanes[at]);
+            if lane.stall(span.min(VOUCHED_MAX), self.rails[lane.path.local.index()].delay, cx.now) {
+                lane.strike(cx.now);
+            } else if substitute.is_some_and(|delay| lane.lags(cx.tunables.path_timeout, delay)) {
+                lane.set_aside(cx.now);
+            } else {
+                continue;
             }
+            debug!(cx.log, "stripes have stalled on {:?}", lane.path);
+            cx.send(Msg::Peer(peer, PeerMsg::Doubt(lane.path)));
+            link.abandon(at, cx);
         }
         let before = link.stuck_for;
         link.stuck_for = if link.by_slot.is_empty() { Duration::ZERO } else { before + span };

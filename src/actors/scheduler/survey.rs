@@ -19,6 +19,6 @@ impl Scheduler {
     }
 
     pub(in crate::actors) fn report(&self, rails: &mut [Rail]) {
-        rails.iter_mut().zip(self.bytes_sent).for_each(|(rail, bytes)| rail.stripe_bytes_sent = bytes);
+        rails.iter_mut().zip(self.rails).for_each(|(rail, used)| rail.stripe_bytes_sent = used.bytes_sent);
     }
 }

@@ -16,6 +16,7 @@ pub(super) struct Stripe {
     pub(super) len: usize,
     /// `None` once a fence has voided it, until it is sent again.
     pub(super) place: Option<Place>,
+    pub(super) sent_at: Time,
     /// It moves by tagged send, and its receive is not yet known to be posted.
     pub(super) awaits_ready: bool,
 }

@@ -61,6 +61,9 @@ pub(in crate::actors) struct Session {
     blocked: VecDeque<StreamId>,
     /// How long the peer has answered pings without acking. `None` until a pong finds a packet out.
     stuck_for: Option<Duration>,
+    /// When an ack last made progress, and how often the packets have been repeated since.
+    acked_at: Time,
+    repeats: u32,
     received: u64,
     received_told: u64,
     /// Packets that overtook an earlier one. At most a window of them.
@@ -93,6 +96,10 @@ impl Session {
 
     pub(in crate::actors) fn set_packet_max(&mut self, packet_max: usize) {
         self.body_max = packet_max - Header::LEN_MAX;
+    }
+
+    pub(in crate::actors) fn body_max(&self) -> usize {
+        self.body_max
     }
 
     pub(in crate::actors) fn eager_max(&self) -> usize {
@@ -194,9 +201,12 @@ impl Session {
         Some((self.acked + self.sent as u64 - 1, packet.body.clone()))
     }
 
-    /// When the oldest packet that is not acked last left.
-    pub(in crate::actors) fn oldest_sent_at(&self) -> Time {
-        self.outgoing.front().map_or(Time::NEVER, |packet| packet.sent_at)
+    /// Whether the oldest packet is lost or stuck, given that a ping that left at `ping_at` has been answered.
+    /// Acks that still come show a queue and no loss, and `patience` doubles with each repeat, so that
+    /// repeats cannot flood a slow path.
+    pub(in crate::actors) fn is_overtaken(&self, ping_at: Time, patience: Duration) -> bool {
+        let lead = |packet: &Unacked| ping_at.since(packet.sent_at.max(self.acked_at));
+        self.outgoing.front().is_some_and(|packet| lead(packet) > patience * (1 << self.repeats.min(3)))
     }
 
     /// Counts `span`, which ended with a pong. Returns the time without an ack, before and after.
@@ -208,6 +218,7 @@ impl Session {
 
     /// Every packet that is out, to be sent again.
     pub(in crate::actors) fn repeat(&mut self, now: Time) -> Vec<(u64, Buffer)> {
+        self.repeats += u32::from(self.sent > 0);
         let out = self.outgoing.iter_mut().take(self.sent);
         let stamped = out.map(|packet| {
             packet.sent_at = now;
@@ -237,7 +248,9 @@ impl Session {
             self.flush_at = now;
         }
         (0..count).map_while(|_| self.outgoing.pop_front()).for_each(|packet| pool.give(packet.body));
-        self.stuck_for.take_if(|_| count > 0);
+        if count > 0 {
+            (self.stuck_for, self.acked_at, self.repeats) = (None, now, 0);
+        }
         self.sent -= count;
         self.acked += count as u64;
         true

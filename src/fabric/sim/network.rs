@@ -42,9 +42,9 @@ pub(crate) enum Cable {
     Cut,
     Deaf,
     Mute,
-    /// Packets pass and stripes do not, as with a wrong MTU.
+    /// Packets pass and stripes do not, as when only the connection for stripes is blocked.
     PacketsOnly,
-    /// Only packets of about a ping's size pass.
+    /// Only packets of about a ping's size pass, as with a wrong MTU.
     PingsOnly,
 }
 
@@ -59,6 +59,8 @@ pub(crate) struct Nic {
     pub(crate) cable: Cable,
     /// Bytes per second, for stripes that leave it.
     pub(crate) rate: f64,
+    /// How long everything that leaves it is on its way.
+    pub(crate) delay: Duration,
     pub(crate) bytes_sent: u64,
     /// Registrations fail.
     pub(crate) refuses_memory: bool,
@@ -84,7 +86,7 @@ pub(crate) struct Nic {
     pub(crate) last_head: Vec<u8>,
     /// NICs reach each other only within one plane.
     pub(super) plane: u8,
-    pub(crate) free_at: Duration,
+    pub(super) free_at: Duration,
     pub(super) reports: VecDeque<Report>,
     pub(super) regions: FxHashMap<RegionId, (Arc<Memory>, RemoteKey)>,
     /// Outbound operations that have not completed, each with its flight.
@@ -211,6 +213,14 @@ impl Network {
         self.nics.len() - 1
     }
 
+    /// Makes room for the record of this many endpoints, which is never cleared, so that a test of memory does not count it.
+    #[cfg(test)]
+    pub(crate) fn reserve_ports(&mut self, count: usize) {
+        self.ports.reserve(count);
+        self.addresses.reserve(count);
+        self.stuck.reserve(count);
+    }
+
     pub(crate) fn chance(&mut self, probability: f64) -> bool {
         probability > 0.0 && self.rng.f64() < probability
     }
@@ -236,8 +246,9 @@ impl Network {
     }
 
     pub(super) fn launch(&mut self, flight: Flight, leaves: Duration) -> usize {
+        let delay = self.nics[self.ports[flight.from].nic].delay;
         let id = self.flights.insert(flight);
-        self.schedule(id, leaves + Duration::from_micros(20));
+        self.schedule(id, leaves + delay + Duration::from_micros(20));
         id
     }
 

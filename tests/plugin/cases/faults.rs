@@ -24,6 +24,7 @@ pub(super) fn cases() -> Vec<Case> {
     cases.push(case!(a_silent_peer_is_warned_of_once_for_all_its_connections).variable(PEER_TIMEOUT, "1s"));
     cases.extend([0, 1].map(|rail| case!(a_sender_that_exits_just_after_a_cut_loses_nothing, rail)));
     cases.push(case!(an_exit_during_an_outage_outlasts_the_linger_time).variable("MULTIRAIL_LINGER", "100ms"));
+    cases.extend([0, 1].map(|rail| case!(a_rail_that_drops_large_packets_is_left_and_the_mtu_is_named, rail)));
     cases.push(case!(a_lack_of_descriptors_is_named_and_the_peer_is_not_blamed));
     for (victim, survivor) in [(1, "sender"), (0, "receiver")] {
         cases.push(case!(a_killed_peer_shows_without_a_timeout, survivor).victim(victim).variable(PEER_TIMEOUT, "off"));
@@ -69,6 +70,19 @@ fn a_rail_fails_and_returns_and_nothing_is_lost(rank: &Rank, fault: &str, rail: 
         bed.apply("mend", rail);
         bed.await_data([rail]);
         expect_one_line("mend");
+    });
+}
+
+fn a_rail_that_drops_large_packets_is_left_and_the_mtu_is_named(rank: &Rank, rail: usize) {
+    let (bed, name) = (rank.bed(), rank.bed().rail_name(0, rail));
+    stream_during(rank, rank.link(&rank.init(), 0), |progress| {
+        bed.await_data(0..bed.rails());
+        bed.apply("narrow", rail);
+        let names_it = |line: &String| line.contains(&name) && line.contains("MTU");
+        wait_for("a warning that names the MTU", || warnings().iter().any(names_it).then_some(()));
+        progress.await_more();
+        bed.apply("mend", rail);
+        bed.await_data([rail]);
     });
 }
 

@@ -114,7 +114,7 @@ impl Bed {
         command
     }
 
-    /// `verb` is `cut`, `mend` or, between namespaces, `unplug`.
+    /// `verb` is `cut`, `mend` or, between namespaces, `narrow` or `unplug`.
     pub(crate) fn apply(&self, verb: &str, rail: usize) {
         eprintln!("bed: {verb} rail {rail}");
         run(self.control(verb).arg(rail.to_string())).unwrap();
