@@ -5,7 +5,7 @@ use std::{process, thread};
 
 use rustix::process::{Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
 
-use super::{PROTOCOL, PROTOCOLS, expect_warning};
+use super::{PROTOCOL, PROTOCOLS};
 use crate::harness::{
     Case, KIB, Lane, Link, MIB, REMOTE_ERROR, Rank, SYSTEM_ERROR, Shape, lines, pause, stream_during, wait_for,
     warnings,
