@@ -107,12 +107,13 @@ fn rails_count_what_moves_in_every_placement_and_protocol() {
             ("MULTIRAIL_PROVIDER", provider),
         ]);
         puppet.hear_itself();
-        puppet.say("loop 3 1048576");
+        // Each is one stripe. How a longer message is cut depends on the rate that has been measured.
+        puppet.say("loop 48 65536");
         puppet.say("loop 100 1000");
         let report = puppet.report_when(|activity| activity["rails"][0]["answered"] == true);
         let activity = &report["devices"][0]["activity"];
         let count = |name| activity["rails"][0][name].as_u64().unwrap();
-        assert_eq!((count("stripe_bytes_sent"), count("stripes_received")), (3 << 20, 3), "{activity:#}");
+        assert_eq!((count("stripe_bytes_sent"), count("stripes_received")), (3 << 20, 48), "{activity:#}");
         assert_eq!(activity["stripe_bytes_received"], 3 << 20);
         assert!(
             [count("packet_bytes_sent"), count("packet_bytes_received")]
