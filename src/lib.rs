@@ -27,6 +27,7 @@ pub mod ffi;
 
 mod memory;
 
+mod netlink;
 mod platform;
 #[cfg(all(any(test, fuzzing), not(multirail_loom)))]
 mod simulation;

@@ -4,12 +4,10 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use if_addrs::{IfAddr, Interface};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socket_with};
 
 use super::DeviceInfo;
+use crate::netlink::outgoing_interface;
 
-/// The lengths of netlink's `nlmsghdr` and `rtmsg` together.
-const HEAD_LEN: usize = 16 + 12;
 /// The routing table that the cure gives an interface is this plus its index, which keeps clear of Linux's own.
 const TABLE_BASE: u32 = 1000;
 
@@ -63,33 +61,4 @@ fn subnet(interface: &Interface) -> (u8, impl Fn(u32) -> Option<IpAddr> + Copy) 
         (u128::from(number) & mask == 0).then_some(address)
     };
     (prefix, member)
-}
-
-/// Asks the kernel, as `ip route get TO from FROM` does. Nothing is sent on the network.
-fn outgoing_interface(from: IpAddr, to: IpAddr) -> Option<u32> {
-    let octets = |ip| match ip {
-        IpAddr::V4(ip) => ip.octets().to_vec(),
-        IpAddr::V6(ip) => ip.octets().to_vec(),
-    };
-    let (family, bits) = if from.is_ipv4() { (libc::AF_INET, 32) } else { (libc::AF_INET6, 128) };
-    let mut request = vec![0; HEAD_LEN];
-    request[4..8].copy_from_slice(&[libc::RTM_GETROUTE, libc::NLM_F_REQUEST as u16].map(u16::to_ne_bytes).concat());
-    request[16..19].copy_from_slice(&[family as u8, bits, bits]);
-    for (kind, value) in [(libc::RTA_SRC, octets(from)), (libc::RTA_DST, octets(to))] {
-        request.extend([4 + value.len() as u16, kind].map(u16::to_ne_bytes).concat());
-        request.extend(value);
-    }
-    let len = request.len() as u32;
-    request[..4].copy_from_slice(&len.to_ne_bytes());
-
-    let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None).ok()?;
-    send(&socket, &request, SendFlags::empty()).ok()?;
-    let mut reply = [0; 1024];
-    let (len, _) = recv(&socket, &mut reply, RecvFlags::DONTWAIT).ok()?;
-    let word = |bytes: &[u8], at: usize| bytes.get(at..)?.first_chunk().copied().map(u16::from_ne_bytes);
-    let mut attributes = reply.get(HEAD_LEN..len).filter(|_| word(&reply, 4) == Some(libc::RTM_NEWROUTE))?;
-    while word(attributes, 2)? != libc::RTA_OIF {
-        attributes = attributes.get(usize::from(word(attributes, 0)?).next_multiple_of(4).max(4)..)?;
-    }
-    attributes.get(4..)?.first_chunk().copied().map(u32::from_ne_bytes)
 }

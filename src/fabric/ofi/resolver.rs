@@ -2,7 +2,8 @@
 //!
 //! There a send to an endpoint with no connection looks up its host's link address, and waits up to 2 s for that.
 //! So a send that may have to connect is held back until another thread has just made the same look-up, which
-//! leaves the answer in the kernel's cache.
+//! leaves the answer in the kernel's cache. The kernel also answers from an entry that it is about to give up, and
+//! that does not count.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -12,8 +13,9 @@ use std::time::{Duration, Instant};
 use libloading::os::unix::{Library, RTLD_NOW};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::offer::Offer;
+use super::offer::{Offer, socket_address};
 use crate::fabric::{Destination, Endpoint};
+use crate::netlink::is_next_hop_in_doubt;
 use crate::wire::Address;
 
 const LOOKUP_TIMEOUT_MS: c_int = 500;
@@ -35,6 +37,13 @@ impl Host {
         // IPv4 and IPv6 both have the port here.
         bytes[2..4].fill(0);
         Self(bytes)
+    }
+
+    /// `None` if the kernel does not say.
+    fn doubts(self, to: Self) -> Option<bool> {
+        let (from, to) = (socket_address(&self.0)?.ip(), socket_address(&to.0)?.ip());
+        let interface = if_addrs::get_if_addrs().ok()?.into_iter().find(|interface| interface.ip() == from)?;
+        is_next_hop_in_doubt(interface.index?, from, to)
     }
 }
 
@@ -69,7 +78,7 @@ impl Calls {
             (self.create)(ptr::null_mut(), &mut id, ptr::null_mut(), RDMA_PS_TCP) != 0 || {
                 let status = (self.resolve)(id, &from, &to, LOOKUP_TIMEOUT_MS);
                 (self.destroy)(id);
-                status == 0
+                status == 0 && from.doubts(to) != Some(true)
             }
         };
         found.then(Instant::now)
