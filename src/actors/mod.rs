@@ -42,6 +42,6 @@ pub(crate) use self::message::{
     Msg, OfferId, Outgoing, Patience, Pattern, ReceiverMsg, Reply, SenderMsg, Transaction, Verb,
 };
 pub use self::message::{Page, RailStats, Rights, Stats, Status};
-#[cfg(test)]
+#[cfg(all(test, not(multirail_loom)))]
 pub(crate) use self::safeguard::{REMOVED, Safeguard};
 pub(crate) use self::set::{ActorSet, Surroundings};

@@ -72,3 +72,15 @@ fn an_all_to_all_on_slow_rails_fills_them_and_sends_nothing_twice() {
         world.wind_up();
     }
 }
+
+#[test]
+fn stuck_stripes_are_timed_as_closely_after_the_last_frame_as_before_it() {
+    let mut world = streaming([&spec(&[RAIL]); 2]);
+    (0..2).for_each(|nic| world.cluster.network.lock().nics[nic].delay = 20 * MS);
+    world.run_for(SECOND);
+    world.set_cable(0..1, Cable::PacketsOnly);
+    world.run_for(2 * SECOND);
+    assert!(world.cluster.count(0).stripes_voided > 0);
+    world.set_cable(0..1, Cable::Whole);
+    world.finish_whole();
+}

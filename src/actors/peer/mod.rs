@@ -77,7 +77,11 @@ impl Peer {
     pub(super) fn handle(&mut self, msg: PeerMsg, cx: &mut Context<'_>) {
         match msg {
             PeerMsg::Breach(how) => self.give_up(&format!("broke the protocol: {how}"), cx),
-            PeerMsg::Stuck(span) => self.judge_stuck(span, cx),
+            PeerMsg::Stuck(span) => {
+                // Pongs are the clock of a stall, so pings must stay brisk.
+                cx.session(self.id).used_at = cx.now;
+                self.judge_stuck(span, cx);
+            }
             PeerMsg::Refused(path) => self.take_refusal(path, cx),
             PeerMsg::Doubt(id) => self.paths.iter_mut().filter(|path| path.id == id).for_each(Path::doubt),
             PeerMsg::Send(frame) => cx.tell_peer(self.id, frame),
