@@ -15,7 +15,7 @@ const PAUSE_MAX: Duration = Duration::from_secs(1);
 /// How many path timeouts a path has for its first answer, which may need a connection to be made.
 const FIRST_ANSWER_TIMEOUTS: u32 = 4;
 
-/// A pong that took longer than this was held up, and says nothing of the path.
+/// The most that a pong counts for as a round trip. One that took longer was held up.
 const ROUND_TRIP_MAX: Duration = Duration::from_secs(4);
 
 /// The timers of liveness. All follow from the two timeouts.

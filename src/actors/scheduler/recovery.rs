@@ -93,7 +93,9 @@ impl Scheduler {
         cx: &mut Context<'_>,
     ) {
         let Some(link) = self.links.get_mut(peer) else { return };
-        link.lanes.iter_mut().filter(|lane| lane.path == answered).for_each(|lane| lane.note_round_trip(round_trip));
+        if let Some(at) = link.lane(answered) {
+            link.lanes[at].note_round_trip(round_trip);
+        }
         for at in 0..link.lanes.len() {
             let (substitute, lane) = (link.delay_of_substitute(at, &self.rails, cx.now), &mut link.lanes[at]);
             if lane.stall(span.min(VOUCHED_MAX), self.rails[lane.path.local.index()].delay, cx.now) {
