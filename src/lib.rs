@@ -29,13 +29,11 @@ mod memory;
 
 mod netlink;
 mod platform;
+mod request;
 #[cfg(all(any(test, fuzzing), not(multirail_loom)))]
 mod simulation;
-mod slot;
 
 mod sync;
-
-mod size_slot;
 
 mod telemetry;
 

@@ -14,19 +14,8 @@ impl Pool {
     /// Enough for the frames of a few requests.
     const CAPACITY_MIN: usize = 512;
 
-    /// An empty buffer that nothing else refers to, and apart from it the memory that it had.
-    /// Writing to a shared buffer takes atomic operations, and to that memory none.
-    #[inline]
-    pub(super) fn take_apart(&mut self) -> (Buffer, Vec<u8>) {
-        let Some(mut bytes) = self.0.front_mut().and_then(Arc::get_mut).map(std::mem::take) else {
-            return (Buffer::default(), Vec::with_capacity(Self::CAPACITY_MIN));
-        };
-        bytes.clear();
-        (self.0.pop_front().unwrap_or_default(), bytes)
-    }
-
     /// `buffer` is used again once its other holders have dropped it.
-    pub(super) fn give(&mut self, buffer: Buffer) {
+    fn give(&mut self, buffer: Buffer) {
         if self.0.len() == Self::BUFFERS_MAX {
             self.0.pop_front();
         }

@@ -4,66 +4,96 @@ use std::collections::VecDeque;
 
 use slog::Logger;
 
+use crate::actors::buffer::Pool;
 use crate::actors::early::Spares;
 use crate::actors::identity::Identity;
 use crate::actors::journal::Journal;
-use crate::actors::message::{DeviceMsg, Msg, RailMsg, SchedulerMsg};
+use crate::actors::message::{DeviceMsg, Msg, RailMsg, SchedulerMsg, TargetId};
 use crate::actors::session::{Session, Sessions};
 use crate::actors::shortage::Shortages;
 use crate::actors::time::Time;
 use crate::config::Tunables;
 use crate::wire::{Frame, PeerId, RailId};
 
-pub(super) struct Context<'a> {
+/// What the actors of one thread share.
+pub(super) struct Context {
+    /// When the last turn began. A caller's direct call comes at most a few milliseconds after that.
     pub(super) now: Time,
-    pub(super) own: &'a Identity,
-    pub(super) tunables: &'a Tunables,
-    pub(super) log: &'a Logger,
-    pub(super) local: &'a mut Local,
-}
-
-/// What the actors of one thread write to.
-#[derive(Default)]
-pub(super) struct Local {
+    /// No timer of any actor runs out before this.
+    pub(super) deadline: Time,
+    /// A rail has reported an event in this turn.
+    pub(super) heard: bool,
+    pub(super) own: Identity,
+    pub(super) tunables: Tunables,
+    pub(super) log: Logger,
     pub(super) outbox: VecDeque<Msg>,
     /// Apart, because the others are delivered even while a rail is reading its completions.
-    pub(super) to_rails: VecDeque<(RailId, RailMsg)>,
+    pub(super) to_rails: RailQueue,
     pub(super) sessions: Sessions,
     pub(super) shortages: Shortages,
     pub(super) spares: Spares,
     pub(super) journal: Journal,
 }
 
-impl Context<'_> {
-    #[inline(always)]
-    pub(super) fn send(&mut self, msg: Msg) {
-        self.local.outbox.push_back(msg);
+#[derive(Default)]
+pub(super) struct RailQueue {
+    pub(super) messages: VecDeque<(RailId, RailMsg)>,
+    /// For packets that have to wait, or to cross to another thread.
+    pub(super) pool: Pool,
+}
+
+impl RailQueue {
+    /// Queues a copy.
+    #[inline(never)]
+    pub(super) fn push_packet(&mut self, rail: RailId, to: TargetId, packet: &[u8]) {
+        let copy = self.pool.filled(|bytes| bytes.extend_from_slice(packet));
+        self.messages.push_back((rail, RailMsg::Packet(to, copy)));
+    }
+}
+
+impl Context {
+    pub(super) fn new(own: Identity, tunables: Tunables, log: Logger) -> Self {
+        let (now, heard, outbox, to_rails, sessions, shortages, spares, journal) = Default::default();
+        let deadline = Time::NEVER;
+        Self { now, deadline, heard, own, tunables, log, outbox, to_rails, sessions, shortages, spares, journal }
     }
 
     #[inline(always)]
+    pub(super) fn send(&mut self, msg: Msg) {
+        self.outbox.push_back(msg);
+    }
+
+    #[inline(never)]
     pub(super) fn tell_device(&mut self, msg: DeviceMsg) {
         self.send(Msg::Device(msg));
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn tell_scheduler(&mut self, msg: SchedulerMsg) {
         self.send(Msg::Scheduler(msg));
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn tell_rail(&mut self, rail: RailId, msg: RailMsg) {
-        self.local.to_rails.push_back((rail, msg));
+        self.to_rails.messages.push_back((rail, msg));
     }
 
     /// Writes the frame into the peer's next packet. Does nothing if the peer is gone.
-    #[inline]
+    #[inline(never)]
     pub(super) fn tell_peer(&mut self, peer: PeerId, frame: Frame) {
-        self.local.sessions.push(peer, &frame, self.now);
+        self.sessions.push(peer, &frame, self.now);
     }
 
     /// The peer must exist.
     #[inline]
     pub(super) fn session(&mut self, peer: PeerId) -> &mut Session {
-        &mut self.local.sessions.all[peer]
+        &mut self.sessions.all[peer]
+    }
+
+    /// For an actor that sets a timer. Returns `at`.
+    #[inline(always)]
+    pub(super) fn wake_at(&mut self, at: Time) -> Time {
+        self.deadline = self.deadline.min(at);
+        at
     }
 }

@@ -16,8 +16,8 @@ pub(super) struct Journal {
     capacity: usize,
     events: VecDeque<(Duration, Event)>,
     dropped: u64,
-    /// When this turn began. Unlike `Context::now` it runs on while the process is stopped.
-    pub(super) elapsed: Duration,
+    /// When this turn began, in nanoseconds. Unlike `Context::now` it runs on while the process is stopped.
+    pub(super) elapsed: u64,
     pub(super) stripe_bytes_received: u64,
 }
 
@@ -27,9 +27,19 @@ impl Journal {
         (self.capacity, self.events) = (capacity, VecDeque::with_capacity(capacity));
     }
 
+    #[inline(always)]
+    pub(super) fn is_tracing(&self) -> bool {
+        self.capacity != 0
+    }
+
     pub(super) fn recording(&self) -> Recording {
         let events = self.events.iter().cloned().collect();
-        Recording { events, dropped: self.dropped, taken_at: self.elapsed, ..Recording::default() }
+        Recording {
+            events,
+            dropped: self.dropped,
+            taken_at: Duration::from_nanos(self.elapsed),
+            ..Recording::default()
+        }
     }
 
     #[cold]
@@ -40,16 +50,16 @@ impl Journal {
             self.events.pop_front();
             self.dropped += 1;
         }
-        self.events.push_back((self.elapsed, event));
+        self.events.push_back((Duration::from_nanos(self.elapsed), event));
     }
 }
 
-impl Context<'_> {
+impl Context {
     /// One branch while tracing is off.
     #[inline(always)]
     pub(super) fn trace<E: Into<Option<Event>>>(&mut self, event: impl FnOnce() -> E) {
-        if self.local.journal.capacity != 0 {
-            self.local.journal.record(event);
+        if self.journal.is_tracing() {
+            self.journal.record(event);
         }
     }
 }
@@ -58,7 +68,7 @@ impl Context<'_> {
 impl Job {
     /// `kind` is what it would be if a caller had posted it.
     pub(super) fn describe(&self, kind: Kind) -> Option<Description> {
-        let bytes = (!matches!(self.backing, Backing::Unsized { .. })).then(|| self.buffer.len() as u64);
+        let bytes = (self.backing != Backing::Unsized).then(|| self.buffer.len() as u64);
         Some(match self.key()? {
             Key::Caller(..) => Description { kind, bytes, tag: Some(self.tag.0.into()), rank: None },
             Key::Page(_) => Description { kind: Kind::Page, bytes, tag: None, rank: None },
@@ -69,16 +79,20 @@ impl Job {
         Some(Event::Posted(self.key()?, self.describe(kind)?, Some(peer)))
     }
 
-    pub(super) fn finished(&self, succeeded: bool) -> Option<Event> {
-        Some(Event::Finished { key: self.key()?, succeeded })
+    fn key(&self) -> Option<Key> {
+        match self.reply {
+            Reply::Service(service, token) => service.key(token),
+            _ => self.promise().map(|promise| Key::Caller(promise.request())),
+        }
+    }
+}
+
+impl Service {
+    pub(super) fn finished(self, token: u64, succeeded: bool) -> Option<Event> {
+        Some(Event::Finished { key: self.key(token)?, succeeded })
     }
 
-    fn key(&self) -> Option<Key> {
-        match &self.reply {
-            Reply::Caller { promise, .. } => Some(Key::Caller(promise.request(), 0)),
-            Reply::Poller(promise) => Some(Key::Caller(promise.request(), promise.part())),
-            Reply::Service(Service::Access, token) => Some(Key::Page(*token)),
-            Reply::Service(..) => None,
-        }
+    fn key(self, token: u64) -> Option<Key> {
+        (self == Self::Access).then_some(Key::Page(token))
     }
 }

@@ -38,8 +38,8 @@ mod waitlist;
 pub(crate) use self::device::STREAMS_MAX;
 pub(crate) use self::identity::Identity;
 pub(crate) use self::message::{
-    AccessMsg, Backing, Call, Claim, Condition, DeviceMsg, Dropped, GroupMsg, Incoming, Job, Loan, LoopbackMsg, Moved,
-    Msg, OfferId, Outgoing, Patience, Pattern, ReceiverMsg, Reply, SenderMsg, Transaction, Verb,
+    AccessMsg, Backing, Call, Claim, Condition, DeviceMsg, Dropped, GroupMsg, Incoming, Job, JobPromise, JobSlot, Loan,
+    LoopbackMsg, Msg, OfferId, Outgoing, Patience, Pattern, ReceiverMsg, Reply, SenderMsg, Sizing, Transaction, Verb,
 };
 pub use self::message::{Page, RailStats, Rights, Stats, Status};
 #[cfg(all(test, not(multirail_loom)))]

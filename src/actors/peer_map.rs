@@ -17,7 +17,7 @@ impl<T> Default for PeerMap<T> {
 }
 
 impl<T> PeerMap<T> {
-    #[inline]
+    #[inline(always)]
     fn place(&self, id: PeerId) -> usize {
         id.0 as usize & (self.places.len() - 1)
     }
@@ -26,12 +26,12 @@ impl<T> PeerMap<T> {
         self.len
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn get(&self, id: PeerId) -> Option<&T> {
         self.places.get(self.place(id)).filter(|place| place.0 == id)?.1.as_deref()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn get_mut(&mut self, id: PeerId) -> Option<&mut T> {
         let at = self.place(id);
         self.places.get_mut(at).filter(|place| place.0 == id)?.1.as_deref_mut()
@@ -86,14 +86,14 @@ impl<T> PeerMap<T> {
 impl<T> Index<PeerId> for PeerMap<T> {
     type Output = T;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, id: PeerId) -> &T {
         self.get(id).expect("the peer exists")
     }
 }
 
 impl<T> IndexMut<PeerId> for PeerMap<T> {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, id: PeerId) -> &mut T {
         self.get_mut(id).expect("the peer exists")
     }

@@ -7,16 +7,17 @@ use std::time::Duration;
 use arc_swap::{ArcSwap, Cache};
 use slog::Logger;
 
-use crate::actors::context::{Context, Local};
+use crate::actors::context::Context;
 use crate::actors::identity::Identity;
-use crate::actors::message::{DeviceMsg, Msg, Service};
-use crate::actors::rail::{Copies, Rail};
+use crate::actors::message::{DeviceMsg, Incoming, Job, Msg, Queue, Service};
+use crate::actors::rail::Rail;
 use crate::actors::router::Router;
-use crate::actors::time::{Clock, Time};
+use crate::actors::time::{Clock, Glances, Time};
 use crate::config::Tunables;
 use crate::executor::{Actors, Rest};
 use crate::fabric::Fabric;
-use crate::wire::ACCESS_LISTENER;
+use crate::memory::Slice;
+use crate::wire::{ACCESS_LISTENER, Envelope, StreamId, Tag};
 
 /// How long a stream of posted messages may keep the rails from being read.
 const POLL_DELAY_MAX: Duration = Duration::from_micros(20);
@@ -28,23 +29,23 @@ pub(crate) struct Surroundings {
     pub(crate) log: Logger,
 }
 
-struct Members {
+/// Drive it with [`Actors::post`] and [`Actors::turn`].
+pub(crate) struct ActorSet {
     /// They drop first, so that no buffer goes back to its owner before the fabrics have closed.
     rails: Vec<Rail>,
     /// Only a device's first set has it. That has all of the rails or none, and each other set has one.
-    router: Option<Router>,
-}
-
-/// Drive it with [`Actors::post`] and [`Actors::turn`].
-pub(crate) struct ActorSet {
-    members: Members,
-    local: Local,
-    own: Identity,
+    router: Option<Box<Router>>,
+    cx: Context,
     clock: Clock,
-    deadline: Time,
+    glances: Glances,
+    /// The last glance has found events, and no turn has come since.
+    has_events: bool,
+    /// It has not rested since its last turn, so the context's time is recent. Traces need a better one.
+    takes_calls: bool,
     poll_by: Time,
     tunables: Cache<Arc<ArcSwap<Tunables>>, Arc<Tunables>>,
-    log: Logger,
+    /// Those of which the context has a copy.
+    tunables_seen: Arc<Tunables>,
 }
 
 impl ActorSet {
@@ -55,136 +56,234 @@ impl ActorSet {
         apart: bool,
         around: &Surroundings,
     ) -> Vec<Self> {
+        let tunables = around.tunables.load_full();
         let set = |rails, router| Self {
-            members: Members { rails, router },
-            local: Local::default(),
-            own: own.clone(),
+            rails,
+            router,
+            cx: Context::new(own.clone(), *tunables, around.log.clone()),
             clock: Clock::default(),
-            deadline: Time::NEVER,
+            glances: Glances::default(),
+            has_events: false,
+            takes_calls: false,
             poll_by: Time::default(),
             tunables: Cache::new(around.tunables.clone()),
-            log: around.log.clone(),
+            tunables_seen: tunables.clone(),
         };
         let alone = apart || fabrics.len() == 1;
         let mut rails = own.rail_ids().zip(fabrics).map(|(id, fabric)| Rail::new(id, fabric, alone));
-        let mut first = set(if apart { Vec::new() } else { rails.by_ref().collect() }, Some(Router::new(own)));
+        let mut first =
+            set(if apart { Vec::new() } else { rails.by_ref().collect() }, Some(Box::new(Router::new(own))));
         first.post(Msg::Device(DeviceMsg::Serve(ACCESS_LISTENER, Service::Access)));
         [first].into_iter().chain(rails.map(|rail| set(vec![rail], None))).collect()
     }
-}
 
-impl Actors for ActorSet {
-    type Msg = Msg;
-
-    #[inline]
-    fn post(&mut self, msg: Msg) {
-        self.local.outbox.push_back(msg);
-    }
-
-    #[inline]
-    fn turn(&mut self, elapsed: Duration, elsewhere: &mut dyn FnMut(usize, Msg)) -> bool {
-        let now = self.clock.advance(elapsed, self.deadline);
-        self.local.journal.elapsed = elapsed;
-        let cx = &mut Context {
-            now,
-            own: &self.own,
-            tunables: self.tunables.load(),
-            log: &self.log,
-            local: &mut self.local,
-        };
-        // What the caller has posted leaves before the rails are read, which takes system calls. It
-        // may well be all that the caller waits for, so the rails can wait for the next turn.
-        let mut busy = self.members.settle_if_needed(cx, elsewhere);
-        if !busy || now >= self.poll_by {
-            self.poll_by = now + POLL_DELAY_MAX;
-            self.members.poll(cx);
-            busy |= self.members.settle_if_needed(cx, elsewhere);
-        }
-        // Timers come last, so that they judge no silence while its answer lies unread.
-        self.deadline = self.members.deadline();
-        if let Some(router) = self.members.router.as_mut().filter(|_| self.deadline <= now) {
-            router.on_time(cx);
-            self.members.settle(cx, elsewhere);
-            self.deadline = self.members.deadline();
-        }
-        busy
-    }
-
-    fn wait_fds(&self) -> Vec<Option<RawFd>> {
-        self.members.rails.iter().map(Rail::wait_fd).collect()
-    }
-
-    fn rest(&mut self) -> Rest {
-        if !self.local.outbox.is_empty() || !self.members.rails.iter_mut().all(Rail::may_sleep) {
-            Rest::Busy
-        } else if self.deadline == Time::NEVER {
-            Rest::UntilWoken
-        } else {
-            Rest::For(self.deadline.since(self.clock.now()))
+    #[inline(always)]
+    fn follow_tunables(&mut self) {
+        let latest = self.tunables.load();
+        if !Arc::ptr_eq(latest, &self.tunables_seen) {
+            (self.cx.tunables, self.tunables_seen) = (**latest, latest.clone());
         }
     }
 
-    fn halt(&mut self) {
-        self.members.rails.clear();
-    }
-}
-
-impl Members {
-    #[inline]
     fn deadline(&self) -> Time {
-        self.rails
-            .iter()
-            .map(Rail::deadline)
-            .fold(self.router.as_ref().map_or(Time::NEVER, Router::deadline), Time::min)
+        let router = self.router.as_deref().map_or(Time::NEVER, Router::deadline);
+        self.rails.iter().map(Rail::deadline).fold(router, Time::min)
     }
 
-    #[inline]
-    fn poll(&mut self, cx: &mut Context<'_>) {
-        match &mut self.router {
-            Some(router) => self.rails.iter_mut().for_each(|rail| rail.poll(router, cx)),
-            None => self.rails.iter_mut().for_each(|rail| rail.poll(&mut Copies, cx)),
-        }
+    #[inline(never)]
+    fn run_timers(&mut self, elsewhere: &mut dyn FnMut(usize, Msg)) {
+        self.router.iter_mut().for_each(|router| router.on_time(&mut self.cx));
+        self.settle(elsewhere);
+        self.cx.deadline = self.deadline();
+    }
+
+    #[inline(always)]
+    fn has_work(&self) -> bool {
+        let queued = self.cx.outbox.len() | self.cx.to_rails.messages.len() != 0;
+        queued | self.cx.sessions.has_touched() | self.router.as_deref().is_some_and(Router::has_work)
     }
 
     /// Returns whether there was anything to do.
-    #[inline]
-    fn settle_if_needed(&mut self, cx: &mut Context<'_>, elsewhere: &mut dyn FnMut(usize, Msg)) -> bool {
-        let needed = !cx.local.outbox.is_empty()
-            || !cx.local.to_rails.is_empty()
-            || cx.local.sessions.has_touched()
-            || self.router.as_ref().is_some_and(Router::has_work);
+    #[inline(always)]
+    fn settle_if_needed(&mut self, elsewhere: &mut dyn FnMut(usize, Msg)) -> bool {
+        let needed = self.has_work();
         if needed {
-            self.settle(cx, elsewhere);
+            self.settle(elsewhere);
         }
         needed
     }
 
     /// Runs until no actor has anything left to say.
-    fn settle(&mut self, cx: &mut Context<'_>, elsewhere: &mut dyn FnMut(usize, Msg)) {
-        let Some(router) = &mut self.router else {
-            while let Some(msg) = cx.local.outbox.pop_front() {
+    #[inline(never)]
+    fn settle(&mut self, elsewhere: &mut dyn FnMut(usize, Msg)) {
+        let Self { rails, router, cx, .. } = self;
+        let Some(router) = router else {
+            while let Some(msg) = cx.outbox.pop_front() {
                 match msg {
-                    Msg::Rail(_, msg) => self.rails[0].handle(msg, cx),
+                    Msg::Rail(_, msg) => rails[0].handle(msg, cx),
                     msg => elsewhere(0, msg),
                 }
             }
             return;
         };
         loop {
-            router.run(cx);
+            router.run(rails, cx);
             // Stripes leave first, and whatever the rails answer can still share the packets.
-            if cx.local.to_rails.is_empty() {
-                router.flush(cx);
+            if cx.to_rails.messages.is_empty() {
+                router.flush(rails, cx);
+                router.start_lingers(cx);
             }
-            if cx.local.to_rails.is_empty() {
+            if cx.to_rails.messages.is_empty() {
                 return;
             }
-            while let Some((id, msg)) = cx.local.to_rails.pop_front() {
-                match self.rails.get_mut(id.index()) {
+            while let Some((id, msg)) = cx.to_rails.messages.pop_front() {
+                match rails.get_mut(id.index()) {
                     Some(rail) => rail.handle(msg, cx),
                     None => elsewhere(1 + id.index(), Msg::Rail(id, msg)),
                 }
             }
         }
+    }
+}
+
+/// What a caller may do in place of posting a message, while the set [takes calls](Actors::takes_calls).
+/// It has the router and the rails.
+impl ActorSet {
+    /// Sends a message that can complete at once, and so needs no request. Returns how much of it fits its receive.
+    #[inline(never)]
+    pub(crate) fn send_small(&mut self, stream: StreamId, tag: Tag, bytes: &Slice) -> Option<usize> {
+        let fitted = self.router.as_mut()?.send_small(stream, tag, bytes, &mut self.cx)?;
+        self.flush();
+        Some(fitted)
+    }
+
+    /// The same for a tagged message in `group`.
+    #[inline(never)]
+    pub(crate) fn send_tagged(&mut self, group: u32, to: u32, envelope: Envelope, bytes: &Slice) -> Option<()> {
+        self.router.as_mut()?.send_tagged(group, to, envelope, bytes, &mut self.cx).then(|| self.flush())
+    }
+
+    /// `SenderMsg::Send`, for a message that is too long to be copied.
+    #[inline(never)]
+    pub(crate) fn send(&mut self, stream: StreamId, job: Job) {
+        self.glances.end();
+        if let Some(router) = &mut self.router {
+            router.send(stream, job, &mut self.cx);
+        }
+    }
+
+    /// `ReceiverMsg::Receive`.
+    #[inline(never)]
+    pub(crate) fn receive(&mut self, stream: StreamId, job: Job) {
+        self.glances.end();
+        if self.router.as_mut().is_some_and(|router| router.receive(stream, job, &mut self.cx)) {
+            self.answer_now();
+        }
+    }
+
+    /// `Call::Receive`.
+    #[inline(never)]
+    pub(crate) fn receive_tagged(&mut self, group: u32, receive: Incoming) {
+        self.glances.end();
+        if self.router.as_mut().is_some_and(|router| router.receive_tagged(group, receive, &mut self.cx)) {
+            self.answer_now();
+        }
+    }
+
+    /// The caller of a receive that is complete may not come back, and its sender may be waiting for an answer.
+    #[inline(never)]
+    fn answer_now(&mut self) {
+        self.settle_if_needed(&mut |_, _| unreachable!("the set has the rails"));
+    }
+
+    /// The caller of a send that is complete may not come back, so its packet leaves now.
+    #[inline(always)]
+    fn flush(&mut self) {
+        if let Some(router) = &mut self.router {
+            router.flush(&mut self.rails, &mut self.cx);
+        }
+        if !self.cx.to_rails.messages.is_empty() {
+            self.settle(&mut |_, _| unreachable!("the set has the rails"));
+            self.glances.end();
+        }
+    }
+}
+
+impl Actors for ActorSet {
+    type Msg = Msg;
+
+    #[inline(always)]
+    fn post(&mut self, msg: Msg) {
+        self.cx.outbox.push_back(msg);
+        self.glances.end();
+    }
+
+    #[inline(always)]
+    fn takes_calls(&self) -> bool {
+        self.takes_calls && self.cx.outbox.is_empty()
+    }
+
+    #[inline(always)]
+    fn glance(&mut self) -> bool {
+        if !self.glances.take_one() {
+            return true;
+        }
+        let has_events = match &mut self.rails[..] {
+            [rail] => rail.glance(),
+            rails => rails.iter_mut().fold(false, |any, rail| rail.glance() | any),
+        };
+        if has_events {
+            self.has_events = true;
+        }
+        has_events
+    }
+
+    #[inline(always)]
+    fn turn(&mut self, elapsed: u64, elsewhere: &mut dyn FnMut(usize, Msg)) -> bool {
+        let (last, after_glance) = (self.cx.now, std::mem::take(&mut self.has_events));
+        let now = self.clock.advance(elapsed, last, self.cx.deadline);
+        (self.cx.now, self.cx.journal.elapsed) = (now, elapsed);
+        self.follow_tunables();
+        // What the caller has posted leaves before the rails are read, which takes system calls. It
+        // may well be all that the caller waits for, so the rails can wait for the next turn.
+        let mut busy = !after_glance && self.settle_if_needed(elsewhere);
+        if !busy || now >= self.poll_by {
+            self.poll_by = now + POLL_DELAY_MAX;
+            let Self { rails, router, cx, .. } = self;
+            match router {
+                Some(router) => rails.iter_mut().for_each(|rail| rail.poll(after_glance, &mut **router, cx)),
+                None => rails.iter_mut().for_each(|rail| rail.poll(after_glance, &mut Queue, cx)),
+            }
+            busy |= self.settle_if_needed(elsewhere) | std::mem::take(&mut self.cx.heard);
+        }
+        debug_assert!(self.cx.deadline <= self.deadline(), "an actor has set a timer without `wake_at`");
+        // Timers come last, so that they judge no silence while its answer lies unread.
+        if self.cx.deadline <= now {
+            self.run_timers(elsewhere);
+        }
+        self.glances.restart(last, now, self.cx.deadline);
+        self.takes_calls = !self.cx.journal.is_tracing();
+        busy
+    }
+
+    fn wait_fds(&self) -> Vec<Option<RawFd>> {
+        self.rails.iter().map(Rail::wait_fd).collect()
+    }
+
+    fn rest(&mut self) -> Rest {
+        if !self.cx.outbox.is_empty() || !self.rails.iter_mut().all(Rail::may_sleep) {
+            return Rest::Busy;
+        }
+        self.takes_calls = false;
+        self.glances.end();
+        self.cx.deadline = self.deadline();
+        match self.cx.deadline {
+            Time::NEVER => Rest::UntilWoken,
+            deadline => Rest::For(deadline.since(self.cx.now)),
+        }
+    }
+
+    fn halt(&mut self) {
+        self.rails.clear();
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::error::Error;
-use crate::slot::{Promise, Slot};
+use crate::request::{Promise, Slot};
 
 /// One of its two queues is always empty.
 pub(super) struct Waitlist<T> {

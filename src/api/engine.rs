@@ -10,15 +10,15 @@ use slog::info;
 
 use super::region::Registration;
 use super::{exit, reach};
-use crate::actors::{ActorSet, DeviceMsg, Identity, Msg, Patience, Surroundings};
+use crate::actors::{ActorSet, DeviceMsg, Identity, Job, Msg, Patience, ReceiverMsg, SenderMsg, Surroundings};
 use crate::config::{Config, Placement};
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::Executor;
-use crate::memory::Cache;
+use crate::memory::{Cache, Slice};
 use crate::platform::{self, DevicePlan};
-use crate::slot::{Promise, Slot};
+use crate::request::{Promise, Slot};
 use crate::telemetry::{Monitor, Watched};
-use crate::wire::{Incarnation, Invitation, Process, RegionId};
+use crate::wire::{Incarnation, Invitation, Process, RegionId, StreamId, Tag};
 
 /// How long a waiting caller spins before it sleeps. Waking costs about 17 µs, twice.
 const SPIN: Duration = Duration::from_micros(200);
@@ -85,8 +85,39 @@ impl Engine {
     }
 
     /// False in a forked child, which has this engine's descriptors but not its threads.
+    #[inline(always)]
     pub(super) fn is_ours(&self) -> bool {
         self.executor.is_ours()
+    }
+
+    /// Starts a send that is too long to be copied, or has been [tried](Self::send_small) already.
+    #[inline(always)]
+    pub(super) fn send(&self, stream: StreamId, job: Job) {
+        // One that completed in a call would have to leave in it too.
+        match if self.may_be_copied(&job.buffer) { None } else { self.executor.visit() } {
+            Some(visit) => visit.call(|actors| actors.send(stream, job)),
+            None => self.executor.send(Msg::Sender(stream, SenderMsg::Send(job))),
+        }
+    }
+
+    /// Sends a message with no request, if it can complete now. Returns how much of it fits its receive.
+    #[inline(always)]
+    pub(super) fn send_small(&self, stream: StreamId, tag: Tag, bytes: &Slice) -> Option<usize> {
+        self.may_be_copied(bytes).then_some(())?;
+        self.executor.visit_to_send()?.call(|actors| actors.send_small(stream, tag, bytes))
+    }
+
+    #[inline(always)]
+    pub(super) fn may_be_copied(&self, bytes: &Slice) -> bool {
+        bytes.len() <= self.identity.packet_max()
+    }
+
+    #[inline(always)]
+    pub(super) fn receive(&self, stream: StreamId, job: Job) {
+        match self.executor.visit() {
+            Some(visit) => visit.call(|actors| actors.receive(stream, job)),
+            None => self.executor.send(Msg::Receiver(stream, ReceiverMsg::Receive(job))),
+        }
     }
 
     /// Sends the device a request.
@@ -125,6 +156,7 @@ impl Engine {
     }
 
     /// Makes progress, and says whether the request is done.
+    #[inline(always)]
     pub(super) fn test<T>(&self, slot: &Slot<T>) -> bool {
         slot.is_done() || {
             self.executor.assist();
@@ -186,6 +218,7 @@ impl Engine {
     }
 }
 
+#[cold]
 pub(super) fn forked() -> Error {
     Error::new(ErrorKind::Stopped, "a forked child cannot use its parent's multirail runtime")
 }

@@ -10,7 +10,7 @@ use super::{Device, Failure, Region, Request, Rights, Token};
 use crate::actors::{AccessMsg, Msg};
 use crate::error::Result;
 use crate::memory::Slice;
-use crate::slot::{Promise, Slot};
+use crate::request::{Promise, Slot};
 use crate::wire::{GrantId, ListenerId, Voucher};
 
 /// A region that holders of its [`Token`] may reach. Dropping it revokes it.

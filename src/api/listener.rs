@@ -11,7 +11,7 @@ use super::stream::End;
 use super::{Device, Handle, Receiver, Request, Sender};
 use crate::actors::{Condition, DeviceMsg, Msg};
 use crate::error::Result;
-use crate::slot::Slot;
+use crate::request::Slot;
 use crate::wire::ListenerId;
 
 impl Device {

@@ -8,7 +8,7 @@ use super::stream::End;
 use super::{Device, Handle, Sender};
 use crate::actors::{Condition, DeviceMsg, Msg, OfferId};
 use crate::error::{Error, ErrorKind, Result};
-use crate::slot::Slot;
+use crate::request::Slot;
 use crate::wire::Process;
 
 /// A connection that the listener's `accept` does not see until [`Self::test`] has given out its sender.

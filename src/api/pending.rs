@@ -7,12 +7,14 @@ use std::sync::Arc;
 use super::engine::{Engine, forked};
 use super::stream::End;
 use super::{Device, Receiver, Sender};
-use crate::actors::{Backing, Job, LoopbackMsg, Msg, Patience, ReceiverMsg, Reply, SenderMsg};
+use crate::actors::{Backing, Job, JobPromise, JobSlot, LoopbackMsg, Msg, Patience, Reply};
 use crate::error::Result;
 use crate::memory::Slice;
-use crate::size_slot::SizeSlot;
-use crate::slot::Slot;
-use crate::wire::{PACKET_MAX, Tag};
+use crate::request::Slot;
+use crate::wire::Tag;
+
+/// The most buffers in one grouped receive.
+pub(crate) const GROUP_MAX: usize = 8;
 
 impl End {
     fn close_and_linger(&self) {
@@ -31,12 +33,16 @@ impl Sender {
         Pending::new(&self.0)
     }
 
-    #[inline]
+    /// Sends a message with no request, if it can complete now. Returns how much of it fits its receive.
+    #[inline(always)]
+    pub(crate) fn send_small(&self, source: &Slice, tag: u32) -> Option<usize> {
+        self.0.engine.send_small(self.0.id, Tag(tag), source)
+    }
+
+    /// Follows a [`Self::send_small`] that has given `None`.
+    #[inline(always)]
     pub(crate) fn post(&self, pending: &mut Pending, source: Slice, tag: u32) {
-        pending.slot.clear();
-        // A large message would gain too little to pay for a turn of its own.
-        let prompt = source.len() <= PACKET_MAX;
-        self.0.engine.executor.send_as(prompt, Msg::Sender(self.0.id, SenderMsg::Send(pending.job(source, tag))));
+        self.0.engine.send(self.0.id, job(source, tag, pending.start()));
     }
 
     /// Fails what is in flight, and waits for the peer's ack while that answers. Post nothing after it.
@@ -54,30 +60,36 @@ impl Receiver {
         Pending::new(&self.0)
     }
 
-    /// One request for all of `parts`, at most [`GROUP_MAX`](super::GROUP_MAX). A message is cut to fit.
-    #[inline]
-    pub(crate) fn post(&self, pending: &mut Pending, parts: impl Iterator<Item = (Slice, u32)>) {
-        pending.slot.clear();
-        for (target, tag) in parts {
-            self.0.engine.executor.send(Msg::Receiver(self.0.id, ReceiverMsg::Receive(pending.job(target, tag))));
-        }
+    /// A message is cut to fit.
+    #[inline(always)]
+    pub(crate) fn post(&self, pending: &mut Pending, target: Slice, tag: u32) {
+        let promise = pending.start();
+        self.post_part(promise, target, tag);
+    }
+
+    /// One request for all of `parts`, at most [`GROUP_MAX`].
+    pub(crate) fn post_group(&self, pending: &mut Pending, parts: impl Iterator<Item = (Slice, u32)>) {
+        pending.start_group(parts, |(target, tag), promise| self.post_part(promise, target, tag));
+    }
+
+    #[inline(always)]
+    fn post_part(&self, promise: JobPromise, target: Slice, tag: u32) {
+        self.0.engine.receive(self.0.id, job(target, tag, promise));
     }
 
     /// Done once the accelerator sees what receives have delivered to `parts`, of which there are as
     /// many at most. Unless it is `patient`, a dead rail fails it soon.
     pub(crate) fn flush(&self, pending: &mut Pending, parts: impl Iterator<Item = Slice>, patient: bool) {
-        pending.slot.clear();
-        for part in parts {
-            self.0.engine.executor.send(Msg::Loopback(LoopbackMsg::Flush { job: pending.job(part, 0), patient }));
-        }
+        pending.start_group(parts, |part, promise| {
+            self.0.engine.executor.send(Msg::Loopback(LoopbackMsg::Flush { job: job(part, 0, promise), patient }));
+        });
     }
 
     /// The same for whatever any rail has delivered to the accelerators that `parts` are on.
     pub(crate) fn flush_all(&self, pending: &mut Pending, parts: impl Iterator<Item = Slice>, patient: bool) {
-        pending.slot.clear();
-        for part in parts {
-            self.0.engine.executor.send(Msg::Loopback(LoopbackMsg::FlushAll { job: pending.job(part, 0), patient }));
-        }
+        pending.start_group(parts, |part, promise| {
+            self.0.engine.executor.send(Msg::Loopback(LoopbackMsg::FlushAll { job: job(part, 0, promise), patient }));
+        });
     }
 
     /// As for a sender: the peer's last sends complete only when our acks have reached it.
@@ -86,33 +98,66 @@ impl Receiver {
     }
 }
 
+#[inline(always)]
+fn job(buffer: Slice, tag: u32, promise: JobPromise) -> Job {
+    Job { buffer, tag: Tag(tag), backing: Backing::Registered, reply: Reply::Caller(promise) }
+}
+
 /// Follows a request, and once that is over can follow another. Dropping it stops nothing.
 pub(crate) struct Pending {
     engine: Arc<Engine>,
-    slot: SizeSlot,
+    /// A slot for each part.
+    first: JobSlot,
+    others: Vec<JobSlot>,
+    /// How many of the others the request uses.
+    others_used: usize,
 }
 
 impl Pending {
     fn new(end: &End) -> Self {
-        Self { engine: end.engine.clone(), slot: SizeSlot::new() }
+        Self { engine: end.engine.clone(), first: Slot::new(), others: Vec::new(), others_used: 0 }
     }
 
-    #[inline]
-    fn job(&mut self, buffer: Slice, tag: u32) -> Job {
-        Job { buffer, tag: Tag(tag), backing: Backing::Registered, reply: Reply::Poller(self.slot.add()) }
+    #[inline(always)]
+    fn start(&mut self) -> JobPromise {
+        self.others_used = 0;
+        self.first.restart()
+    }
+
+    /// `parts` is not empty.
+    fn start_group<P>(&mut self, parts: impl Iterator<Item = P>, mut post: impl FnMut(P, JobPromise)) {
+        for (index, part) in parts.enumerate() {
+            self.others.resize_with(self.others.len().max(index), Slot::new);
+            self.others_used = index;
+            post(part, index.checked_sub(1).map_or(&mut self.first, |at| &mut self.others[at]).restart());
+        }
+    }
+
+    #[inline(always)]
+    fn is_done(&self) -> bool {
+        self.first.is_done() && (self.others_used == 0 || self.others[..self.others_used].iter().all(Slot::is_done))
     }
 
     /// Makes progress. `Some` once the request is over and its buffers are free. If it has
     /// succeeded, `report` gets each part and the bytes that it moved.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn test(&self, mut report: impl FnMut(usize, usize)) -> Option<Result<()>> {
         if !self.engine.is_ours() {
             return Some(Err(forked()));
+        } else if !self.is_done() {
+            self.engine.executor.assist_poller();
+            self.is_done().then_some(())?;
         }
-        let done = self.slot.is_done() || {
-            self.engine.executor.assist();
-            self.slot.is_done()
-        };
-        done.then(|| self.slot.read().map(|sizes| sizes.enumerate().for_each(|(part, size)| report(part, size))))
+        Some(match self.others_used {
+            0 => self.first.status().map(|status| report(0, status.len)),
+            _ => self.report_group(&mut report),
+        })
+    }
+
+    #[inline(never)]
+    fn report_group(&self, report: &mut impl FnMut(usize, usize)) -> Result<()> {
+        let slots = || [&self.first].into_iter().chain(&self.others[..self.others_used]);
+        slots().try_for_each(|slot| slot.status().map(drop))?;
+        slots().enumerate().try_for_each(|(part, slot)| slot.status().map(|status| report(part, status.len)))
     }
 }

@@ -61,13 +61,17 @@ pub(crate) struct RawRegion {
 }
 
 impl RawRegion {
+    #[inline(always)]
     pub(crate) fn slice_at(&self, start: *mut u8, len: usize) -> Result<Slice> {
         let slice = start.addr().checked_sub(self.lease.start()).and_then(|offset| self.lease.slice(offset, len));
-        slice.ok_or_else(|| {
-            let (base, size) = (self.lease.start(), self.lease.len());
-            let message = format!("{len} bytes at {start:p} lie outside the {size} bytes registered at {base:#x}");
-            Error::new(ErrorKind::InvalidInput, message)
-        })
+        slice.ok_or_else(|| self.lacks(start, len))
+    }
+
+    #[cold]
+    fn lacks(&self, start: *mut u8, len: usize) -> Error {
+        let (base, size) = (self.lease.start(), self.lease.len());
+        let message = format!("{len} bytes at {start:p} lie outside the {size} bytes registered at {base:#x}");
+        Error::new(ErrorKind::InvalidInput, message)
     }
 }
 
@@ -97,7 +101,7 @@ impl Drop for RawRegion {
 mod tests {
     use super::*;
     use crate::actors::{Backing, Job, ReceiverMsg, Reply};
-    use crate::slot::Slot;
+    use crate::request::Slot;
     use crate::wire::Tag;
     use crate::{Config, Runtime};
 
@@ -114,7 +118,7 @@ mod tests {
         let (start, slot) = (vec![0u8; 64].leak().as_mut_ptr(), Slot::new());
         // SAFETY: the bytes are never freed, and nothing else touches them.
         let region = unsafe { device.register_raw(start, 64, Kind::Host, None) }.unwrap();
-        let reply = Reply::Caller { ticket: Arc::default(), made: false, promise: slot.promise() };
+        let reply = Reply::Caller(slot.promise());
         let job = Job { buffer: region.slice_at(start, 64).unwrap(), tag: Tag(0), backing: Backing::Registered, reply };
         let dropping = thread::spawn(|| drop(region));
         thread::sleep(2 * REVOKE_EVERY);

@@ -10,7 +10,7 @@ use super::engine::Engine;
 use crate::actors::{DeviceMsg, Msg};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Exclusive, Lease, Memory, Slice};
-use crate::slot::Promise;
+use crate::request::Promise;
 
 /// Memory that is registered on every rail of one device. It derefs to its bytes.
 ///
@@ -100,9 +100,10 @@ impl Region {
     ///
     /// # Safety
     /// The region must be kept from the caller until that request is done. Dropping it is fine.
+    #[inline(always)]
     pub(super) unsafe fn lend(&self, engine: &Arc<Engine>, range: impl RangeBounds<usize>) -> Result<Slice> {
         if !Arc::ptr_eq(&self.engine, engine) {
-            return Err(Error::new(ErrorKind::InvalidInput, "the region is registered with another device"));
+            return Err(of_another_device());
         }
         let start = match range.start_bound() {
             Bound::Included(&at) => at,
@@ -115,22 +116,32 @@ impl Region {
             Bound::Unbounded => self.len(),
         };
         // SAFETY: the caller's promise.
-        end.checked_sub(start).and_then(|len| unsafe { self.bytes.lend() }.part(start, len)).ok_or_else(|| {
-            let message = format!("the range {start}..{end} does not lie within a region of {} bytes", self.len());
-            Error::new(ErrorKind::InvalidInput, message)
-        })
+        let slice = end.checked_sub(start).and_then(|len| unsafe { self.bytes.lend(start, len) });
+        slice.ok_or_else(|| out_of_range(start, end, self.bytes.len()))
     }
+}
+
+#[cold]
+fn of_another_device() -> Error {
+    Error::new(ErrorKind::InvalidInput, "the region is registered with another device")
+}
+
+#[cold]
+fn out_of_range(start: usize, end: usize, len: usize) -> Error {
+    Error::new(ErrorKind::InvalidInput, format!("the range {start}..{end} does not lie within a region of {len} bytes"))
 }
 
 impl Deref for Region {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         self.bytes.as_ref()
     }
 }
 
 impl DerefMut for Region {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         self.bytes.as_mut()
     }

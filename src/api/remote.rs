@@ -12,7 +12,7 @@ use super::{Device, Failure, Page, Receiver, Region, Request, Sender, Token};
 use crate::actors::{AccessMsg, Msg, Transaction, Verb};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Slice;
-use crate::slot::Slot;
+use crate::request::Slot;
 use crate::wire::{GrantId, StreamId};
 
 /// The most pages in one request.

@@ -3,14 +3,14 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::engine::{Engine, forked};
-use crate::actors::Msg;
+use super::group::RawRequest;
+use crate::actors::{Msg, Status};
 use crate::error::{Error, Result};
-use crate::slot::{RequestId, Slot};
+use crate::request::{RequestId, Slot};
 
 /// An operation that has started, and in the end gives a `T`. It runs whether or not it is polled.
 ///
@@ -22,9 +22,14 @@ pub struct Request<T>(State<T>);
 
 enum State<T> {
     Open(Box<dyn Operation<T>>),
+    /// A tagged send or receive, which allocates nothing. It holds the outcome that it has if it succeeds, which
+    /// the function amends.
+    Tagged(RawRequest, T, Amend<T>),
     Over(T),
     Taken,
 }
+
+pub(super) type Amend<T> = fn(T, Result<Status>) -> T;
 
 /// What cancelling a request does.
 pub(super) enum Stop<V> {
@@ -43,17 +48,29 @@ pub(super) enum Stop<V> {
 type Ask = Box<dyn Fn(RequestId) -> Msg + Send + Sync>;
 type GiveBack<V> = Box<dyn Fn(Slot<V>) -> Msg + Send + Sync>;
 
-/// A slot whose number is higher than any before it.
-pub(super) fn numbered_slot<V: Default>() -> Slot<V> {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    Slot::numbered(NEXT.fetch_add(1, Ordering::Relaxed))
+/// How a caller waits for a request.
+#[derive(Clone, Copy)]
+pub(super) enum Wait<'a> {
+    No,
+    Waking(&'a Waker),
+    Blocking(Option<Duration>),
+}
+
+impl Wait<'_> {
+    /// Makes progress, and says whether the request is over. In a forked child every request is.
+    #[inline(always)]
+    pub(super) fn until_over<V>(self, engine: &Engine, slot: &Slot<V>) -> bool {
+        match self {
+            Self::No => engine.test(slot) || !engine.is_ours(),
+            Self::Waking(waker) => !engine.is_ours() || engine.poll(slot, waker),
+            Self::Blocking(limit) => engine.wait(slot, limit) || !engine.is_ours(),
+        }
+    }
 }
 
 /// Hides the type of the slot.
 trait Operation<T>: Send + Sync {
-    fn test(&self) -> bool;
-    fn poll(&self, waker: &Waker) -> bool;
-    fn wait(&self, limit: Option<Duration>) -> bool;
+    fn is_over(&self, wait: Wait<'_>) -> bool;
     /// Returns whether the request is now over.
     fn cancel(&mut self) -> bool;
     fn finish(&mut self, cancelled: bool) -> Option<T>;
@@ -67,16 +84,8 @@ struct Open<V: Default, F> {
 }
 
 impl<V: Default + Send, T, F: FnOnce(Result<V>) -> T + Send + Sync> Operation<T> for Open<V, F> {
-    fn test(&self) -> bool {
-        self.engine.test(&self.slot) || !self.engine.is_ours()
-    }
-
-    fn poll(&self, waker: &Waker) -> bool {
-        !self.engine.is_ours() || self.engine.poll(&self.slot, waker)
-    }
-
-    fn wait(&self, limit: Option<Duration>) -> bool {
-        self.engine.wait(&self.slot, limit) || !self.engine.is_ours()
+    fn is_over(&self, wait: Wait<'_>) -> bool {
+        wait.until_over(&self.engine, &self.slot)
     }
 
     fn cancel(&mut self) -> bool {
@@ -115,6 +124,11 @@ impl<T> Request<T> {
         Self(State::Open(Box::new(Open { engine: engine.clone(), slot, stop, finish: Some(finish) })))
     }
 
+    #[inline(always)]
+    pub(super) fn tagged(request: RawRequest, outcome: T, amend: Amend<T>) -> Self {
+        Self(State::Tagged(request, outcome, amend))
+    }
+
     pub(super) fn over(outcome: T) -> Self {
         Self(State::Over(outcome))
     }
@@ -123,14 +137,15 @@ impl<T> Request<T> {
     ///
     /// # Panics
     /// If the outcome has already been given. So do the other ways of getting it.
+    #[inline]
     pub fn test(&mut self) -> Option<T> {
-        self.take_if(|operation| operation.test())
+        self.take_if(Wait::No)
     }
 
     /// Blocks until the request is over. A dead peer ends it after the peer timeout.
     pub fn wait(mut self) -> T {
         loop {
-            if let Some(outcome) = self.take_if(|operation| operation.wait(None)) {
+            if let Some(outcome) = self.take_if(Wait::Blocking(None)) {
                 return outcome;
             }
         }
@@ -138,7 +153,7 @@ impl<T> Request<T> {
 
     /// Blocks for at most `limit`. If that gives `None`, the request goes on.
     pub fn wait_timeout(&mut self, limit: Duration) -> Option<T> {
-        self.take_if(|operation| operation.wait(Some(limit)))
+        self.take_if(Wait::Blocking(Some(limit)))
     }
 
     /// Asks for the request to stop. Its outcome then tells whether it did, with
@@ -147,18 +162,24 @@ impl<T> Request<T> {
     /// A message that has met its receive is always delivered, and a receive is withdrawn only with
     /// the sender's consent, which takes a round trip. A one-sided batch starts no further page.
     pub fn cancel(&mut self) {
-        if let State::Open(operation) = &mut self.0
+        if let State::Tagged(request, ..) = &self.0 {
+            request.cancel();
+        } else if let State::Open(operation) = &mut self.0
             && let Some(outcome) = operation.cancel().then(|| operation.finish(true)).flatten()
         {
             self.0 = State::Over(outcome);
         }
     }
 
-    fn take_if(&mut self, is_done: impl FnOnce(&dyn Operation<T>) -> bool) -> Option<T> {
-        if matches!(&self.0, State::Open(operation) if !is_done(&**operation)) {
-            return None;
+    #[inline(always)]
+    fn take_if(&mut self, wait: Wait<'_>) -> Option<T> {
+        match &self.0 {
+            State::Open(operation) if !operation.is_over(wait) => return None,
+            State::Tagged(request, ..) if !request.is_over(wait) => return None,
+            _ => {}
         }
         match std::mem::replace(&mut self.0, State::Taken) {
+            State::Tagged(request, outcome, amend) => Some(amend(outcome, request.finish())),
             State::Open(mut operation) => operation.finish(false),
             State::Over(outcome) => Some(outcome),
             State::Taken => panic!("a multirail request was polled after it had given its outcome"),
@@ -173,7 +194,7 @@ impl<T> Future for Request<T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
-        self.take_if(|operation| operation.poll(context.waker())).map_or(Poll::Pending, Poll::Ready)
+        self.take_if(Wait::Waking(context.waker())).map_or(Poll::Pending, Poll::Ready)
     }
 }
 

@@ -10,7 +10,7 @@ use slog::{Drain, Logger, warn};
 
 use super::engine::Engine;
 use super::{Builder, Stats};
-use crate::actors::{DeviceMsg, Patience, Surroundings};
+use crate::actors::{DeviceMsg, Msg, Patience, Surroundings};
 use crate::config::{Config, Tunables};
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::accelerator::Direct;
@@ -65,6 +65,7 @@ impl Runtime {
             return Err(Error::new(ErrorKind::Config, format!("`{key}` cannot be changed while the runtime runs")));
         }
         self.tunables.store(Arc::new(changed.tunables));
+        self.engines().iter().for_each(|engine| engine.executor.send(Msg::Wake));
         *config = changed;
         Ok(())
     }
@@ -76,9 +77,14 @@ impl Runtime {
 
     /// Waits for the peers that answer to acknowledge the completed sends.
     pub(crate) fn flush(&self) {
+        Engine::flush(self.engines().iter(), Patience::Brief);
+    }
+
+    /// Those that have started.
+    fn engines(&self) -> Vec<Arc<Engine>> {
         let siblings = self.siblings.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let devices = self.devices.iter().chain(siblings.iter().flatten());
-        Engine::flush(devices.filter_map(|device| device.0.engine.get()), Patience::Brief);
+        devices.filter_map(|device| device.0.engine.get().cloned()).collect()
     }
 }
 

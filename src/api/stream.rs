@@ -8,12 +8,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytes::Bytes;
 
 use super::engine::Engine;
-use super::request::{Stop, numbered_slot};
+use super::request::Stop;
 use super::{Device, Failure, Region, Request};
-use crate::actors::{Backing, DeviceMsg, Dropped, Job, Moved, Msg, Patience, ReceiverMsg, Reply, SenderMsg};
+use crate::actors::{
+    Backing, DeviceMsg, Dropped, Job, JobSlot, Msg, Patience, ReceiverMsg, Reply, SenderMsg, Sizing, Status,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Exclusive, Lease, Memory, Slice};
-use crate::slot::{Promise, Slot};
+use crate::request::{Promise, Slot};
 use crate::wire::{Notice, StreamId, Tag};
 
 /// The most buffers that one end may have in flight.
@@ -40,7 +42,8 @@ impl End {
         self: &Arc<Self>,
         buffer: Result<Slice>,
         backing: Backing,
-        finish: impl FnOnce(Result<Moved>) -> T + Send + Sync + 'static,
+        slot: JobSlot,
+        finish: impl FnOnce(Result<(Status, Sizing)>) -> T + Send + Sync + 'static,
     ) -> Request<T> {
         let has_room = Arc::strong_count(&self.tickets) <= JOBS_MAX;
         let full = || Error::new(ErrorKind::Limit, format!("a stream takes {JOBS_MAX} requests at once"));
@@ -48,14 +51,17 @@ impl End {
             Ok(buffer) => buffer,
             Err(error) => return Request::over(finish(Err(error))),
         };
-        let (slot, end, kept) = (numbered_slot(), self.clone(), (!self.sends).then(|| buffer.clone()));
-        let made = matches!(backing, Backing::Unsized { .. });
-        let reply = Reply::Caller { ticket: self.tickets.clone(), made, promise: slot.promise() };
-        let job = Job { buffer, tag: Tag(0), backing, reply };
-        self.engine.executor.send(match self.sends {
-            true => Msg::Sender(self.id, SenderMsg::Send(job)),
-            false => Msg::Receiver(self.id, ReceiverMsg::Receive(job)),
-        });
+        if let Some(len) = self.sends.then(|| self.engine.send_small(self.id, Tag(0), &buffer)).flatten() {
+            return Request::over(finish(Ok((
+                Status { len, total: buffer.len(), ..Status::default() },
+                Sizing::default(),
+            ))));
+        }
+        let (end, kept) = (self.clone(), (!self.sends).then(|| buffer.clone()));
+        slot.take_number();
+        self.post(Job { buffer, tag: Tag(0), backing, reply: Reply::Counted(self.tickets.clone(), slot.promise()) });
+        let answered = slot.clone();
+        let finish = move |result: Result<Sizing>| finish(result.and_then(|sizing| Ok((answered.status()?, sizing))));
         let cancel = move |request| match end.sends {
             true => Msg::Sender(end.id, SenderMsg::Cancel(request)),
             false => Msg::Receiver(end.id, ReceiverMsg::Cancel(request)),
@@ -67,6 +73,11 @@ impl End {
             Msg::Receiver(id, ReceiverMsg::Dropped { receive, closed: closed.clone() })
         };
         Request::new(&self.engine, slot, Stop::AskOrGiveBack(Box::new(cancel), Box::new(give_back)), finish)
+    }
+
+    #[inline(never)]
+    fn post(&self, job: Job) {
+        if self.sends { self.engine.send(self.id, job) } else { self.engine.receive(self.id, job) }
     }
 
     /// Nothing may be posted afterwards, since the id goes to another stream.
@@ -103,14 +114,18 @@ impl Sender {
     pub fn send(&self, region: Region, range: impl RangeBounds<usize>) -> Request<Result<Region, Failure<Region>>> {
         // SAFETY: the closure keeps the region until the request is done.
         let buffer = unsafe { region.lend(&self.0.engine, range) };
-        self.0.start(buffer, Backing::Registered, |result| Failure::attach(result, region).map(|(region, _)| region))
+        self.0.start(buffer, Backing::Registered, Slot::new(), |result| {
+            Failure::attach(result, region).map(|(region, _)| region)
+        })
     }
 
     /// Sends a `Vec<u8>`, `Bytes` or the like. A large one is registered for the time that it takes.
     pub fn send_bytes(&self, bytes: impl Into<Bytes>) -> Request<Result<Bytes, Failure<Bytes>>> {
         let bytes = bytes.into();
         let buffer = read_only(&self.0.engine, bytes.clone());
-        self.0.start(Ok(buffer), Backing::Loose, |result| Failure::attach(result, bytes).map(|(bytes, _)| bytes))
+        self.0.start(Ok(buffer), Backing::Loose, Slot::new(), |result| {
+            Failure::attach(result, bytes).map(|(bytes, _)| bytes)
+        })
     }
 
     /// Closes the stream now, failing what is in flight. The request succeeds once the peer's runtime
@@ -145,8 +160,8 @@ impl Receiver {
         // SAFETY: the closure keeps the region until the request is done.
         let buffer = unsafe { region.lend(&self.0.engine, range) };
         let room = buffer.as_ref().map_or(0, Slice::len);
-        self.0.start(buffer, Backing::Registered, move |result| {
-            Failure::attach(result.and_then(|it| fitted(&it, room)), region)
+        self.0.start(buffer, Backing::Registered, Slot::new(), move |result| {
+            Failure::attach(result.and_then(|(status, _)| fitted(status, room)), region)
         })
     }
 
@@ -154,12 +169,12 @@ impl Receiver {
     ///
     /// One longer than `limit` is skipped, and gives [`ErrorKind::TooLarge`].
     pub fn recv_bytes(&self, limit: usize) -> Request<Result<Bytes>> {
-        let backing = Backing::Unsized { region: self.0.engine.new_region_id(), limit };
-        self.0.start(Ok(Slice::default()), backing, move |result| {
-            let moved = result?;
-            fitted(&moved, limit)?;
+        let slot = Slot::holding(Sizing { limit, region: self.0.engine.new_region_id(), buffer: Slice::default() });
+        self.0.start(Ok(Slice::default()), Backing::Unsized, slot, move |result| {
+            let (status, sizing) = result?;
+            fitted(status, limit)?;
             // SAFETY: the buffer was made, zeroed, for this receive, which is over.
-            Ok(Bytes::from_owner(unsafe { Exclusive::new(moved.made) }))
+            Ok(Bytes::from_owner(unsafe { Exclusive::new(sizing.buffer) }))
         })
     }
 
@@ -169,8 +184,8 @@ impl Receiver {
     }
 }
 
-fn fitted(moved: &Moved, room: usize) -> Result<usize> {
-    match moved.size {
+fn fitted(status: Status, room: usize) -> Result<usize> {
+    match status {
         size if size.len == size.total => Ok(size.len),
         size => {
             // If it would have fitted, it was cut by a receive that was then dropped.

@@ -2,12 +2,11 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 
 use crossbeam_channel::{Receiver, Sender};
+use parking_lot::Mutex;
 
-use super::hold;
 use super::wakeup::{EventFd, Wakeup};
 
 /// Messages beyond this wait in a queue at their sender.
@@ -40,7 +39,7 @@ impl<M> Mailbox<M> {
             false => self.sender.try_send(msg).err().map(|full| full.into_inner()),
         };
         if let Some(msg) = refused {
-            let mut spill = hold(&self.spill);
+            let mut spill = self.spill.lock();
             spill.push_back(msg);
             self.spilling.store(true, Ordering::Release);
         }
@@ -64,14 +63,20 @@ impl<M> Mailbox<M> {
         self.wakeup.wake();
     }
 
+    #[inline(always)]
+    pub(super) fn has_mail(&self) -> bool {
+        self.has_mail.load(Ordering::Relaxed)
+    }
+
     /// Takes what is there now.
-    #[inline]
+    #[inline(always)]
     pub(super) fn drain(&self, take: impl FnMut(M)) {
-        if self.has_mail.load(Ordering::Relaxed) && self.has_mail.swap(false, Ordering::Acquire) {
+        if self.has_mail() && self.has_mail.swap(false, Ordering::Acquire) {
             self.drain_all(take);
         }
     }
 
+    #[inline(never)]
     fn drain_all(&self, mut take: impl FnMut(M)) {
         let mut empty_channel =
             || (0..self.receiver.len()).map_while(|_| self.receiver.try_recv().ok()).for_each(&mut take);
@@ -79,7 +84,7 @@ impl<M> Mailbox<M> {
             return empty_channel();
         }
         // While the lock is held, what is in the channel is older than its sender's spill.
-        let mut spill = hold(&self.spill);
+        let mut spill = self.spill.lock();
         empty_channel();
         spill.drain(..).for_each(take);
         self.spilling.store(false, Ordering::Release);

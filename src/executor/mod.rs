@@ -4,23 +4,27 @@
 //! may be allowed to *borrow* the first seat and run it themselves; its thread then stands back
 //! while they keep coming, and takes over when they stop.
 
+mod habit;
 mod mailbox;
 mod process;
 mod wakeup;
 mod worker;
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use slog::{Logger, error};
 
 pub(crate) use self::process::block_signals;
 
+use self::habit::Habit;
 use self::mailbox::Mailbox;
 use self::process::Generation;
 use crate::error::{Error, ErrorKind, Result};
@@ -33,9 +37,15 @@ pub(crate) trait Actors: Send + 'static {
     /// Queues a message for the next turn.
     fn post(&mut self, msg: Self::Msg);
 
-    /// Handles what is queued and polls once. `elsewhere` takes a message for another seat.
-    /// Returns whether there was anything to do.
-    fn turn(&mut self, elapsed: Duration, elsewhere: &mut dyn FnMut(usize, Self::Msg)) -> bool;
+    /// Whether a caller may now call them directly, in place of posting a message.
+    fn takes_calls(&self) -> bool;
+
+    /// Polls once, cheaply, and says whether a turn should follow.
+    fn glance(&mut self) -> bool;
+
+    /// Handles what is queued and polls once. `elapsed` is in nanoseconds, and `elsewhere` takes a message for
+    /// another seat. Returns whether there was anything to do.
+    fn turn(&mut self, elapsed: u64, elsewhere: &mut dyn FnMut(usize, Self::Msg)) -> bool;
 
     /// A descriptor for each source of events, or `None` for one that has to be polled.
     fn wait_fds(&self) -> Vec<Option<RawFd>>;
@@ -68,30 +78,27 @@ struct Occupant<A: Actors> {
     habit: Habit,
 }
 
-/// Whether callers send prompt messages one at a time, or in bursts that gain by sharing a turn.
-#[derive(Default)]
-struct Habit {
-    /// Since a caller last asked for progress.
-    sent: usize,
-    bursts: bool,
+/// A caller's hold on the actors, which it may call directly.
+pub(crate) struct Visit<'a, A: Actors> {
+    shared: &'a Shared<A>,
+    occupant: MappedMutexGuard<'a, Occupant<A>>,
 }
 
-impl Habit {
-    /// Returns whether the message should have a turn to itself.
-    fn note_sent(&mut self) -> bool {
-        self.sent += 1;
-        self.sent == 1 && !self.bursts
-    }
-
-    fn note_asked(&mut self) {
-        if self.sent > 0 {
-            self.bursts = std::mem::take(&mut self.sent) > 1;
-        }
+impl<A: Actors> Visit<'_, A> {
+    /// Gives the default if `work` panics.
+    #[inline(always)]
+    pub(crate) fn call<R: Default>(mut self, work: impl FnOnce(&mut A) -> R) -> R {
+        let actors = &mut self.occupant.actors;
+        self.shared.guarded(
+            #[inline(always)]
+            move || work(actors),
+        )
     }
 }
 
 struct Shared<A: Actors> {
-    seats: Vec<Seat<A>>,
+    first: Seat<A>,
+    others: Vec<Seat<A>>,
     borrowable: bool,
     /// Counts the turns that callers have taken.
     visits: AtomicU64,
@@ -99,7 +106,8 @@ struct Shared<A: Actors> {
     handed_over: AtomicBool,
     stopping: AtomicBool,
     running: AtomicUsize,
-    started: Duration,
+    /// In nanoseconds of [`process::uptime`].
+    started: u64,
     log: Logger,
 }
 
@@ -122,10 +130,10 @@ impl<A: Actors> Executor<A> {
                 mailbox: Mailbox::new()?,
             })
         };
-        let seats = actors.into_iter().map(seat).collect::<std::io::Result<_>>().map_err(failed)?;
+        let mut others = actors.into_iter().map(seat).collect::<std::io::Result<Vec<_>>>().map_err(failed)?;
+        let (first, started) = (others.remove(0), process::uptime());
         let (visits, handed_over, stopping, running) = Default::default();
-        let shared =
-            Shared { seats, borrowable, visits, handed_over, stopping, running, started: process::uptime(), log };
+        let shared = Shared { first, others, borrowable, visits, handed_over, stopping, running, started, log };
         let executor = Self { shared: Arc::new(shared), threads: Mutex::default(), generation: Generation::current() };
         for (index, core) in cores.into_iter().enumerate() {
             let shared = executor.shared.clone();
@@ -134,7 +142,7 @@ impl<A: Actors> Executor<A> {
                 .name(format!("multirail-{index}"))
                 .spawn(move || worker::run(&shared, index, &core))
             {
-                Ok(thread) => hold(&executor.threads).push(thread),
+                Ok(thread) => executor.threads.lock().push(thread),
                 Err(error) => {
                     executor.shared.request_stop();
                     executor.shared.leave();
@@ -146,56 +154,75 @@ impl<A: Actors> Executor<A> {
     }
 
     /// False in a forked child, which has the descriptors but not the threads, and must use neither.
+    #[inline(always)]
     pub(crate) fn is_ours(&self) -> bool {
         self.generation.is_current()
     }
 
     /// Sends to the first seat. If the executor has stopped, or is not ours, the message is dropped.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn send(&self, msg: A::Msg) {
-        self.send_as(false, msg);
-    }
-
-    /// A `prompt` message is one that a peer may be waiting for. Unless callers send those in bursts, it is
-    /// handled at once.
-    #[inline]
-    pub(crate) fn send_as(&self, prompt: bool, msg: A::Msg) {
-        let mailbox = &self.shared.seats[0].mailbox;
+        let mailbox = &self.shared.first.mailbox;
         if let Some(Some(occupant)) = self.borrow().as_deref_mut() {
             // Whatever is in the mailbox was sent first.
             mailbox.drain(|earlier| occupant.actors.post(earlier));
             occupant.actors.post(msg);
-            if prompt && occupant.habit.note_sent() {
-                self.shared.turn(0, occupant);
-            }
-            return mailbox.wakeup.wake_under_lock();
-        }
-        if self.is_ours() {
+            mailbox.wakeup.wake_under_lock();
+        } else if self.is_ours() {
             mailbox.send(msg);
         }
     }
 
-    /// Takes a turn on the caller's thread, if that is allowed and nobody else is taking one.
-    #[inline]
+    /// `None` if the caller has to [send](Self::send) a message instead.
+    #[inline(always)]
+    pub(crate) fn visit(&self) -> Option<Visit<'_, A>> {
+        self.visit_unless(|_| false)
+    }
+
+    /// The same for a send that would complete at once, unless it is better held for a burst.
+    #[inline(always)]
+    pub(crate) fn visit_to_send(&self) -> Option<Visit<'_, A>> {
+        self.visit_unless(Habit::holds_send)
+    }
+
+    #[inline(always)]
+    fn visit_unless(&self, declines: impl FnOnce(&mut Habit) -> bool) -> Option<Visit<'_, A>> {
+        let (shared, mut occupant) = (&*self.shared, MutexGuard::try_map(self.borrow()?, Option::as_mut).ok()?);
+        let is_free = !declines(&mut occupant.habit) && occupant.actors.takes_calls();
+        (is_free && !shared.first.mailbox.has_mail() && !shared.is_stopping()).then_some(Visit { shared, occupant })
+    }
+
+    /// Makes progress on the caller's thread, if that is allowed and nobody else is making it.
+    #[inline(always)]
     pub(crate) fn assist(&self) {
+        self.assist_as(false);
+    }
+
+    /// The same for a caller who is sure to ask again soon. It may be left to add to a burst of sends first.
+    #[inline(always)]
+    pub(crate) fn assist_poller(&self) {
+        self.assist_as(true);
+    }
+
+    #[inline(always)]
+    fn assist_as(&self, polls: bool) {
         let (shared, mut seat) = (&*self.shared, self.borrow());
         let Some(Some(occupant)) = seat.as_deref_mut() else { return };
         shared.visits.store(shared.visits.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
-        occupant.habit.note_asked();
-        shared.turn(0, occupant);
-        // The turn may have set a timer that the sleeping thread knows nothing of.
-        shared.seats[0].mailbox.wakeup.wake_under_lock();
+        if !occupant.habit.defers_progress(polls) && (shared.first.mailbox.has_mail() || occupant.actors.glance()) {
+            shared.turn_for_caller(occupant);
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     fn borrow(&self) -> Option<MutexGuard<'_, Option<Occupant<A>>>> {
-        (self.shared.borrowable && self.is_ours()).then(|| self.shared.seats[0].occupant.try_lock().ok()).flatten()
+        (self.shared.borrowable && self.is_ours()).then(|| self.shared.first.occupant.try_lock()).flatten()
     }
 
     /// Says that the caller is going to sleep, so the thread must take over now.
     pub(crate) fn hand_over(&self) {
         if self.shared.borrowable && !self.shared.handed_over.swap(true, Ordering::SeqCst) {
-            self.shared.seats[0].mailbox.wakeup.wake_always();
+            self.shared.first.mailbox.wakeup.wake_always();
         }
     }
 
@@ -209,7 +236,7 @@ impl<A: Actors> Executor<A> {
     pub(crate) fn stop(&self, patience: Duration) -> bool {
         self.shared.request_stop();
         let until = Instant::now() + patience;
-        while !self.shared.seats.iter().all(|seat| seat.mailbox.is_closed()) {
+        while !self.shared.seats().all(|seat| seat.mailbox.is_closed()) {
             if Instant::now() >= until {
                 return false;
             }
@@ -220,7 +247,7 @@ impl<A: Actors> Executor<A> {
 
     /// Waits for the threads to end, after a [`Self::stop`] that succeeded.
     pub(crate) fn join(&self) {
-        std::mem::take(&mut *hold(&self.threads)).into_iter().for_each(|thread| _ = thread.join());
+        std::mem::take(&mut *self.threads.lock()).into_iter().for_each(|thread| _ = thread.join());
     }
 }
 
@@ -230,34 +257,64 @@ thread_local! {
 }
 
 impl<A: Actors> Shared<A> {
-    /// One turn of a seat. A panic in it stops the executor, which fails every request.
-    fn turn(&self, index: usize, Occupant { actors, outgoing, .. }: &mut Occupant<A>) -> bool {
-        if self.stopping.load(Ordering::Relaxed) {
-            return false;
-        }
+    fn seats(&self) -> impl Iterator<Item = &Seat<A>> {
+        [&self.first].into_iter().chain(&self.others)
+    }
+
+    fn seat(&self, index: usize) -> &Seat<A> {
+        index.checked_sub(1).map_or(&self.first, |index| &self.others[index])
+    }
+
+    #[inline(always)]
+    fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Relaxed)
+    }
+
+    #[inline(never)]
+    fn turn_for_caller(&self, occupant: &mut Occupant<A>) {
+        self.turn(&self.first, &mut occupant.actors, &mut |_, _| unreachable!("a seat that is borrowed is alone"));
+        // The turn may have set a timer that the sleeping thread knows nothing of.
+        self.first.mailbox.wakeup.wake_under_lock();
+    }
+
+    /// One turn of a seat, on its own thread.
+    fn turn_for_thread(&self, seat: &Seat<A>, Occupant { actors, outgoing, .. }: &mut Occupant<A>) -> bool {
+        let busy = self.turn(seat, actors, &mut |to, msg| outgoing[to].push_back(msg));
+        (!self.others.is_empty() && self.pass_on(outgoing)) || busy
+    }
+
+    #[inline(always)]
+    fn turn(&self, seat: &Seat<A>, actors: &mut A, elsewhere: &mut dyn FnMut(usize, A::Msg)) -> bool {
+        !self.is_stopping()
+            && self.guarded(|| {
+                seat.mailbox.drain(|msg| actors.post(msg));
+                actors.turn(process::uptime() - self.started, elsewhere)
+            })
+    }
+
+    /// Runs actors. A panic stops the executor, which fails every request.
+    #[inline(always)]
+    fn guarded<R: Default>(&self, work: impl FnOnce() -> R) -> R {
         let outer = IN_TURN.replace(true);
-        let turn = catch_unwind(AssertUnwindSafe(|| {
-            self.seats[index].mailbox.drain(|msg| actors.post(msg));
-            actors.turn(process::uptime() - self.started, &mut |to, msg| outgoing[to].push_back(msg))
-        }));
+        let outcome = catch_unwind(AssertUnwindSafe(work));
         IN_TURN.set(outer);
-        let busy = turn.unwrap_or_else(|panic| {
-            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            error!(
-                self.log,
-                "internal error, so this device stops and its requests fail: {}",
-                text.unwrap_or("a panic")
-            );
-            self.request_stop();
-            false
-        });
-        (self.seats.len() > 1 && self.pass_on(outgoing)) || busy
+        outcome.unwrap_or_else(|panic| {
+            self.stop_for(panic);
+            R::default()
+        })
+    }
+
+    #[cold]
+    fn stop_for(&self, panic: Box<dyn Any + Send>) {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        error!(self.log, "internal error, so this device stops and its requests fail: {}", text.unwrap_or("a panic"));
+        self.request_stop();
     }
 
     /// Returns whether some messages found no room.
     fn pass_on(&self, outgoing: &mut [VecDeque<A::Msg>]) -> bool {
         let mut spilled = false;
-        for (seat, queue) in self.seats.iter().zip(outgoing).filter(|(_, queue)| !queue.is_empty()) {
+        for (seat, queue) in self.seats().zip(outgoing).filter(|(_, queue)| !queue.is_empty()) {
             seat.mailbox.send_batch(queue);
             spilled |= !queue.is_empty();
         }
@@ -266,7 +323,7 @@ impl<A: Actors> Shared<A> {
 
     fn request_stop(&self) {
         self.stopping.store(true, Ordering::SeqCst);
-        self.seats.iter().for_each(|seat| seat.mailbox.wakeup.wake_always());
+        self.seats().for_each(|seat| seat.mailbox.wakeup.wake_always());
     }
 
     /// The last thread out drops the actors, and with them their requests: only then has every
@@ -274,19 +331,15 @@ impl<A: Actors> Shared<A> {
     fn leave(&self) {
         if self.running.fetch_sub(1, Ordering::SeqCst) == 1 {
             IN_TURN.set(true);
-            for seat in &self.seats {
-                hold(&seat.occupant).iter_mut().for_each(|occupant| occupant.actors.halt());
+            for seat in self.seats() {
+                seat.occupant.lock().iter_mut().for_each(|occupant| occupant.actors.halt());
             }
-            for seat in &self.seats {
-                let occupant = hold(&seat.occupant).take();
+            for seat in self.seats() {
+                let occupant = seat.occupant.lock().take();
                 drop(occupant);
                 seat.mailbox.close();
             }
             IN_TURN.set(false);
         }
     }
-}
-
-fn hold<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

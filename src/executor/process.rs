@@ -2,7 +2,6 @@
 
 use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -26,13 +25,13 @@ impl Generation {
     }
 }
 
-/// The monotonic clock. `Instant` takes 50 more instructions to give the same, on every turn.
+/// The monotonic clock, in nanoseconds. `Instant` takes 50 more instructions to give the same, on every turn.
 #[inline]
-pub(super) fn uptime() -> Duration {
+pub(super) fn uptime() -> u64 {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `now` is valid for a write. The call cannot fail with this clock.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
-    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 
 /// Keeps the application's signal handlers off this thread. One that called `exit` here would wait

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{Actors, Rest, Shared, hold};
+use super::{Actors, Rest, Shared};
 use crate::platform::Core;
 
 /// How long a thread with a core of its own spins after its last work. Waking costs about 17 µs.
@@ -48,7 +48,7 @@ pub(super) fn run<A: Actors>(shared: &Shared<A>, index: usize, core: &Core) {
 
     super::process::block_signals();
     let yield_at = core.enter().then(Instant::now);
-    let sources = hold(&shared.seats[index].occupant).as_ref().map(|it| it.actors.wait_fds()).unwrap_or_default();
+    let sources = shared.seat(index).occupant.lock().as_ref().map(|it| it.actors.wait_fds()).unwrap_or_default();
     let (fds, blind) = (sources.iter().flatten().copied().collect(), sources.contains(&None));
     let mut worker = Worker { shared, index, fds, blind, visits_seen: 0, worked_at: Instant::now(), yield_at };
     while !shared.stopping.load(Ordering::SeqCst) {
@@ -58,18 +58,18 @@ pub(super) fn run<A: Actors>(shared: &Shared<A>, index: usize, core: &Core) {
 
 impl<A: Actors> Worker<'_, A> {
     fn step(&mut self) {
-        let (shared, seat) = (self.shared, &self.shared.seats[self.index]);
+        let (shared, seat) = (self.shared, self.shared.seat(self.index));
         let visits = shared.visits.load(Ordering::Relaxed);
         let callers_active = visits - std::mem::replace(&mut self.visits_seen, visits) >= VISITS_MIN;
         let mut occupant = match shared.borrowable {
-            true if shared.handed_over.swap(false, Ordering::SeqCst) => hold(&seat.occupant),
-            true => match (!callers_active).then(|| seat.occupant.try_lock().ok()).flatten() {
+            true if shared.handed_over.swap(false, Ordering::SeqCst) => seat.occupant.lock(),
+            true => match (!callers_active).then(|| seat.occupant.try_lock()).flatten() {
                 Some(occupant) => occupant,
                 None => return self.stand_back(),
             },
-            false => hold(&seat.occupant),
+            false => seat.occupant.lock(),
         };
-        if occupant.as_mut().is_some_and(|occupant| shared.turn(self.index, occupant)) {
+        if occupant.as_mut().is_some_and(|occupant| shared.turn_for_thread(seat, occupant)) {
             self.worked_at = Instant::now();
             drop(occupant);
             // A caller on this core has to run to see what the turn did.
@@ -108,7 +108,7 @@ impl<A: Actors> Worker<'_, A> {
 
     fn stand_back(&mut self) {
         // SAFETY: there are no other descriptors.
-        unsafe { self.shared.seats[self.index].mailbox.wakeup.notifier.wait(&[], Some(STAND_BACK)) };
+        unsafe { self.shared.seat(self.index).mailbox.wakeup.notifier.wait(&[], Some(STAND_BACK)) };
         self.worked_at = Instant::now();
     }
 }

@@ -54,6 +54,14 @@ pub(crate) enum Route {
     Spare,
 }
 
+impl Route {
+    /// `None` is the control endpoint.
+    #[inline(always)]
+    pub(crate) fn endpoint(self) -> Option<Endpoint> {
+        (self == Self::Spare).then_some(Endpoint::Spare)
+    }
+}
+
 /// What a rail can do. Fixed for its life.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Abilities {
@@ -154,9 +162,9 @@ pub(crate) trait Fabric: Send {
     /// Does nothing if `region` is unknown. No operation on it is in flight.
     fn deregister(&mut self, region: RegionId);
 
-    /// Copies `head` and `body` into one packet and sends it. The packet may be lost, repeated or
+    /// Copies the packet and sends it. It may be lost, repeated or
     /// overtaken. A destination that takes nothing cannot use up the buffers of the others.
-    fn send_packet(&mut self, route: Route, to: Destination, head: &[u8], body: &[u8]) -> Result<(), Refusal>;
+    fn send_packet(&mut self, route: Route, to: Destination, packet: &[u8]) -> Result<(), Refusal>;
 
     /// Whether a fresh attempt has found that the control endpoint `to` no longer exists. Silence is no such evidence.
     /// The caller repeats this, and sends packets there, for as long as it wants to know. It fails if a limit of
@@ -165,6 +173,9 @@ pub(crate) trait Fabric: Send {
 
     /// Starts `operation`, and holds a clone of its slice until [`Event::Completed`].
     fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal>;
+
+    /// Makes progress, and says whether [`Self::poll`] has something to do. That then needs no system call to report it.
+    fn has_events(&mut self) -> bool;
 
     /// Makes progress and reports one batch of events.
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>));

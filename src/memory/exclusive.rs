@@ -11,6 +11,7 @@ impl Exclusive {
         Self(slice)
     }
 
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.0.len()
     }
@@ -26,12 +27,14 @@ impl Exclusive {
     /// # Safety
     /// While the result or a part of it may be written through, `self` is not seen as bytes at all;
     /// while it may be read through, `self` is not seen as mutable bytes.
-    pub(crate) unsafe fn lend(&self) -> Slice {
-        self.0.clone()
+    #[inline]
+    pub(crate) unsafe fn lend(&self, offset: usize, len: usize) -> Option<Slice> {
+        self.0.part(offset, len)
     }
 }
 
 impl AsRef<[u8]> for Exclusive {
+    #[inline]
     fn as_ref(&self) -> &[u8] {
         if self.len() == 0 {
             return &[];
@@ -42,6 +45,7 @@ impl AsRef<[u8]> for Exclusive {
 }
 
 impl AsMut<[u8]> for Exclusive {
+    #[inline]
     fn as_mut(&mut self) -> &mut [u8] {
         if self.len() == 0 {
             return &mut [];

@@ -145,6 +145,7 @@ impl Lease {
     }
 
     /// Returns `None` if the range does not lie within the lease.
+    #[inline(always)]
     pub(crate) fn slice(self: &Arc<Self>, offset: usize, len: usize) -> Option<Slice> {
         (offset.checked_add(len)? <= self.len).then(|| Slice {
             lease: Some(self.clone()),
@@ -172,6 +173,7 @@ impl Slice {
     }
 
     /// The registration that holds this slice, and the slice's offset in it.
+    #[inline(always)]
     pub(crate) fn place(&self) -> (RegionId, u64) {
         match &self.lease {
             Some(lease) => (lease.memory.id, (self.start - lease.memory.start) as u64),
@@ -188,6 +190,7 @@ impl Slice {
     }
 
     /// Returns `None` if the range does not lie within this slice.
+    #[inline(always)]
     pub(crate) fn part(&self, offset: usize, len: usize) -> Option<Self> {
         (offset.checked_add(len)? <= self.len).then(|| Self {
             lease: self.lease.clone(),
@@ -197,6 +200,7 @@ impl Slice {
     }
 
     /// Whether it has bytes that only a NIC may touch.
+    #[inline(always)]
     pub(crate) fn is_on_accelerator(&self) -> bool {
         self.len > 0 && self.memory().is_some_and(|memory| memory.kind != Kind::Host)
     }
@@ -219,6 +223,7 @@ impl Slice {
     ///
     /// They are atomics because a slice is not always ours alone. Peers may write a granted region while another
     /// reads it, and a GPU polls a receive buffer while it fills.
+    #[inline(always)]
     fn cells(&self, len: usize) -> (&[AtomicU8], &[AtomicU64], &[AtomicU8]) {
         assert!(len <= self.len);
         if len == 0 {
@@ -229,39 +234,58 @@ impl Slice {
         unsafe { std::slice::from_raw_parts(self.as_ptr().cast::<AtomicU8>(), len).align_to() }
     }
 
-    /// Copies the slice, which must not be on an accelerator, to the end of `out`.
-    pub(crate) fn append_to(&self, out: &mut Vec<u8>) {
-        assert!(!self.is_on_accelerator(), "the CPU must not read accelerator memory");
+    /// Copies the slice, which must not be on an accelerator, to `out`, which is as long.
+    #[inline(always)]
+    pub(crate) fn copy_to(&self, out: &mut [u8]) {
         let Some(memory) = self.memory().filter(|_| self.len > 0) else { return };
-        if !memory.open_to_peers.load(Ordering::Relaxed) {
-            // SAFETY: the lease keeps the range valid, and unwritten while it is being sent unless it is open to peers.
-            return out.extend_from_slice(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) });
+        assert!(memory.kind == Kind::Host, "the CPU must not read accelerator memory");
+        if memory.open_to_peers.load(Ordering::Relaxed) {
+            return self.copy_by_words(out);
         }
+        // SAFETY: the lease keeps the range valid, and unwritten while it is being sent unless it is open to peers.
+        out.copy_from_slice(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) });
+    }
+
+    fn copy_by_words(&self, out: &mut [u8]) {
         let (head, words, tail) = self.cells(self.len);
-        out.reserve(self.len);
-        out.extend(head.iter().map(|byte| byte.load(Ordering::Relaxed)));
-        out.extend(words.iter().flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes()));
-        out.extend(tail.iter().map(|byte| byte.load(Ordering::Relaxed)));
+        let (new_head, rest) = out.split_at_mut(head.len());
+        let (new_words, new_tail) = rest.as_chunks_mut::<8>();
+        new_head.iter_mut().zip(head).for_each(|(new, byte)| *new = byte.load(Ordering::Relaxed));
+        new_words.iter_mut().zip(words).for_each(|(new, word)| *new = word.load(Ordering::Relaxed).to_ne_bytes());
+        new_tail.iter_mut().zip(tail).for_each(|(new, byte)| *new = byte.load(Ordering::Relaxed));
+    }
+
+    /// The same, to the end of `out`.
+    pub(crate) fn append_to(&self, out: &mut Vec<u8>) {
+        let start = out.len();
+        out.resize(start + self.len, 0);
+        self.copy_to(&mut out[start..]);
     }
 
     /// Copies as much of `bytes` as fits, and returns how much that was. The slice must not be on an accelerator.
     ///
     /// Under NCCL's LL protocols a GPU polls the buffer and takes a flag as proof of the bytes before it. LL's flag
     /// shares a word with its data, and LL128's is the last word of each line. `memcpy` would promise neither order.
+    #[inline(always)]
     pub(crate) fn fill_from(&self, bytes: &[u8]) -> usize {
         assert!(bytes.is_empty() || !self.is_on_accelerator(), "the CPU must not write accelerator memory");
         let bytes = &bytes[..bytes.len().min(self.len)];
+        if (self.start | bytes.len()) % 8 == 0 && !bytes.is_empty() {
+            // SAFETY: as in `cells`, for a range that is whole words.
+            store_words(unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), bytes.len() / 8) }, bytes);
+        } else {
+            self.fill_unaligned(bytes);
+        }
+        bytes.len()
+    }
+
+    #[inline(never)]
+    fn fill_unaligned(&self, bytes: &[u8]) {
         let (head, words, tail) = self.cells(bytes.len());
         let (new_head, rest) = bytes.split_at(head.len());
-        let (new_words, new_tail) = rest.as_chunks::<8>();
         head.iter().zip(new_head).for_each(|(byte, &new)| byte.store(new, Ordering::Relaxed));
-        for (word, &new) in words.iter().zip(new_words) {
-            // On x86 every store is a release, and the test would cost more than it saves.
-            let is_flag = cfg!(target_arch = "x86_64") || (word.as_ptr().addr() + 8) % LL128_LINE == 0;
-            word.store(u64::from_ne_bytes(new), if is_flag { Ordering::Release } else { Ordering::Relaxed });
-        }
-        tail.iter().zip(new_tail).for_each(|(byte, &new)| byte.store(new, Ordering::Relaxed));
-        bytes.len()
+        store_words(words, rest);
+        tail.iter().zip(&rest[8 * words.len()..]).for_each(|(byte, &new)| byte.store(new, Ordering::Relaxed));
     }
 
     /// Copies as much of the first `len` bytes of `source` as fits, and returns how much that was.
@@ -277,6 +301,15 @@ impl Slice {
             piece(self).fill_from(&bytes);
         }
         len
+    }
+}
+
+#[inline(always)]
+fn store_words(words: &[AtomicU64], bytes: &[u8]) {
+    for (word, &new) in words.iter().zip(bytes.as_chunks::<8>().0) {
+        // On x86 every store is a release, and the test would cost more than it saves.
+        let is_flag = cfg!(target_arch = "x86_64") || (word.as_ptr().addr() + 8) % LL128_LINE == 0;
+        word.store(u64::from_ne_bytes(new), if is_flag { Ordering::Release } else { Ordering::Relaxed });
     }
 }
 

@@ -10,14 +10,17 @@ use arc_swap::ArcSwap;
 use fastrand::Rng;
 use slog::{Drain, Level, Logger};
 
-use crate::actors::{ActorSet, DeviceMsg, Identity, Msg, Stats, Surroundings};
+use crate::actors::{
+    ActorSet, Call, DeviceMsg, GroupMsg, Identity, Job, Msg, Outgoing, ReceiverMsg, Reply, SenderMsg, Stats, Status,
+    Surroundings,
+};
 use crate::config::Tunables;
 use crate::executor::{Actors, Rest};
 use crate::fabric::sim::{self, Keys, Profile, SharedNetwork, SimFabric};
 use crate::fabric::{Abilities, Fabric};
 use crate::memory::Kind;
-use crate::slot::{Promise, Slot};
-use crate::wire::{Incarnation, Process};
+use crate::request::{Promise, Slot};
+use crate::wire::{Envelope, Incarnation, Process};
 
 /// What a turn takes, so that time passes even for an actor set that is never idle.
 const TURN: Duration = Duration::from_micros(1);
@@ -209,13 +212,23 @@ impl Cluster {
     }
 
     fn turn(&mut self, node: usize, seat: usize) {
+        let is_alone = self.nodes[node].seats.len() == 1;
         let Seat { actors, mailbox, .. } = &mut self.nodes[node].seats[seat];
         if *TRACE {
             mailbox.iter().for_each(|msg| eprintln!("{:?} node{node}: {msg:?}", self.now));
         }
+        let (now, mut outgoing) = (self.now.as_nanos() as u64, Vec::new());
+        let mut turn = |actors: &mut ActorSet| actors.turn(now, &mut |to, msg| outgoing.push((to, msg)));
+        // Half of the time, a node that has one thread is run as by a busy caller, who calls it where that is allowed.
+        if is_alone && self.rng.bool() {
+            let set_up = mailbox.iter().rposition(|msg| !is_request(msg)).map_or(0, |last| last + 1);
+            mailbox.drain(..set_up).for_each(|msg| actors.post(msg));
+            turn(actors);
+            mailbox.drain(..).for_each(|msg| call(actors, msg));
+            actors.glance();
+        }
         mailbox.drain(..).for_each(|msg| actors.post(msg));
-        let mut outgoing = Vec::new();
-        actors.turn(self.now, &mut |to, msg| outgoing.push((to, msg)));
+        turn(actors);
         match actors.rest() {
             Rest::Busy => self.wake(node, seat, self.now + TURN),
             Rest::For(span) => self.wake(node, seat, self.now + span.max(TURN)),
@@ -226,6 +239,37 @@ impl Cluster {
 
     pub(crate) fn logged(&self, text: &str) -> Vec<String> {
         self.log.lock().unwrap().iter().filter(|line| line.contains(text)).cloned().collect()
+    }
+}
+
+fn is_request(msg: &Msg) -> bool {
+    matches!(
+        msg,
+        Msg::Sender(_, SenderMsg::Send(_))
+            | Msg::Receiver(_, ReceiverMsg::Receive(_))
+            | Msg::Group(GroupMsg(_, Call::Send(_) | Call::Receive(_)))
+    )
+}
+
+/// Does with a request what the fronts do.
+fn call(actors: &mut ActorSet, msg: Msg) {
+    match msg {
+        msg if !actors.takes_calls() => actors.post(msg),
+        Msg::Sender(id, SenderMsg::Send(job)) => match (actors.send_small(id, job.tag, &job.buffer), job) {
+            (Some(len), Job { buffer, reply: Reply::Caller(promise) | Reply::Counted(_, promise), .. }) => {
+                promise.complete(Status { len, total: buffer.len(), ..Status::default() });
+            }
+            (_, job) => actors.send(id, job),
+        },
+        Msg::Receiver(id, ReceiverMsg::Receive(job)) => actors.receive(id, job),
+        Msg::Group(GroupMsg(id, Call::Receive(receive))) => actors.receive_tagged(id, receive),
+        Msg::Group(GroupMsg(id, Call::Send(Outgoing { to, envelope, synchronous: false, loan })))
+            if actors.send_tagged(id, to, envelope, &loan.buffer).is_some() =>
+        {
+            let (Envelope { source, tag, .. }, len) = (envelope, loan.buffer.len());
+            loan.promise.complete(Status { source, tag, len, total: len });
+        }
+        msg => actors.post(msg),
     }
 }
 

@@ -9,8 +9,7 @@ use super::cluster::Cluster;
 use crate::actors::{Backing, DeviceMsg, Job, LoopbackMsg, Msg, Patience, ReceiverMsg, SenderMsg};
 use crate::error::Error;
 use crate::memory::{Kind, Lease, Slice};
-use crate::size_slot::SizeSlot;
-use crate::slot::Slot;
+use crate::request::Slot;
 use crate::wire::{ListenerId, RegionId, StreamId, Tag};
 
 const POISON: u8 = 0xa5;
@@ -163,10 +162,7 @@ impl Flow {
         let taken = end.todo.drain(first..first + group).collect::<Vec<_>>();
         let parts: Vec<_> = taken.into_iter().map(|message| (message, end.free.pop().unwrap())).collect();
         let (id, node) = (end.id.read(|id| *id).unwrap(), end.node);
-        let mut answer = match parts[..] {
-            [(message, _)] if message % 2 == 1 => Answer::Awaited(Slot::new()),
-            _ => Answer::Polled(SizeSlot::new()),
-        };
+        let (mut answer, counted) = (Answer::default(), matches!(parts[..], [(message, _)] if message % 2 == 1));
         for &(message, buffer) in &parts {
             let Message { tag, len, room, .. } = self.messages[message];
             self.check_poison(side, buffer);
@@ -176,7 +172,7 @@ impl Flow {
             }
             let (region, start) = buffer.place();
             cluster.network.lock().lent.entry(region).or_default().push(start..start + buffer.len() as u64);
-            let job = Job { buffer, tag: Tag(tag), backing: Backing::Registered, reply: answer.reply() };
+            let job = Job { buffer, tag: Tag(tag), backing: Backing::Registered, reply: answer.reply(counted) };
             let msg = if side == 0 {
                 Msg::Sender(id, SenderMsg::Send(job))
             } else {
@@ -192,10 +188,10 @@ impl Flow {
     fn flush(&self, cluster: &mut Cluster, request: &mut Request) -> bool {
         let on_accelerator = self.sides[1].lease.memory().kind() != Kind::Host;
         let Some(sizes) = request.answer.read().ok().filter(|_| on_accelerator) else { return false };
-        let answer = request.flush.insert(Answer::Polled(SizeSlot::new()));
+        let answer = request.flush.insert(Answer::default());
         for (&(_, buffer), (len, _)) in request.parts.iter().zip(sizes) {
             let buffer = self.buffer(1, buffer, len);
-            let job = Job { buffer, tag: Tag(0), backing: Backing::Registered, reply: answer.reply() };
+            let job = Job { buffer, tag: Tag(0), backing: Backing::Registered, reply: answer.reply(false) };
             cluster.send(self.sides[1].node, Msg::Loopback(LoopbackMsg::Flush { job, patient: true }));
         }
         true
@@ -213,11 +209,7 @@ impl Flow {
                 let (mut actual, mut expected) = (Vec::new(), self.content(message, len));
                 whole.by_dma().append_to(&mut actual);
                 expected.truncate(room);
-                assert_eq!(
-                    (sizes[part].0, sizes[part].1.unwrap_or(len)),
-                    (expected.len(), len),
-                    "wrong size of message {message}"
-                );
+                assert_eq!(sizes[part], (expected.len(), len), "wrong size of message {message}");
                 self.bytes_received += expected.len() as u64;
                 expected.resize(self.stride, POISON);
                 assert!(actual == expected, "wrong bytes in message {message}");

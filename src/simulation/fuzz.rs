@@ -9,7 +9,7 @@ use super::flow::{Flow, Message};
 use crate::actors::{AccessMsg, DeviceMsg, Msg, Rights};
 use crate::config::Config;
 use crate::memory::Lease;
-use crate::slot::Promise;
+use crate::request::Promise;
 use crate::wire::{GrantId, Header, Invitation, Kind, RegionId, Voucher};
 
 /// Feeds a device packets in its peer's name, while it has streams both ways with work in flight.
@@ -48,7 +48,7 @@ pub fn frames(input: &[u8]) {
         let kinds = [Kind::Data, Kind::Data, Kind::Data, Kind::Ping, Kind::Pong, Kind::Forgotten];
         let mut packet = Vec::new();
         if let Some(&kind) = kinds.get(usize::from(kind % 7)) {
-            Header { kind, ..header }.encode(&mut packet);
+            packet.extend(Header { kind, ..header }.to_bytes());
             header.seq += u64::from(kind == Kind::Data);
         }
         packet.extend(body);
@@ -95,11 +95,14 @@ pub fn configuration(input: &[u8]) {
 fn seeded_noise_panics_no_fuzz_target() {
     for seed in 0..1000 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        // Mostly small numbers, which is what ids, codes and lengths are.
-        let noise: Vec<u8> =
-            (0..rng.usize(..300)).map(|_| rng.u8(..) >> [8, 7, 4, 3, 0][rng.usize(..5)].min(7)).collect();
+        // Mostly small numbers of up to eight bytes, which is what ids, codes and lengths are.
+        let mut noise = Vec::new();
+        for _ in 0..rng.usize(..300) {
+            noise.push(rng.u8(..) >> [7, 7, 4, 3, 0][rng.usize(..5)]);
+            noise.resize(noise.len() + [0, 0, 0, 1, 3, 7][rng.usize(..6)], 0);
+        }
         frames(&noise);
-        handles(&[b"MRAL\x02", &*noise].concat());
+        handles(&[b"MRAL\x03", &*noise].concat());
         configuration(&noise);
     }
 }

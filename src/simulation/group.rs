@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cluster::Cluster;
-use crate::actors::{Backing, Msg};
+use crate::actors::{Backing, JobSlot, Msg};
 use crate::actors::{Call, Claim, GroupMsg, Incoming, Loan, Outgoing, Pattern, Status};
 use crate::error::{ErrorKind, Result};
 use crate::memory::Lease;
-use crate::slot::Slot;
+use crate::request::Slot;
 use crate::wire::{Envelope, ListenerId, RegionId};
 
 const POISON: u8 = 0xa5;
@@ -25,7 +25,7 @@ pub(super) struct Request {
     pub(super) rank: usize,
     pub(super) kind: Kind,
     pub(super) lease: Arc<Lease>,
-    slot: Slot<Status>,
+    slot: JobSlot,
     /// When it was posted, which for a claimed message is later than its place in the record says.
     pub(super) posted_at: Duration,
     pub(super) done_at: Duration,
@@ -141,7 +141,7 @@ impl Ranks {
     pub(super) fn cancel(&mut self, id: usize) {
         if self.is_present(self.requests[id].rank) {
             self.requests[id].cancel_asked = true;
-            self.tell(self.requests[id].rank, Call::Cancel(self.requests[id].slot.request()));
+            self.tell(self.requests[id].rank, Call::Cancel(self.requests[id].slot.clone()));
         }
     }
 
@@ -189,7 +189,7 @@ impl Ranks {
     fn reap(&mut self) {
         for id in self.open.extract_if(.., |id| self.requests[*id].slot.is_done()).collect::<Vec<_>>() {
             let request = &mut self.requests[id];
-            (request.result, request.done_at) = (Some(request.slot.read(|status| *status)), self.cluster.now);
+            (request.result, request.done_at) = (Some(request.slot.status()), self.cluster.now);
             if !self.cluster.is_alive(request.rank) {
                 continue;
             }

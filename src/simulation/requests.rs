@@ -7,11 +7,11 @@ use super::cluster::Cluster;
 use super::tests::{RAIL, check_seeds, spec};
 use crate::ErrorKind;
 use crate::actors::{
-    AccessMsg, Backing, Condition, DeviceMsg, Job, Moved, Msg, OfferId, Page, Patience, ReceiverMsg, Reply, Rights,
-    SenderMsg, Transaction, Verb,
+    AccessMsg, Backing, Condition, DeviceMsg, Job, JobSlot, Msg, OfferId, Page, Patience, ReceiverMsg, Reply, Rights,
+    SenderMsg, Sizing, Transaction, Verb,
 };
 use crate::memory::{Kind, Lease, Slice};
-use crate::slot::{Promise, Slot};
+use crate::request::{Promise, Slot};
 use crate::wire::{GrantId, ListenerId, RegionId, StreamId, Tag, Voucher};
 
 fn bytes_of(slice: &Slice) -> Vec<u8> {
@@ -79,7 +79,7 @@ impl Cluster {
 }
 
 struct Posted {
-    slot: Slot<Moved>,
+    slot: JobSlot,
     buffer: Slice,
     region: RegionId,
 }
@@ -87,11 +87,10 @@ struct Posted {
 impl Posted {
     /// Returns `None` if it was cancelled.
     fn outcome(&self) -> Option<Vec<u8>> {
-        let read = |moved: &mut Moved| {
-            let buffer = if self.buffer.memory().is_some() { &self.buffer } else { &moved.made };
-            bytes_of(&buffer.part(0, moved.size.len).unwrap())
-        };
-        self.slot.read(read).inspect_err(|error| assert_eq!(error.kind(), ErrorKind::Cancelled, "{error}")).ok()
+        let cancelled = |error: &crate::Error| assert_eq!(error.kind(), ErrorKind::Cancelled, "{error}");
+        let len = self.slot.status().inspect_err(cancelled).ok()?.len;
+        let made = self.slot.read(|sizing| sizing.buffer.clone()).unwrap();
+        Some(bytes_of(&if self.buffer.memory().is_some() { &self.buffer } else { &made }.part(0, len).unwrap()))
     }
 }
 
@@ -102,12 +101,13 @@ pub(super) fn cancel_at_random(seed: u64) {
 
     let post = |cluster: &mut Cluster, side: usize| {
         let len = if side == 0 { cluster.rng.usize(..=LEN_MAX) >> cluster.pick([0, 0, 5]) } else { LEN_MAX };
-        let (mut buffer, mut backing, slot) = (cluster.random_buffer(Kind::Host, len), Backing::Loose, Slot::new());
+        let (mut buffer, mut backing, mut slot) = (cluster.random_buffer(Kind::Host, len), Backing::Loose, Slot::new());
         let (region, made) = (buffer.place().0, side == 1 && cluster.rng.bool());
         if made {
-            (buffer, backing) = (Slice::default(), Backing::Unsized { region, limit: LEN_MAX });
+            (buffer, backing) = (Slice::default(), Backing::Unsized);
+            slot = Slot::holding(Sizing { limit: LEN_MAX, region, buffer: Slice::default() });
         }
-        let reply = Reply::Caller { ticket: Arc::default(), made, promise: slot.promise() };
+        let reply = Reply::Caller(slot.promise());
         let job = Job { buffer: buffer.clone(), tag: Tag(0), backing, reply };
         let msg = if side == 0 {
             Msg::Sender(sender, SenderMsg::Send(job))
@@ -175,7 +175,7 @@ fn a_registration_that_fails_after_its_stream_has_closed_harms_nothing() {
         cluster.network.lock().nics.iter_mut().for_each(|nic| nic.refuses_memory = true);
         cluster.sloth = Duration::from_millis(1);
         let (buffer, slot) = (cluster.random_buffer(Kind::Host, 1000), Slot::new());
-        let reply = Reply::Caller { ticket: Arc::default(), made: false, promise: slot.promise() };
+        let reply = Reply::Caller(slot.promise());
         let job = Job { buffer, tag: Tag(0), backing: Backing::Loose, reply };
         cluster.send(1, Msg::Receiver(receiver, ReceiverMsg::Receive(job)));
         cluster.ask(0, |flushed| DeviceMsg::Drop(sender, Patience::Linger, flushed));

@@ -10,7 +10,7 @@ use super::events::{Inspection, Recording};
 use super::report::{self, Activity};
 use crate::config::Placement;
 use crate::platform::DeviceInfo;
-use crate::slot::{Promise, Slot};
+use crate::request::{Promise, Slot};
 
 /// How long all of a runtime's devices together have to answer.
 const PATIENCE: Duration = Duration::from_secs(2);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::report::{Activity, Description, Identity};
-use crate::slot::{Promise, RequestId};
+use crate::request::{Promise, RequestId};
 use crate::wire::{Notice, PeerId, RailId};
 
 /// What the router can be asked. None of these changes what the actors do.
@@ -19,8 +19,7 @@ pub(crate) enum Inspection {
 /// Tells a request from the others that are open at the same time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Key {
-    /// With the part, for a grouped receive.
-    Caller(RequestId, u8),
+    Caller(RequestId),
     /// By its token.
     Page(u64),
 }

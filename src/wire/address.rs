@@ -24,6 +24,11 @@ impl Address {
         Some(address)
     }
 
+    #[inline(always)]
+    pub(crate) fn is_none(&self) -> bool {
+        self.len == 0
+    }
+
     pub(crate) fn as_bytes(&self) -> &[u8] {
         &self.bytes[..usize::from(self.len)]
     }

@@ -1,20 +1,55 @@
-//! How single values are laid out: little-endian, except that a `u64` leaves out its leading zeros.
+//! How single values are laid out. Numbers are little-endian and of fixed width, so that with the variant
+//! known, a frame compiles to a few moves.
 
 use super::Address;
 
+/// Where values are written.
+pub(crate) trait Out {
+    fn write(&mut self, bytes: &[u8]);
+}
+
+impl Out for Vec<u8> {
+    #[inline(always)]
+    fn write(&mut self, bytes: &[u8]) {
+        self.extend_from_slice(bytes);
+    }
+}
+
+/// Writes to its front, which it then leaves out.
+impl Out for &mut [u8] {
+    #[inline(always)]
+    fn write(&mut self, bytes: &[u8]) {
+        let (front, rest) = std::mem::take(self).split_at_mut(bytes.len());
+        front.copy_from_slice(bytes);
+        *self = rest;
+    }
+}
+
+/// Only counts the bytes.
+pub(super) struct Length(pub(super) usize);
+
+impl Out for Length {
+    #[inline(always)]
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 += bytes.len();
+    }
+}
+
 /// A value with a place on the wire.
 pub(super) trait Field: Sized {
-    fn put(&self, out: &mut Vec<u8>);
+    fn put(&self, out: &mut impl Out);
 
     /// Consumes the value from the front of `input`. `None` if it is cut short or impossible.
     fn take(input: &mut &[u8]) -> Option<Self>;
 }
 
 impl<const N: usize> Field for [u8; N] {
-    fn put(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(self);
+    #[inline(always)]
+    fn put(&self, out: &mut impl Out) {
+        out.write(self);
     }
 
+    #[inline(always)]
     fn take(input: &mut &[u8]) -> Option<Self> {
         let (bytes, rest) = input.split_first_chunk()?;
         *input = rest;
@@ -25,21 +60,23 @@ impl<const N: usize> Field for [u8; N] {
 macro_rules! little_endian {
     ($($int:ty),*) => {$(
         impl Field for $int {
-            fn put(&self, out: &mut Vec<u8>) {
+            #[inline(always)]
+            fn put(&self, out: &mut impl Out) {
                 self.to_le_bytes().put(out);
             }
 
+            #[inline(always)]
             fn take(input: &mut &[u8]) -> Option<Self> {
                 Field::take(input).map(Self::from_le_bytes)
             }
         }
     )*};
 }
-little_endian!(u8, u16, u32);
+little_endian!(u8, u16, u32, u64, i32);
 
 impl Field for bool {
-    fn put(&self, out: &mut Vec<u8>) {
-        out.push(u8::from(*self));
+    fn put(&self, out: &mut impl Out) {
+        u8::from(*self).put(out);
     }
 
     fn take(input: &mut &[u8]) -> Option<Self> {
@@ -47,42 +84,11 @@ impl Field for bool {
     }
 }
 
-/// A `u64` up to this is one byte. Otherwise that byte is this plus the count of bytes that follow.
-const SHORT_MAX: u8 = 247;
-
-// Sizes and counters are mostly small, and a packet that fits the provider's inject size is cheaper.
-// Unlike LEB128 this needs no loop, so a job's counters cost no more in its third week than in its first minute.
-impl Field for u64 {
-    #[inline]
-    fn put(&self, out: &mut Vec<u8>) {
-        if *self <= u64::from(SHORT_MAX) {
-            return out.push(*self as u8);
-        }
-        let unused = self.leading_zeros() as usize / 8;
-        let mut bytes = [SHORT_MAX + 8 - unused as u8; 9];
-        bytes[1..].copy_from_slice(&self.to_le_bytes());
-        out.extend_from_slice(&bytes);
-        out.truncate(out.len() - unused);
-    }
-
-    #[inline(always)]
-    fn take(input: &mut &[u8]) -> Option<Self> {
-        let first = u8::take(input)?;
-        let Some(len @ 1..) = first.checked_sub(SHORT_MAX).map(usize::from) else { return Some(first.into()) };
-        let value = match input.first_chunk() {
-            Some(&word) => u64::from_le_bytes(word) & u64::MAX >> (64 - 8 * len),
-            None => input.get(..len)?.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)),
-        };
-        *input = &input[len..];
-        Some(value)
-    }
-}
-
 /// Writes up to 255 bytes after their count.
-pub(super) fn put_counted(bytes: &[u8], out: &mut Vec<u8>) {
+pub(super) fn put_counted(bytes: &[u8], out: &mut impl Out) {
     debug_assert!(bytes.len() <= 255);
-    out.push(bytes.len() as u8);
-    out.extend_from_slice(bytes);
+    (bytes.len() as u8).put(out);
+    out.write(bytes);
 }
 
 pub(super) fn take_counted<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
@@ -92,10 +98,10 @@ pub(super) fn take_counted<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
 
 // Addresses end in padding. Leaving it out lets eight IPv4 rails fit in a handle.
 impl Field for Address {
-    fn put(&self, out: &mut Vec<u8>) {
+    fn put(&self, out: &mut impl Out) {
         let bytes = self.as_bytes();
         let used = bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
-        out.push(bytes.len() as u8);
+        (bytes.len() as u8).put(out);
         put_counted(&bytes[..used], out);
     }
 
@@ -112,10 +118,12 @@ impl Field for Address {
 macro_rules! fields {
     ($name:ident { $($field:tt),* }) => {
         impl $crate::wire::codec::Field for $name {
-            fn put(&self, out: &mut Vec<u8>) {
+            #[inline(always)]
+            fn put(&self, out: &mut impl $crate::wire::codec::Out) {
                 $($crate::wire::codec::Field::put(&self.$field, out);)*
             }
 
+            #[inline(always)]
             fn take(input: &mut &[u8]) -> Option<Self> {
                 Some(Self { $($field: $crate::wire::codec::Field::take(input)?),* })
             }
@@ -137,18 +145,20 @@ macro_rules! messages {
         }
 
         impl $enum {
-            pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+            #[inline(always)]
+            pub(crate) fn encode(&self, out: &mut impl $crate::wire::codec::Out) {
                 match self {
                     $(Self::$name { $($field),* } => {
-                        out.push($code);
+                        out.write(&[$code]);
                         $($crate::wire::codec::Field::put($field, out);)*
                     })*
                 }
             }
 
-            /// Consumes one from the front of `input`.
-            pub(crate) fn decode(input: &mut &[u8]) -> Option<Self> {
-                match input.split_off_first()? {
+            /// Consumes the fields that follow `code` from the front of `input`.
+            #[inline(always)]
+            pub(crate) fn decode(code: u8, input: &mut &[u8]) -> Option<Self> {
+                match code {
                     $($code => Some(Self::$name { $($field: $crate::wire::codec::Field::take(input)?),* }),)*
                     _ => None,
                 }

@@ -1,8 +1,6 @@
 //! The messages of a session. They arrive once each, in the order sent.
 
-use std::ops::Range;
-
-use super::codec::{fields, messages};
+use super::codec::{Length, fields, messages};
 use super::{Address, Epoch, ListenerId, Notice, RailId, RegionId, RemoteKey, StreamId, Tag};
 
 /// A posted receive, as its sender sees it. The adverts of a stream are numbered from 0.
@@ -58,7 +56,7 @@ messages! {
     5 Advert { stream: StreamId, advert: Advert }
     /// A whole message, whose `len` bytes follow. It fills the oldest receive with its tag whose
     /// advert is numbered `floor` or later or has not been sent, or waits for one.
-    6 Eager { stream: StreamId, tag: Tag, floor: u64, len: u16 }
+    6 Eager { stream: StreamId, tag: Tag, floor: u64, len: u32 }
     7 Credit { stream: StreamId, arrived: u64, released: u64 }
     /// A message of `total` bytes, less what does not fit `slot`, comes in this many stripes.
     8 Sent { slot: Notice, total: u64, stripes: u64 }
@@ -89,7 +87,7 @@ messages! {
     /// That receive's buffer is the start of `region`.
     20 Place { stream: StreamId, slot: Notice, region: RegionId, len: u64 }
     /// `len` bytes follow, for the service that owns the stream.
-    21 Note { stream: StreamId, len: u16 }
+    21 Note { stream: StreamId, len: u32 }
 
     /// Where the stripes of `rail` come from now, for a provider that takes writes only from known addresses.
     22 Outbound { rail: RailId, life: Epoch, address: Address }
@@ -110,34 +108,37 @@ messages! {
 impl Frame {
     /// No frame is longer than this, not counting the bytes that follow it.
     pub(crate) const LEN_MAX: usize = 80;
-}
 
-/// Reads the frames of a packet. Each comes with the place of the bytes that follow it, if any do.
-pub(crate) struct Frames<'a> {
-    body: &'a [u8],
-    rest: &'a [u8],
-}
+    /// The codes of the frames that every message costs.
+    pub(crate) const ADVERT: u8 = 5;
+    pub(crate) const EAGER: u8 = 6;
+    pub(crate) const GOT: u8 = 9;
+    pub(crate) const NOTE: u8 = 21;
 
-impl<'a> Frames<'a> {
-    pub(crate) fn new(body: &'a [u8]) -> Self {
-        Self { body, rest: body }
+    /// On the wire, without the bytes that follow it.
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        let mut length = Length(0);
+        self.encode(&mut length);
+        length.0
     }
 
-    /// Whether reading stopped short of the end, at a frame that makes no sense.
-    pub(crate) fn is_damaged(&self) -> bool {
-        !self.rest.is_empty()
+    /// Consumes the rest of a frame that began with `code`, and the bytes that follow it, if any do.
+    #[inline(always)]
+    pub(crate) fn read<'a>(code: u8, input: &mut &'a [u8]) -> Option<(Self, &'a [u8])> {
+        let frame = Self::decode(code, input)?;
+        let len = if let Self::Eager { len, .. } | Self::Note { len, .. } = frame { len as usize } else { 0 };
+        Some((frame, input.split_off(..len)?))
     }
-}
 
-impl Iterator for Frames<'_> {
-    type Item = (Frame, Range<usize>);
-
-    fn next(&mut self) -> Option<Self::Item> {
-        let mut rest = self.rest;
-        let frame = Frame::decode(&mut rest)?;
-        let start = self.body.len() - rest.len();
-        let len = if let Frame::Eager { len, .. } | Frame::Note { len, .. } = frame { usize::from(len) } else { 0 };
-        self.rest = rest.get(len..)?;
-        Some((frame, start..start + len))
+    /// The frames of a packet's body, and whether they reach to its end.
+    #[cfg(test)]
+    pub(crate) fn read_all(mut body: &[u8]) -> (Vec<(Self, &[u8])>, bool) {
+        let mut frames = Vec::new();
+        while let Some(&code) = body.split_off_first() {
+            let Some(frame) = Self::read(code, &mut body) else { return (frames, false) };
+            frames.push(frame);
+        }
+        (frames, true)
     }
 }

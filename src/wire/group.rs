@@ -1,7 +1,7 @@
 //! The notes that the ranks of a group exchange. `docs/tagged.md` gives the layouts.
 
 use super::ListenerId;
-use super::codec::{Field, fields, messages};
+use super::codec::{Length, fields, messages};
 
 /// What a receive is matched against.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -12,16 +12,6 @@ pub(crate) struct Envelope {
     pub(crate) tag: i32,
 }
 fields!(Envelope { context, source, tag });
-
-impl Field for i32 {
-    fn put(&self, out: &mut Vec<u8>) {
-        self.cast_unsigned().put(out);
-    }
-
-    fn take(input: &mut &[u8]) -> Option<Self> {
-        u32::take(input).map(u32::cast_signed)
-    }
-}
 
 messages! {
     /// A stream carries one rank's messages to another. `Go`, `Retracted` and `Credit` come back on it.
@@ -50,6 +40,9 @@ impl Note {
     /// No note is longer than this, not counting the bytes that follow it.
     pub(crate) const LEN_MAX: usize = 40;
 
+    /// The code of [`Self::Message`].
+    pub(crate) const MESSAGE: u8 = 2;
+
     /// Fits a note on every rail.
     pub(crate) const PAYLOAD_MAX: usize = 512;
 
@@ -64,9 +57,18 @@ impl Note {
         len as u64 + 256
     }
 
+    /// On the wire, without the bytes that follow it.
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        let mut length = Length(0);
+        self.encode(&mut length);
+        length.0
+    }
+
     /// Gives the note and the bytes that follow it.
+    #[inline(always)]
     pub(crate) fn read(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let note = Self::decode(&mut bytes)?;
+        let note = Self::decode(*bytes.split_off_first()?, &mut bytes)?;
         let carries = matches!(note, Self::Message { .. } | Self::Synchronous { .. } | Self::Payload {});
         (carries || bytes.is_empty()).then_some((note, bytes))
     }
@@ -97,13 +99,13 @@ mod tests {
             assert_eq!(Note::read(&bytes), Some((note, &[][..])));
             assert!((0..bytes.len()).all(|len| Note::read(&bytes[..len]).is_none()));
         }
-        const { assert!(Header::LEN_MAX + Frame::LEN_MAX + Note::LEN_MAX + Note::PAYLOAD_MAX <= PACKET_MIN) };
+        const { assert!(Header::LEN + Frame::LEN_MAX + Note::LEN_MAX + Note::PAYLOAD_MAX <= PACKET_MIN) };
     }
 
     #[test]
     fn a_message_has_the_documented_layout() {
         let envelope = Envelope { context: 300, source: 1, tag: -2 };
-        let bytes = [2, 249, 0x2c, 1, 1, 0, 0, 0, 0xfe, 0xff, 0xff, 0xff, b'h', b'i'];
+        let bytes = [Note::MESSAGE, 0x2c, 1, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0xfe, 0xff, 0xff, 0xff, b'h', b'i'];
         assert_eq!(Note::read(&bytes), Some((Note::Message { envelope }, &b"hi"[..])));
     }
 }

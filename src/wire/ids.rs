@@ -1,7 +1,7 @@
 //! The names that peers use for things, each a type of its own.
 
 use super::RAILS_MAX;
-use super::codec::{Field, fields};
+use super::codec::{Field, Out, fields};
 
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident($int:ty);)*) => {$(
@@ -97,10 +97,12 @@ impl RailId {
 }
 
 impl Field for RailId {
-    fn put(&self, out: &mut Vec<u8>) {
+    #[inline(always)]
+    fn put(&self, out: &mut impl Out) {
         self.0.put(out);
     }
 
+    #[inline(always)]
     fn take(input: &mut &[u8]) -> Option<Self> {
         u8::take(input).map(Self).filter(|rail| rail.index() < RAILS_MAX)
     }

@@ -14,7 +14,7 @@ mod tests;
 
 pub(crate) use access::{ACCESS_LISTENER, AccessNote, Denial, Voucher};
 pub(crate) use address::{Address, Subnet};
-pub(crate) use frame::{Advert, Frame, Frames, Refusal};
+pub(crate) use frame::{Advert, Frame, Refusal};
 pub(crate) use group::{Envelope, Note};
 pub(crate) use handle::Invitation;
 pub(crate) use ids::{
@@ -26,7 +26,7 @@ pub(crate) use packet::{BadPacket, Header, Kind, Modes, Ping, Process, Profile};
 const MAGIC: [u8; 4] = *b"MRAL";
 
 /// Peers work together only if theirs are equal.
-pub(crate) const VERSION: u8 = 2;
+pub(crate) const VERSION: u8 = 3;
 
 /// The most rails that a device may have.
 pub(crate) const RAILS_MAX: usize = 8;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::codec::{Field, fields, put_counted, take_counted};
+use super::codec::{Field, Out, fields, put_counted, take_counted};
 use super::{Address, Incarnation, MAGIC, PACKET_MIN, PeerId, RAILS_MAX, RailId, VERSION};
 
 /// What a packet's body holds.
@@ -43,52 +43,57 @@ pub(crate) struct Header {
     /// Every `Data` packet before this one has been taken in.
     pub(crate) ack: u64,
 }
+fields!(Header { kind, rail, from, to, from_session, to_session, seq, ack });
+
+impl Field for Kind {
+    #[inline(always)]
+    fn put(&self, out: &mut impl Out) {
+        (*self as u8).put(out);
+    }
+
+    #[inline(always)]
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        Some(match u8::take(input)? {
+            1 => Self::Data,
+            2 => Self::Ack,
+            3 => Self::Ping,
+            4 => Self::Pong,
+            5 => Self::Forgotten,
+            6 => Self::Exited,
+            _ => return None,
+        })
+    }
+}
 
 impl Header {
-    pub(crate) const LEN_MAX: usize = 51;
-    /// Up to `seq`. It is laid out and checked in one piece, since every message passes here.
-    const FIXED_LEN: usize = 31;
+    pub(crate) const LEN: usize = 47;
 
-    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
-        let mut fixed = [0; Self::FIXED_LEN];
-        fixed[..4].copy_from_slice(&MAGIC);
-        fixed[4..7].copy_from_slice(&[VERSION, self.kind as u8, self.rail.index() as u8]);
-        fixed[7..15].copy_from_slice(&self.from.0);
-        fixed[15..23].copy_from_slice(&self.to.0);
-        fixed[23..27].copy_from_slice(&self.from_session.0.to_le_bytes());
-        fixed[27..].copy_from_slice(&self.to_session.0.to_le_bytes());
-        fixed.put(out);
-        self.seq.put(out);
-        self.ack.put(out);
+    /// Fills the room that has been left for it at the start of `packet`.
+    #[inline(always)]
+    pub(crate) fn write_to(&self, packet: &mut [u8]) {
+        let room = &mut &mut packet[..Self::LEN];
+        MAGIC.put(room);
+        VERSION.put(room);
+        self.put(room);
+    }
+
+    pub(crate) fn to_bytes(self) -> [u8; Self::LEN] {
+        let mut bytes = [0; Self::LEN];
+        self.write_to(&mut bytes);
+        bytes
     }
 
     /// Splits a packet into its header and body.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn decode(packet: &[u8]) -> Result<(Self, &[u8]), BadPacket> {
-        let mut start = packet;
-        match (Field::take(&mut start), u8::take(&mut start)) {
-            (Some(MAGIC), Some(VERSION)) => Self::split(packet).ok_or(BadPacket::Damaged),
-            (Some(MAGIC), Some(version)) => Err(BadPacket::Version(version)),
-            _ => Err(BadPacket::Damaged),
-        }
-    }
-
-    #[inline]
-    fn split(packet: &[u8]) -> Option<(Self, &[u8])> {
-        use Kind::{Ack, Data, Exited, Forgotten, Ping, Pong};
-        let (fixed, mut rest) = packet.split_first_chunk::<{ Self::FIXED_LEN }>()?;
-        let fixed = &mut &fixed[5..];
-        let header = Self {
-            kind: *[Data, Ack, Ping, Pong, Forgotten, Exited].get(usize::from(u8::take(fixed)?.checked_sub(1)?))?,
-            rail: Field::take(fixed)?,
-            from: Field::take(fixed)?,
-            to: Field::take(fixed)?,
-            from_session: Field::take(fixed)?,
-            to_session: Field::take(fixed)?,
-            seq: Field::take(&mut rest)?,
-            ack: Field::take(&mut rest)?,
-        };
-        Some((header, rest))
+        let whole = packet.split_first_chunk::<{ Self::LEN }>().and_then(|(head, body)| {
+            let mut fields = head.strip_prefix(&MAGIC)?.strip_prefix(&[VERSION])?;
+            Some((Self::take(&mut fields)?, body))
+        });
+        whole.ok_or_else(|| match packet.strip_prefix(&MAGIC) {
+            Some(&[version, ..]) if version != VERSION => BadPacket::Version(version),
+            _ => BadPacket::Damaged,
+        })
     }
 }
 
@@ -135,7 +140,7 @@ impl Process {
 }
 
 impl Field for Process {
-    fn put(&self, out: &mut Vec<u8>) {
+    fn put(&self, out: &mut impl Out) {
         self.pid.put(out);
         put_counted(self.host.as_bytes(), out);
     }
@@ -154,8 +159,8 @@ impl fmt::Display for Process {
 
 /// The control addresses of 1 to [`RAILS_MAX`] rails.
 impl Field for Vec<Address> {
-    fn put(&self, out: &mut Vec<u8>) {
-        out.push(self.len() as u8);
+    fn put(&self, out: &mut impl Out) {
+        (self.len() as u8).put(out);
         self.iter().for_each(|address| address.put(out));
     }
 

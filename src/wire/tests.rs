@@ -16,7 +16,7 @@ fn rail() -> impl Strategy<Value = RailId> {
     (0..RAILS_MAX).prop_map(|index| RailId::first(RAILS_MAX).nth(index).unwrap())
 }
 
-/// Spread over every length of encoding.
+/// Of every magnitude.
 fn number() -> impl Strategy<Value = u64> {
     (any::<u64>(), 0..64u32).prop_map(|(value, shift)| value >> shift)
 }
@@ -89,15 +89,15 @@ proptest! {
     ) {
         let frames = every_frame(numbers, small, rail, address);
         let body = body_of(&frames);
-        let read: Vec<_> = Frames::new(&body).collect();
+        let (read, _) = Frame::read_all(&body);
         prop_assert_eq!(read.iter().map(|it| it.0).collect::<Vec<_>>(), &frames[..]);
-        prop_assert_eq!(&body[read[5].1.clone()], b"abc");
+        prop_assert_eq!(read[5].1, b"abc");
 
         let short = &body[..cut.index(body.len())];
-        let mut reader = Frames::new(short);
-        let read: Vec<_> = reader.by_ref().map(|it| it.0).collect();
+        let (read, whole) = Frame::read_all(short);
+        let read: Vec<_> = read.into_iter().map(|it| it.0).collect();
         prop_assert_eq!(&read[..], &frames[..read.len()]);
-        prop_assert_eq!(reader.is_damaged(), body_of(&read).len() != short.len());
+        prop_assert_eq!(whole, body_of(&read).len() == short.len());
     }
 
     #[test]
@@ -109,9 +109,7 @@ proptest! {
         let header = Header { kind: Kind::Ping, rail, from, to, from_session, to_session, seq, ack };
         let ping = Ping { stamp: !seq, spare, renew, full };
         let profile = Profile { modes: Modes::WRITE, packet_max: 4096, operation_max: u64::MAX, process, rails };
-        let mut packet = Vec::new();
-        header.encode(&mut packet);
-        prop_assert!(packet.len() <= Header::LEN_MAX);
+        let mut packet = header.to_bytes().to_vec();
         ping.encode(&profile, &mut packet);
         prop_assert!(packet.len() <= PACKET_MIN);
         let (read_header, body) = Header::decode(&packet).unwrap();
@@ -121,7 +119,7 @@ proptest! {
 
     #[test]
     fn noise_is_refused_or_read_within_bounds(noise in vec(prop_oneof![0..20u8, any::<u8>()], 0..200)) {
-        prop_assert!(Frames::new(&noise).all(|(_, bytes)| bytes.end <= noise.len()));
+        prop_assert!(Frame::read_all(&noise).0.iter().map(|(_, bytes)| bytes.len()).sum::<usize>() <= noise.len());
         let packet = [&MAGIC[..], &[VERSION], &noise].concat();
         prop_assert!(Header::decode(&packet).ok().is_none_or(|(header, _)| header.rail.index() < RAILS_MAX));
         prop_assert!(Profile::decode(&noise).is_none_or(|profile| profile.rails.len() <= RAILS_MAX));
@@ -171,13 +169,23 @@ fn another_wire_version_is_refused_by_name() {
     assert_eq!(Header::decode(&bytes), Err(BadPacket::Version(9)));
 }
 
+#[test]
+fn the_codes_of_the_common_frames_are_theirs() {
+    let frames = every_frame([0; 5], 0, RailId::default(), Address::NONE);
+    let code = |wanted: fn(&Frame) -> bool| body_of(&[frames.iter().copied().find(wanted).unwrap()])[0];
+    assert_eq!(code(|it| matches!(it, Frame::Advert { .. })), Frame::ADVERT);
+    assert_eq!(code(|it| matches!(it, Frame::Eager { .. })), Frame::EAGER);
+    assert_eq!(code(|it| matches!(it, Frame::Got { .. })), Frame::GOT);
+    assert_eq!(code(|it| matches!(it, Frame::Note { .. })), Frame::NOTE);
+}
+
 /// Peers of one wire version must agree on these bytes. Changing them takes a new `VERSION`.
 #[test]
-fn version_2_has_not_changed() {
+fn version_3_has_not_changed() {
     let (rail, address) = (RailId::first(3).last().unwrap(), Address::new(&[1, 2, 0]).unwrap());
     let mut bytes = body_of(&every_frame([1, 300, 3, u64::MAX, 5], 0x0102_0304, rail, address));
     let (from, to, from_session, to_session) = (Incarnation([1; 8]), Incarnation([2; 8]), PeerId(3), PeerId(4));
-    Header { kind: Kind::Pong, rail, from, to, from_session, to_session, seq: 5, ack: 6 }.encode(&mut bytes);
+    bytes.extend(Header { kind: Kind::Pong, rail, from, to, from_session, to_session, seq: 5, ack: 6 }.to_bytes());
     let (process, rails) = (Process::new(b"host", 7), vec![address]);
     bytes.extend(invitation(process.clone(), rails.clone()).encode());
     let profile = Profile { modes: Modes::WRITE, packet_max: 4096, operation_max: 999, process, rails };
@@ -196,5 +204,5 @@ fn version_2_has_not_changed() {
         note.encode(&mut bytes);
     }
     bytes.extend(Voucher { device: invitation(profile.process, profile.rails), len: 300 }.encode());
-    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (2, 585, 0x09b2_ac7c));
+    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (3, 842, 0xce5c_0882));
 }

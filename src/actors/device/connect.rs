@@ -10,7 +10,7 @@ use crate::actors::peer::PEERS_MAX;
 use crate::actors::time::Time;
 use crate::actors::waitlist::Waitlist;
 use crate::error::{Error, ErrorKind, Result};
-use crate::slot::{Promise, Slot};
+use crate::request::{Promise, Slot};
 use crate::wire::{Frame, ListenerId, PeerId, Refusal, StreamId};
 
 /// The most connections that may wait on one listener.
@@ -64,7 +64,7 @@ impl Device {
         self.listeners.insert(id, Listener { service, ..Listener::default() });
     }
 
-    pub(super) fn unlisten(&mut self, id: ListenerId, cx: &mut Context<'_>) {
+    pub(super) fn unlisten(&mut self, id: ListenerId, cx: &mut Context) {
         let closed = Error::new(ErrorKind::Cancelled, "the listener has been closed");
         let listener = self.listeners.remove(&id).unwrap_or_default();
         for stream in listener.backlog.close(&closed).into_iter().chain(listener.unconfirmed) {
@@ -82,21 +82,21 @@ impl Device {
         }
     }
 
-    pub(super) fn unaccept(&mut self, id: ListenerId, slot: &Slot<StreamId>, cx: &mut Context<'_>) {
+    pub(super) fn unaccept(&mut self, id: ListenerId, slot: &Slot<StreamId>, cx: &mut Context) {
         match self.listeners.get_mut(&id) {
             Some(listener) => listener.backlog.take_back(slot),
             None => slot.read(|stream| *stream).into_iter().for_each(|stream| self.abandon(stream, cx)),
         }
     }
 
-    pub(super) fn connect(&mut self, to: Callee, asker: Asker, cx: &mut Context<'_>) -> Result<StreamId> {
+    pub(super) fn connect(&mut self, to: Callee, asker: Asker, cx: &mut Context) -> Result<StreamId> {
         let (stream, peer, listener) = self.open_sender(to, cx)?;
         self.request_stream(stream, peer, Connecting::new(listener, asker, cx.now), cx);
         Ok(stream)
     }
 
     /// Makes the sending end, and finds whom it is to ask for a stream.
-    pub(super) fn open_sender(&mut self, to: Callee, cx: &mut Context<'_>) -> Result<(StreamId, PeerId, ListenerId)> {
+    pub(super) fn open_sender(&mut self, to: Callee, cx: &mut Context) -> Result<(StreamId, PeerId, ListenerId)> {
         let full =
             || Error::new(ErrorKind::Limit, format!("a device takes {STREAMS_MAX} connections and {PEERS_MAX} peers"));
         if self.ends.len() == STREAMS_MAX {
@@ -112,7 +112,7 @@ impl Device {
             Callee::Invited(to) => {
                 let known = self.peers.find(to.incarnation);
                 let peer = known.or_else(|| self.add_peer(to.incarnation, to.process.clone(), cx)).ok_or_else(full)?;
-                self.peers.all.get_mut(peer).into_iter().for_each(|peer| peer.learn_rails(cx.own, to.rails.clone()));
+                self.peers.all.get_mut(peer).into_iter().for_each(|peer| peer.learn_rails(&cx.own, to.rails.clone()));
                 (peer, to.listener)
             }
         };
@@ -121,13 +121,7 @@ impl Device {
         Ok((stream, peer, listener))
     }
 
-    pub(super) fn request_stream(
-        &mut self,
-        stream: StreamId,
-        peer: PeerId,
-        connecting: Connecting,
-        cx: &mut Context<'_>,
-    ) {
+    pub(super) fn request_stream(&mut self, stream: StreamId, peer: PeerId, connecting: Connecting, cx: &mut Context) {
         let (listener, sender) = (connecting.listener, stream);
         let frame = match self.condition_of(stream) {
             Some(condition) => Frame::Offer { listener, sender, condition: condition.code },
@@ -141,7 +135,7 @@ impl Device {
     }
 
     /// Takes the connects that are under way from a peer's record, so that they outlive it.
-    pub(super) fn take_connects(&mut self, peer: PeerId, cx: &mut Context<'_>) -> Vec<(StreamId, Connecting)> {
+    pub(super) fn take_connects(&mut self, peer: PeerId, cx: &mut Context) -> Vec<(StreamId, Connecting)> {
         let streams = self.streams_of(peer).into_iter();
         let connects: Vec<_> =
             streams.filter_map(|stream| Some((stream, self.end(stream).connecting.take()?))).collect();
@@ -149,7 +143,7 @@ impl Device {
         connects
     }
 
-    pub(super) fn take_connect(&mut self, peer: PeerId, listener: ListenerId, sender: StreamId, cx: &mut Context<'_>) {
+    pub(super) fn take_connect(&mut self, peer: PeerId, listener: ListenerId, sender: StreamId, cx: &mut Context) {
         if let Some(stream) = self.open_receiver(peer, listener, sender, cx) {
             self.deliver(listener, stream, peer, cx);
         }
@@ -161,7 +155,7 @@ impl Device {
         peer: PeerId,
         listener: ListenerId,
         sender: StreamId,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Option<StreamId> {
         let reason = match self.listeners.get(&listener) {
             None => Refusal::NO_LISTENER,
@@ -182,7 +176,7 @@ impl Device {
     }
 
     /// Hands a new receiving end to whoever accepts on the listener.
-    pub(super) fn deliver(&mut self, listener: ListenerId, stream: StreamId, peer: PeerId, cx: &mut Context<'_>) {
+    pub(super) fn deliver(&mut self, listener: ListenerId, stream: StreamId, peer: PeerId, cx: &mut Context) {
         let Some(listener) = self.listeners.get_mut(&listener) else { return };
         match listener.service {
             Some(service) => self.give_to(service, None, stream, peer, cx),
@@ -190,10 +184,11 @@ impl Device {
         }
     }
 
-    fn give_to(&mut self, service: Service, token: Option<u64>, stream: StreamId, peer: PeerId, cx: &mut Context<'_>) {
+    fn give_to(&mut self, service: Service, token: Option<u64>, stream: StreamId, peer: PeerId, cx: &mut Context) {
         self.end(stream).service = Some(service);
         let (process, note_max) = (self.peers.all[peer].process.clone(), cx.session(peer).eager_max());
-        cx.send(Msg::Service(service, StreamEvent::Opened { token, stream, peer, process, note_max }));
+        let remote = Remote { peer, stream: self.end(stream).remote.expect("the stream has been accepted") };
+        cx.send(Msg::Service(service, StreamEvent::Opened { token, stream, remote, process, note_max }));
     }
 
     pub(super) fn unaccepted(&mut self, peer: PeerId, stream: StreamId) -> Option<&mut End> {
@@ -205,7 +200,7 @@ impl Device {
         peer: PeerId,
         stream: StreamId,
         receiver: StreamId,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Option<()> {
         let eager_max = cx.session(peer).eager_max();
         let end = self.unaccepted(peer, stream)?;
@@ -226,10 +221,10 @@ impl Device {
         peer: PeerId,
         stream: StreamId,
         reason: Refusal,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Option<()> {
         self.unaccepted(peer, stream)?;
-        let error = self.peers.all.get(peer)?.error(cx.own, &format!("refused the connection: {}", reason.describe()));
+        let error = self.peers.all.get(peer)?.error(&cx.own, &format!("refused the connection: {}", reason.describe()));
         self.sever(stream, &error.with_kind(ErrorKind::Refused), cx);
         Some(())
     }

@@ -10,11 +10,11 @@ use super::connect::{Asker, Connecting};
 use super::fence::Exposure;
 use super::offers::Unconfirmed;
 use crate::actors::context::Context;
-use crate::actors::message::{LoopbackMsg, Msg, Patience, Service, StreamEvent, StreamMsg};
-use crate::actors::session::{Need, Payload};
+use crate::actors::message::{DeviceMsg, LoopbackMsg, Msg, Patience, Service, StreamEvent, StreamMsg, revoked};
+use crate::actors::session::Need;
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
-use crate::slot::Promise;
+use crate::request::Promise;
 use crate::wire::{Frame, PeerId, RegionId, StreamId};
 
 /// The most stream ends that a device may have.
@@ -66,15 +66,16 @@ impl Device {
     }
 
     /// Does nothing once the stream has ended.
-    pub(super) fn send_note(&mut self, stream: StreamId, bytes: &[u8], cx: &mut Context<'_>) {
+    pub(super) fn send_note(&mut self, stream: StreamId, bytes: &[u8], cx: &mut Context) {
         if let End { peer: Some(peer), remote: Some(remote), closed: false, .. } = *self.end(stream) {
-            let frame = Frame::Note { stream: remote, len: bytes.len() as u16 };
-            cx.local.sessions.push_with(peer, &frame, Payload::Bytes(bytes), false, cx.now);
+            let Some(mut session) = cx.sessions.writer(peer) else { return };
+            let frame = Frame::Note { stream: remote, len: bytes.len() as u32 };
+            session.push(&frame, bytes.len(), cx.now, cx.now).copy_from_slice(bytes);
         }
     }
 
     /// Ends a stream with no handshake, because its other end is gone or never was.
-    pub(super) fn sever(&mut self, stream: StreamId, error: &Error, cx: &mut Context<'_>) {
+    pub(super) fn sever(&mut self, stream: StreamId, error: &Error, cx: &mut Context) {
         self.detach(stream, cx);
         self.fail(stream, error.clone(), cx);
         self.fence_if_draining(stream, cx);
@@ -82,7 +83,7 @@ impl Device {
     }
 
     /// Tells the end's owner, and has its actor wind up.
-    pub(super) fn fail(&mut self, stream: StreamId, error: Error, cx: &mut Context<'_>) {
+    pub(super) fn fail(&mut self, stream: StreamId, error: Error, cx: &mut Context) {
         self.release_if_unconfirmed(stream, &error, cx);
         if let Some(service) = self.end(stream).service.take() {
             cx.send(Msg::Service(service, StreamEvent::Ended { stream, error: error.clone() }));
@@ -100,24 +101,29 @@ impl Device {
         cx.send(Msg::Stream(stream, StreamMsg::End(error)));
     }
 
-    pub(super) fn take_close(&mut self, peer: PeerId, stream: StreamId, cx: &mut Context<'_>) -> Option<()> {
+    pub(super) fn take_close(&mut self, peer: PeerId, stream: StreamId, cx: &mut Context) -> Option<()> {
         self.open_end(peer, stream)?;
         self.end(stream).peer_closed = true;
         if self.end(stream).closed {
             self.finish_handshake(stream, cx);
         } else {
-            let error = self.peers.all.get(peer)?.error(cx.own, "has closed the connection");
+            let error = self.peers.all.get(peer)?.error(&cx.own, "has closed the connection");
             self.fail(stream, error.with_kind(ErrorKind::Closed), cx);
         }
         Some(())
     }
 
-    pub(super) fn close(&mut self, stream: StreamId, exposed: bool, cx: &mut Context<'_>) {
+    pub(super) fn close(&mut self, stream: StreamId, exposed: bool, cx: &mut Context) {
+        // A service may write notes until it hears of the end, and none may follow the `Close`.
+        if let Some(service) = self.end(stream).service.take() {
+            cx.send(Msg::Service(service, StreamEvent::Ended { stream, error: revoked() }));
+            return cx.tell_device(DeviceMsg::Close { stream, exposed });
+        }
         let end = self.end(stream);
         end.closed = true;
         let (peer, remote, peer_closed) = (end.peer, end.remote, end.peer_closed);
         peer.and_then(|id| self.peers.all.get_mut(id)).into_iter().for_each(|peer| peer.closing += 1);
-        peer.into_iter().for_each(|peer| cx.local.sessions.touch(peer));
+        peer.into_iter().for_each(|peer| cx.sessions.touch(peer));
         if let (Some(peer), Some(remote)) = (peer, remote) {
             cx.tell_peer(peer, Frame::Close { stream: remote });
         }
@@ -134,18 +140,12 @@ impl Device {
         }
     }
 
-    fn finish_handshake(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+    fn finish_handshake(&mut self, stream: StreamId, cx: &mut Context) {
         self.detach(stream, cx);
         self.end_exposure(stream, cx);
     }
 
-    pub(super) fn drop_stream(
-        &mut self,
-        stream: StreamId,
-        patience: Patience,
-        flushed: Promise<()>,
-        cx: &mut Context<'_>,
-    ) {
+    pub(super) fn drop_stream(&mut self, stream: StreamId, patience: Patience, flushed: Promise<()>, cx: &mut Context) {
         match self.end(stream).peer {
             Some(peer) => self.peers.linger(Some(peer), patience, flushed),
             None => flushed.answer(self.end(stream).unacked.take().map_or(Ok(()), Err)),
@@ -153,14 +153,14 @@ impl Device {
         self.abandon(stream, cx);
     }
 
-    pub(super) fn abandon(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+    pub(super) fn abandon(&mut self, stream: StreamId, cx: &mut Context) {
         let end = self.end(stream);
         (end.dropped, end.service) = (true, None);
         self.fail(stream, Error::new(ErrorKind::Cancelled, "the connection was closed with the request in flight"), cx);
         self.free_if_done(stream, cx);
     }
 
-    pub(super) fn free_if_done(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+    pub(super) fn free_if_done(&mut self, stream: StreamId, cx: &mut Context) {
         let end = self.end(stream);
         if end.dropped && end.closed && end.peer.is_none() && end.exposure == Exposure::None {
             self.ends.remove(usize::from(stream.0));
@@ -168,17 +168,17 @@ impl Device {
         }
     }
 
-    pub(super) fn revoke(&mut self, lease: &Arc<Lease>, cx: &mut Context<'_>) {
+    pub(super) fn revoke(&mut self, lease: &Arc<Lease>, cx: &mut Context) {
         for (id, _) in self.ends.iter().filter(|(_, end)| !end.closed) {
             cx.send(Msg::Stream(StreamId(id as u16), StreamMsg::Revoke(lease.clone())));
         }
         cx.send(Msg::Loopback(LoopbackMsg::Revoke(lease.clone())));
     }
 
-    pub(super) fn set_waiting(&mut self, stream: StreamId, waiting: bool, cx: &mut Context<'_>) {
+    pub(super) fn set_waiting(&mut self, stream: StreamId, waiting: bool, cx: &mut Context) {
         let end = self.end(stream);
         if let Some(peer) = end.peer.filter(|_| std::mem::replace(&mut end.waiting, waiting) != waiting) {
-            cx.local.sessions.count_waiting(peer, Need::Connect, waiting);
+            cx.sessions.count_waiting(peer, Need::Connect, waiting);
         }
     }
 
@@ -187,7 +187,7 @@ impl Device {
         self.peers.all.get_mut(peer).into_iter().for_each(|peer| peer.streams += 1);
     }
 
-    pub(super) fn detach(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+    pub(super) fn detach(&mut self, stream: StreamId, cx: &mut Context) {
         self.set_waiting(stream, false, cx);
         let end = &mut self.ends[usize::from(stream.0)];
         if let Some(peer) = end.peer.take().and_then(|id| self.peers.all.get_mut(id)) {

@@ -40,7 +40,7 @@ pub(super) enum Exposure {
 
 impl Device {
     /// Ends `epoch`, unless it is over or about to be.
-    pub(super) fn fence(&mut self, rail: RailId, epoch: Epoch, cx: &mut Context<'_>) {
+    pub(super) fn fence(&mut self, rail: RailId, epoch: Epoch, cx: &mut Context) {
         if let Some(inbound) = self.inbound.get_mut(rail.index()).filter(|it| it.epoch == epoch && !it.resetting) {
             inbound.resetting = true;
             self.counters.rails[rail.index()].fences += 1;
@@ -59,7 +59,7 @@ impl Device {
         self.wrote[rail.index()] += 1;
     }
 
-    pub(super) fn start_epoch(&mut self, Reopened { rail, epoch, address, keys }: Reopened, cx: &mut Context<'_>) {
+    pub(super) fn start_epoch(&mut self, Reopened { rail, epoch, address, keys }: Reopened, cx: &mut Context) {
         self.inbound[rail.index()] = Inbound { epoch, address, resetting: false };
         for peer in self.peers.all.values_mut().filter(|peer| peer.bound.is_some()) {
             match peer.is_silent(cx) || !peer.untold.is_empty() {
@@ -82,7 +82,7 @@ impl Device {
     }
 
     /// For a peer that has been heard.
-    pub(super) fn tell_untold(&mut self, id: PeerId, cx: &mut Context<'_>) {
+    pub(super) fn tell_untold(&mut self, id: PeerId, cx: &mut Context) {
         let untold = std::mem::take(&mut self.peers.all[id].untold);
         if !untold.is_empty() {
             untold.iter().for_each(|rail| cx.tell_peer(id, self.inbound[rail.index()].frame(rail)));
@@ -96,16 +96,16 @@ impl Device {
         peer.is_some_and(|peer| peer.untold == RailSet::first(self.inbound.len()))
     }
 
-    pub(super) fn start_drain(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+    pub(super) fn start_drain(&mut self, stream: StreamId, cx: &mut Context) {
         if self.is_shut_out(stream) {
             return cx.send(Msg::Receiver(stream, ReceiverMsg::Fenced));
         }
-        let until = cx.now + cx.tunables.path_timeout;
+        let until = cx.wake_at(cx.now + cx.tunables.path_timeout);
         self.end(stream).exposure = Exposure::Draining(until);
         self.drains.push_back((until, stream));
     }
 
-    pub(super) fn end_drains(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn end_drains(&mut self, cx: &mut Context) {
         while let Some(&(until, stream)) = self.drains.front().filter(|&&(until, _)| until <= cx.now) {
             self.drains.pop_front();
             if self.ends.get(usize::from(stream.0)).is_some_and(|end| end.exposure == Exposure::Draining(until)) {
@@ -119,14 +119,14 @@ impl Device {
 
     /// A reset that is already under way will do: the sender learns its new address only after the
     /// stream's `Close`, or never.
-    pub(super) fn fence_if_draining(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+    pub(super) fn fence_if_draining(&mut self, stream: StreamId, cx: &mut Context) {
         if matches!(self.end(stream).exposure, Exposure::Draining(_)) {
             self.end(stream).exposure = Exposure::Fencing(RailSet::first(self.inbound.len()));
             cx.own.rail_ids().for_each(|rail| self.fence(rail, self.inbound[rail.index()].epoch, cx));
         }
     }
 
-    pub(super) fn end_exposure(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+    pub(super) fn end_exposure(&mut self, stream: StreamId, cx: &mut Context) {
         if std::mem::take(&mut self.end(stream).exposure) != Exposure::None {
             cx.send(Msg::Receiver(stream, ReceiverMsg::Fenced));
         }

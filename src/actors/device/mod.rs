@@ -72,7 +72,7 @@ impl Device {
         }
     }
 
-    pub(super) fn handle(&mut self, msg: DeviceMsg, cx: &mut Context<'_>) {
+    pub(super) fn handle(&mut self, msg: DeviceMsg, cx: &mut Context) {
         match msg {
             DeviceMsg::Listen(id, done) => {
                 self.listen(id, None);
@@ -123,7 +123,7 @@ impl Device {
             DeviceMsg::Registered { rail, region, key } => self.registered(rail, region, key, cx),
             DeviceMsg::Reopened(reopened) => self.start_epoch(*reopened, cx),
             DeviceMsg::Shortage(rail, error) => {
-                cx.local.shortages.note(rail, &cx.own.rails[rail.index()].name, &error, cx.now, cx.log)
+                cx.shortages.note(rail, &cx.own.rails[rail.index()].name, &error, cx.now, &cx.log)
             }
             DeviceMsg::Relocated(rail, life, address) => self.relocate(rail, life, *address, cx),
         }
@@ -135,7 +135,7 @@ impl Device {
         self.peers.deadline().min(self.sweep_at).min(drain)
     }
 
-    pub(super) fn on_time(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn on_time(&mut self, cx: &mut Context) {
         self.end_drains(cx);
         self.peers.on_time(cx);
         if cx.now >= self.sweep_at {

@@ -10,7 +10,7 @@ use super::connect::{Asker, Connecting};
 use crate::actors::context::Context;
 use crate::actors::message::{Callee, Condition, OfferId};
 use crate::error::{Error, ErrorKind};
-use crate::slot::Promise;
+use crate::request::Promise;
 use crate::wire::{Frame, Invitation, ListenerId, PeerId, StreamId};
 
 /// Where a stream end is listed until it is confirmed.
@@ -27,7 +27,7 @@ impl Device {
         to: Box<Invitation>,
         condition: Condition,
         accepted: Promise<()>,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) {
         match self.open_sender(Callee::Invited(to), cx) {
             Ok((stream, peer, listener)) => {
@@ -40,7 +40,7 @@ impl Device {
     }
 
     /// Gives the caller the stream, unless the offer has failed since the peer accepted it.
-    pub(super) fn confirm(&mut self, id: OfferId, cx: &mut Context<'_>) -> Option<StreamId> {
+    pub(super) fn confirm(&mut self, id: OfferId, cx: &mut Context) -> Option<StreamId> {
         let (stream, _) = *self.offers.get(&id)?;
         let end = self.end(stream);
         let (peer, receiver) = end.peer.zip(end.remote)?;
@@ -50,7 +50,7 @@ impl Device {
         Some(stream)
     }
 
-    pub(super) fn withdraw_offer(&mut self, id: OfferId, cx: &mut Context<'_>) {
+    pub(super) fn withdraw_offer(&mut self, id: OfferId, cx: &mut Context) {
         if let Some(&(stream, _)) = self.offers.get(&id) {
             self.abandon(stream, cx);
         }
@@ -76,7 +76,7 @@ impl Device {
         peer: PeerId,
         stream: StreamId,
         theirs: u64,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Option<()> {
         self.unaccepted(peer, stream)?;
         let error = self.mismatch(peer, self.condition_of(stream)?, theirs);
@@ -90,7 +90,7 @@ impl Device {
         listener: ListenerId,
         sender: StreamId,
         theirs: u64,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) {
         if let Some(ours) = self.listeners.get(&listener).and_then(|it| it.condition).filter(|it| it.code != theirs) {
             let error = self.mismatch(peer, ours, theirs);
@@ -104,7 +104,7 @@ impl Device {
         self.set_waiting(stream, true, cx);
     }
 
-    pub(super) fn take_confirmation(&mut self, peer: PeerId, stream: StreamId, cx: &mut Context<'_>) -> Option<()> {
+    pub(super) fn take_confirmation(&mut self, peer: PeerId, stream: StreamId, cx: &mut Context) -> Option<()> {
         self.open_end(peer, stream)?;
         let Unconfirmed::Receiver(listener) = self.end(stream).unconfirmed? else { return None };
         self.end(stream).unconfirmed = None;
@@ -115,7 +115,7 @@ impl Device {
     }
 
     /// For an end that has failed. If it was not confirmed, no caller holds it, so its id is given up here.
-    pub(super) fn release_if_unconfirmed(&mut self, stream: StreamId, error: &Error, cx: &mut Context<'_>) {
+    pub(super) fn release_if_unconfirmed(&mut self, stream: StreamId, error: &Error, cx: &mut Context) {
         match self.end(stream).unconfirmed.take() {
             None => return,
             Some(Unconfirmed::Sender(id)) => _ = self.offers.remove(&id),

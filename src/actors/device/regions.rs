@@ -7,7 +7,7 @@ use crate::actors::context::Context;
 use crate::actors::message::{REGIONS_MAX, RailMsg};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Memory;
-use crate::slot::Promise;
+use crate::request::Promise;
 use crate::wire::{Frame, PeerId, RAILS_MAX, RailId, RailSet, RegionId, RemoteKey, StreamId};
 
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub(super) struct Region {
 }
 
 impl Region {
-    fn tell_keys(&self, id: RegionId, peer: PeerId, rails: impl Iterator<Item = RailId>, cx: &mut Context<'_>) {
+    fn tell_keys(&self, id: RegionId, peer: PeerId, rails: impl Iterator<Item = RailId>, cx: &mut Context) {
         for rail in rails {
             self.keys[rail.index()].inspect(|&key| cx.tell_peer(peer, Frame::Key { region: id, rail, key }));
         }
@@ -39,7 +39,7 @@ pub(super) enum Registrant {
 }
 
 impl Device {
-    pub(super) fn register(&mut self, memory: &Arc<Memory>, by: Registrant, cx: &mut Context<'_>) {
+    pub(super) fn register(&mut self, memory: &Arc<Memory>, by: Registrant, cx: &mut Context) {
         if let Registrant::Stream(stream) = by {
             self.end(stream).adopting.push(memory.id());
         }
@@ -52,13 +52,7 @@ impl Device {
         cx.own.rail_ids().for_each(|rail| cx.tell_rail(rail, RailMsg::Register(memory.clone())));
     }
 
-    pub(super) fn registered(
-        &mut self,
-        rail: RailId,
-        id: RegionId,
-        key: Result<Option<RemoteKey>>,
-        cx: &mut Context<'_>,
-    ) {
+    pub(super) fn registered(&mut self, rail: RailId, id: RegionId, key: Result<Option<RemoteKey>>, cx: &mut Context) {
         let Some(Region { pending: Some(pending), .. }) = self.regions.get_mut(&id) else { return };
         pending.rails -= 1;
         match key {
@@ -69,7 +63,7 @@ impl Device {
         done.into_iter().for_each(|pending| self.answer(id, pending.by, pending.error, cx));
     }
 
-    fn answer(&mut self, id: RegionId, by: Registrant, error: Option<Error>, cx: &mut Context<'_>) {
+    fn answer(&mut self, id: RegionId, by: Registrant, error: Option<Error>, cx: &mut Context) {
         match (by, error) {
             (Registrant::Caller(done), None) => done.keep(()),
             (Registrant::Caller(done), Some(error)) => {
@@ -91,7 +85,7 @@ impl Device {
         Some(())
     }
 
-    pub(super) fn deregister(&mut self, region: RegionId, done: Promise<()>, cx: &mut Context<'_>) {
+    pub(super) fn deregister(&mut self, region: RegionId, done: Promise<()>, cx: &mut Context) {
         let Region { peers, pending, .. } = self.regions.remove(&region).unwrap_or_default();
         if let Some(Pending { by: Registrant::Stream(stream), .. }) = pending {
             self.end_adoption(stream, region);
@@ -105,8 +99,8 @@ impl Device {
     }
 
     /// Keys go to a peer once, with the first advert that needs them, which keeps adverts small.
-    pub(super) fn share_keys(&mut self, peer: PeerId, id: RegionId, cx: &mut Context<'_>) {
-        let known = cx.local.sessions.all.get_mut(peer).and_then(|session| session.regions.as_mut());
+    pub(super) fn share_keys(&mut self, peer: PeerId, id: RegionId, cx: &mut Context) {
+        let known = cx.sessions.all.get_mut(peer).and_then(|session| session.regions.as_mut());
         let Some((known, region)) = known.zip(self.regions.get_mut(&id)) else { return };
         if known.insert(id) {
             region.peers.push(peer);
@@ -116,14 +110,14 @@ impl Device {
     }
 
     /// Follows the news of these rails' epochs.
-    pub(super) fn share_keys_again(&self, peer: PeerId, rails: RailSet, cx: &mut Context<'_>) {
+    pub(super) fn share_keys_again(&self, peer: PeerId, rails: RailSet, cx: &mut Context) {
         for id in Vec::from_iter(cx.session(peer).regions.iter().flatten().copied()) {
             self.regions[&id].tell_keys(id, peer, rails.iter(), cx);
         }
     }
 
     /// Passes on a region's key for a rail, which is new or has a new epoch.
-    pub(super) fn rekey(&mut self, rail: RailId, id: RegionId, key: Option<RemoteKey>, cx: &mut Context<'_>) {
+    pub(super) fn rekey(&mut self, rail: RailId, id: RegionId, key: Option<RemoteKey>, cx: &mut Context) {
         let Some(region) = self.regions.get_mut(&id) else { return };
         region.keys[rail.index()] = key;
         for &peer in region.peers.iter().filter(|&&peer| !self.peers.all[peer].untold.contains(rail)) {

@@ -11,7 +11,7 @@ use crate::actors::message::{PathId, RailMsg, Service, TargetId};
 use crate::actors::peer::PEERS_MAX;
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
-use crate::slot::Promise;
+use crate::request::Promise;
 use crate::wire::{Frame, Header, Incarnation, Kind, PeerId, Ping, Process, Profile};
 
 /// A peer with no streams is forgotten after between one and two of these.
@@ -19,13 +19,8 @@ const IDLE_MAX: Duration = Duration::from_secs(300);
 
 impl Device {
     /// Returns `None` if there are too many.
-    pub(super) fn add_peer(
-        &mut self,
-        incarnation: Incarnation,
-        process: Process,
-        cx: &mut Context<'_>,
-    ) -> Option<PeerId> {
-        self.sweep_at = self.sweep_at.min(cx.now + IDLE_MAX);
+    pub(super) fn add_peer(&mut self, incarnation: Incarnation, process: Process, cx: &mut Context) -> Option<PeerId> {
+        self.sweep_at = self.sweep_at.min(cx.wake_at(cx.now + IDLE_MAX));
         (self.peers.all.len() < PEERS_MAX).then(|| self.peers.add(incarnation, process, cx))
     }
 
@@ -35,7 +30,7 @@ impl Device {
         path: PathId,
         header: &Header,
         body: &[u8],
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Option<()> {
         let (ping, profile) = Ping::decode(body)?;
         let opening = header.to_session == PeerId(0);
@@ -50,7 +45,7 @@ impl Device {
         let current = opening || header.to_session == id;
         if self.peers.all[id].bound.is_none() {
             let profile = Profile::decode(profile)?;
-            self.peers.all[id].learn_rails(cx.own, profile.rails.clone());
+            self.peers.all[id].learn_rails(&cx.own, profile.rails.clone());
             if current {
                 self.bind(id, header.from_session, profile, cx);
             }
@@ -66,7 +61,7 @@ impl Device {
         path: PathId,
         header: &Header,
         body: &[u8],
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Option<()> {
         let (ping, profile) = Ping::decode(body)?;
         let id = header.to_session;
@@ -85,7 +80,7 @@ impl Device {
     }
 
     /// Starts the session with our rails' addresses. False if the two sides have no way to move a stripe.
-    fn bind(&mut self, id: PeerId, session: PeerId, profile: Profile, cx: &mut Context<'_>) -> bool {
+    fn bind(&mut self, id: PeerId, session: PeerId, profile: Profile, cx: &mut Context) -> bool {
         let bound = self.peers.all[id].bind(session, profile, cx);
         if bound {
             cx.own.rail_ids().for_each(|rail| cx.tell_peer(id, self.inbound[rail.index()].frame(rail)));
@@ -95,18 +90,18 @@ impl Device {
         bound
     }
 
-    pub(in crate::actors) fn take_parting(&mut self, header: &Header, cx: &mut Context<'_>) -> Option<()> {
+    pub(in crate::actors) fn take_parting(&mut self, header: &Header, cx: &mut Context) -> Option<()> {
         let id = self.peers.take_ack(header, cx)?;
         if header.kind == Kind::Forgotten {
             self.renew(id, None, cx);
         } else {
-            self.lose(id, &self.peers.all[id].error(cx.own, "has exited"), cx);
+            self.lose(id, &self.peers.all[id].error(&cx.own, "has exited"), cx);
         }
         Some(())
     }
 
     /// Returns `None` if the frame refers to nothing that this peer has.
-    pub(in crate::actors) fn take_frame(&mut self, peer: PeerId, frame: Frame, cx: &mut Context<'_>) -> Option<()> {
+    pub(in crate::actors) fn take_frame(&mut self, peer: PeerId, frame: Frame, cx: &mut Context) -> Option<()> {
         match frame {
             Frame::Connect { listener, sender } => self.take_connect(peer, listener, sender, cx),
             Frame::Offer { listener, sender, condition } => self.take_offer(peer, listener, sender, condition, cx),
@@ -126,7 +121,7 @@ impl Device {
     }
 
     /// Sends to every peer that has a session.
-    pub(super) fn broadcast(&self, frame: Frame, cx: &mut Context<'_>) {
+    pub(super) fn broadcast(&self, frame: Frame, cx: &mut Context) {
         self.peers.all.values().filter(|peer| peer.bound.is_some()).for_each(|peer| cx.tell_peer(peer.id, frame));
     }
 
@@ -134,14 +129,14 @@ impl Device {
     ///
     /// If the peer has opened its next session, ours is bound to that before it sends anything.
     /// Otherwise its pings would open yet another, and each side would replace the other's for ever.
-    fn renew(&mut self, id: PeerId, opened: Option<(PeerId, Profile)>, cx: &mut Context<'_>) -> PeerId {
+    fn renew(&mut self, id: PeerId, opened: Option<(PeerId, Profile)>, cx: &mut Context) -> PeerId {
         let old = &self.peers.all[id];
-        let error = old.error(cx.own, "has given this process up for dead, or broken off the session");
+        let error = old.error(&cx.own, "has given this process up for dead, or broken off the session");
         let (incarnation, process, rails) = (old.incarnation, old.process.clone(), old.rails.clone());
         let connects = self.take_connects(id, cx);
         self.lose(id, &error, cx);
         let id = self.peers.add(incarnation, process, cx);
-        self.peers.all[id].learn_rails(cx.own, rails);
+        self.peers.all[id].learn_rails(&cx.own, rails);
         if let Some((session, profile)) = opened {
             self.bind(id, session, profile, cx);
         }
@@ -149,7 +144,7 @@ impl Device {
         id
     }
 
-    pub(super) fn give_up(&mut self, id: PeerId, error: &Error, missed: bool, cx: &mut Context<'_>) {
+    pub(super) fn give_up(&mut self, id: PeerId, error: &Error, missed: bool, cx: &mut Context) {
         if self.peers.all.get(id).is_some() {
             if missed {
                 warn!(cx.log, "{error}; giving up");
@@ -159,7 +154,7 @@ impl Device {
         }
     }
 
-    fn lose(&mut self, id: PeerId, error: &Error, cx: &mut Context<'_>) {
+    fn lose(&mut self, id: PeerId, error: &Error, cx: &mut Context) {
         let Some((peer, session)) = self.peers.remove(id, error, cx) else { return };
         debug!(cx.log, "session over: {error}");
         self.dismiss(id, cx);
@@ -173,11 +168,11 @@ impl Device {
     }
 
     /// Forgets the peers that have long had no stream.
-    pub(super) fn sweep(&mut self, cx: &mut Context<'_>) {
-        let unused = |id| cx.now.since(cx.local.sessions.all[id].used_at) >= IDLE_MAX;
+    pub(super) fn sweep(&mut self, cx: &mut Context) {
+        let unused = |id| cx.now.since(cx.sessions.all[id].used_at) >= IDLE_MAX;
         let idle = self.peers.all.values().filter(|peer| peer.streams == 0 && unused(peer.id));
         let idle: Vec<_> =
-            idle.map(|peer| (peer.id, peer.error(cx.own, "has had no connection for a while"))).collect();
+            idle.map(|peer| (peer.id, peer.error(&cx.own, "has had no connection for a while"))).collect();
         idle.into_iter().for_each(|(id, error)| self.lose(id, &error, cx));
         // No caller holds the streams of one-sided transfers, so only a ping finds a peer that crashed.
         let mut unheld = FxHashMap::<PeerId, usize>::default();
@@ -187,12 +182,12 @@ impl Device {
         for (id, count) in unheld {
             let Some(peer) = self.peers.all.get_mut(id).filter(|peer| peer.streams == count) else { continue };
             peer.doubted = true;
-            cx.local.sessions.touch(id);
+            cx.sessions.touch(id);
         }
         self.sweep_at = if self.peers.all.len() == 0 { Time::NEVER } else { cx.now + IDLE_MAX };
     }
 
-    pub(super) fn bid_farewell(&mut self, done: Promise<()>, cx: &mut Context<'_>) {
+    pub(super) fn bid_farewell(&mut self, done: Promise<()>, cx: &mut Context) {
         self.peers.all.values_mut().for_each(|peer| peer.bid_farewell(cx));
         cx.own.rail_ids().for_each(|rail| cx.tell_rail(rail, RailMsg::Sync(done.split())));
         done.keep(());

@@ -35,7 +35,7 @@ impl Device {
     }
 
     /// Leaves the counts of bytes to those who keep them.
-    pub(in crate::actors) fn report(&self, survey: Survey, cx: &Context<'_>) -> Activity {
+    pub(in crate::actors) fn report(&self, survey: Survey, cx: &Context) -> Activity {
         let stats = self.stats();
         let rails = stats.rails.into_iter().zip(self.wrote).map(|(rail, stripes_received)| report::Rail {
             name: rail.name,

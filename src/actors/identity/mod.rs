@@ -58,6 +58,12 @@ impl Identity {
         Ok(Self { incarnation, profile, rails: rails.collect(), other_subnets: Vec::new() })
     }
 
+    /// No message is eager that is longer than this.
+    #[inline(always)]
+    pub(crate) fn packet_max(&self) -> usize {
+        self.profile.packet_max as usize
+    }
+
     /// What a peer needs to reach `listener`.
     pub(crate) fn invitation(&self, listener: ListenerId, family: u8) -> Invitation {
         let (process, rails) = (self.profile.process.clone(), self.profile.rails.clone());

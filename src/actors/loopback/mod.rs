@@ -50,13 +50,13 @@ impl Loopback {
         Self { rails, errands, history, check_at: Time::NEVER }
     }
 
-    pub(super) fn handle(&mut self, msg: LoopbackMsg, cx: &mut Context<'_>) {
+    pub(super) fn handle(&mut self, msg: LoopbackMsg, cx: &mut Context) {
         match msg {
             LoopbackMsg::Fill { job, bytes, total, rail } => {
                 self.start(job, Some((bytes, total)), RailSet::of(rail), cx.tunables.peer_timeout, cx);
             }
             LoopbackMsg::Delivered(delivery, rails) => self.history.remember(delivery, rails),
-            LoopbackMsg::Flush { job, .. } if !job.buffer.is_on_accelerator() => job.sent(cx),
+            LoopbackMsg::Flush { job, .. } if !job.buffer.is_on_accelerator() => job.sent(u64::MAX, cx),
             LoopbackMsg::Flush { job, patient } => {
                 let rails = self.history.rails_of(Delivery::to(&job.buffer, usize::MAX));
                 self.flush(job, rails.unwrap_or(RailSet::first(self.rails)), patient, cx);
@@ -71,7 +71,7 @@ impl Loopback {
         }
     }
 
-    fn flush(&mut self, job: Job, rails: RailSet, patient: bool, cx: &mut Context<'_>) {
+    fn flush(&mut self, job: Job, rails: RailSet, patient: bool, cx: &mut Context) {
         let limit = if patient { cx.tunables.peer_timeout } else { Some(HASTY_TIMEOUTS * cx.tunables.path_timeout) };
         self.start(job, None, rails, limit, cx);
     }
@@ -82,17 +82,17 @@ impl Loopback {
         message: Option<(Buffer, usize)>,
         todo: RailSet,
         limit: Option<Duration>,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) {
         let (lent, give_up_at) = (RailSet::default(), limit.map_or(Time::NEVER, |limit| cx.now + limit));
         let errand =
             Errand { job, message, lent, todo, since: cx.now, tried_at: cx.now, fences: 0, give_up_at, error: None };
         let id = self.errands.insert(errand);
         self.errands[id].lend(id, cx);
-        self.check_at = self.check_at.min(cx.now + cx.tunables.path_timeout / 4);
+        self.check_at = self.check_at.min(cx.wake_at(cx.now + cx.tunables.path_timeout / 4));
     }
 
-    fn take_back(&mut self, id: usize, rail: RailId, succeeded: bool, cx: &mut Context<'_>) {
+    fn take_back(&mut self, id: usize, rail: RailId, succeeded: bool, cx: &mut Context) {
         let errand = &mut self.errands[id];
         errand.lent.remove(rail);
         match (&errand.message, succeeded) {
@@ -111,13 +111,13 @@ impl Loopback {
         self.finish_if_over(id, cx);
     }
 
-    fn finish_if_over(&mut self, id: usize, cx: &mut Context<'_>) {
+    fn finish_if_over(&mut self, id: usize, cx: &mut Context) {
         let errand = &self.errands[id];
         if errand.lent.is_empty() && (errand.todo.is_empty() || errand.error.is_some()) {
             match self.errands.remove(id) {
                 Errand { job, error: Some(error), todo, .. } if !todo.is_empty() => job.fail(&error, cx),
                 Errand { job, message: Some((_, total)), .. } => job.received(total, cx),
-                Errand { job, .. } => job.sent(cx),
+                Errand { job, .. } => job.sent(u64::MAX, cx),
             }
         }
     }
@@ -135,7 +135,7 @@ impl Loopback {
     }
 
     /// Repeats the reads that have failed, and fences those that hang.
-    pub(super) fn on_time(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn on_time(&mut self, cx: &mut Context) {
         if cx.now < self.check_at {
             return;
         }
@@ -159,7 +159,7 @@ impl Loopback {
 }
 
 impl Errand {
-    fn lend(&mut self, id: usize, cx: &mut Context<'_>) {
+    fn lend(&mut self, id: usize, cx: &mut Context) {
         (self.lent, self.tried_at) = (std::mem::take(&mut self.todo), cx.now);
         for rail in self.lent.iter() {
             let buffer = &self.job.buffer;

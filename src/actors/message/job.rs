@@ -6,24 +6,22 @@ use crate::actors::context::Context;
 use crate::actors::message::{DeviceMsg, Msg, Service, StreamEvent};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Lease, Slice};
-use crate::size_slot::SizePromise;
-use crate::slot::{Promise, RequestId, Slot};
+use crate::request::{Promise, RequestId, Slot, Status};
+use crate::telemetry::events::{Event, Key};
 use crate::wire::{RegionId, StreamId, Tag};
 
-/// What a request moved.
-#[derive(Debug, Default)]
-pub(crate) struct Moved {
-    pub(crate) size: Size,
-    /// The buffer that was made for a receive of unknown size.
-    pub(crate) made: Slice,
-}
+/// The two sides of a send or receive. Its outcome is the slot's status.
+pub(crate) type JobSlot = Slot<Sizing>;
+pub(crate) type JobPromise = Promise<Sizing>;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Size {
-    /// The bytes that reached the receive buffer. For a send, the same as `total`.
-    pub(crate) len: usize,
-    /// The length of the message. More than `len` if it was truncated.
-    pub(crate) total: usize,
+/// What the slot of a receive of unknown size holds. Others hold the default.
+#[derive(Debug, Default)]
+pub(crate) struct Sizing {
+    /// A longer message gets an empty buffer.
+    pub(crate) limit: usize,
+    pub(crate) region: RegionId,
+    /// Made once the length of the message is known.
+    pub(crate) buffer: Slice,
 }
 
 /// One buffer of a request.
@@ -38,14 +36,14 @@ pub(crate) struct Job {
 
 /// A receive whose caller no longer wants it. Its message, if it gets one, belongs to the next receive.
 #[derive(Debug)]
-pub(crate) struct Dropped<T> {
-    pub(crate) slot: Slot<T>,
+pub(crate) struct Dropped {
+    pub(crate) slot: JobSlot,
     pub(crate) buffer: Slice,
 }
 
-impl<T> Dropped<T> {
+impl Dropped {
     pub(in crate::actors) fn has_failed(&self) -> bool {
-        self.slot.is_done() && self.slot.read(|_| ()).is_err()
+        self.slot.is_done() && self.slot.status().is_err()
     }
 }
 
@@ -58,29 +56,38 @@ pub(crate) enum Backing {
     Loose,
     /// The stream has done so, and undoes it when the job ends.
     Adopted,
-    /// A receive with no buffer yet. It gets one as long as its message, or none if that is over `limit`.
-    Unsized { region: RegionId, limit: usize },
+    /// A receive with no buffer yet. Its [`Sizing`] says what it gets.
+    Unsized,
 }
 
 /// Who hears how a job ended.
 #[derive(Debug)]
 pub(crate) enum Reply {
-    /// The caller counts the clones of `ticket` to know how many jobs its stream has.
-    Caller { ticket: Arc<()>, made: bool, promise: Promise<Moved> },
-    /// A C front, which hears only how many bytes moved.
-    Poller(SizePromise),
+    Caller(JobPromise),
+    /// The caller counts the clones of the ticket to know how many jobs its stream has.
+    Counted(Arc<()>, JobPromise),
     /// It gets [`StreamEvent::Done`] with this token.
     Service(Service, u64),
 }
 
 impl Job {
+    pub(in crate::actors) fn promise(&self) -> Option<&JobPromise> {
+        match &self.reply {
+            Reply::Caller(promise) | Reply::Counted(_, promise) => Some(promise),
+            Reply::Service(..) => None,
+        }
+    }
+
     pub(in crate::actors) fn is_part_of(&self, request: RequestId) -> bool {
-        matches!(&self.reply, Reply::Caller { promise, .. } if promise.request() == request)
+        self.promise().is_some_and(|promise| promise.request() == request)
     }
 
     /// Has loose memory registered. If that fails, the stream ends with the cause.
-    pub(in crate::actors) fn adopt(&mut self, stream: StreamId, cx: &mut Context<'_>) {
-        if let Some(memory) = self.buffer.memory().filter(|it| self.backing == Backing::Loose && it.len() > 0) {
+    #[inline(always)]
+    pub(in crate::actors) fn adopt(&mut self, stream: StreamId, cx: &mut Context) {
+        if self.backing == Backing::Loose
+            && let Some(memory) = self.buffer.memory().filter(|memory| memory.len() > 0)
+        {
             cx.tell_device(DeviceMsg::Adopt(memory.clone(), stream));
             self.backing = Backing::Adopted;
         }
@@ -88,69 +95,87 @@ impl Job {
 
     /// Gives an unsized receive its buffer, for a message of `total` bytes.
     pub(in crate::actors) fn size_for(&mut self, total: usize) {
-        if let Backing::Unsized { region, limit } = self.backing {
-            self.buffer = Lease::owned(region, vec![0; if total <= limit { total } else { 0 }]).whole();
+        let make = |sizing: &mut Sizing| {
+            sizing.buffer = Lease::owned(sizing.region, vec![0; if total <= sizing.limit { total } else { 0 }]).whole();
+            sizing.buffer.clone()
+        };
+        if self.backing == Backing::Unsized {
+            self.buffer = self.promise().and_then(|promise| promise.with_value(make)).unwrap_or_default();
             self.backing = Backing::Loose;
         }
     }
 
-    /// For a send that has met a receive of `room` bytes. A C front hears how many of its bytes fitted, because
-    /// NCCL 2.20 to 2.23 send the rest again.
-    pub(in crate::actors) fn meet(&mut self, room: u64) {
-        if let Reply::Poller(promise) = &mut self.reply {
-            promise.limit_to(room);
-        }
-    }
-
-    /// Completes a receive of a message of `total` bytes.
-    pub(in crate::actors) fn received(self, total: usize, cx: &mut Context<'_>) {
-        let size = Size { len: total.min(self.buffer.len()), total };
-        self.finish(Ok(size), cx);
-    }
-
     /// Completes a receive with the message that a dropped one got.
-    pub(in crate::actors) fn inherit(mut self, dropped: Dropped<Moved>, cx: &mut Context<'_>) {
-        let result = dropped.slot.read(std::mem::take).map(|Moved { size, made }| {
-            self.size_for(size.total);
+    pub(in crate::actors) fn inherit(mut self, dropped: Dropped, cx: &mut Context) {
+        let made = dropped.slot.read(|sizing| std::mem::take(&mut sizing.buffer)).unwrap_or_default();
+        let result = dropped.slot.status().map(|status| {
+            self.size_for(status.total);
             let source = if made.len() > 0 { &made } else { &dropped.buffer };
-            Size { len: self.buffer.copy_from(source, size.len), ..size }
+            Status { len: self.buffer.copy_from(source, status.len), ..status }
         });
-        if let Reply::Caller { promise, .. } = &self.reply {
-            promise.set_number(dropped.slot.number());
-        }
+        self.promise().inspect(|promise| promise.set_number(dropped.slot.number()));
         self.finish(result, cx);
     }
 
-    pub(in crate::actors) fn sent(self, cx: &mut Context<'_>) {
-        let total = self.buffer.len();
-        self.received(total, cx);
+    /// Completes a receive of a message of `total` bytes.
+    #[inline(always)]
+    pub(in crate::actors) fn received(self, total: usize, cx: &mut Context) {
+        let len = total.min(self.buffer.len());
+        self.succeed(Status { len, total, ..Status::default() }, cx);
     }
 
-    pub(in crate::actors) fn fail(self, error: &Error, cx: &mut Context<'_>) {
+    /// Completes a send into a receive of `room` bytes, or `u64::MAX` if that is not known. A caller hears how
+    /// many bytes fitted, because NCCL 2.20 to 2.23 send the rest again.
+    #[inline(always)]
+    pub(in crate::actors) fn sent(self, room: u64, cx: &mut Context) {
+        let total = self.buffer.len();
+        let len = if self.promise().is_some() { room.min(total as u64) as usize } else { total };
+        self.succeed(Status { len, total, ..Status::default() }, cx);
+    }
+
+    pub(in crate::actors) fn fail(self, error: &Error, cx: &mut Context) {
         self.finish(Err(error.clone()), cx);
     }
 
-    #[inline]
-    fn finish(self, result: Result<Size, Error>, cx: &mut Context<'_>) {
-        cx.trace(|| self.finished(result.is_ok()));
+    #[inline(always)]
+    fn succeed(self, status: Status, cx: &mut Context) {
+        match self {
+            Self { buffer, backing: Backing::Registered, reply: Reply::Caller(promise), .. } => {
+                drop(buffer);
+                complete(promise, Ok(status), cx);
+            }
+            job => job.finish(Ok(status), cx),
+        }
+    }
+
+    #[inline(never)]
+    fn finish(self, result: Result<Status>, cx: &mut Context) {
         if self.backing == Backing::Adopted {
             cx.tell_device(DeviceMsg::Deregister(self.buffer.place().0, Promise::unheeded()));
         }
+        drop(self.buffer);
         match self.reply {
             Reply::Service(service, token) => {
-                drop(self.buffer);
+                cx.trace(|| service.finished(token, result.is_ok()));
                 cx.send(Msg::Service(service, StreamEvent::Done { token, result }));
             }
-            Reply::Poller(promise) => {
-                drop(self.buffer);
-                promise.answer(result.map(|size| size.len));
-            }
-            Reply::Caller { ticket, made, promise } => {
-                let made = Some(self.buffer).filter(|_| made).unwrap_or_default();
+            Reply::Caller(promise) => complete(promise, result, cx),
+            Reply::Counted(ticket, promise) => {
                 drop(ticket);
-                promise.answer(result.map(|size| Moved { size, made }));
+                complete(promise, result, cx);
             }
         }
+    }
+}
+
+/// Every send and receive of a caller ends here, after its buffer has been dropped.
+#[inline(always)]
+pub(in crate::actors) fn complete(promise: JobPromise, result: Result<Status>, cx: &mut Context) {
+    let (request, succeeded) = (promise.request(), result.is_ok());
+    cx.trace(move || Event::Finished { key: Key::Caller(request), succeeded });
+    match result {
+        Ok(status) => promise.complete(status),
+        Err(error) => promise.fail(error),
     }
 }
 

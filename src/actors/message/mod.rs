@@ -1,5 +1,6 @@
 //! Every message between actors, by the actor that takes it. Those between peers are in `wire`.
 
+mod direct;
 mod job;
 mod one_sided;
 mod parts;
@@ -12,22 +13,23 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-pub(crate) use self::job::{Backing, Dropped, Job, Moved, Reply, Size, revoked};
+pub(in crate::actors) use self::direct::{Owners, Queue, Rails, Transfers};
+pub(in crate::actors) use self::job::complete;
+pub(crate) use self::job::{Backing, Dropped, Job, JobPromise, JobSlot, Reply, Sizing, revoked};
 pub(crate) use self::one_sided::{AccessMsg, Transaction, Verb};
 pub use self::one_sided::{Page, Rights};
 pub(crate) use self::parts::*;
 pub(crate) use self::service::{Callee, Service, StreamEvent};
 pub use self::stats::{RailStats, Stats};
-pub use self::tagged::Status;
-pub(in crate::actors) use self::tagged::answer;
 pub(crate) use self::tagged::{Call, Claim, GroupMsg, Incoming, Loan, Outgoing, Pattern};
+pub use crate::request::Status;
 pub(crate) use crate::telemetry::events::Inspection;
 
 use crate::actors::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::fabric::Operation;
 use crate::memory::{Lease, Memory, Slice};
-use crate::slot::{Promise, RequestId, Slot};
+use crate::request::{Promise, RequestId, Slot};
 use crate::telemetry::report::Activity;
 use crate::wire::{
     Address, Epoch, Frame, Header, Invitation, ListenerId, PeerId, RailId, RailSet, RegionId, RemoteKey, StreamId,
@@ -50,6 +52,8 @@ pub(crate) enum Msg {
     Access(AccessMsg),
     Group(GroupMsg),
     Inspect(Inspection),
+    /// Does nothing but make for a turn, in which changed settings take effect.
+    Wake,
 }
 
 // Up to this size a move is a few instructions, and beyond it a call.
@@ -167,17 +171,12 @@ pub(crate) enum RailMsg {
     Learn(TargetId, Address),
     /// Drops the target's queue, and takes back its stripes within a bounded time.
     Forget(TargetId),
-    Packet(TargetId, Header, Option<Buffer>),
+    Packet(TargetId, Buffer),
     /// Looks whether the target still exists, and if it is seen not to, tells its peer `Refused`. Repeat it for that.
     Knock(TargetId),
     /// Replaces the spare endpoint, unless that was done a moment ago.
     RenewSpare,
-    Stripe {
-        to: TargetId,
-        ticket: Ticket,
-        source: Slice,
-        carrier: Carrier,
-    },
+    Stripe(Stripe),
     Receive(Awaited, Slice),
     /// A `Fill` or a `Flush`, for this errand of the loopback actor.
     Read(usize, Operation),
@@ -264,8 +263,6 @@ pub(crate) enum SenderMsg {
     Cancel(RequestId),
     /// The session has room for small messages again.
     Resume,
-    /// A transfer is over, and has no stripe left that could still land.
-    Settled,
 }
 
 /// What the receiving end can be told.
@@ -279,7 +276,7 @@ pub(crate) enum ReceiverMsg {
     Cancel(RequestId),
     /// Means nothing once `closed` is set, since the id may be another stream's by then.
     Dropped {
-        receive: Box<Dropped<Moved>>,
+        receive: Box<Dropped>,
         closed: Arc<AtomicBool>,
     },
     /// The stream has ended and nothing more can land, so the buffers may go back.

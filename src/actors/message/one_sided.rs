@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::memory::{Lease, Slice};
-use crate::slot::{Promise, RequestId, Slot};
+use crate::request::{Promise, RequestId, Slot};
 use crate::wire::{GrantId, StreamId, Voucher};
 
 /// What callers can tell the service.

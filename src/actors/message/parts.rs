@@ -80,6 +80,15 @@ impl WideNotice {
     }
 }
 
+/// A part of a large message, as its rail gets it.
+#[derive(Debug)]
+pub(crate) struct Stripe {
+    pub(in crate::actors) to: TargetId,
+    pub(in crate::actors) ticket: Ticket,
+    pub(in crate::actors) source: Slice,
+    pub(in crate::actors) carrier: Carrier,
+}
+
 /// How a stripe travels.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Carrier {

@@ -6,14 +6,16 @@
 //!
 //! - post jobs with `Reply::Service`, at most `Notice::SLOTS` at a time: sends on a stream that it
 //!   dialled, receives on one that came to it. They get striping and failover like any other;
-//! - send *notes* with `DeviceMsg::Note`, from either end. They arrive once and in order, by a
-//!   call of its `take_note`. Nothing limits them, so a service must keep credits of its own;
+//! - send *notes* from either end, with `DeviceMsg::Note`, or until it hears [`StreamEvent::Ended`] straight into
+//!   the session. They arrive once and in order, by a call of its `take_note`. Nothing limits them, so a service
+//!   must keep credits of its own;
 //! - say with `StreamMsg::Want` that it is waiting on the peer, which is then pinged and can time out.
 //!
 //! Jobs that are open when a stream ends or is released still get their [`StreamEvent::Done`].
 
-use crate::actors::message::Size;
+use crate::actors::message::Remote;
 use crate::error::{Error, Result};
+use crate::request::Status;
 use crate::wire::{Invitation, ListenerId, PeerId, Process, StreamId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,11 +40,11 @@ pub(crate) enum Callee {
 #[derive(Debug)]
 pub(crate) enum StreamEvent {
     /// `token` is the `Dial`'s, or `None` if the stream came to the service's listener.
-    Opened { token: Option<u64>, stream: StreamId, peer: PeerId, process: Process, note_max: usize },
+    Opened { token: Option<u64>, stream: StreamId, remote: Remote, process: Process, note_max: usize },
     /// The `Dial` failed, and there is no stream to release.
     Refused { token: u64, error: Error },
     /// The job's buffer is free.
-    Done { token: u64, result: Result<Size> },
+    Done { token: u64, result: Result<Status> },
     /// Comes at most once, after the stream's last note.
     Ended { stream: StreamId, error: Error },
 }

@@ -1,11 +1,10 @@
 //! What callers tell the tagged communicator.
 
 use crate::actors::context::Context;
-use crate::actors::message::{Backing, Dropped};
+use crate::actors::message::{Backing, Dropped, JobPromise, JobSlot, complete};
 use crate::error::Result;
 use crate::memory::Slice;
-use crate::slot::{Promise, RequestId};
-use crate::telemetry::events::{Event, Key};
+use crate::request::{Promise, RequestId, Status};
 use crate::wire::{Envelope, Invitation, ListenerId};
 
 /// A call, and the group that it is for. No two groups of a device ever have the same number.
@@ -31,9 +30,9 @@ pub(crate) enum Call {
     },
     ReceiveClaimed(Claim, Loan),
     /// Fails the request, unless it has been matched.
-    Cancel(RequestId),
+    Cancel(JobSlot),
     /// For a receive in this context.
-    Dropped(u64, Box<Dropped<Status>>),
+    Dropped(u64, Box<Dropped>),
     /// Answered when every request is over, and peers have the completed sends or the linger time is up.
     Leave(Promise<()>),
 }
@@ -53,20 +52,6 @@ pub(crate) struct Pattern {
     pub(crate) peer: Option<u32>,
 }
 
-/// Describes a tagged message.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Status {
-    /// The rank that sent it.
-    pub source: u32,
-    /// The tag that it was sent with.
-    pub tag: i32,
-    /// The bytes that reached the receive buffer. For a send or a probe, the same as `total`.
-    pub len: usize,
-    /// The length of the message. More than `len` if it was truncated.
-    pub total: usize,
-}
-
 impl Status {
     pub(in crate::actors) fn whole(envelope: Envelope, total: usize) -> Self {
         Self { source: envelope.source, tag: envelope.tag, len: total, total }
@@ -80,7 +65,7 @@ pub(crate) struct Loan {
     pub(crate) buffer: Slice,
     /// Does not matter for up to `Note::PAYLOAD_MAX` bytes, which are only ever copied.
     pub(crate) backing: Backing,
-    pub(crate) promise: Promise<Status>,
+    pub(crate) promise: JobPromise,
 }
 
 impl Loan {
@@ -88,22 +73,18 @@ impl Loan {
         self.promise.request()
     }
 
-    pub(in crate::actors) fn finish(self, result: Result<Status>, cx: &mut Context<'_>) {
+    #[inline(always)]
+    pub(in crate::actors) fn finish(self, result: Result<Status>, cx: &mut Context) {
         drop(self.buffer);
-        answer(self.promise, result, cx);
+        complete(self.promise, result, cx);
     }
 
     /// Completes a receive with as much of `bytes` as fits.
-    pub(in crate::actors) fn fill(self, status: Status, bytes: &[u8], cx: &mut Context<'_>) {
+    #[inline(always)]
+    pub(in crate::actors) fn fill(self, status: Status, bytes: &[u8], cx: &mut Context) {
         let len = self.buffer.fill_from(bytes);
         self.finish(Ok(Status { len, ..status }), cx);
     }
-}
-
-/// Every request ends here, after its buffer has been dropped.
-pub(in crate::actors) fn answer(promise: Promise<Status>, result: Result<Status>, cx: &mut Context<'_>) {
-    cx.trace(|| Event::Finished { key: Key::Caller(promise.request(), 0), succeeded: result.is_ok() });
-    promise.answer(result);
 }
 
 /// A send.
@@ -121,7 +102,8 @@ impl Outgoing {
         Status::whole(self.envelope, self.loan.buffer.len())
     }
 
-    pub(in crate::actors) fn complete(self, cx: &mut Context<'_>) {
+    #[inline(always)]
+    pub(in crate::actors) fn complete(self, cx: &mut Context) {
         let status = self.status();
         self.loan.finish(Ok(status), cx);
     }

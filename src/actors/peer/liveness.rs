@@ -35,29 +35,31 @@ const BRISK_FOR: Duration = Duration::from_secs(1);
 
 impl Peer {
     /// One tick, the last of which was at `since`. Counts failed paths by rail. Returns whether it still needs watching.
-    pub(super) fn tick(&mut self, since: Time, failures: &mut [u64], cx: &mut Context<'_>) -> bool {
+    pub(super) fn tick(&mut self, since: Time, failures: &mut [u64], cx: &mut Context) -> bool {
         self.judge_silence(since, cx);
         self.judge_paths(cx.now.since(since), failures, cx);
         self.probe(cx);
-        if self.silent_for >= Pace::new(cx.tunables).brisk {
+        if self.silent_for >= Pace::new(&cx.tunables).brisk {
             self.knock(cx);
         }
-        if !self.has_work(cx) {
+        cx.sessions.trim(self.id);
+        let session = cx.session(self.id);
+        if !self.has_work(session) {
             self.paths.iter_mut().for_each(|path| path.rest());
-            self.watched = self.streams > 0 && self.paths.iter().any(|it| it.preferred && it.health == Health::Down);
+            session.watched = self.streams > 0 && self.paths.iter().any(|it| it.preferred && it.health == Health::Down);
         }
-        self.watched
+        session.watched
     }
 
     /// Declares the peer lost because it did `what`.
-    pub(super) fn give_up(&self, what: &str, cx: &mut Context<'_>) {
+    pub(super) fn give_up(&self, what: &str, cx: &mut Context) {
         let missed = cx.session(self.id).is_depended_on();
         let what = if missed { format!("{what}; {}", self.describe_waiting(cx)) } else { what.into() };
-        cx.tell_device(DeviceMsg::PeerLost { peer: self.id, error: self.error(cx.own, &what), missed });
+        cx.tell_device(DeviceMsg::PeerLost { peer: self.id, error: self.error(&cx.own, &what), missed });
     }
 
     /// Says what depends on the peer, for a person.
-    fn describe_waiting(&self, cx: &mut Context<'_>) -> String {
+    fn describe_waiting(&self, cx: &mut Context) -> String {
         let kinds = cx.session(self.id).waiting.into_iter().zip(["connects", "sends", "receives"]);
         let parts: Vec<_> = kinds
             .filter(|&(count, _)| count > 0)
@@ -69,10 +71,10 @@ impl Peer {
         }
     }
 
-    fn judge_silence(&mut self, since: Time, cx: &mut Context<'_>) {
+    fn judge_silence(&mut self, since: Time, cx: &mut Context) {
         // Streams that are open but idle lose nothing by a silent peer, so they are left alone.
         let depended_on = cx.session(self.id).is_depended_on();
-        if !(depended_on || self.doubted || (self.has_work(cx) && self.streams == self.closing)) {
+        if !(depended_on || self.doubted || (self.has_work(cx.session(self.id)) && self.streams == self.closing)) {
             self.silent_for = Duration::ZERO;
             return;
         }
@@ -88,7 +90,7 @@ impl Peer {
         if !(dead || warning_due || unmet) {
             return;
         }
-        let (rails, seconds) = (self.rails_tried(cx.own).join(" or "), self.silent_for.as_secs_f64());
+        let (rails, seconds) = (self.rails_tried(&cx.own).join(" or "), self.silent_for.as_secs_f64());
         let what = format!("has not answered on {rails} for {} s", (seconds * 10.0).floor() / 10.0);
         // A shortage has its own warning.
         match self.shortage(cx) {
@@ -102,12 +104,12 @@ impl Peer {
         }
     }
 
-    fn shortage(&self, cx: &Context<'_>) -> Option<Error> {
-        cx.local.shortages.on_all(self.paths.iter().map(|path| path.id.local), cx.now)
+    fn shortage(&self, cx: &Context) -> Option<Error> {
+        cx.shortages.on_all(self.paths.iter().map(|path| path.id.local), cx.now)
     }
 
     /// Has the rails look for evidence that the peer is gone, or that this host is at fault.
-    fn knock(&self, cx: &mut Context<'_>) {
+    fn knock(&self, cx: &mut Context) {
         for Path { id, .. } in self.paths.iter().filter(|path| path.health == Health::Up) {
             let target = TargetId { peer: self.id, rail: id.remote, route: Some(Route::Control) };
             cx.tell_rail(id.local, RailMsg::Knock(target));
@@ -115,23 +117,23 @@ impl Peer {
     }
 
     /// Only paths that were working count. Another may lead to the wrong host, and one refusal may be a firewall's.
-    pub(super) fn take_refusal(&mut self, path: PathId, cx: &mut Context<'_>) {
+    pub(super) fn take_refusal(&mut self, path: PathId, cx: &mut Context) {
         let Some(path) = self.paths.iter_mut().find(|it| it.id == path && it.health == Health::Up) else { return };
         path.refused_at = Some(cx.now);
         let is_refused = |path: &Path| path.refused_at.is_some_and(|at| cx.now.since(at) < cx.tunables.path_timeout);
         if !self.silent_for.is_zero() && self.paths.iter().filter(|path| path.health == Health::Up).all(is_refused) {
-            let rails = self.rails_tried(cx.own).join(" or ");
+            let rails = self.rails_tried(&cx.own).join(" or ");
             self.give_up(&format!("is gone: nothing listens at its address on {rails} any more"), cx);
         }
     }
 
     /// Whether it has been silent for long enough to be kept from new endpoints, as `device/fence.rs` explains.
-    pub(in crate::actors) fn is_silent(&self, cx: &Context<'_>) -> bool {
+    pub(in crate::actors) fn is_silent(&self, cx: &Context) -> bool {
         self.silent_for >= cx.tunables.path_timeout / 2
     }
 
     /// For a peer that answers pings while larger packets or stripes do not reach it.
-    pub(super) fn judge_stuck(&self, span: Range<Duration>, cx: &mut Context<'_>) {
+    pub(super) fn judge_stuck(&self, span: Range<Duration>, cx: &mut Context) {
         if span.end >= SHORTAGE_PATIENCE {
             self.knock(cx);
         }
@@ -150,8 +152,8 @@ impl Peer {
         }
     }
 
-    fn judge_paths(&mut self, span: Duration, failures: &mut [u64], cx: &mut Context<'_>) {
-        let pace = &Pace::new(cx.tunables);
+    fn judge_paths(&mut self, span: Duration, failures: &mut [u64], cx: &mut Context) {
+        let pace = &Pace::new(&cx.tunables);
         let answering = self.answered_at.is_some_and(|at| cx.now.since(at) <= 2 * pace.brisk);
         for at in 0..self.paths.len() {
             let path = &mut self.paths[at];
@@ -164,7 +166,7 @@ impl Peer {
                     true => "it has stopped answering, so traffic moves to the other rails",
                     false => "it has never answered, so traffic stays on the other rails",
                 };
-                warn!(cx.log, "{} is down: {why}", self.describe_path(cx.own, id));
+                warn!(cx.log, "{} is down: {why}", self.describe_path(&cx.own, id));
                 PathState::Down
             } else if was_up && !path.preferred && !self.needs(at, pace, cx.now) {
                 self.paths[at].health = Health::Untried;
@@ -183,8 +185,8 @@ impl Peer {
     }
 
     /// Sends the pings that are due.
-    pub(in crate::actors) fn probe(&mut self, cx: &mut Context<'_>) {
-        let (pace, now, has_work) = (Pace::new(cx.tunables), cx.now, self.has_work(cx));
+    pub(in crate::actors) fn probe(&mut self, cx: &mut Context) {
+        let (pace, now, has_work) = (Pace::new(&cx.tunables), cx.now, self.has_work(cx.session(self.id)));
         let suspicious = self.paths.iter().any(|path| path.health == Health::Up && !path.silence(now).is_zero());
         let session = cx.session(self.id);
         let brisk = suspicious || session.has_unacked() || now.since(session.used_at) < BRISK_FOR;
@@ -197,15 +199,15 @@ impl Peer {
             };
             let lasting_loss = cx.own.rails[self.paths[at].id.local.index()].lasting_loss;
             for ping in wanted.then(|| self.paths[at].pings(pause, lasting_loss, &pace, now)).into_iter().flatten() {
-                let header = self.header(Kind::Ping, at, cx);
+                let header = self.header(Kind::Ping, at, cx.session(self.id));
                 self.emit_ping(at, header, ping, cx);
             }
         }
     }
 
     /// Takes a pong, whose ack has been counted.
-    pub(in crate::actors) fn answered(&mut self, path: PathId, ping: Ping, cx: &mut Context<'_>) -> Option<()> {
-        let (at, pace) = (self.path(path)?, Pace::new(cx.tunables));
+    pub(in crate::actors) fn answered(&mut self, path: PathId, ping: Ping, cx: &mut Context) -> Option<()> {
+        let (at, pace) = (self.path(path)?, Pace::new(&cx.tunables));
         let works = self.paths[at].answered(ping, &pace, cx.now);
         let span = self.answered_at.replace(cx.now).map_or(Duration::ZERO, |at| cx.now.since(at).min(STUCK_STEP_MAX));
         let stuck = cx.session(self.id).note_unacked(span);
@@ -222,7 +224,7 @@ impl Peer {
             self.paths[at].health = Health::Up;
             cx.tell_scheduler(SchedulerMsg::Path(self.id, path, PathState::Up));
             if health == Health::Down {
-                info!(cx.log, "{} is up again", self.describe_path(cx.own, path));
+                info!(cx.log, "{} is up again", self.describe_path(&cx.own, path));
             }
         }
         // A packet that a later ping has overtaken by this much is lost or stuck. Waiting for such
@@ -239,18 +241,18 @@ impl Peer {
     }
 
     /// Follows a pong on a path that is in doubt. The last path is not tested: small packets are better than none.
-    fn test_size(&mut self, at: usize, pong: Ping, cx: &mut Context<'_>) {
-        let (id, pace) = (self.paths[at].id, Pace::new(cx.tunables));
+    fn test_size(&mut self, at: usize, pong: Ping, cx: &mut Context) {
+        let (id, pace) = (self.paths[at].id, Pace::new(&cx.tunables));
         let is_last = !self.paths.iter().any(|other| other.id != id && other.health == Health::Up);
         let path = &mut self.paths[at];
         path.doubt.take_if(|_| is_last);
         let patience = SIZE_VERDICT_TIMEOUTS * path.timeout(&pace);
         if path.doubt.as_mut().is_some_and(|doubt| doubt.blames_size(Time(pong.stamp), patience)) {
             let what = "passes small packets and drops large ones, so it stays out of use";
-            warn!(cx.log, "{} {what}: make the MTU alike all the way", self.describe_path(cx.own, id));
+            warn!(cx.log, "{} {what}: make the MTU alike all the way", self.describe_path(&cx.own, id));
         }
         if let Some(ping) = self.paths[at].full_ping(&pace, cx.now) {
-            let header = self.header(Kind::Ping, at, cx);
+            let header = self.header(Kind::Ping, at, cx.session(self.id));
             self.emit_ping(at, header, ping, cx);
         }
     }

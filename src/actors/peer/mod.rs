@@ -3,6 +3,7 @@
 mod doubt;
 mod linger;
 mod liveness;
+mod packets;
 mod path;
 mod report;
 mod table;
@@ -12,21 +13,22 @@ mod tests;
 use std::fmt::Write;
 use std::time::Duration;
 
-pub(super) use self::table::{PEERS_MAX, Peers};
+pub(super) use self::table::{Intake, PEERS_MAX, Peers};
 
-use self::path::{Health, Pace, Path, route_of};
-use crate::actors::buffer::Buffer;
+use self::path::{Health, Pace, Path};
 use crate::actors::context::Context;
 use crate::actors::identity::Identity;
 use crate::actors::message::{PathId, PeerMsg, RailMsg, SchedulerMsg, TargetId, Terms};
+use crate::actors::session::Session;
 use crate::actors::time::Time;
 use crate::error::Error;
 use crate::fabric::Route;
-use crate::wire::{Address, Header, Incarnation, Kind, Modes, PeerId, Ping, Process, Profile, RailSet};
+use crate::wire::{Address, Incarnation, Modes, PeerId, Process, Profile, RailSet};
 
 pub(super) struct Peer {
     pub(super) id: PeerId,
     pub(super) incarnation: Incarnation,
+    own_incarnation: Incarnation,
     pub(super) process: Process,
     /// The peer's name for the session. `None` until its first ping or pong.
     pub(super) bound: Option<PeerId>,
@@ -41,23 +43,19 @@ pub(super) struct Peer {
     paths: Vec<Path>,
     /// The path that carries the session.
     control: Option<usize>,
-    /// The earliest entry that it has among the table's flush timers.
-    timer_at: Time,
-    /// It is in the table's list of peers to look at on each tick.
-    watched: bool,
     answered_at: Option<Time>,
     /// How long it has left every ping unanswered while something depended on it.
     silent_for: Duration,
 }
 
 impl Peer {
-    fn new(id: PeerId, incarnation: Incarnation, process: Process) -> Self {
-        let (bound, rails, streams, closing, doubted, untold, paths, control, watched, answered_at, silent_for) =
+    fn new(id: PeerId, incarnation: Incarnation, process: Process, own: &Identity) -> Self {
+        let (bound, rails, streams, closing, doubted, untold, paths, control, answered_at, silent_for) =
             Default::default();
-        let timer_at = Time::NEVER;
         Self {
             id,
             incarnation,
+            own_incarnation: own.incarnation,
             process,
             bound,
             rails,
@@ -67,14 +65,12 @@ impl Peer {
             untold,
             paths,
             control,
-            timer_at,
-            watched,
             answered_at,
             silent_for,
         }
     }
 
-    pub(super) fn handle(&mut self, msg: PeerMsg, cx: &mut Context<'_>) {
+    pub(super) fn handle(&mut self, msg: PeerMsg, cx: &mut Context) {
         match msg {
             PeerMsg::Breach(how) => self.give_up(&format!("broke the protocol: {how}"), cx),
             PeerMsg::Stuck(span) => {
@@ -89,13 +85,14 @@ impl Peer {
     }
 
     /// Starts the session. False if the two sides have no way to move a stripe.
-    pub(super) fn bind(&mut self, session: PeerId, profile: Profile, cx: &mut Context<'_>) -> bool {
+    pub(super) fn bind(&mut self, session: PeerId, profile: Profile, cx: &mut Context) -> bool {
         let ours = &cx.own.profile;
         let Some(mode) = ours.modes.agree(profile.modes) else { return false };
         (self.bound, self.process) = (Some(session), profile.process);
-        self.learn_rails(cx.own, profile.rails);
-        cx.session(self.id).set_packet_max(ours.packet_max.min(profile.packet_max) as usize);
-        cx.session(self.id).regions = (mode != Modes::TAGGED).then(Default::default);
+        self.learn_rails(&cx.own, profile.rails);
+        let session = &mut cx.sessions.all[self.id];
+        session.set_packet_max(ours.packet_max.min(profile.packet_max) as usize);
+        session.regions = (mode != Modes::TAGGED).then(Default::default);
         let wide_notices = ours.modes.agree_on_wide_notices(profile.modes);
         let operation_max = ours.operation_max.min(profile.operation_max) as usize;
         cx.tell_scheduler(SchedulerMsg::PeerUp(
@@ -105,8 +102,7 @@ impl Peer {
         true
     }
 
-    fn has_work(&self, cx: &mut Context<'_>) -> bool {
-        let session = cx.session(self.id);
+    fn has_work(&self, session: &Session) -> bool {
         session.is_waited_on() || session.has_unacked() || self.closing > 0 || self.doubted
     }
 
@@ -140,117 +136,7 @@ impl Peer {
         })
     }
 
-    #[inline]
-    fn header(&self, kind: Kind, path: usize, cx: &mut Context<'_>) -> Header {
-        Header {
-            kind,
-            rail: self.paths[path].id.local,
-            from: cx.own.incarnation,
-            to: self.incarnation,
-            from_session: self.id,
-            to_session: self.bound.unwrap_or(PeerId(0)),
-            seq: 0,
-            ack: cx.session(self.id).ack(),
-        }
-    }
-
-    #[inline]
-    fn emit(&mut self, path: usize, route: Route, header: Header, body: Option<Buffer>, cx: &mut Context<'_>) {
-        let path = &mut self.paths[path];
-        let to = TargetId { peer: self.id, rail: path.id.remote, route: Some(route) };
-        if !std::mem::replace(&mut path.address_given[route as usize], true) {
-            cx.tell_rail(path.id.local, RailMsg::Learn(to, self.rails[to.rail.index()]));
-        }
-        cx.tell_rail(path.id.local, RailMsg::Packet(to, header, body));
-    }
-
-    /// Sends `ping` as a ping or as a pong.
-    fn emit_ping(&mut self, path: usize, header: Header, ping: Ping, cx: &mut Context<'_>) {
-        if ping.renew {
-            cx.tell_rail(self.paths[path].id.local, RailMsg::RenewSpare);
-        }
-        let mut body = cx.local.sessions.pool.filled(|bytes| ping.encode(&cx.own.profile, bytes));
-        if ping.full {
-            // This pads a copy, so that the pool's buffers stay small.
-            std::sync::Arc::make_mut(&mut body).resize(cx.session(self.id).body_max(), 0);
-        }
-        self.emit(path, route_of(ping), header, Some(body), cx);
-    }
-
-    /// Answers with a pong if the ping is of the `current` session, or else says that its session is forgotten.
-    pub(super) fn answer_ping(
-        &mut self,
-        path: PathId,
-        header: &Header,
-        ping: Ping,
-        current: bool,
-        cx: &mut Context<'_>,
-    ) -> Option<()> {
-        let at = self.path(path)?;
-        let pong = Header { to_session: header.from_session, ..self.header(Kind::Pong, at, cx) };
-        if current && self.bound.is_none_or(|session| session == header.from_session) {
-            self.emit_ping(at, pong, ping, cx);
-        } else {
-            let forgotten = Header { kind: Kind::Forgotten, from_session: header.to_session, ack: 0, ..pong };
-            // The cut that ended the session may have left our spare endpoint stuck as well.
-            if ping.renew {
-                cx.tell_rail(path.local, RailMsg::RenewSpare);
-            }
-            self.emit(at, route_of(ping), forgotten, None, cx);
-        }
-        Some(())
-    }
-
-    #[inline]
-    fn emit_data(&mut self, path: usize, (seq, body): (u64, Buffer), cx: &mut Context<'_>) {
-        let header = Header { seq, ..self.header(Kind::Data, path, cx) };
-        self.emit(path, self.paths[path].route, header, Some(body), cx);
-    }
-
-    /// Sends the frames that are waiting, or failing that the ack. With no path, they wait for one.
-    fn flush(&mut self, cx: &mut Context<'_>) {
-        let (now, mut ack_due) = (cx.now, cx.session(self.id).flushed());
-        let Some(path) = self.control else { return };
-        while let Some(packet) = cx.session(self.id).next_packet(now) {
-            self.emit_data(path, packet, cx);
-            ack_due = false;
-        }
-        if ack_due {
-            let header = self.header(Kind::Ack, path, cx);
-            self.emit(path, self.paths[path].route, header, None, cx);
-        }
-    }
-
-    /// Moves the session to `path`, and sends again there all that is not acked.
-    fn reroute(&mut self, path: Option<usize>, cx: &mut Context<'_>) {
-        self.control = path;
-        if let Some(path) = path {
-            let now = cx.now;
-            cx.session(self.id).repeat(now).into_iter().for_each(|packet| self.emit_data(path, packet, cx));
-            self.flush(cx);
-        }
-    }
-
-    /// Sends what is waiting, and then says on every path that this device is closing.
-    pub(super) fn bid_farewell(&mut self, cx: &mut Context<'_>) {
-        self.flush(cx);
-        for path in 0..self.paths.len() {
-            if self.paths[path].health == Health::Up {
-                let header = self.header(Kind::Exited, path, cx);
-                self.emit(path, self.paths[path].route, header, None, cx);
-            }
-        }
-    }
-
-    /// One side uses the path that the other has chosen, so that TCP's acks ride on our packets.
-    fn follow(&mut self, own: &Identity, id: PathId) {
-        if own.incarnation > self.incarnation && self.control.is_some_and(|at| self.paths[at].id != id) {
-            self.control =
-                self.paths.iter().position(|path| path.id == id && path.health == Health::Up).or(self.control);
-        }
-    }
-
-    fn forget_targets(&self, cx: &mut Context<'_>) {
+    fn forget_targets(&self, cx: &mut Context) {
         for path in &self.paths {
             for route in [Route::Control, Route::Spare].into_iter().filter(|&route| path.address_given[route as usize])
             {

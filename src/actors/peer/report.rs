@@ -37,7 +37,7 @@ impl Peers {
     }
 
     /// Those in trouble come first.
-    pub(in crate::actors) fn report(&self, survey: &Survey, cx: &Context<'_>) -> Vec<report::Peer> {
+    pub(in crate::actors) fn report(&self, survey: &Survey, cx: &Context) -> Vec<report::Peer> {
         let waiting_on = |peer: &Peer| survey.counts.get(&Some(peer.id)).copied().unwrap_or(0);
         let mut peers: Vec<_> = self.all.values().collect();
         peers.sort_by_cached_key(|peer| (Reverse(peer.trouble()), waiting_on(peer) == 0, peer.id));
@@ -47,7 +47,7 @@ impl Peers {
             silence_seconds: peer.silent_for.as_secs_f64(),
             streams: peer.streams,
             requests: waiting_on(peer),
-            unacknowledged: cx.local.sessions.all[peer.id].owed().is_some(),
+            unacknowledged: cx.sessions.all[peer.id].owed().is_some(),
             paths: peer.paths.iter().filter_map(|path| report_path(path, cx)).collect(),
         };
         peers.into_iter().take(PEERS_LISTED_MAX).map(describe).collect()
@@ -55,7 +55,7 @@ impl Peers {
 }
 
 /// `None` for a pair of rails that only stands by.
-fn report_path(path: &Path, cx: &Context<'_>) -> Option<report::Path> {
+fn report_path(path: &Path, cx: &Context) -> Option<report::Path> {
     let health = match path.health {
         Health::Untried => path.preferred.then_some(report::Health::Untried)?,
         Health::Up => report::Health::Up,

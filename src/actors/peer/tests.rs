@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::Peers;
 use crate::actors::fixture::{Fixture, profile};
-use crate::actors::message::{DeviceMsg, Msg, PathId, PathState, RailMsg, SchedulerMsg};
+use crate::actors::message::{DeviceMsg, Msg, PathId, PathState, Queue, RailMsg, SchedulerMsg};
 use crate::actors::session::Need;
-use crate::wire::{Frame, Incarnation, Kind, PeerId, Ping, StreamId};
+use crate::wire::{Frame, Header, Incarnation, Kind, PeerId, Ping, StreamId};
 
 const STEP: Duration = Duration::from_millis(5);
 const SECOND: Duration = Duration::from_secs(1);
@@ -23,9 +23,9 @@ impl Test {
     /// Both paths are up, and a receive waits on the peer.
     fn new() -> Self {
         let (mut fixture, mut peers) = (Fixture::new(2), Peers::default());
-        let id = peers.add(Incarnation([2; 8]), profile(2, 2).process, &mut fixture.cx());
-        assert!(peers.all[id].bind(PeerId(7), profile(2, 2), &mut fixture.cx()));
-        fixture.local.sessions.count_waiting(id, Need::Receive, true);
+        let id = peers.add(Incarnation([2; 8]), profile(2, 2).process, &mut fixture.cx);
+        assert!(peers.all[id].bind(PeerId(7), profile(2, 2), &mut fixture.cx));
+        fixture.cx.sessions.count_waiting(id, Need::Receive, true);
         let mut test = Self { fixture, peers, id, data: Vec::new() };
         assert_eq!(test.run(SECOND, &[0, 1]), ["rail 0 is Up", "rail 1 is Up"]);
         test
@@ -35,15 +35,16 @@ impl Test {
     fn run(&mut self, span: Duration, working: &[usize]) -> Vec<String> {
         for _ in 0..span.as_millis() / STEP.as_millis() {
             self.fixture.wait(STEP);
-            self.peers.on_time(&mut self.fixture.cx());
-            self.peers.flush(&mut self.fixture.cx());
+            self.peers.on_time(&mut self.fixture.cx);
+            self.peers.flush(&mut Queue, &mut self.fixture.cx);
             for (local, msg) in self.fixture.rail_messages() {
-                let RailMsg::Packet(to, header, Some(body)) = msg else { continue };
+                let RailMsg::Packet(to, packet) = msg else { continue };
+                let (header, body) = Header::decode(&packet).unwrap();
                 if header.kind == Kind::Data {
                     self.data.push(local.index());
                 } else if working.contains(&local.index()) {
-                    let (path, ping) = (PathId { local, remote: to.rail }, Ping::decode(&body).unwrap().0);
-                    self.peers.all[self.id].answered(path, ping, &mut self.fixture.cx()).unwrap();
+                    let (path, ping) = (PathId { local, remote: to.rail }, Ping::decode(body).unwrap().0);
+                    self.peers.all[self.id].answered(path, ping, &mut self.fixture.cx).unwrap();
                 }
             }
         }
@@ -70,7 +71,7 @@ fn a_path_fails_while_another_answers_and_comes_back_by_itself() {
 #[test]
 fn what_is_not_acked_moves_to_a_path_that_works() {
     let mut test = Test::new();
-    test.fixture.cx().tell_peer(test.id, Frame::Close { stream: StreamId(0) });
+    test.fixture.cx.tell_peer(test.id, Frame::Close { stream: StreamId(0) });
     test.run(SECOND, &[1]);
     assert_eq!(test.data[0], 0);
     assert!(test.data.len() > 1 && test.data[1..].iter().all(|&rail| rail == 1), "{:?}", test.data);
@@ -79,7 +80,7 @@ fn what_is_not_acked_moves_to_a_path_that_works() {
 #[test]
 fn a_peer_that_is_silent_on_every_path_loses_none_and_is_given_up_at_its_timeout() {
     let mut test = Test::new();
-    let timeout = test.fixture.tunables.peer_timeout.unwrap();
+    let timeout = test.fixture.cx.tunables.peer_timeout.unwrap();
     assert_eq!(test.run(timeout - SECOND, &[]), [""; 0]);
     let told = test.run(3 * SECOND, &[]);
     assert!(told[0].starts_with("peer host (pid 2) has not answered on rail0 or rail1"), "{told:?}");
@@ -89,7 +90,7 @@ fn a_peer_that_is_silent_on_every_path_loses_none_and_is_given_up_at_its_timeout
 #[test]
 fn a_peer_that_nothing_waits_on_is_neither_pinged_nor_blamed() {
     let mut test = Test::new();
-    test.fixture.local.sessions.count_waiting(test.id, Need::Receive, false);
-    assert_eq!(test.run(2 * test.fixture.tunables.peer_timeout.unwrap(), &[]), [""; 0]);
+    test.fixture.cx.sessions.count_waiting(test.id, Need::Receive, false);
+    assert_eq!(test.run(2 * test.fixture.cx.tunables.peer_timeout.unwrap(), &[]), [""; 0]);
     assert_eq!(test.peers.deadline(), crate::actors::time::Time::NEVER);
 }

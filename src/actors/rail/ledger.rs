@@ -5,23 +5,17 @@ use std::time::Duration;
 use slab::Slab;
 use slog::debug;
 
-use super::PacketSink;
 use super::target::Target;
 use crate::actors::context::Context;
-use crate::actors::message::{Awaited, DeviceMsg, LoopbackMsg, Msg, ReceiverMsg, SchedulerMsg, Ticket, WideNotice};
+use crate::actors::message::{Awaited, DeviceMsg, LoopbackMsg, Msg, Owners, Queue, SchedulerMsg, Ticket, WideNotice};
 use crate::actors::time::Time;
-use crate::error::{Error, ErrorKind};
-use crate::fabric::{Event, OpId, Operation};
-use crate::slot::Promise;
+use crate::error::{Error, ErrorKind, Result};
+use crate::fabric::{Event, Fabric, OpId, Operation, Refusal};
+use crate::request::Promise;
 use crate::telemetry::report::Activity;
 use crate::wire::{BadPacket, Header, RailId};
 
 const LIVELY_FOR: Duration = Duration::from_micros(500);
-
-pub(super) struct Op {
-    pub(super) operation: Operation,
-    pub(super) owner: Owner,
-}
 
 #[derive(Clone, Copy)]
 pub(super) enum Owner {
@@ -43,9 +37,10 @@ pub(super) struct Ledger {
     /// Outbound operations that the provider holds, for all targets.
     pub(super) posted: usize,
     pub(super) traffic: Traffic,
-    /// It has had an event so lately that another is likely.
-    pub(super) lively_until: Time,
-    ops: Slab<Op>,
+    /// When it last had an event.
+    heard_at: Time,
+    /// Of the operations that the provider holds, by id.
+    owners: Slab<Owner>,
 }
 
 impl Ledger {
@@ -55,8 +50,8 @@ impl Ledger {
             targets: Slab::new(),
             posted: 0,
             traffic: Traffic::default(),
-            lively_until: Time::default(),
-            ops: Slab::new(),
+            heard_at: Time::default(),
+            owners: Slab::new(),
         }
     }
 
@@ -69,96 +64,107 @@ impl Ledger {
         });
     }
 
+    #[inline(always)]
     pub(super) fn has_operations(&self) -> bool {
-        !self.ops.is_empty()
+        !self.owners.is_empty()
     }
 
-    pub(super) fn add(&mut self, op: Op) -> OpId {
-        OpId(self.ops.insert(op) as u32)
+    /// Whether it has had an event so lately that another is likely.
+    pub(super) fn is_lively(&self, now: Time) -> bool {
+        now < self.heard_at + LIVELY_FOR
     }
 
-    pub(super) fn operation(&self, op: OpId) -> &Operation {
-        &self.ops[op.0 as usize].operation
-    }
-
-    pub(super) fn posted(&mut self, target: usize) {
-        self.posted += 1;
-        self.targets[target].posted += 1;
-        self.targets[target].retry.reset();
+    /// Hands `operation` to the provider.
+    #[inline(always)]
+    pub(super) fn post(&mut self, fabric: &mut dyn Fabric, operation: &Operation, owner: Owner) -> Result<(), Refusal> {
+        fabric.post(OpId(self.owners.vacant_key() as u32), operation)?;
+        self.owners.insert(owner);
+        if let Owner::Scheduler { target, .. } = owner {
+            let target = &mut self.targets[target];
+            (self.posted, target.posted) = (self.posted + 1, target.posted + 1);
+            target.retry.reset();
+        }
+        Ok(())
     }
 
     /// Lets other rails have the writes that wait for a connection. Returns whether the target's queue is now empty.
     /// A tagged send has to stay, because its receive is posted on this path.
-    pub(super) fn give_back_if_unconnected(&mut self, target: usize, cx: &mut Context<'_>) -> bool {
+    pub(super) fn give_back_if_unconnected(&mut self, target: usize, cx: &mut Context) -> bool {
         let target = &mut self.targets[target];
         if target.is_unconnected(cx.now) {
-            target.stripes.retain(|op| match self.ops[op.0 as usize] {
-                Op { operation: Operation::Write { .. }, owner: Owner::Scheduler { ticket, .. } } => {
-                    self.ops.remove(op.0 as usize);
-                    cx.tell_scheduler(SchedulerMsg::Unposted(ticket));
-                    false
+            target.stripes.retain(|(operation, ticket)| {
+                let is_write = matches!(operation, Operation::Write { .. });
+                if is_write {
+                    cx.tell_scheduler(SchedulerMsg::Unposted(*ticket));
                 }
-                _ => true,
+                !is_write
             });
         }
         target.stripes.is_empty()
     }
 
-    pub(super) fn receive_posted(&self, op: OpId, cx: &mut Context<'_>) {
-        if let Owner::Receiver(awaited) = self.ops[op.0 as usize].owner {
-            cx.send(Msg::Receiver(awaited.stripe.stream(), ReceiverMsg::Posted(self.rail, awaited)));
-        }
-    }
-
-    #[inline]
-    pub(super) fn report(&mut self, event: Event<'_>, packets: &mut impl PacketSink, cx: &mut Context<'_>) {
-        self.lively_until = cx.now + LIVELY_FOR;
+    #[inline(always)]
+    pub(super) fn report(&mut self, event: Event<'_>, owners: &mut impl Owners, cx: &mut Context) {
+        (self.heard_at, cx.heard) = (cx.now, true);
         match event {
             Event::Packet(packet) => match Header::decode(packet) {
                 Ok((header, body)) => {
                     self.traffic.packet_bytes_received += packet.len() as u64;
-                    packets.take_packet(self.rail, &header, body, cx);
+                    owners.take_packet(self.rail, header, body, cx);
                 }
                 Err(BadPacket::Damaged) => cx.tell_device(DeviceMsg::Stray),
                 Err(BadPacket::Version(version)) => cx.tell_device(DeviceMsg::OtherVersion(version)),
             },
-            Event::Landed(notice) => self.landed(WideNotice::from_bits(notice), cx),
-            Event::Completed(op, result) => {
-                if let Owner::Scheduler { target, .. } = self.ops[op.0 as usize].owner {
-                    self.posted -= 1;
-                    self.targets[target].posted -= 1;
-                    self.targets[target].retry.reset();
-                }
-                if let Err(error) = &result {
-                    debug!(cx.log, "an operation failed: {error}");
-                }
-                self.finish(op, result.is_ok(), cx);
-            }
+            Event::Landed(notice) => self.landed(WideNotice::from_bits(notice), owners, cx),
+            Event::Completed(op, result) => self.completed(op, result, owners, cx),
             // The session replaces a lost packet, and the writer of a broken stripe asks for a fence.
             Event::Fault(error) => self.note_failure("the provider reported", error, cx),
         }
     }
 
+    #[inline(never)]
+    fn completed(&mut self, op: OpId, result: Result<()>, owners: &mut impl Owners, cx: &mut Context) {
+        let owner = self.owners.remove(op.0 as usize);
+        if let Owner::Scheduler { target, .. } = owner {
+            let target = &mut self.targets[target];
+            (self.posted, target.posted) = (self.posted - 1, target.posted - 1);
+            target.retry.reset();
+        }
+        match result {
+            Ok(()) => self.tell_owner(owner, true, owners, cx),
+            Err(error) => {
+                debug!(cx.log, "an operation failed: {error}");
+                self.fail(owner, cx);
+            }
+        }
+    }
+
     /// Most failures are a peer's or the network's, and pings tell of those. A limit of this host is passed on.
     #[cold]
-    pub(super) fn note_failure(&self, what: &str, error: Error, cx: &mut Context<'_>) {
+    pub(super) fn note_failure(&self, what: &str, error: Error, cx: &mut Context) {
         debug!(cx.log, "{what}: {error}");
         if error.kind() == ErrorKind::Limit {
             cx.tell_device(DeviceMsg::Shortage(self.rail, error));
         }
     }
 
-    fn landed(&mut self, notice: WideNotice, cx: &mut Context<'_>) {
+    #[inline(never)]
+    fn landed(&mut self, notice: WideNotice, owners: &mut impl Owners, cx: &mut Context) {
         self.traffic.stripes_received += 1;
-        cx.send(Msg::Receiver(notice.stripe.stream(), ReceiverMsg::Landed(notice, self.rail)));
+        owners.landed(notice, self.rail, cx);
     }
 
-    /// Drops the operation's slice, and only then tells its owner.
-    pub(super) fn finish(&mut self, op: OpId, succeeded: bool, cx: &mut Context<'_>) {
-        let owner = self.ops.remove(op.0 as usize).owner;
+    /// The owner hears of it later in the turn, by when the operation's slice has been dropped.
+    #[cold]
+    pub(super) fn fail(&mut self, owner: Owner, cx: &mut Context) {
+        self.tell_owner(owner, false, &mut Queue, cx);
+    }
+
+    #[inline(always)]
+    fn tell_owner(&mut self, owner: Owner, succeeded: bool, owners: &mut impl Owners, cx: &mut Context) {
         match owner {
-            Owner::Scheduler { ticket, .. } => cx.tell_scheduler(SchedulerMsg::Returned { ticket, sent: succeeded }),
-            Owner::Receiver(awaited) if succeeded => self.landed(WideNotice::of(awaited.stripe), cx),
+            Owner::Scheduler { ticket, .. } => owners.returned(ticket, succeeded, cx),
+            Owner::Receiver(awaited) if succeeded => self.landed(WideNotice::of(awaited.stripe), owners, cx),
             Owner::Receiver(awaited) => cx.tell_device(DeviceMsg::ReceiveFailed(self.rail, awaited.epoch)),
             Owner::Loopback(errand) => {
                 cx.send(Msg::Loopback(LoopbackMsg::Returned { errand, rail: self.rail, succeeded }))

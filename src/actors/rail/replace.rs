@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use slog::{debug, error, warn};
 
-use super::{Copies, Rail};
+use super::Rail;
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, Reopened};
+use crate::actors::message::{DeviceMsg, Queue, Reopened};
 use crate::actors::safeguard::Safeguard;
 use crate::actors::time::Time;
 use crate::fabric::{Endpoint, Refusal};
@@ -58,6 +58,11 @@ impl Default for Endpoints {
 }
 
 impl Endpoints {
+    #[inline(always)]
+    pub(super) fn need_tending(&self, now: Time) -> bool {
+        !self.doomed.is_empty() || now >= self.deadline
+    }
+
     pub(super) fn may_receive(&self) -> bool {
         self.inbound_retry == Time::NEVER
     }
@@ -68,15 +73,10 @@ impl Endpoints {
 }
 
 impl Rail {
-    #[inline]
-    pub(super) fn tend_endpoints(&mut self, cx: &mut Context<'_>) {
-        if !self.endpoints.doomed.is_empty() || cx.now >= self.endpoints.deadline {
-            self.mend_endpoints(cx);
+    pub(super) fn tend_endpoints(&mut self, cx: &mut Context) {
+        if !self.endpoints.need_tending(cx.now) {
+            return;
         }
-    }
-
-    #[cold]
-    fn mend_endpoints(&mut self, cx: &mut Context<'_>) {
         if cx.now >= self.endpoints.inbound_retry {
             self.endpoints.inbound_retry = self.reopen(Endpoint::Inbound, cx);
             if self.endpoints.may_receive() {
@@ -91,7 +91,7 @@ impl Rail {
     }
 
     /// Takes back the operations of forgotten targets. Returns when it next needs to run.
-    fn recall_doomed(&mut self, cx: &mut Context<'_>) -> Time {
+    fn recall_doomed(&mut self, cx: &mut Context) -> Time {
         self.bury_finished();
         let oldest = self.endpoints.doomed.first().and_then(|&at| self.ledger.targets[at].doomed);
         let drain_from = oldest.map_or(Time::NEVER, |since| since + GRACE);
@@ -123,7 +123,7 @@ impl Rail {
 
     /// Everything that landed in the old epoch is reported before the new one is. If the new endpoint is not open
     /// yet, that epoch has no address, and another follows.
-    pub(super) fn reset_inbound(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn reset_inbound(&mut self, cx: &mut Context) {
         if Safeguard::Fence.is_on() {
             self.close(Endpoint::Inbound, cx);
             self.endpoints.inbound_retry = self.reopen(Endpoint::Inbound, cx);
@@ -132,9 +132,9 @@ impl Rail {
         self.start_epoch(cx);
     }
 
-    fn start_epoch(&mut self, cx: &mut Context<'_>) {
-        while let Some(op) = self.receives.pop_front() {
-            self.ledger.finish(op, false, cx);
+    fn start_epoch(&mut self, cx: &mut Context) {
+        while let Some((_, owner)) = self.receives.pop_front() {
+            self.ledger.fail(owner, cx);
         }
         self.endpoints.epoch.0 += 1;
         let keys = self.regions.iter().map(|&region| (region, self.fabric.key(region))).collect();
@@ -142,7 +142,7 @@ impl Rail {
         cx.tell_device(DeviceMsg::Reopened(Box::new(Reopened { rail, epoch, address, keys })));
     }
 
-    pub(super) fn renew_spare(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn renew_spare(&mut self, cx: &mut Context) {
         if self.endpoints.spare_opened.take_if(|opened| cx.now.since(*opened) >= SPARE_LIFE_MIN).is_some() {
             self.close(Endpoint::Spare, cx);
         }
@@ -157,11 +157,11 @@ impl Rail {
         Ok(())
     }
 
-    fn close(&mut self, endpoint: Endpoint, cx: &mut Context<'_>) {
+    fn close(&mut self, endpoint: Endpoint, cx: &mut Context) {
         let ledger = &mut self.ledger;
         // With no fence no buffer is safe, and the only honest thing left is to stop: even failing
         // the requests would hand their buffers back.
-        if let Err(error) = self.fabric.close(endpoint, &mut |event| ledger.report(event, &mut Copies, cx)) {
+        if let Err(error) = self.fabric.close(endpoint, &mut |event| ledger.report(event, &mut Queue, cx)) {
             error!(
                 cx.log,
                 "aborting, because late data could corrupt memory: cannot close the {endpoint:?} endpoint: {error}"
@@ -171,7 +171,7 @@ impl Rail {
     }
 
     /// Returns when to try again.
-    fn reopen(&mut self, endpoint: Endpoint, cx: &mut Context<'_>) -> Time {
+    fn reopen(&mut self, endpoint: Endpoint, cx: &mut Context) -> Time {
         self.endpoints.warned &= self.endpoints.outbound_retry.min(self.endpoints.inbound_retry) != Time::NEVER;
         match self.fabric.open(endpoint) {
             Ok(()) if endpoint == Endpoint::Outbound => {

@@ -4,14 +4,13 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::actors::buffer::Buffer;
-use crate::actors::message::TargetId;
+use crate::actors::message::{TargetId, Ticket};
 use crate::actors::time::Time;
-use crate::fabric::{Destination, OpId};
-use crate::wire::{Header, PACKET_WINDOW};
+use crate::fabric::{Destination, Operation};
+use crate::wire::PACKET_WINDOW;
 
 pub(super) struct QueuedPacket {
-    pub(super) header: Header,
-    pub(super) body: Option<Buffer>,
+    pub(super) bytes: Buffer,
     pub(super) since: Time,
 }
 
@@ -19,7 +18,7 @@ pub(super) struct Target {
     pub(super) id: TargetId,
     pub(super) destination: Destination,
     pub(super) packets: VecDeque<QueuedPacket>,
-    pub(super) stripes: VecDeque<OpId>,
+    pub(super) stripes: VecDeque<(Operation, Ticket)>,
     /// When the queue of stripes was last empty.
     queued_at: Time,
     /// Operations that the provider holds.
@@ -41,11 +40,11 @@ impl Target {
         Self { id, destination, packets, stripes, queued_at, posted: 0, retry: Retry::default(), doomed: None }
     }
 
-    pub(super) fn queue_stripe(&mut self, op: OpId, now: Time) {
+    pub(super) fn queue_stripe(&mut self, operation: Operation, ticket: Ticket, now: Time) {
         if self.stripes.is_empty() {
             self.queued_at = now;
         }
-        self.stripes.push_back(op);
+        self.stripes.push_back((operation, ticket));
     }
 
     /// Whether the provider has long refused its stripes, although it holds none.
@@ -73,11 +72,14 @@ pub(super) struct Retry {
 impl Retry {
     const PAUSE_MAX: Duration = Duration::from_millis(50);
 
-    pub(super) fn refused(&mut self, now: Time) {
+    /// Returns when to try again.
+    pub(super) fn refused(&mut self, now: Time) -> Time {
         let since = *self.refused_since.get_or_insert(now);
         self.at = now + (now.since(since) / 8).clamp(Duration::from_micros(2), Self::PAUSE_MAX);
+        self.at
     }
 
+    #[inline(always)]
     pub(super) fn reset(&mut self) {
         *self = Self::default();
     }

@@ -21,13 +21,14 @@ pub(super) struct Acquaintance {
 }
 
 impl Rail {
+    #[inline]
     pub(super) fn is_admitted(&self, to: TargetId) -> bool {
         self.acquaintances.as_ref().is_none_or(|all| {
             all.get(&to.peer).is_some_and(|it| it.admitted[to.rail.index()] == Some(self.endpoints.outbound_life))
         })
     }
 
-    pub(super) fn admit(&mut self, peer: PeerId, writer: RailId, life: Epoch, address: &Address, cx: &mut Context<'_>) {
+    pub(super) fn admit(&mut self, peer: PeerId, writer: RailId, life: Epoch, address: &Address, cx: &mut Context) {
         let Some(all) = &mut self.acquaintances else { return };
         let new = self.fabric.resolve(address).inspect_err(|error| debug!(cx.log, "cannot admit {address:?}: {error}"));
         let known = &mut all.entry(peer).or_default().writers[writer.index()];
@@ -41,7 +42,7 @@ impl Rail {
     pub(super) fn admitted(&mut self, to: TargetId, life: Epoch) {
         let Some(all) = &mut self.acquaintances else { return };
         all.entry(to.peer).or_default().admitted[to.rail.index()] = Some(life);
-        self.index.get(&to).into_iter().for_each(|&at| self.ledger.targets[at].retry.reset());
+        self.index.get(to).into_iter().for_each(|at| self.ledger.targets[at].retry.reset());
     }
 
     pub(super) fn dismiss(&mut self, peer: PeerId) {
@@ -50,7 +51,7 @@ impl Rail {
     }
 
     /// Follows the opening of a new outbound endpoint.
-    pub(super) fn introduce(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn introduce(&mut self, cx: &mut Context) {
         if self.acquaintances.is_some() {
             self.endpoints.outbound_life.0 += 1;
             let address = Box::new(self.fabric.outbound_address());

@@ -9,25 +9,25 @@ use crate::wire::RailId;
 
 impl Router {
     #[cold]
-    pub(super) fn inspect(&self, inspection: Inspection, cx: &mut Context<'_>) {
+    pub(super) fn inspect(&self, inspection: Inspection, cx: &mut Context) {
         match inspection {
             Inspection::Report(promise) => {
                 let mut activity = self.device.report(self.survey(), cx);
                 self.scheduler.report(&mut activity.rails);
-                activity.stripe_bytes_received = cx.local.journal.stripe_bytes_received;
+                activity.stripe_bytes_received = cx.journal.stripe_bytes_received;
                 activity.stripe_max = cx.tunables.stripe_max as u64;
                 RailId::first(activity.rails.len()).for_each(|id| cx.tell_rail(id, RailMsg::Report(promise.split())));
                 promise.keep(activity);
             }
-            Inspection::StartTracing(capacity) => cx.local.journal.start_tracing(capacity),
-            Inspection::Recording(promise) => promise.keep(self.device.with_names(cx.local.journal.recording())),
+            Inspection::StartTracing(capacity) => cx.journal.start_tracing(capacity),
+            Inspection::Recording(promise) => promise.keep(self.device.with_names(cx.journal.recording())),
         }
     }
 
     fn survey(&self) -> Survey {
         let mut survey = Survey::default();
         self.device.survey(&mut survey);
-        for stream in self.streams.iter().flatten() {
+        for stream in self.streams.iter() {
             match stream {
                 Stream::Sender(sender) => sender.survey(&mut survey),
                 Stream::Receiver(receiver) => receiver.survey(&mut survey),

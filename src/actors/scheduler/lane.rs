@@ -39,9 +39,11 @@ pub(super) struct Lane {
     pub(super) address_given: Option<Epoch>,
     /// Stripes that the rail holds.
     pub(super) lent: usize,
-    /// That of its last pong, and the shortest of any.
+    /// That of its last pong.
     pub(super) round_trip: Duration,
-    round_trip_min: Option<Duration>,
+    /// The seconds that distance adds to its times: twice the shortest round trip, or 0 before the first. Queues do
+    /// not count, or a backlog would make room for more of itself.
+    flight: f64,
     /// Bytes that have been sent, and neither confirmed nor voided.
     backlog: usize,
     /// Faded sums of the bytes confirmed, and of the seconds spent with a backlog.
@@ -49,8 +51,8 @@ pub(super) struct Lane {
     seconds: f64,
     /// Its rate has held under load. A single stripe can pass a slow link at full speed, in its buffers.
     is_trusted: bool,
-    /// Time spent with a backlog since the last confirmation, up to `counted_until`.
-    unconfirmed_for: Duration,
+    /// Seconds spent with a backlog since the last confirmation, up to `counted_until`.
+    unconfirmed_for: f64,
     counted_until: Time,
     confirmed_at: Time,
     stalled: Duration,
@@ -75,12 +77,12 @@ impl Lane {
             address_given: None,
             lent: 0,
             round_trip: Duration::ZERO,
-            round_trip_min: None,
+            flight: 0.0,
             backlog: 0,
             bytes: RATE_GUESS * seconds,
             seconds,
             is_trusted: false,
-            unconfirmed_for: Duration::ZERO,
+            unconfirmed_for: 0.0,
             counted_until: now,
             confirmed_at: now,
             stalled: Duration::ZERO,
@@ -95,12 +97,14 @@ impl Lane {
     }
 
     /// Bytes per second. It sinks while a backlog goes unconfirmed.
+    #[inline(always)]
     pub(super) fn rate(&self, now: Time) -> f64 {
-        self.bytes / (self.seconds + self.busy(now).as_secs_f64())
+        self.bytes / (self.seconds + self.busy(now))
     }
 
-    fn busy(&self, now: Time) -> Duration {
-        self.unconfirmed_for + if self.backlog > 0 { now.since(self.counted_until) } else { Duration::ZERO }
+    #[inline(always)]
+    fn busy(&self, now: Time) -> f64 {
+        self.unconfirmed_for + if self.backlog > 0 { now.seconds_since(self.counted_until) } else { 0.0 }
     }
 
     pub(super) fn has_backlog(&self) -> bool {
@@ -108,57 +112,63 @@ impl Lane {
     }
 
     /// In how many seconds a stripe of `len` bytes would have arrived.
+    #[inline(always)]
     pub(super) fn finish(&self, len: usize, now: Time) -> f64 {
-        (self.backlog + len) as f64 / self.rate(now)
+        (self.backlog + len) as i64 as f64 / self.rate(now)
     }
 
+    #[inline(always)]
     pub(super) fn is_full(&self, stripe_min: usize, now: Time) -> bool {
         self.backlog >= 4 * stripe_min && !self.is_soon(self.finish(0, now))
     }
 
+    #[inline(always)]
     pub(super) fn is_soon(&self, seconds: f64) -> bool {
-        seconds < (HORIZON + self.flight()).as_secs_f64()
+        seconds < HORIZON.as_secs_f64() + self.flight
     }
 
     /// The most backlog that it may have. Until it is trusted, that doubles with each round trip.
+    #[inline(always)]
     pub(super) fn allowance(&self, stripe_min: usize) -> usize {
         if self.is_trusted { usize::MAX } else { (self.bytes as usize).max(2 * stripe_min) }
     }
 
+    #[inline(always)]
     pub(super) fn has_room(&self, len: usize, stripe_min: usize) -> bool {
         self.backlog + len <= self.allowance(stripe_min)
     }
 
     pub(super) fn note_round_trip(&mut self, round_trip: Duration) {
         self.round_trip = round_trip;
-        self.round_trip_min = Some(self.round_trip_min.map_or(round_trip, |least| least.min(round_trip)));
-    }
-
-    /// What distance adds to its times. Queues do not count, or a backlog would make room for more of itself.
-    fn flight(&self) -> Duration {
-        2 * self.round_trip_min.unwrap_or_default()
+        let flight = 2.0 * round_trip.as_secs_f64();
+        self.flight = if self.flight == 0.0 { flight } else { self.flight.min(flight) };
     }
 
     /// A trial takes at most a twentieth of the time, however slow the path.
+    #[inline(always)]
     pub(super) fn wants_trial(&self, len: usize, now: Time) -> bool {
-        let idle = now.since(self.counted_until);
-        self.backlog == 0 && idle >= TRIAL_PAUSE_MIN && idle.as_secs_f64() >= 20.0 * self.finish(len, now)
+        let idle = now.seconds_since(self.counted_until);
+        self.backlog == 0 && idle >= TRIAL_PAUSE_MIN.as_secs_f64() && idle >= 20.0 * self.finish(len, now)
     }
 
     /// Returns the round, which goes with the stripe until it is unloaded.
+    #[inline(always)]
     pub(super) fn load(&mut self, len: usize, now: Time) -> u32 {
         (self.unconfirmed_for, self.counted_until) = (self.busy(now), now);
         self.backlog += len;
         self.round
     }
 
+    #[inline(always)]
     pub(super) fn confirm(&mut self, len: usize, round: u32, stripe_min: usize, now: Time) {
         let busy = self.busy(now);
-        if busy <= 4 * self.stalled + UNVOUCHED_MAX {
-            let fade = (-now.since(self.confirmed_at).as_secs_f64() / (MEMORY + self.flight()).as_secs_f64()).exp();
-            self.bytes = self.bytes * fade + len as f64;
-            self.seconds = (self.seconds * fade + busy.as_secs_f64()).max(1e-9);
-            let is_in_time = busy <= 2 * HORIZON + self.flight();
+        if busy <= UNVOUCHED_MAX.as_secs_f64() || busy <= (4 * self.stalled + UNVOUCHED_MAX).as_secs_f64() {
+            if now > self.confirmed_at {
+                let fade = (-now.seconds_since(self.confirmed_at) / (MEMORY.as_secs_f64() + self.flight)).exp();
+                (self.bytes, self.seconds) = (self.bytes * fade, (self.seconds * fade).max(1e-9));
+            }
+            (self.bytes, self.seconds) = (self.bytes + len as i64 as f64, self.seconds + busy);
+            let is_in_time = busy <= 2.0 * HORIZON.as_secs_f64() + self.flight;
             self.is_trusted = is_in_time && (self.is_trusted || self.bytes as usize >= TRUST_STRIPES * stripe_min);
         }
         (self.confirmed_at, self.failed) = (now, false);
@@ -166,10 +176,11 @@ impl Lane {
     }
 
     /// Without [`Self::confirm`], leaves the rate alone: a lost stripe says nothing about it.
+    #[inline(always)]
     pub(super) fn unload(&mut self, len: usize, round: u32, now: Time) {
         self.backlog -= len;
         self.earlier_backlog -= if round == self.round { 0 } else { len };
-        (self.counted_until, self.unconfirmed_for, self.stalled) = (now, Duration::ZERO, Duration::ZERO);
+        (self.counted_until, self.unconfirmed_for, self.stalled) = (now, 0.0, Duration::ZERO);
     }
 
     /// For a stripe that waited in vain for a connection. That is no progress, so a stall goes on.
@@ -207,7 +218,7 @@ impl Lane {
 
     /// Whether it could take over another path's backlog: it is idle, or keeps up with its own.
     pub(super) fn is_prompt(&self, now: Time) -> bool {
-        self.backlog == 0 || (self.is_trusted && self.is_soon(self.busy(now).as_secs_f64()))
+        self.backlog == 0 || (self.is_trusted && self.is_soon(self.busy(now)))
     }
 
     /// Whether its backlog is so late that a prompt path of this `delay` should carry it instead.
@@ -242,6 +253,7 @@ impl Lane {
         (self.bytes, self.seconds, self.is_trusted) = (RATE_GUESS * seconds, seconds, false);
     }
 
+    #[inline(always)]
     pub(super) fn is_held(&self, no_other: bool, now: Time) -> bool {
         self.strikes.is_held(no_other, now) || (!no_other && self.is_connecting(now))
     }

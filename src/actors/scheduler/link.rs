@@ -1,4 +1,4 @@
-//! The paths to one peer, and the choice of which carries the next stripe.
+//! The paths to one peer, and the start of each stripe on one of them.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -6,12 +6,12 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::RailUse;
+use super::choice::{Request, choose};
 use super::lane::Lane;
 use super::transfer::{Stripe, Transfer};
 use crate::actors::context::Context;
-use crate::actors::message::{Carrier, PathId, Place, RailMsg, TargetId, Terms, Ticket, WideNotice};
+use crate::actors::message::{self, Carrier, PathId, Place, RailMsg, Rails, TargetId, Terms, Ticket, WideNotice};
 use crate::actors::time::Time;
-use crate::memory::LL128_LINE;
 use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey};
 
@@ -54,47 +54,60 @@ impl Link {
         self.lanes.iter().position(|lane| lane.path == path)
     }
 
+    /// Puts it among the `ready`, if it has work.
+    #[inline(always)]
+    pub(super) fn wake(&mut self, ready: &mut Vec<PeerId>) {
+        if !self.ready && !self.queue.is_empty() {
+            self.ready = true;
+            ready.push(self.peer);
+        }
+    }
+
     /// The least delay among the lanes that could take over the backlog of lane `at`.
     pub(super) fn delay_of_substitute(&self, at: usize, rails: &[RailUse], now: Time) -> Option<Duration> {
         let others = self.lanes.iter().filter(|lane| lane.path != self.lanes[at].path);
         let prompt = others.filter(|lane| lane.up && lane.is_prompt(now) && !lane.is_held(false, now));
-        prompt.map(|lane| lane.round_trip.max(rails[lane.path.local.index()].delay / 4)).min()
+        prompt
+            .map(|lane| lane.round_trip.max(Duration::from_secs_f64(rails[lane.path.local.index()].delay / 4.0)))
+            .min()
     }
 
     /// Starts one stripe of `transfer`, a voided one first. False if no path has room for it.
-    pub(super) fn start_stripe(&mut self, id: usize, transfer: &mut Transfer, cx: &mut Context<'_>) -> bool {
-        let voided = transfer.voided();
-        let Some((lane, len)) = self.choose(transfer, voided.map(|at| transfer.unconfirmed[at].len), cx) else {
-            return false;
-        };
+    #[inline(always)]
+    pub(super) fn start_stripe(
+        &mut self,
+        id: usize,
+        transfer: &mut Transfer,
+        rails: &mut impl Rails,
+        cx: &mut Context,
+    ) -> bool {
+        let (voided, keys) = (transfer.voided(), self.keys.get(&transfer.advert.region));
+        let request = Request::new(transfer, voided, self.terms.operation_max, &cx.tunables);
+        let Some((lane, len)) = choose(&self.lanes, self.open_lanes(keys), request, cx.now) else { return false };
+        let path = self.lanes[lane].path;
+        let (epoch, key) = (self.inbound[path.remote.index()].epoch, keys.and_then(|keys| keys[path.remote.index()]));
+        let place = Some(Place { lane, epoch, round: self.lanes[lane].load(len, cx.now) });
         let at = voided.unwrap_or_else(|| self.cut(transfer, len, cx));
-        let rail = self.lanes[lane].path.remote;
-        let epoch = self.inbound[rail.index()].epoch;
-        let round = self.lanes[lane].load(len, cx.now);
-        transfer.unconfirmed[at].place = Some(Place { lane, epoch, round });
-        transfer.unconfirmed[at].sent_at = cx.now;
-        cx.trace(|| {
-            let (stripe, rail) = (transfer.unconfirmed[at].notice, self.lanes[lane].path.local);
-            Event::StripeSent { peer: self.peer, stripe, rail, len }
-        });
+        let stripe = &mut transfer.unconfirmed[at];
+        (stripe.place, stripe.sent_at) = (place, cx.now);
+        let (peer, notice) = (self.peer, stripe.notice);
+        cx.trace(move || Event::StripeSent { peer, stripe: notice, rail: path.local, len });
         if self.terms.mode == Modes::TAGGED {
-            transfer.unconfirmed[at].awaits_ready = true;
-            let stripe = transfer.unconfirmed[at];
+            stripe.awaits_ready = true;
             let (offset, len) = (stripe.offset as u64, len as u64);
-            cx.tell_peer(self.peer, Frame::Expect { stripe: stripe.notice, rail, epoch, offset, len });
+            cx.tell_peer(peer, Frame::Expect { stripe: notice, rail: path.remote, epoch, offset, len });
         } else {
-            self.lend(id, transfer, at, cx);
+            self.lend(id, transfer, at, key, rails, cx);
         }
         true
     }
 
-    fn cut(&self, transfer: &mut Transfer, len: usize, cx: &mut Context<'_>) -> usize {
+    #[inline(always)]
+    fn cut(&self, transfer: &mut Transfer, len: usize, cx: &mut Context) -> usize {
         let (number, offset) = (transfer.stripes_cut, transfer.cut);
-        let notice = transfer
-            .advert
-            .slot
-            .with_stripe(number, transfer.total_in_notice.is_some() && offset + len == transfer.len);
-        let (place, sent_at, awaits_ready) = Default::default();
+        let ends = transfer.total_in_notice.is_some() && offset + len == transfer.len;
+        let (notice, (place, sent_at, awaits_ready)) =
+            (transfer.advert.slot.with_stripe(number, ends), Default::default());
         transfer.unconfirmed.push(Stripe { number, notice, offset, len, place, sent_at, awaits_ready });
         transfer.stripes_cut += 1;
         transfer.cut += len;
@@ -102,68 +115,53 @@ impl Link {
         transfer.unconfirmed.len() - 1
     }
 
-    pub(super) fn announce_if_cut(&self, transfer: &Transfer, cx: &mut Context<'_>) {
-        if let Some(job) =
-            transfer.job.as_ref().filter(|_| transfer.cut == transfer.len && transfer.total_in_notice.is_none())
+    #[inline(always)]
+    pub(super) fn announce_if_cut(&self, transfer: &Transfer, cx: &mut Context) {
+        if transfer.total_in_notice.is_none()
+            && transfer.cut == transfer.len
+            && let Some(job) = &transfer.job
         {
             let (slot, total, stripes) = (transfer.advert.slot, job.buffer.len() as u64, transfer.stripes_cut);
             cx.tell_peer(self.peer, Frame::Sent { slot, total, stripes });
         }
     }
 
-    /// Picks the lane on which the next stripe would arrive first, and that stripe's length. Each
-    /// lane's share of a message is in proportion to its rate, so that they finish together.
-    fn choose(&self, transfer: &Transfer, fixed_len: Option<usize>, cx: &Context<'_>) -> Option<(usize, usize)> {
-        let keys = self.keys.get(&transfer.advert.region);
-        let open = self.lanes.iter().enumerate().filter(|(_, lane)| self.is_open(lane, keys));
-        let no_other = open.clone().all(|(_, lane)| lane.is_held(false, cx.now));
-        let usable = open.filter(|(_, lane)| !lane.is_held(no_other, cx.now));
-        let total_rate: f64 = usable.clone().map(|(_, lane)| lane.rate(cx.now)).sum();
-
-        // A line must not span two rails, or its flag could land before its data.
-        let most = (cx.tunables.stripe_max.min(self.terms.operation_max) / LL128_LINE).max(1) * LL128_LINE;
-        let least = cx.tunables.stripe_min.min(most);
-        let rest = transfer.len - transfer.cut;
-        // A stripe cannot be cut again, so one that is too long for every lane must go all the same.
-        let needed = fixed_len.filter(|&len| usable.clone().any(|(_, lane)| len <= lane.allowance(least))).unwrap_or(1);
-        let offers = usable.filter(|(_, lane)| needed <= lane.allowance(least)).map(|(index, lane)| {
-            let share = (transfer.len as f64 * lane.rate(cx.now) / total_rate) as usize;
-            let share = share.min(lane.allowance(least) / 2).clamp(least, most).next_multiple_of(LL128_LINE);
-            let len = fixed_len.unwrap_or(if rest < share + least / 2 && rest <= most { rest } else { share });
-            let finish = if lane.wants_trial(len, cx.now) { 0.0 } else { lane.finish(len, cx.now) };
-            (index, len, finish)
-        });
-        let sooner = |a: &(usize, usize, f64), b: &(usize, usize, f64)| a.2.total_cmp(&b.2);
-        let has_room = |&(index, ..): &(usize, usize, f64)| self.lanes[index].has_room(needed, least);
-        // While the best lane proves its rate, another stands in only if that delays nothing much.
-        let stand_in = || offers.clone().filter(|it| has_room(it) && self.lanes[it.0].is_soon(it.2)).min_by(sooner);
-        let (index, len, _) = offers.clone().min_by(sooner).filter(has_room).or_else(stand_in)?;
-        (!self.lanes[index].is_full(least, cx.now)).then_some((index, len))
+    /// The lanes on which a stripe could reach a region with these keys.
+    #[inline(always)]
+    fn open_lanes(&self, keys: Option<&Keys>) -> impl Fn(&Lane) -> bool {
+        move |lane| {
+            let rail = lane.path.remote.index();
+            lane.up
+                && self.inbound.get(rail).is_some_and(|it| !it.fencing && !it.address.is_none())
+                && (self.terms.mode == Modes::TAGGED || keys.is_some_and(|keys| keys[rail].is_some()))
+        }
     }
 
-    fn is_open(&self, lane: &Lane, keys: Option<&Keys>) -> bool {
-        let rail = lane.path.remote.index();
-        lane.up
-            && self.inbound.get(rail).is_some_and(|it| !it.fencing && !it.address.as_bytes().is_empty())
-            && (self.terms.mode == Modes::TAGGED || keys.is_some_and(|keys| keys[rail].is_some()))
-    }
-
-    /// Hands a stripe that has a place to its rail.
-    pub(super) fn lend(&mut self, id: usize, transfer: &mut Transfer, at: usize, cx: &mut Context<'_>) {
-        let stripe = transfer.unconfirmed[at];
-        let source = transfer.job.as_ref().and_then(|job| job.buffer.part(stripe.offset, stripe.len));
-        let (Some(place), Some(source)) = (stripe.place, source) else {
+    /// Hands a stripe that has a place to its rail. With no `key` it goes by tagged send.
+    #[inline(always)]
+    pub(super) fn lend(
+        &mut self,
+        id: usize,
+        transfer: &mut Transfer,
+        at: usize,
+        key: Option<RemoteKey>,
+        rails: &mut impl Rails,
+        cx: &mut Context,
+    ) {
+        let Stripe { notice, offset, len, place, .. } = transfer.unconfirmed[at];
+        let source = transfer.job.as_ref().and_then(|job| job.buffer.part(offset, len));
+        let (Some(place), Some(source)) = (place, source) else {
             unreachable!("a transfer keeps its job while it has a stripe to send");
         };
-        let (notice, to) = (stripe.notice, self.target(place.lane));
-        let carrier = if self.terms.mode == Modes::TAGGED {
-            Carrier::Tagged(notice.tag(self.terms.incarnation, place.epoch))
-        } else {
-            let key = self.keys[&transfer.advert.region][to.rail.index()].expect("the lane was open");
-            let base = key.base.wrapping_add(transfer.advert.offset).wrapping_add(stripe.offset as u64);
-            let notice = WideNotice { stripe: notice, total: transfer.total_in_notice.unwrap_or(0) };
-            Carrier::Write(RemoteKey { base, ..key }, (self.terms.mode == Modes::WRITE_NOTICE).then_some(notice))
+        let carrier = match key {
+            None => Carrier::Tagged(notice.tag(self.terms.incarnation, place.epoch)),
+            Some(key) => {
+                let base = key.base.wrapping_add(transfer.advert.offset).wrapping_add(offset as u64);
+                let notice = WideNotice { stripe: notice, total: transfer.total_in_notice.unwrap_or(0) };
+                Carrier::Write(RemoteKey { base, ..key }, (self.terms.mode == Modes::WRITE_NOTICE).then_some(notice))
+            }
         };
+        let to = self.target(place.lane);
         let lane = &mut self.lanes[place.lane];
         if lane.address_given.replace(place.epoch) != Some(place.epoch) {
             cx.tell_rail(lane.path.local, RailMsg::Learn(to, self.inbound[to.rail.index()].address));
@@ -171,22 +169,23 @@ impl Link {
         lane.lent += 1;
         transfer.lent += 1;
         let ticket = Ticket { transfer: id, stripe: notice, place };
-        cx.tell_rail(lane.path.local, RailMsg::Stripe { to, ticket, source, carrier });
+        rails.send_stripe(lane.path.local, message::Stripe { to, ticket, source, carrier }, cx);
     }
 
+    #[inline(always)]
     fn target(&self, lane: usize) -> TargetId {
         TargetId { peer: self.peer, rail: self.lanes[lane].path.remote, route: None }
     }
 
     /// Has the rail give back every stripe that it holds for this lane.
-    pub(super) fn recall(&mut self, lane: usize, cx: &mut Context<'_>) {
+    pub(super) fn recall(&mut self, lane: usize, cx: &mut Context) {
         if self.lanes[lane].address_given.take().is_some() {
             cx.tell_rail(self.lanes[lane].path.local, RailMsg::Forget(self.target(lane)));
         }
     }
 
     /// Gives up on what the lane is carrying. Its stripes are sent again once the peer has fenced.
-    pub(super) fn abandon(&mut self, lane: usize, cx: &mut Context<'_>) {
+    pub(super) fn abandon(&mut self, lane: usize, cx: &mut Context) {
         self.recall(lane, cx);
         if self.lanes[lane].has_backlog() || self.lanes[lane].is_connecting(cx.now) {
             self.ask_fence(self.lanes[lane].path.remote, cx);
@@ -194,7 +193,7 @@ impl Link {
     }
 
     /// Returns whether this was the first request in the rail's epoch.
-    pub(super) fn ask_fence(&mut self, rail: RailId, cx: &mut Context<'_>) -> bool {
+    pub(super) fn ask_fence(&mut self, rail: RailId, cx: &mut Context) -> bool {
         let inbound = &mut self.inbound[rail.index()];
         let first = !std::mem::replace(&mut inbound.fencing, true);
         if first {

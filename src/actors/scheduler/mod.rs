@@ -5,6 +5,7 @@
 //! sender's own say, since it may have landed and its buffer been reused. It waits for `Inbound`,
 //! which proves that it has not landed and never will. Only one that was never posted needs no proof.
 
+mod choice;
 mod lane;
 mod link;
 mod recovery;
@@ -15,7 +16,7 @@ mod tests;
 mod transfer;
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::collections::hash_map::Entry;
 
 use slab::Slab;
 
@@ -24,7 +25,7 @@ use self::link::Link;
 use self::transfer::{Stripe, Transfer};
 use crate::actors::context::Context;
 use crate::actors::message::{
-    Job, Msg, PathId, PathState, REGIONS_MAX, Room, SchedulerMsg, SenderMsg, StreamMsg, Ticket, revoked,
+    Job, Msg, PathId, PathState, Queue, REGIONS_MAX, Rails, Room, SchedulerMsg, StreamMsg, Ticket, Transfers, revoked,
 };
 use crate::actors::peer_map::PeerMap;
 use crate::actors::time::Time;
@@ -41,6 +42,8 @@ pub(super) struct Scheduler {
     transfers: Slab<Transfer>,
     /// Links on which a stripe may now be able to start.
     ready: Vec<PeerId>,
+    /// The stream of each transfer that has ended, until the router has told its sender.
+    settled: Vec<StreamId>,
     /// When to take cancelled transfers' buffers back by force, soonest first.
     recalls: VecDeque<(Time, PeerId)>,
     /// The stripe lists of finished transfers, kept for their memory.
@@ -53,12 +56,22 @@ pub(super) struct Scheduler {
 #[derive(Clone, Copy, Default)]
 struct RailUse {
     bytes_sent: u64,
-    /// From the start of its last confirmed stripe to the confirmation.
-    delay: Duration,
+    /// The seconds from the start of its last confirmed stripe to the confirmation.
+    delay: f64,
+}
+
+impl Transfers for Scheduler {
+    #[inline(always)]
+    fn start(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Room, cx: &mut Context) {
+        match cx.outbox.is_empty() {
+            true => self.admit(peer, stream, job, advert, cx),
+            false => Queue.start(peer, stream, job, advert, cx),
+        }
+    }
 }
 
 impl Scheduler {
-    pub(super) fn handle(&mut self, msg: SchedulerMsg, cx: &mut Context<'_>) {
+    pub(super) fn handle(&mut self, msg: SchedulerMsg, cx: &mut Context) {
         match msg {
             SchedulerMsg::Transfer { peer, stream, job, advert } => self.admit(peer, stream, job, advert, cx),
             SchedulerMsg::Cancel(stream, error) => self.cancel(stream, &error, cx),
@@ -85,17 +98,18 @@ impl Scheduler {
 
     /// Starts stripes. It must wait until every message has been handled, so that a stream's
     /// `Close` has cancelled its transfers before the `Inbound` that follows can restart them.
-    pub(super) fn dispatch(&mut self, cx: &mut Context<'_>) {
+    #[inline(never)]
+    pub(super) fn dispatch(&mut self, rails: &mut impl Rails, cx: &mut Context) {
         while let Some(peer) = self.ready.pop() {
             let Some(link) = self.links.get_mut(peer) else { continue };
             link.ready = false;
             while let Some(&id) = link.queue.front() {
                 let transfer = &mut self.transfers[id];
-                if !transfer.may_cut() && transfer.voided().is_none() {
+                if transfer.has_stripe_to_start() && !link.start_stripe(id, transfer, rails, cx) {
+                    break;
+                } else if !transfer.has_stripe_to_start() {
                     transfer.queued = false;
                     link.queue.pop_front();
-                } else if !link.start_stripe(id, transfer, cx) {
-                    break;
                 } else if transfer.len - transfer.cut > TURN_MAX {
                     link.queue.rotate_left(1);
                 }
@@ -103,8 +117,20 @@ impl Scheduler {
         }
     }
 
+    #[inline(always)]
     pub(super) fn has_ready(&self) -> bool {
         !self.ready.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn has_work(&self) -> bool {
+        self.ready.len() | self.settled.len() != 0
+    }
+
+    /// A sender that is to be told that one of its transfers is over.
+    #[inline(always)]
+    pub(super) fn next_settled(&mut self) -> Option<StreamId> {
+        self.settled.pop()
     }
 
     pub(super) fn deadline(&self) -> Time {
@@ -112,43 +138,48 @@ impl Scheduler {
     }
 
     fn wake(&mut self, peer: PeerId) {
-        if let Some(link) = self.links.get_mut(peer).filter(|link| !link.ready && !link.queue.is_empty()) {
-            link.ready = true;
-            self.ready.push(peer);
-        }
+        self.links.get_mut(peer).into_iter().for_each(|link| link.wake(&mut self.ready));
     }
 
-    fn admit(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Room, cx: &mut Context<'_>) {
+    #[inline(never)]
+    fn admit(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Room, cx: &mut Context) {
         let Some(link) = self.links.get_mut(peer) else {
             job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx);
-            return cx.send(Msg::Sender(stream, SenderMsg::Settled));
+            return self.settled.push(stream);
         };
-        let transfer = Transfer::new(link, stream, job, advert, self.spare_lists.pop().unwrap_or_default(), cx.now);
-        link.announce_if_cut(&transfer, cx);
-        let id = self.transfers.insert(transfer);
+        let (place, list) = (self.transfers.vacant_entry(), self.spare_lists.pop().unwrap_or_default());
+        let id = place.key();
+        let transfer = place.insert(Transfer::new(link, stream, job, advert, list, cx.now));
+        if transfer.len == 0 {
+            link.announce_if_cut(transfer, cx);
+            return self.review(id, cx);
+        }
+        transfer.queued = true;
         link.by_slot.insert(advert.slot, id);
-        self.review(id, cx);
-        self.wake(peer);
+        link.queue.push_back(id);
+        link.wake(&mut self.ready);
     }
 
     /// Answers, queues or removes a transfer, as its state calls for. Follows every change to one.
-    fn review(&mut self, id: usize, cx: &mut Context<'_>) {
+    #[inline(never)]
+    fn review(&mut self, id: usize, cx: &mut Context) {
         let transfer = &mut self.transfers[id];
-        let mut link = self.links.get_mut(transfer.peer);
+        let link = self.links.get_mut(transfer.peer);
         transfer.answer(cx);
         if transfer.job.is_none() && transfer.unconfirmed.is_empty() {
-            let transfer = self.transfers.remove(id);
             if let Some(link) = link {
-                if link.by_slot.get(&transfer.advert.slot) == Some(&id) {
-                    link.by_slot.remove(&transfer.advert.slot);
+                if let Entry::Occupied(entry) = link.by_slot.entry(transfer.advert.slot)
+                    && *entry.get() == id
+                {
+                    entry.remove();
                 }
                 if transfer.queued {
                     link.queue.retain(|&other| other != id);
                 }
             }
-            self.spare_lists.push(transfer.unconfirmed);
-            cx.send(Msg::Sender(transfer.stream, SenderMsg::Settled));
-        } else if let Some(link) = link.as_mut().filter(|_| !transfer.queued) {
+            self.settled.push(transfer.stream);
+            self.spare_lists.push(self.transfers.remove(id).unconfirmed);
+        } else if let Some(link) = link.filter(|_| !transfer.queued) {
             if transfer.voided().is_some() {
                 link.queue.push_front(id);
             } else if transfer.may_cut() {
@@ -160,24 +191,26 @@ impl Scheduler {
         }
     }
 
-    fn take_back(&mut self, ticket: Ticket, sent: bool, cx: &mut Context<'_>) {
-        let transfer = &mut self.transfers[ticket.transfer];
+    #[inline(always)]
+    pub(super) fn take_back(&mut self, Ticket { transfer: id, stripe, place }: Ticket, sent: bool, cx: &mut Context) {
+        let transfer = &mut self.transfers[id];
         transfer.lent -= 1;
         if let Some(link) = self.links.get_mut(transfer.peer) {
-            let Ticket { stripe, place, .. } = ticket;
             let rail = link.lanes[place.lane].path.remote;
             link.lanes[place.lane].lent -= 1;
-            let open = transfer.find(stripe).is_some_and(|at| transfer.unconfirmed[at].place == Some(place));
-            if open && !sent && link.ask_fence(rail, cx) {
+            let is_open = || transfer.find(stripe).is_some_and(|at| transfer.unconfirmed[at].place == Some(place));
+            if !sent && is_open() && link.ask_fence(rail, cx) {
                 link.lanes[place.lane].note_failure(cx.now);
-            } else if open && sent && link.terms.mode == Modes::WRITE {
+            } else if sent && link.terms.mode == Modes::WRITE && is_open() {
                 cx.tell_peer(transfer.peer, Frame::Wrote { stripe, rail, epoch: place.epoch });
             }
         }
-        self.review(ticket.transfer, cx);
+        if transfer.may_end() {
+            self.review(id, cx);
+        }
     }
 
-    fn update_path(&mut self, peer: PeerId, path: PathId, state: PathState, cx: &mut Context<'_>) {
+    fn update_path(&mut self, peer: PeerId, path: PathId, state: PathState, cx: &mut Context) {
         let Some(link) = self.links.get_mut(peer) else { return };
         let lane = link.lane(path).unwrap_or_else(|| {
             link.lanes.push(Lane::new(path, cx.now));
@@ -195,10 +228,13 @@ impl Scheduler {
     }
 
     /// Returns `None` if the frame refers to nothing that we know.
-    pub(super) fn take_frame(&mut self, peer: PeerId, frame: Frame, cx: &mut Context<'_>) -> Option<()> {
+    #[inline(always)]
+    pub(super) fn take_frame(&mut self, peer: PeerId, frame: Frame, cx: &mut Context) -> Option<()> {
+        if let Frame::Got { stripe } = frame {
+            return self.confirm(peer, stripe, cx);
+        }
         let link = self.links.get_mut(peer)?;
         match frame {
-            Frame::Got { stripe } => self.confirm(peer, stripe, cx)?,
             Frame::Ready { stripe, rail, epoch } => self.send_awaited(peer, stripe, rail, epoch, cx),
             Frame::Inbound { rail, epoch, address } => self.start_epoch(peer, rail, epoch, address, cx)?,
             Frame::Key { region, rail, key } if link.keys.len() <= REGIONS_MAX => {
@@ -211,24 +247,34 @@ impl Scheduler {
         Some(())
     }
 
-    fn confirm(&mut self, peer: PeerId, notice: Notice, cx: &mut Context<'_>) -> Option<()> {
+    #[inline(never)]
+    fn confirm(&mut self, peer: PeerId, notice: Notice, cx: &mut Context) -> Option<()> {
         let link = self.links.get_mut(peer)?;
         let id = *link.by_slot.get(&notice.slot_name())?;
         let transfer = &mut self.transfers[id];
         let at = transfer.find(notice)?;
-        let place = transfer.unconfirmed[at].place?;
-        let (lane, Stripe { len, sent_at, .. }) = (&mut link.lanes[place.lane], transfer.unconfirmed.remove(at));
+        let Stripe { place, len, sent_at, .. } = transfer.unconfirmed[at];
+        let place = place?;
+        match at + 1 == transfer.unconfirmed.len() {
+            true => transfer.unconfirmed.truncate(at),
+            false => _ = transfer.unconfirmed.remove(at),
+        }
+        let lane = &mut link.lanes[place.lane];
         lane.confirm(len, place.round, cx.tunables.stripe_min, cx.now);
-        cx.trace(|| Event::StripeEnded { peer, stripe: notice, confirmed: true });
+        cx.trace(move || Event::StripeEnded { peer, stripe: notice, confirmed: true });
         let rail = &mut self.rails[lane.path.local.index()];
-        *rail = RailUse { bytes_sent: rail.bytes_sent + len as u64, delay: cx.now.since(sent_at) };
+        *rail = RailUse { bytes_sent: rail.bytes_sent + len as u64, delay: cx.now.seconds_since(sent_at) };
         link.stuck_for = Default::default();
+        let has_more = !link.queue.is_empty() || transfer.cut < transfer.len;
         self.review(id, cx);
+        if has_more {
+            self.wake(peer);
+        }
         Some(())
     }
 
     /// Does nothing if the stripe has been given up meanwhile.
-    fn send_awaited(&mut self, peer: PeerId, notice: Notice, rail: RailId, epoch: Epoch, cx: &mut Context<'_>) {
+    fn send_awaited(&mut self, peer: PeerId, notice: Notice, rail: RailId, epoch: Epoch, cx: &mut Context) {
         let Some(link) = self.links.get_mut(peer) else { return };
         let Some(&id) = link.by_slot.get(&notice.slot_name()) else { return };
         let transfer = &mut self.transfers[id];
@@ -237,7 +283,7 @@ impl Scheduler {
         let here = stripe.place.is_some_and(|it| it.epoch == epoch && link.lanes[it.lane].path.remote == rail);
         if here && stripe.awaits_ready && !link.inbound[rail.index()].fencing {
             stripe.awaits_ready = false;
-            link.lend(id, transfer, at, cx);
+            link.lend(id, transfer, at, None, &mut Queue, cx);
         }
     }
 }

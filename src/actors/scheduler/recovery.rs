@@ -28,7 +28,7 @@ impl Scheduler {
         rail: RailId,
         epoch: Epoch,
         address: Address,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Option<()> {
         let link = self.links.get_mut(peer)?;
         let inbound = Inbound { epoch, address, fencing: false };
@@ -64,7 +64,7 @@ impl Scheduler {
     }
 
     /// For a stripe that its rail never posted.
-    pub(super) fn place_again(&mut self, Ticket { transfer: id, stripe, place }: Ticket, cx: &mut Context<'_>) {
+    pub(super) fn place_again(&mut self, Ticket { transfer: id, stripe, place }: Ticket, cx: &mut Context) {
         let transfer = &mut self.transfers[id];
         let peer = transfer.peer;
         transfer.lent -= 1;
@@ -90,7 +90,7 @@ impl Scheduler {
         answered: PathId,
         round_trip: Duration,
         span: Duration,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) {
         let Some(link) = self.links.get_mut(peer) else { return };
         if let Some(at) = link.lane(answered) {
@@ -98,7 +98,8 @@ impl Scheduler {
         }
         for at in 0..link.lanes.len() {
             let (substitute, lane) = (link.delay_of_substitute(at, &self.rails, cx.now), &mut link.lanes[at]);
-            if lane.stall(span.min(VOUCHED_MAX), self.rails[lane.path.local.index()].delay, cx.now) {
+            let rail_delay = Duration::from_secs_f64(self.rails[lane.path.local.index()].delay);
+            if lane.stall(span.min(VOUCHED_MAX), rail_delay, cx.now) {
                 lane.strike(cx.now);
             } else if substitute.is_some_and(|delay| lane.lags(cx.tunables.path_timeout, delay)) {
                 lane.set_aside(cx.now);
@@ -118,18 +119,19 @@ impl Scheduler {
         self.wake(peer);
     }
 
-    pub(super) fn cancel(&mut self, stream: StreamId, error: &Error, cx: &mut Context<'_>) {
+    pub(super) fn cancel(&mut self, stream: StreamId, error: &Error, cx: &mut Context) {
         let ids = self.transfers_where(|transfer| transfer.stream == stream);
-        self.recalls.extend(ids.first().map(|&id| (cx.now + cx.tunables.path_timeout, self.transfers[id].peer)));
+        let recall_at = cx.wake_at(cx.now + cx.tunables.path_timeout);
+        self.recalls.extend(ids.first().map(|&id| (recall_at, self.transfers[id].peer)));
         for id in ids {
             self.transfers[id].cancel(error);
-            self.transfers[id].recall_at = cx.now + cx.tunables.path_timeout;
+            self.transfers[id].recall_at = recall_at;
             self.review(id, cx);
         }
     }
 
     /// Takes back the buffers of cancelled transfers that have not drained by themselves.
-    pub(in crate::actors) fn on_time(&mut self, cx: &mut Context<'_>) {
+    pub(in crate::actors) fn on_time(&mut self, cx: &mut Context) {
         while let Some(&(_, peer)) = self.recalls.front().filter(|&&(at, _)| at <= cx.now) {
             self.recalls.pop_front();
             let overdue = self.transfers_where(|it| it.peer == peer && it.recall_at <= cx.now && it.needs_buffer());
@@ -142,7 +144,7 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn lose_peer(&mut self, peer: PeerId, error: &Error, cx: &mut Context<'_>) {
+    pub(super) fn lose_peer(&mut self, peer: PeerId, error: &Error, cx: &mut Context) {
         let Some(mut link) = self.links.remove(peer) else { return };
         (0..link.lanes.len()).for_each(|lane| link.recall(lane, cx));
         for id in self.transfers_where(|transfer| transfer.peer == peer) {

@@ -16,19 +16,23 @@ const DECAY: Duration = Duration::from_secs(10);
 pub(super) struct Strikes {
     count: u32,
     last_at: Time,
+    /// When the hold of the last strike ends.
+    free_at: Time,
 }
 
 impl Strikes {
     pub(super) fn add(&mut self, now: Time) {
-        let free_for = now.since(self.last_at + self.hold());
+        let free_for = now.since(self.free_at);
         let forgiven = (free_for.as_secs() / DECAY.as_secs()).min(self.count.into()) as u32;
         (self.count, self.last_at) = ((self.count - forgiven + 1).min(10), now);
+        self.free_at = now + self.hold();
     }
 
     /// For a strike that must hold the path even if it is the first.
     pub(super) fn add_with_hold(&mut self, now: Time) {
         self.add(now);
         self.count = self.count.max(2);
+        self.free_at = now + self.hold();
     }
 
     /// By how much the path's timeouts are lengthened, so that one that is merely slow gets through in the end.
@@ -41,7 +45,8 @@ impl Strikes {
         self.count.checked_sub(2).map_or(Duration::ZERO, |doublings| (HOLD_MIN * (1 << doublings)).min(HOLD_MAX))
     }
 
+    #[inline(always)]
     pub(super) fn is_held(&self, no_other: bool, now: Time) -> bool {
-        now.since(self.last_at) < if no_other { self.hold().min(HOLD_IF_LAST) } else { self.hold() }
+        now < self.free_at && (!no_other || now < self.last_at + HOLD_IF_LAST)
     }
 }

@@ -2,8 +2,7 @@
 
 use super::Scheduler;
 use crate::actors::fixture::{Fixture, job};
-use crate::actors::message::{Moved, PathId, PathState, RailMsg, Room, SchedulerMsg, Terms, Ticket};
-use crate::slot::Slot;
+use crate::actors::message::{JobSlot, PathId, PathState, Queue, RailMsg, Room, SchedulerMsg, Terms, Ticket};
 use crate::wire::{Address, Epoch, Frame, Incarnation, Modes, Notice, PeerId, RailId, RegionId, RemoteKey, StreamId};
 
 const PEER: PeerId = PeerId(1);
@@ -13,7 +12,7 @@ struct Test(Scheduler, Fixture);
 
 impl Test {
     /// Two paths are up, and a message of two stripes has been handed in.
-    fn new() -> (Self, Slot<Moved>) {
+    fn new() -> (Self, JobSlot) {
         let mut test = Self(Scheduler::default(), Fixture::with_session(2, PEER));
         let terms = Terms {
             incarnation: Incarnation([2; 8]),
@@ -26,7 +25,7 @@ impl Test {
             test.start_epoch(rail, Epoch(0));
             test.tell(SchedulerMsg::Path(PEER, PathId { local: rail, remote: rail }, PathState::Up));
         }
-        let len = 2 * test.1.tunables.stripe_min;
+        let len = 2 * test.1.cx.tunables.stripe_min;
         let (job, _, answer) = job(0, 1, len);
         let advert = Room { slot: Notice::new(StreamId(0), 0, true), region: REGION, offset: 0, len: len as u64 };
         test.tell(SchedulerMsg::Transfer { peer: PEER, stream: StreamId(0), job, advert });
@@ -34,11 +33,11 @@ impl Test {
     }
 
     fn tell(&mut self, msg: SchedulerMsg) {
-        self.0.handle(msg, &mut self.1.cx());
+        self.0.handle(msg, &mut self.1.cx);
     }
 
     fn hear(&mut self, frame: Frame) {
-        self.0.take_frame(PEER, frame, &mut self.1.cx()).unwrap();
+        self.0.take_frame(PEER, frame, &mut self.1.cx).unwrap();
     }
 
     fn start_epoch(&mut self, rail: RailId, epoch: Epoch) {
@@ -48,8 +47,8 @@ impl Test {
 
     /// The stripes that start now.
     fn stripes(&mut self) -> Vec<(RailId, Ticket)> {
-        self.0.dispatch(&mut self.1.cx());
-        let ticket = |(rail, msg)| if let RailMsg::Stripe { ticket, .. } = msg { Some((rail, ticket)) } else { None };
+        self.0.dispatch(&mut Queue, &mut self.1.cx);
+        let ticket = |(rail, msg)| if let RailMsg::Stripe(it) = msg { Some((rail, it.ticket)) } else { None };
         self.1.rail_messages().into_iter().filter_map(ticket).collect()
     }
 }

@@ -48,6 +48,7 @@ pub(super) struct Transfer {
 
 impl Transfer {
     /// `unconfirmed` is an empty list, passed in for its memory.
+    #[inline(always)]
     pub(super) fn new(
         link: &Link,
         stream: StreamId,
@@ -81,20 +82,29 @@ impl Transfer {
         }
     }
 
+    #[inline(always)]
     pub(super) fn find(&self, notice: Notice) -> Option<usize> {
         self.unconfirmed.iter().position(|stripe| stripe.notice == notice)
     }
 
+    #[inline(always)]
     pub(super) fn is_delivered(&self) -> bool {
         self.cut == self.len && self.unconfirmed.is_empty() && self.error.is_none()
     }
 
+    #[inline(always)]
     pub(super) fn may_cut(&self) -> bool {
         let oldest = self.unconfirmed.first().map_or(self.stripes_cut, |stripe| stripe.number);
         self.error.is_none() && self.cut < self.len && self.stripes_cut - oldest < Notice::STRIPE_WINDOW
     }
 
+    #[inline(always)]
+    pub(super) fn has_stripe_to_start(&self) -> bool {
+        self.may_cut() || self.voided().is_some()
+    }
+
     /// The first stripe that must be sent again.
+    #[inline(always)]
     pub(super) fn voided(&self) -> Option<usize> {
         self.unconfirmed.iter().position(|stripe| stripe.place.is_none())
     }
@@ -114,18 +124,26 @@ impl Transfer {
     }
 
     /// Whether a rail is reading the buffer, or is about to because a receive has been asked for.
+    #[inline(always)]
     pub(super) fn needs_buffer(&self) -> bool {
         self.lent > 0 || self.unconfirmed.iter().any(|stripe| stripe.awaits_ready)
     }
 
+    /// Whether its outcome is known.
+    #[inline(always)]
+    pub(super) fn may_end(&self) -> bool {
+        self.error.is_some() || self.is_delivered()
+    }
+
     /// Gives the caller its answer, if that is known and the buffer is free.
-    pub(super) fn answer(&mut self, cx: &mut Context<'_>) {
-        if (self.error.is_none() && !self.is_delivered()) || self.needs_buffer() {
+    #[inline(always)]
+    pub(super) fn answer(&mut self, cx: &mut Context) {
+        if !self.may_end() || self.needs_buffer() {
             return;
         }
         match (self.job.take(), &self.error) {
             (Some(job), Some(error)) => job.fail(error, cx),
-            (Some(job), None) => job.sent(cx),
+            (Some(job), None) => job.sent(self.advert.len, cx),
             (None, _) => {}
         }
     }

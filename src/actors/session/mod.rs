@@ -1,20 +1,20 @@
 //! A session turns packets that may be lost, repeated or overtaken into frames that are not.
 
+mod outgoing;
 mod table;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
-pub(super) use self::table::Sessions;
+pub(super) use self::table::{PATIENCE, Sessions, Writer};
 
+use self::outgoing::{Outgoing, Packet, SpareBuffers};
 use crate::actors::buffer::{Buffer, Pool};
 use crate::actors::safeguard::Safeguard;
 use crate::actors::time::Time;
-use crate::memory::Slice;
 use crate::wire::{Frame, Header, PACKET_MIN, PACKET_WINDOW, RegionId, StreamId};
 
 /// How long an ack waits for a packet to ride on.
@@ -24,13 +24,6 @@ const BACKLOG_FULL: usize = 8 * PACKET_WINDOW as usize;
 /// The most packets that may wait for a peer that answers pings and yet acks nothing.
 const BACKLOG_MAX: usize = 1 << 16;
 
-/// The bytes that follow a frame.
-#[derive(Clone, Copy)]
-pub(in crate::actors) enum Payload<'a> {
-    Bytes(&'a [u8]),
-    User(&'a Slice),
-}
-
 /// Why a stream waits on its peer. Only while one does is the peer pinged.
 #[derive(Clone, Copy)]
 pub(in crate::actors) enum Need {
@@ -39,18 +32,11 @@ pub(in crate::actors) enum Need {
     Receive,
 }
 
-struct Unacked {
-    body: Buffer,
-    sent_at: Time,
-}
-
 #[derive(Default)]
 pub(in crate::actors) struct Session {
-    body_max: usize,
-    /// From the oldest that is not acked. The first `sent` are out.
-    outgoing: VecDeque<Unacked>,
-    /// The bytes of the last of them, until it is full or leaves. Empty if none is growing.
-    growing: Vec<u8>,
+    packet_max: usize,
+    /// From the oldest that is not acked. The first `sent` are out, and the last grows until it is full or leaves.
+    outgoing: Outgoing,
     sent: usize,
     acked: u64,
     /// The packets before this one hold something that ends a request or a stream, on either side.
@@ -70,6 +56,10 @@ pub(in crate::actors) struct Session {
     early: BTreeMap<u64, Buffer>,
     /// When the frames or the ack that are waiting must leave.
     pub(in crate::actors) flush_at: Time,
+    /// The earliest entry that it has among the peers' flush timers.
+    pub(in crate::actors) timer_at: Time,
+    /// Its peer is among those to look at on each tick.
+    pub(in crate::actors) watched: bool,
     /// When a frame last went either way.
     pub(in crate::actors) used_at: Time,
     /// The streams that wait on the peer, by [`Need`].
@@ -82,11 +72,11 @@ pub(in crate::actors) struct Session {
 
 impl Session {
     pub(in crate::actors) fn new(now: Time) -> Self {
-        Self { body_max: PACKET_MIN - Header::LEN_MAX, flush_at: Time::NEVER, used_at: now, ..Self::default() }
+        Self { packet_max: PACKET_MIN, flush_at: Time::NEVER, timer_at: Time::NEVER, used_at: now, ..Self::default() }
     }
 
     pub(in crate::actors) fn is_waited_on(&self) -> bool {
-        self.waiting != [0; 3]
+        self.waiting[0] | self.waiting[1] | self.waiting[2] != 0
     }
 
     /// Whether a request, open or completed, would be lost with the peer.
@@ -95,53 +85,34 @@ impl Session {
     }
 
     pub(in crate::actors) fn set_packet_max(&mut self, packet_max: usize) {
-        self.body_max = packet_max - Header::LEN_MAX;
+        self.packet_max = packet_max;
     }
 
-    pub(in crate::actors) fn body_max(&self) -> usize {
-        self.body_max
+    pub(in crate::actors) fn packet_max(&self) -> usize {
+        self.packet_max
     }
 
     pub(in crate::actors) fn eager_max(&self) -> usize {
-        self.body_max - Frame::LEN_MAX
+        self.packet_max - Header::LEN - Frame::LEN_MAX
     }
 
-    /// Queues a frame, and its payload. They leave by `flush_at`.
+    /// Queues a frame, and returns the room for the `payload` bytes that follow it.
     #[inline(always)]
-    fn push(&mut self, frame: &Frame, payload: Payload<'_>, flush_at: Time, pool: &mut Pool) {
-        let len_max = Frame::LEN_MAX
-            + match payload {
-                Payload::Bytes(bytes) => bytes.len(),
-                Payload::User(slice) => slice.len(),
-            };
-        if self.growing.is_empty() || self.growing.len() + len_max > self.body_max {
-            self.seal();
-            let body;
-            (body, self.growing) = pool.take_apart();
-            self.outgoing.push_back(Unacked { body, sent_at: Time::NEVER });
-        }
-        let body = &mut self.growing;
-        frame.encode(body);
-        match payload {
-            Payload::Bytes(bytes) => body.extend_from_slice(bytes),
-            Payload::User(slice) => slice.append_to(body),
-        }
-        if matches!(
-            frame,
-            Frame::Eager { .. } | Frame::Note { .. } | Frame::Close { .. } | Frame::Sent { .. } | Frame::Got { .. }
-        ) {
-            self.owed = self.acked + self.outgoing.len() as u64;
-            if !matches!(frame, Frame::Close { .. }) {
-                self.promised = self.owed;
+    fn push(&mut self, frame: &Frame, payload: usize, spares: &mut SpareBuffers) -> &mut [u8] {
+        let (count, len) = (self.outgoing.len(), frame.len() + payload);
+        let fits = self.sent < count && self.outgoing.get(count - 1).len() + len <= self.packet_max;
+        let end = self.acked + count as u64 + u64::from(!fits);
+        match frame {
+            Frame::Eager { .. } | Frame::Note { .. } | Frame::Sent { .. } | Frame::Got { .. } => {
+                (self.owed, self.promised) = (end, end);
             }
+            Frame::Close { .. } => self.owed = end,
+            _ => {}
         }
-        self.flush_at = self.flush_at.min(flush_at);
-    }
-
-    fn seal(&mut self) {
-        if let Some(last) = self.outgoing.back_mut().filter(|_| !self.growing.is_empty()) {
-            std::mem::swap(Arc::make_mut(&mut last.body), &mut self.growing);
-        }
+        let packet = if fits { self.outgoing.get(count - 1) } else { self.outgoing.begin() };
+        let mut room = packet.extend(len, spares);
+        frame.encode(&mut room);
+        room
     }
 
     pub(in crate::actors) fn has_unsent(&self) -> bool {
@@ -153,7 +124,7 @@ impl Session {
     }
 
     pub(in crate::actors) fn has_unacked(&self) -> bool {
-        !self.outgoing.is_empty()
+        self.outgoing.len() > 0
     }
 
     pub(in crate::actors) fn is_overflowing(&self) -> bool {
@@ -169,8 +140,11 @@ impl Session {
         self.blocked.push_back(stream);
     }
 
+    pub(in crate::actors) fn has_blocked(&self) -> bool {
+        !self.blocked.is_empty()
+    }
+
     /// A sender that has waited for room. They go on only once there is plenty, since all are woken together.
-    #[inline]
     pub(in crate::actors) fn next_to_resume(&mut self) -> Option<StreamId> {
         (self.outgoing.len() <= BACKLOG_FULL / 2).then(|| self.blocked.pop_front()).flatten()
     }
@@ -188,25 +162,24 @@ impl Session {
         self.acked
     }
 
-    /// The next packet that the window lets out, and its number.
-    pub(in crate::actors) fn next_packet(&mut self, now: Time) -> Option<(u64, Buffer)> {
+    /// The next packet that the window lets out, and its number. It starts with room for its header.
+    #[inline(always)]
+    pub(in crate::actors) fn next_packet(&mut self, now: Time) -> Option<(u64, &mut [u8])> {
         if !self.has_unsent() || self.sent as u64 == PACKET_WINDOW {
             return None;
-        } else if self.sent + 1 == self.outgoing.len() {
-            self.seal();
         }
-        let packet = &mut self.outgoing[self.sent];
-        packet.sent_at = now;
+        let (seq, packet) = (self.acked + self.sent as u64, self.outgoing.get(self.sent));
         self.sent += 1;
-        Some((self.acked + self.sent as u64 - 1, packet.body.clone()))
+        packet.sent_at = now;
+        Some((seq, packet.bytes()))
     }
 
     /// Whether the oldest packet is lost or stuck, given that a ping that left at `ping_at` has been answered.
     /// Acks that still come show a queue and no loss, and `patience` doubles with each repeat, so that
     /// repeats cannot flood a slow path.
     pub(in crate::actors) fn is_overtaken(&self, ping_at: Time, patience: Duration) -> bool {
-        let lead = |packet: &Unacked| ping_at.since(packet.sent_at.max(self.acked_at));
-        self.outgoing.front().is_some_and(|packet| lead(packet) > patience * (1 << self.repeats.min(3)))
+        let lead = |packet: &Packet| ping_at.since(packet.sent_at.max(self.acked_at));
+        self.outgoing.oldest().is_some_and(|packet| lead(packet) > patience * (1 << self.repeats.min(3)))
     }
 
     /// Counts `span`, which ended with a pong. Returns the time without an ack, before and after.
@@ -216,15 +189,14 @@ impl Session {
         before.unwrap_or_default()..self.stuck_for.unwrap_or_default()
     }
 
-    /// Every packet that is out, to be sent again.
-    pub(in crate::actors) fn repeat(&mut self, now: Time) -> Vec<(u64, Buffer)> {
+    /// Gives `send` every packet that is out, and its number.
+    pub(in crate::actors) fn repeat(&mut self, now: Time, mut send: impl FnMut(u64, &mut [u8])) {
         self.repeats += u32::from(self.sent > 0);
-        let out = self.outgoing.iter_mut().take(self.sent);
-        let stamped = out.map(|packet| {
+        for index in 0..self.sent {
+            let packet = self.outgoing.get(index);
             packet.sent_at = now;
-            packet.body.clone()
-        });
-        (self.acked..).zip(stamped).collect()
+            send(self.acked + index as u64, packet.bytes());
+        }
     }
 
     /// The ack for the header of a packet that is about to leave.
@@ -239,32 +211,38 @@ impl Session {
     }
 
     /// Returns false if `ack` covers a packet that was never sent.
-    pub(in crate::actors) fn take_ack(&mut self, ack: u64, now: Time, pool: &mut Pool) -> bool {
-        let count = ack.saturating_sub(self.acked) as usize;
+    #[inline(always)]
+    pub(in crate::actors) fn take_ack(&mut self, ack: u64, now: Time) -> bool {
+        if ack <= self.acked {
+            return true;
+        }
+        let count = (ack - self.acked) as usize;
         if count > self.sent {
             return false;
         }
-        if count > 0 && self.sent as u64 == PACKET_WINDOW && self.has_unsent() {
+        if self.sent as u64 == PACKET_WINDOW && self.has_unsent() {
             self.flush_at = now;
         }
-        (0..count).map_while(|_| self.outgoing.pop_front()).for_each(|packet| pool.give(packet.body));
-        if count > 0 {
-            (self.stuck_for, self.acked_at, self.repeats) = (None, now, 0);
-        }
-        self.sent -= count;
-        self.acked += count as u64;
+        self.outgoing.drop_oldest(count);
+        (self.stuck_for, self.acked_at, self.repeats) = (None, now, 0);
+        (self.sent, self.acked) = (self.sent - count, ack);
         true
     }
 
     /// Returns whether the packet's turn has come. Then ask [`Self::next_early`] for those after it.
-    #[inline]
+    #[inline(always)]
     pub(in crate::actors) fn take_packet(&mut self, seq: u64, body: &[u8], now: Time, pool: &mut Pool) -> bool {
+        if seq != self.received {
+            return self.take_out_of_turn(seq, body, pool);
+        }
+        self.count(now);
+        true
+    }
+
+    #[cold]
+    fn take_out_of_turn(&mut self, seq: u64, body: &[u8], pool: &mut Pool) -> bool {
         match seq.checked_sub(self.received) {
-            Some(0) => {
-                self.count(now);
-                return true;
-            }
-            Some(1..PACKET_WINDOW) => _ = self.early.insert(seq, pool.filled(|copy| copy.extend_from_slice(body))),
+            Some(..PACKET_WINDOW) => _ = self.early.insert(seq, pool.filled(|copy| copy.extend_from_slice(body))),
             None if !Safeguard::DuplicateCheck.is_on() => return true,
             // A repeat needs no ack of its own: the pong that its sender waits for carries one.
             None | Some(_) => {}
@@ -272,14 +250,15 @@ impl Session {
         false
     }
 
-    #[inline]
+    pub(in crate::actors) fn has_early(&self) -> bool {
+        !self.early.is_empty()
+    }
+
     pub(in crate::actors) fn next_early(&mut self, now: Time) -> Option<Buffer> {
-        if self.early.is_empty() {
-            return None;
-        }
         self.early.remove(&self.received).inspect(|_| self.count(now))
     }
 
+    #[inline(always)]
     fn count(&mut self, now: Time) {
         self.received += 1;
         self.used_at = now;
@@ -295,11 +274,11 @@ mod tests {
     const NOW: Time = Time(0);
 
     /// A session with this many packets queued, each of one frame.
-    fn with_packets(count: usize, pool: &mut Pool) -> Session {
-        let mut session = Session::new(NOW);
+    fn with_packets(count: usize) -> Session {
+        let (mut session, spares) = (Session::new(NOW), &mut SpareBuffers::default());
         let bytes = vec![0; session.eager_max()];
-        let frame = Frame::Note { stream: Default::default(), len: bytes.len() as u16 };
-        (0..count).for_each(|_| session.push(&frame, Payload::Bytes(&bytes), NOW, pool));
+        let frame = Frame::Note { stream: Default::default(), len: bytes.len() as u32 };
+        (0..count).for_each(|_| session.push(&frame, bytes.len(), spares).copy_from_slice(&bytes));
         session
     }
 
@@ -317,23 +296,22 @@ mod tests {
 
     #[test]
     fn a_full_window_holds_packets_back_until_an_ack() {
-        let pool = &mut Pool::default();
-        let mut session = with_packets(PACKET_WINDOW as usize + 5, pool);
-        assert_eq!(std::iter::from_fn(|| session.next_packet(NOW)).count() as u64, PACKET_WINDOW);
+        let mut session = with_packets(PACKET_WINDOW as usize + 5);
+        assert_eq!(std::iter::from_fn(|| session.next_packet(NOW).map(drop)).count() as u64, PACKET_WINDOW);
         session.flushed();
-        assert!(session.take_ack(2, NOW, pool) && session.flush_at == NOW);
-        let numbers: Vec<_> = std::iter::from_fn(|| session.next_packet(NOW)).map(|(seq, _)| seq).collect();
+        assert!(session.take_ack(2, NOW) && session.flush_at == NOW);
+        let numbers: Vec<_> = std::iter::from_fn(|| session.next_packet(NOW).map(|(seq, _)| seq)).collect();
         assert_eq!(numbers, [PACKET_WINDOW, PACKET_WINDOW + 1]);
     }
 
     #[test]
     fn a_message_is_owed_and_repeated_until_it_is_acked() {
-        let pool = &mut Pool::default();
-        let mut session = with_packets(2, pool);
-        assert!(!session.take_ack(1, NOW, pool), "nothing has left yet");
+        let (mut session, mut repeated) = (with_packets(2), Vec::new());
+        assert!(!session.take_ack(1, NOW), "nothing has left yet");
         while session.next_packet(NOW).is_some() {}
-        assert!(session.take_ack(1, NOW, pool) && session.is_depended_on());
-        assert_eq!(session.repeat(NOW).iter().map(|packet| packet.0).collect::<Vec<_>>(), [1]);
-        assert!(session.take_ack(2, NOW, pool) && !session.is_depended_on());
+        assert!(session.take_ack(1, NOW) && session.is_depended_on());
+        session.repeat(NOW, |seq, _| repeated.push(seq));
+        assert_eq!(repeated, [1]);
+        assert!(session.take_ack(2, NOW) && !session.is_depended_on());
     }
 }

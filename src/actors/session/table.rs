@@ -5,105 +5,123 @@
 
 use std::time::Duration;
 
-use super::{Need, Payload, Session};
-
-use crate::actors::buffer::Pool;
+use super::outgoing::SpareBuffers;
+use super::{Need, Session};
 use crate::actors::peer_map::PeerMap;
 use crate::actors::time::Time;
 use crate::wire::{Frame, PeerId, RegionId};
 
 /// Long enough for a caller who has just completed a receive to post the next, or to reply,
 /// and for one who makes many connections to begin the next.
-const PATIENCE: Duration = Duration::from_micros(30);
+pub(in crate::actors) const PATIENCE: Duration = Duration::from_micros(30);
 const FORGET_DELAY: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub(in crate::actors) struct Sessions {
     pub(in crate::actors) all: PeerMap<Session>,
-    pub(in crate::actors) pool: Pool,
+    spares: SpareBuffers,
     /// Those that may have something to send.
     touched: Vec<PeerId>,
 }
 
-impl Sessions {
-    pub(in crate::actors) fn push(&mut self, peer: PeerId, frame: &Frame, now: Time) {
-        let patient = match frame {
-            Frame::Got { .. } | Frame::Connect { .. } | Frame::Accept { .. } => true,
-            Frame::Offer { .. } | Frame::Confirm { .. } => true,
-            // The first may ride on a reply. If a second comes before it has left, the sender is running short.
-            Frame::Credit { .. } => self.all.get(peer).is_some_and(|session| !session.has_unsent()),
-            _ => false,
-        };
-        self.push_with(peer, frame, Payload::Bytes(&[]), patient, now);
+/// One session, with what it takes to queue frames on it.
+pub(in crate::actors) struct Writer<'a> {
+    pub(in crate::actors) session: &'a mut Session,
+    peer: PeerId,
+    spares: &'a mut SpareBuffers,
+    touched: &'a mut Vec<PeerId>,
+}
+
+impl Writer<'_> {
+    /// Queues a frame that must leave by `flush_at`. Returns the room for the `payload` bytes that follow it.
+    #[inline(always)]
+    pub(in crate::actors) fn push(&mut self, frame: &Frame, payload: usize, flush_at: Time, now: Time) -> &mut [u8] {
+        self.touch();
+        (self.session.flush_at, self.session.used_at) = (self.session.flush_at.min(flush_at), now);
+        self.session.push(frame, payload, self.spares)
     }
 
-    /// A `patient` frame waits a moment for company. Returns false if the peer is gone.
+    /// Has the peer look at its session when the turn ends.
     #[inline(always)]
-    pub(in crate::actors) fn push_with(
-        &mut self,
-        peer: PeerId,
-        frame: &Frame,
-        payload: Payload<'_>,
-        patient: bool,
-        now: Time,
-    ) -> bool {
-        let Some(session) = self.all.get_mut(peer) else { return false };
+    fn touch(&mut self) {
+        if !std::mem::replace(&mut self.session.touched, true) {
+            self.touched.push(self.peer);
+        }
+    }
+
+    /// Follows a packet from the peer, which may have made an ack or other packets due.
+    #[inline(always)]
+    pub(in crate::actors) fn touch_unless_timed(&mut self) {
+        if self.session.flush_at < self.session.timer_at {
+            self.touch();
+        }
+    }
+}
+
+impl Sessions {
+    /// `None` if the peer is gone.
+    #[inline(always)]
+    pub(in crate::actors) fn writer(&mut self, peer: PeerId) -> Option<Writer<'_>> {
+        Some(Writer { session: self.all.get_mut(peer)?, peer, spares: &mut self.spares, touched: &mut self.touched })
+    }
+
+    /// For a frame that no bytes follow. Does nothing if the peer is gone.
+    #[inline(always)]
+    pub(in crate::actors) fn push(&mut self, peer: PeerId, frame: &Frame, now: Time) {
+        let Some(mut writer) = self.writer(peer) else { return };
         let flush_at = match frame {
+            Frame::Got { .. } | Frame::Connect { .. } | Frame::Accept { .. } => now + PATIENCE,
+            Frame::Offer { .. } | Frame::Confirm { .. } => now + PATIENCE,
+            // The first may ride on a reply. If a second comes before it has left, the sender is running short.
+            Frame::Credit { .. } if !writer.session.has_unsent() => now + PATIENCE,
             Frame::Forget { .. } => now + FORGET_DELAY,
-            _ if patient => now + PATIENCE,
             _ => now,
         };
-        session.push(frame, payload, flush_at, &mut self.pool);
-        session.used_at = now;
-        touch(session, peer, &mut self.touched);
-        true
+        writer.push(frame, 0, flush_at, now);
     }
 
     /// Counts a stream that has begun, or ceased, to wait on the peer.
-    #[inline]
+    #[inline(never)]
     pub(in crate::actors) fn count_waiting(&mut self, peer: PeerId, need: Need, waiting: bool) {
-        if let Some(session) = self.all.get_mut(peer) {
-            let count = &mut session.waiting[need as usize];
-            *count = if waiting { *count + 1 } else { *count - 1 };
-            touch(session, peer, &mut self.touched);
+        let Some(mut writer) = self.writer(peer) else { return };
+        let count = &mut writer.session.waiting[need as usize];
+        *count = if waiting { *count + 1 } else { *count - 1 };
+        if !writer.session.watched || writer.session.owes_unsent() {
+            writer.touch();
         }
     }
 
     /// Whether a small message may be copied into the session. If the peer is gone it may be tried, and fails.
-    #[inline]
     pub(in crate::actors) fn has_room(&self, peer: PeerId) -> bool {
         self.all.get(peer).is_none_or(Session::has_room)
     }
 
     /// Whether the peer needs the keys of `region`, and has not been given them.
-    #[inline]
     pub(in crate::actors) fn lacks_keys(&self, peer: PeerId, region: RegionId) -> bool {
         self.all.get(peer).and_then(|session| session.regions.as_ref()).is_some_and(|known| !known.contains(&region))
     }
 
     /// Has the peer look at its session when the turn ends.
-    #[inline]
     pub(in crate::actors) fn touch(&mut self, peer: PeerId) {
-        self.all.get_mut(peer).into_iter().for_each(|session| touch(session, peer, &mut self.touched));
+        self.writer(peer).into_iter().for_each(|mut writer| writer.touch());
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::actors) fn has_touched(&self) -> bool {
         !self.touched.is_empty()
     }
 
-    /// The peer may be gone by now.
-    #[inline]
-    pub(in crate::actors) fn next_touched(&mut self) -> Option<PeerId> {
+    /// The session is `None` if the peer is gone by now.
+    #[inline(always)]
+    pub(in crate::actors) fn next_touched(&mut self) -> Option<(PeerId, Option<&mut Session>)> {
         let peer = self.touched.pop()?;
-        self.all.get_mut(peer).into_iter().for_each(|session| session.touched = false);
-        Some(peer)
+        let mut session = self.all.get_mut(peer);
+        session.iter_mut().for_each(|session| session.touched = false);
+        Some((peer, session))
     }
-}
 
-#[inline(always)]
-fn touch(session: &mut Session, peer: PeerId, touched: &mut Vec<PeerId>) {
-    if !std::mem::replace(&mut session.touched, true) {
-        touched.push(peer);
+    /// Lets other sessions have the buffers that this one is not using.
+    pub(in crate::actors) fn trim(&mut self, peer: PeerId) {
+        self.all[peer].outgoing.trim(&mut self.spares);
     }
 }

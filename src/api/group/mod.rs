@@ -1,27 +1,28 @@
 //! Tagged messaging: making a group, and the calls that all of its fronts share.
 
 mod owned;
+mod posting;
 mod raw;
 #[cfg(all(test, not(multirail_loom)))]
 mod tests;
 
 use std::fmt;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
+use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 pub use self::owned::{Destination, Filter};
-pub(crate) use self::raw::RawRequest;
+pub(crate) use self::posting::RawRequest;
 
 use super::engine::{Engine, random};
 use super::request::Stop;
 use super::{Device, Handle, Request};
-use crate::actors::{Backing, Msg};
-use crate::actors::{Call, Claim, GroupMsg, Loan, Pattern, Status};
+use crate::actors::{Backing, Call, Claim, GroupMsg, JobSlot, Loan, Msg, Pattern, Status};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Lease, Slice};
-use crate::slot::{Promise, Slot};
+use crate::request::{Promise, Slot};
 use crate::wire::ListenerId;
 
 /// Finds the handle of a rank.
@@ -32,7 +33,7 @@ struct Shared {
     engine: Arc<Engine>,
     id: u32,
     /// Slots of finished requests, so that steady traffic allocates none.
-    spare: Mutex<Vec<Slot<Status>>>,
+    spare: Mutex<Vec<JobSlot>>,
 }
 
 impl Shared {
@@ -90,8 +91,10 @@ impl Member {
     /// `lookup` runs on the calling thread, when a rank is first used.
     pub(crate) fn join_lazily(self, rank: u32, size: u32, lookup: Lookup) -> Group {
         self.shared.tell(Call::Join(rank));
-        let anywhere = raw::anywhere();
-        Group { member: self, rank, size, lookup, introduced: RwLock::new([rank].into_iter().collect()), anywhere }
+        let introduced = (0..size.div_ceil(u64::BITS)).map(|_| AtomicU64::new(0)).collect();
+        let group = Group { member: self, rank, size, lookup, introduced, anywhere: raw::anywhere() };
+        group.note_introduced(rank);
+        group
     }
 }
 
@@ -121,8 +124,8 @@ pub struct Group {
     rank: u32,
     size: u32,
     lookup: Lookup,
-    /// The ranks whose handles the actor has.
-    introduced: RwLock<FxHashSet<u32>>,
+    /// A bit for each rank, set once the actor has its handle.
+    introduced: Box<[AtomicU64]>,
     anywhere: Arc<Lease>,
 }
 
@@ -146,27 +149,37 @@ impl Group {
         Request::new(&self.shared().engine, slot, Stop::Never, |result| result)
     }
 
+    #[inline(always)]
     fn shared(&self) -> &Arc<Shared> {
         &self.member.shared
     }
 
     /// Makes sure that the actor can reach `rank`.
+    #[inline(always)]
     fn introduce(&self, rank: u32) -> Result<()> {
-        // Another thread may have held the lock at a fork.
+        let word = self.introduced.get((rank / u64::BITS) as usize).map_or(0, |word| word.load(Ordering::Acquire));
+        if word >> (rank % u64::BITS) & 1 == 1 { Ok(()) } else { self.look_up(rank) }
+    }
+
+    #[cold]
+    fn look_up(&self, rank: u32) -> Result<()> {
         if !self.shared().engine.is_ours() {
             return Err(super::engine::forked());
-        } else if self.introduced.read().unwrap_or_else(PoisonError::into_inner).contains(&rank) {
-            return Ok(());
         } else if rank >= self.size {
             return Err(Error::new(ErrorKind::InvalidInput, format!("a group of {} has no rank {rank}", self.size)));
         }
         let (Handle(address), engine) = ((self.lookup)(rank)?, &self.shared().engine);
         engine.check_provider(&address)?;
         self.shared().tell(Call::Introduce(rank, Box::new(address)));
-        self.introduced.write().unwrap_or_else(PoisonError::into_inner).insert(rank);
+        self.note_introduced(rank);
         Ok(())
     }
 
+    fn note_introduced(&self, rank: u32) {
+        self.introduced[(rank / u64::BITS) as usize].fetch_or(1 << (rank % u64::BITS), Ordering::Release);
+    }
+
+    #[inline(always)]
     fn introduce_source(&self, pattern: &Pattern) -> Result<()> {
         pattern.peer.map_or(Ok(()), |rank| self.introduce(rank))
     }

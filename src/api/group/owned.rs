@@ -4,10 +4,8 @@ use std::ops::RangeBounds;
 
 use bytes::Bytes;
 
-use super::{Claimed, Group};
-use crate::actors::{Backing, Msg};
-use crate::actors::{Call, Dropped, GroupMsg, Incoming, Loan, Outgoing, Pattern, Status};
-use crate::api::request::{Stop, numbered_slot};
+use super::{Claimed, Group, RawRequest};
+use crate::actors::{Backing, Call, Outgoing, Pattern, Status};
 use crate::api::stream::read_only;
 use crate::api::{Failure, Region, Request};
 use crate::error::Result;
@@ -104,9 +102,13 @@ impl Group {
         region: Region,
         range: impl RangeBounds<usize>,
     ) -> Request<Result<(Region, Status), Failure<Region>>> {
-        let call =
-            self.introduce_source(&filter.0).map(|()| |loan| Call::Receive(Incoming { pattern: filter.0, loan }));
-        self.start_receive(call, Some(filter.0.context), region, range)
+        // SAFETY: the request keeps the region until it is done.
+        let buffer =
+            self.introduce_source(&filter.0).and_then(|()| unsafe { region.lend(&self.shared().engine, range) });
+        let post = |buffer: Slice| {
+            self.post_receive(filter.0, buffer.clone(), Backing::Registered).passing_on(filter.0.context, buffer)
+        };
+        follow_receive(buffer.map(post), region)
     }
 
     /// Describes the message that a receive would take now, if one has come. It waits for no peer.
@@ -129,10 +131,15 @@ impl Group {
         region: Region,
         range: impl RangeBounds<usize>,
     ) -> Request<Result<(Region, Status), Failure<Region>>> {
-        self.start_receive(self.redeem(claimed), None, region, range)
+        let post = |call| {
+            // SAFETY: the request keeps the region until it is done.
+            Ok(self.post(unsafe { region.lend(&self.shared().engine, range) }?, Backing::Registered, call))
+        };
+        follow_receive(self.redeem(claimed).and_then(post), region)
     }
 
-    fn start_send<B: Send + Sync + 'static>(
+    #[inline(always)]
+    fn start_send<B>(
         &self,
         to: Destination,
         buffer: Result<Slice>,
@@ -141,45 +148,23 @@ impl Group {
     ) -> Request<Result<B, Failure<B>>> {
         let Destination { rank: to, context, tag, synchronous } = to;
         let envelope = Envelope { context, source: self.rank, tag };
-        let call = self.introduce(to).map(|()| |loan| Call::Send(Outgoing { to, envelope, synchronous, loan }));
-        self.start(call, buffer, backing, None, |result| Failure::attach(result, owner).map(|(owner, _)| owner))
-    }
-
-    fn start_receive(
-        &self,
-        call: Result<impl FnOnce(Loan) -> Call>,
-        context: Option<u64>,
-        region: Region,
-        range: impl RangeBounds<usize>,
-    ) -> Request<Result<(Region, Status), Failure<Region>>> {
-        // SAFETY: the closure keeps the region until the request is done.
-        let buffer = unsafe { region.lend(&self.shared().engine, range) };
-        self.start(call, buffer, Backing::Registered, context, |result| Failure::attach(result, region))
-    }
-
-    /// If the request is dropped, its message goes to the next receive in `context`.
-    fn start<T>(
-        &self,
-        call: Result<impl FnOnce(Loan) -> Call>,
-        buffer: Result<Slice>,
-        backing: Backing,
-        context: Option<u64>,
-        finish: impl FnOnce(Result<Status>) -> T + Send + Sync + 'static,
-    ) -> Request<T> {
-        let (shared, slot) = (self.shared(), numbered_slot());
-        let kept = context.and_then(|context| Some((context, buffer.as_ref().ok()?.clone())));
-        match call.and_then(|call| Ok((call, buffer?))) {
-            Ok((call, buffer)) => shared.tell(call(Loan { buffer, backing, promise: slot.promise() })),
-            Err(error) => return Request::over(finish(Err(error))),
+        match self.introduce(to).and(buffer) {
+            Ok(buffer) if !synchronous && self.send_small(to, envelope, &buffer).is_some() => Request::over(Ok(owner)),
+            Ok(buffer) => {
+                let call = |loan| Call::Send(Outgoing { to, envelope, synchronous, loan });
+                let amend = |owner: Result<B, _>, result| Failure::attach(result, owner?).map(|(owner, _)| owner);
+                Request::tagged(self.post(buffer, backing, call), Ok(owner), amend)
+            }
+            Err(error) => Request::over(Err(Failure { error, buffer: owner })),
         }
-        let id = shared.id;
-        let cancel = move |request| Msg::Group(GroupMsg(id, Call::Cancel(request)));
-        let Some((context, buffer)) = kept else {
-            return Request::new(&shared.engine, slot, Stop::Ask(Box::new(cancel)), finish);
-        };
-        let give_back = move |slot| {
-            Msg::Group(GroupMsg(id, Call::Dropped(context, Box::new(Dropped { slot, buffer: buffer.clone() }))))
-        };
-        Request::new(&shared.engine, slot, Stop::AskOrGiveBack(Box::new(cancel), Box::new(give_back)), finish)
+    }
+}
+
+#[inline(always)]
+fn follow_receive(request: Result<RawRequest>, region: Region) -> Request<Result<(Region, Status), Failure<Region>>> {
+    let amend = |outcome: Result<(Region, Status), _>, result| Failure::attach(result, outcome?.0);
+    match request {
+        Ok(request) => Request::tagged(request, Ok((region, Status::default())), amend),
+        Err(error) => Request::over(Err(Failure { error, buffer: region })),
     }
 }

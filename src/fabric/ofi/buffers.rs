@@ -34,6 +34,7 @@ impl Pages {
         Ok(Self { start: start.cast(), len })
     }
 
+    #[inline(always)]
     pub(super) fn at(&self, offset: usize) -> *mut u8 {
         assert!(offset < self.len);
         self.start.as_ptr().wrapping_add(offset)
@@ -101,6 +102,7 @@ impl Pool {
     }
 
     /// The first `len` bytes of `buffer`.
+    #[inline(always)]
     pub(super) fn span(&self, Buffer(index): Buffer, len: usize) -> Span {
         assert!(len <= PACKET_MAX);
         let chunk = &self.chunks[index as usize / CHUNK];

@@ -1,10 +1,11 @@
 //! Turns completions into events, and keeps receives posted.
 
-use std::mem::MaybeUninit;
+use std::ffi::c_void;
 use std::ptr;
 
 use libfabric_sys as sys;
 
+use super::buffers::Buffer;
 use super::events::EventQueue;
 use super::ledger::Work;
 use super::nic::Parts;
@@ -22,33 +23,58 @@ const LANDED: u64 = sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA;
 /// What an EFA NIC reports when the queue pair that it sent to does not exist.
 const EFA_BAD_DESTINATION: i32 = 9;
 
+/// A receive buffer that has yet to be posted again.
+#[derive(Clone, Copy)]
+pub(super) struct IdleReceive {
+    pub(super) buffer: Buffer,
+    /// Its place in the ledger, which it keeps until it fails.
+    pub(super) place: Option<u32>,
+}
+
 impl Parts {
     /// Reads each queue once. Returns whether any held something.
+    #[inline(always)]
     pub(super) fn read_batch(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
-        (0..self.queues.slots_used()).try_fold(false, |any, slot| Ok(self.read_queue(slot, sink)? || any))
-    }
-
-    fn read_queue(&mut self, slot: usize, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
-        let Some(queue) = self.queues.get(slot) else { return Ok(false) };
-        match queue.read(&mut MaybeUninit::uninit()) {
-            Batch::Empty => return Ok(false),
-            Batch::Broken(error) => return Err(error),
-            Batch::Succeeded(entries) => {
-                for entry in entries {
-                    if entry.flags & LANDED == LANDED {
-                        sink(Event::Landed(if self.abilities.wide_notice {
-                            entry.data
-                        } else {
-                            u64::from(entry.data as u32)
-                        }));
-                    } else if let Some(work) = self.ledger.take(entry.op_context) {
-                        self.settle(work, Ok(entry.len), sink);
+        let mut any = false;
+        for slot in 0..self.queues.slots_used() {
+            match self.queues.get(slot).map_or(Batch::Empty, Queue::read) {
+                Batch::Empty => continue,
+                Batch::Broken(error) => return Err(error),
+                Batch::Succeeded(count) => {
+                    for index in 0..count {
+                        self.take_entry(slot, index, sink);
                     }
                 }
+                Batch::Failed => self.read_errors(slot, sink),
             }
-            Batch::Failed => self.read_errors(slot, sink),
+            any = true;
         }
-        Ok(true)
+        Ok(any)
+    }
+
+    #[inline(always)]
+    fn take_entry(&mut self, slot: usize, index: usize, sink: &mut dyn FnMut(Event<'_>)) {
+        let Some(queue) = self.queues.get(slot) else { return };
+        let sys::fi_cq_data_entry { op_context, flags, len, data, .. } = *queue.entry(index);
+        if flags & LANDED == LANDED {
+            return sink(Event::Landed(if self.abilities.wide_notice { data } else { u64::from(data as u32) }));
+        }
+        match self.ledger.packet_receive(op_context) {
+            Some((place, buffer)) if len <= self.abilities.packet_max => {
+                self.idle_receives.push(IdleReceive { buffer, place: Some(place) });
+                let span = self.receive_pool.span(buffer, len);
+                // SAFETY: the provider has filled that much, and is not given the buffer again before the next poll.
+                sink(Event::Packet(unsafe { std::slice::from_raw_parts(span.start, len) }));
+            }
+            _ => self.take_other_entry(op_context, len, sink),
+        }
+    }
+
+    #[inline(never)]
+    fn take_other_entry(&mut self, context: *mut c_void, len: usize, sink: &mut dyn FnMut(Event<'_>)) {
+        if let Some(work) = self.ledger.take(context) {
+            self.settle(work, Ok(len), sink);
+        }
     }
 
     #[cold]
@@ -102,18 +128,15 @@ impl Parts {
     }
 
     /// Ends `work`. For a receive, `outcome` holds the length that arrived.
+    #[inline(always)]
     pub(super) fn settle(&mut self, work: Work, outcome: Result<usize>, sink: &mut dyn FnMut(Event<'_>)) {
         match work {
+            // Some providers report a message that was cut short as a success, with its full length.
             Work::PacketIn(buffer) => {
-                match outcome.and_then(|len| within(len, self.abilities.packet_max)) {
-                    Ok(len) => {
-                        let span = self.receive_pool.span(buffer, len);
-                        // SAFETY: the provider has filled that much, and is done with the buffer.
-                        sink(Event::Packet(unsafe { std::slice::from_raw_parts(span.start, len) }));
-                    }
-                    Err(error) => sink(Event::Fault(error)),
-                }
-                self.idle_receives.push(buffer);
+                sink(Event::Fault(
+                    outcome.map_or_else(|error| error, |len| wrong_length(len, self.abilities.packet_max)),
+                ));
+                self.idle_receives.push(IdleReceive { buffer, place: None });
             }
             Work::PacketOut { buffer, route, to, packets } => {
                 self.send_pools[route as usize].give_back(buffer);
@@ -163,15 +186,26 @@ impl Parts {
     /// The native tcp provider keeps one line of connections that wait for a receive, for the
     /// whole domain, and serves only its head. A packet that strays to an endpoint with no
     /// receives would stand there for ever, with the control endpoint behind it. Hence the traps.
+    #[inline(always)]
     pub(super) fn repost(&mut self, control: &Port) -> Result<()> {
-        while let Some(&buffer) = self.idle_receives.last() {
+        while let Some(&IdleReceive { buffer, place }) = self.idle_receives.last() {
             let span = self.receive_pool.span(buffer, self.abilities.packet_max);
             // SAFETY: the buffer is idle, and its pool outlives the control endpoint.
-            match unsafe { self.ledger.post(control, Verb::Receive, span, Work::PacketIn(buffer)) } {
+            match unsafe { self.ledger.post_packet_receive(control, span, buffer, place) } {
                 Ok(()) => self.idle_receives.pop(),
                 Err(refusal) => return postponed(refusal),
             };
         }
+        if self.lacks_other_receives() { self.repost_others() } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    pub(super) fn lacks_other_receives(&self) -> bool {
+        !self.idle_traps.is_empty() || self.quirks.verbs
+    }
+
+    #[inline(never)]
+    fn repost_others(&mut self) -> Result<()> {
         while let Some(&endpoint) = self.idle_traps.last() {
             let span =
                 Span { start: self.trap_room.at(0), len: self.abilities.packet_max, descriptor: ptr::null_mut() };
@@ -195,11 +229,6 @@ fn postponed(refusal: Refusal) -> Result<()> {
         Refusal::Again => Ok(()),
         Refusal::Failed(error) => Err(error),
     }
-}
-
-/// Some providers report a message that was cut short as a success, with its full length.
-fn within(len: usize, room: usize) -> Result<usize> {
-    if len <= room { Ok(len) } else { Err(wrong_length(len, room)) }
 }
 
 #[cold]

@@ -234,7 +234,7 @@ impl Destinations {
     }
 
     /// What the local endpoint `from` calls `destination`, and its entry.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reach(
         &mut self,
         destination: Destination,
@@ -273,6 +273,7 @@ impl Destinations {
     }
 
     /// Notes that a write or a send has ended.
+    #[inline(always)]
     pub(super) fn transferred(&mut self, destination: Destination) {
         let entry = &mut self.entries[destination.0 as usize];
         entry.operations -= 1;

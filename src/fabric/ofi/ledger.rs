@@ -86,6 +86,7 @@ impl Ledger {
     ///
     /// # Safety
     /// As [`Port::post`], with `work` being what keeps `span` valid.
+    #[inline(always)]
     pub(super) unsafe fn post(&mut self, port: &Port, verb: Verb, span: Span, work: Work) -> Result<(), Refusal> {
         let count = match work {
             Work::Operation { endpoint, .. } => Some(&mut self.operations[endpoint as usize]),
@@ -104,6 +105,37 @@ impl Ledger {
         Ok(())
     }
 
+    /// Posts a receive for packets, at the `place` that it had before if it still has one.
+    ///
+    /// # Safety
+    /// As [`Port::post`].
+    #[inline(always)]
+    pub(super) unsafe fn post_packet_receive(
+        &mut self,
+        port: &Port,
+        span: Span,
+        buffer: Buffer,
+        place: Option<u32>,
+    ) -> Result<(), Refusal> {
+        let context = self.contexts.at(place.map_or(self.next_index(), |at| at as usize) * size_of::<fi_context2>());
+        // SAFETY: the context is this buffer's alone, and the caller vouches for the rest.
+        unsafe { port.post(Verb::Receive, span, context.cast()) }?;
+        if place.is_none() {
+            self.entries.insert(Some(Work::PacketIn(buffer)));
+        }
+        Ok(())
+    }
+
+    /// The place and the buffer of `context`, if it is a receive for packets. It stays in the ledger.
+    #[inline(always)]
+    pub(super) fn packet_receive(&self, context: *mut c_void) -> Option<(u32, Buffer)> {
+        let index = self.index_of(context)?;
+        match self.entries.get(index)? {
+            Some(Work::PacketIn(buffer)) => Some((index as u32, *buffer)),
+            _ => None,
+        }
+    }
+
     /// The context's place for the next [`Self::post`].
     pub(super) fn next_index(&self) -> usize {
         self.entries.vacant_key()
@@ -117,6 +149,7 @@ impl Ledger {
     }
 
     /// Returns `None` for a context that is null or not ours.
+    #[inline(always)]
     pub(super) fn take(&mut self, context: *mut c_void) -> Option<Work> {
         self.remove(self.index_of(context)?)
     }
@@ -124,7 +157,8 @@ impl Ledger {
     /// Like [`Self::take`], for work that has failed.
     pub(super) fn take_failed(&mut self, context: *mut c_void) -> Option<Work> {
         let index = self.index_of(context)?;
-        let work = self.empty(index)?;
+        let work = self.entries.get_mut(index)?.take()?;
+        self.discount(&work);
         self.resting.push_back(index);
         if let Some(oldest) = (self.resting.len() > RESTING_MAX).then(|| self.resting.pop_front()).flatten() {
             self.entries.remove(oldest);
@@ -132,6 +166,7 @@ impl Ledger {
         Some(work)
     }
 
+    #[inline(always)]
     fn index_of(&self, context: *mut c_void) -> Option<usize> {
         let offset = context.addr().checked_sub(self.contexts.at(0).addr())?;
         (offset % size_of::<fi_context2>() == 0).then_some(offset / size_of::<fi_context2>())
@@ -149,15 +184,18 @@ impl Ledger {
         indices.into_iter().filter_map(|index| self.remove(index)).collect()
     }
 
+    #[inline(always)]
     fn remove(&mut self, index: usize) -> Option<Work> {
-        self.empty(index).inspect(|_| _ = self.entries.remove(index))
+        self.entries.get(index)?.as_ref()?;
+        let work = self.entries.remove(index)?;
+        self.discount(&work);
+        Some(work)
     }
 
-    fn empty(&mut self, index: usize) -> Option<Work> {
-        let work = self.entries.get_mut(index)?.take()?;
+    #[inline(always)]
+    fn discount(&mut self, work: &Work) {
         if let Work::Operation { endpoint, .. } = work {
-            self.operations[endpoint as usize] -= 1;
+            self.operations[*endpoint as usize] -= 1;
         }
-        Some(work)
     }
 }

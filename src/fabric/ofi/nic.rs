@@ -8,7 +8,8 @@ use std::sync::Arc;
 use libfabric_sys as sys;
 
 use super::background::Background;
-use super::buffers::{Buffer, Pages, Pool};
+use super::buffers::{Pages, Pool};
+use super::completion::IdleReceive;
 use super::descriptors::Descriptors;
 use super::destinations::Destinations;
 use super::domains::Domains;
@@ -55,8 +56,7 @@ pub(super) struct Parts {
     pub(super) openers: Openers,
     pub(super) closers: Closers,
 
-    /// Receive buffers that have yet to be posted again.
-    pub(super) idle_receives: Vec<Buffer>,
+    pub(super) idle_receives: Vec<IdleReceive>,
     /// Endpoints whose trap has yet to be posted again.
     pub(super) idle_traps: Vec<Endpoint>,
     /// The receives for notices that are posted.
@@ -66,8 +66,6 @@ pub(super) struct Parts {
     pub(super) abilities: Abilities,
     pub(super) quirks: Quirks,
     pub(super) descriptors: Descriptors,
-    /// Where an injected packet is put together.
-    pub(super) scratch: Vec<u8>,
     pub(super) inject_max: usize,
     pub(super) inject_run_max: u32,
     /// Indexed by [`Route`].
@@ -88,6 +86,8 @@ pub(super) struct Nic {
     owner_pid: u32,
     /// The event queue is read each time that this wraps. It holds only what is logged, and has a lock.
     polls: u8,
+    /// Why receives could not be posted again, until a poll has reported it.
+    fault: Option<Error>,
 }
 
 impl Nic {
@@ -132,7 +132,6 @@ impl Nic {
             itself: None,
             abilities,
             quirks,
-            scratch: Vec::with_capacity(inject_max),
             inject_max,
             inject_run_max: if offer.is_efa_rdm() { EFA_INJECT_RUN_MAX } else { INJECT_RUN_MAX },
             packet_shares: [shares(None, 8), shares(Some(Endpoint::Spare), 8)],
@@ -142,11 +141,12 @@ impl Nic {
             unfenced: None,
         });
         let resolver = Resolver::new(offer, &control.address());
-        let mut nic =
-            Self { control, parts, resolver, knocks: Knocks::default(), owner_pid: std::process::id(), polls: 0 };
+        let (knocks, owner_pid) = (Knocks::default(), std::process::id());
+        let mut nic = Self { control, parts, resolver, knocks, owner_pid, polls: 0, fault: None };
         let parts = &mut *nic.parts;
         for _ in 0..offer.receiving().size.clamp(1, RECEIVES_MAX) {
-            parts.idle_receives.push(parts.receive_pool.take(parts.domains.of(None), &nic.control, sys::FI_RECV)?);
+            let buffer = parts.receive_pool.take(parts.domains.of(None), &nic.control, sys::FI_RECV)?;
+            parts.idle_receives.push(IdleReceive { buffer, place: None });
         }
         // If there is no room to pin send buffers, that is better known now than at the first connect.
         let sends = &mut parts.send_pools[Route::Control as usize];
@@ -169,8 +169,28 @@ impl Nic {
         Ok(nic)
     }
 
+    /// Buffers go back at the poll after the one that emptied them, so that posting them does not delay what they brought.
+    #[inline(always)]
+    fn repost(&mut self) {
+        if let Err(error) = self.parts.repost(&self.control) {
+            self.fault = Some(error);
+        }
+    }
+
+    #[inline(never)]
+    fn repost_and_fill(&mut self) -> bool {
+        self.repost();
+        self.parts.queues.fill() || self.fault.is_some()
+    }
+
+    #[cold]
+    fn tidy(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
+        self.parts.read_events(sink);
+        self.knocks.close_unwanted();
+    }
+
     /// Runs `send`, unless it might block.
-    #[inline]
+    #[inline(never)]
     fn send_promptly(
         &mut self,
         to: Destination,
@@ -232,9 +252,11 @@ impl Fabric for Nic {
         }
     }
 
-    fn send_packet(&mut self, route: Route, to: Destination, head: &[u8], body: &[u8]) -> Result<(), Refusal> {
-        let from = (route == Route::Spare).then_some(Endpoint::Spare);
-        self.send_promptly(to, from, |parts, control| parts.send_packet(control, route, to, head, body))
+    fn send_packet(&mut self, route: Route, to: Destination, packet: &[u8]) -> Result<(), Refusal> {
+        if route == Route::Control && self.resolver.is_none() {
+            return self.parts.send_packet(&self.control, Route::Control, to, packet);
+        }
+        self.send_promptly(to, route.endpoint(), |parts, control| parts.send_packet(control, route, to, packet))
     }
 
     fn is_refused(&mut self, to: Destination) -> Result<bool> {
@@ -248,23 +270,28 @@ impl Fabric for Nic {
 
     fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal> {
         match *operation {
-            Operation::Write { to, .. } => {
+            Operation::Write { to, .. } if self.resolver.is_some() => {
                 self.send_promptly(to, Some(Endpoint::Outbound), |parts, _| parts.post(id, operation))
             }
             _ => self.parts.post(id, operation),
         }
     }
 
+    fn has_events(&mut self) -> bool {
+        if !self.parts.idle_receives.is_empty() || self.parts.lacks_other_receives() {
+            return self.repost_and_fill();
+        }
+        self.parts.queues.fill()
+    }
+
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
-        // Buffers go back at the next poll, so that posting them does not delay what they brought.
-        let reposted = self.parts.repost(&self.control);
-        if let Err(error) = reposted.and(self.parts.read_batch(sink)) {
+        self.repost();
+        if let Some(error) = self.parts.read_batch(sink).err().or(self.fault.take()) {
             sink(Event::Fault(error));
         }
         self.polls = self.polls.wrapping_add(1);
         if self.polls == 0 {
-            self.parts.read_events(sink);
-            self.knocks.close_unwanted();
+            self.tidy(sink);
         }
     }
 

@@ -101,6 +101,7 @@ impl Port {
     ///
     /// # Safety
     /// `to` is in the address vector, and `packet` is within the inject limit.
+    #[inline(always)]
     pub(super) unsafe fn inject(&self, to: fi_addr_t, packet: &[u8]) -> Result<(), Refusal> {
         let endpoint = self.object.as_ptr();
         // SAFETY: the endpoint is open, and the caller vouches for the rest.
@@ -113,6 +114,7 @@ impl Port {
     /// The endpoint has the capability for `verb`, whose destination is in the address vector.
     /// `span` and `context`, an `fi_context2`, are the provider's until the completion is read or
     /// the endpoint is closed.
+    #[inline(always)]
     pub(super) unsafe fn post(&self, verb: Verb, span: Span, context: *mut c_void) -> Result<(), Refusal> {
         let (endpoint, anyone) = (self.object.as_ptr(), sys::FI_ADDR_UNSPEC);
         let (start, len, mut descriptor) = (span.start.cast::<c_void>(), span.len, span.descriptor);
@@ -153,6 +155,7 @@ impl Port {
     }
 }
 
+#[inline(always)]
 fn accepted(call: &str, status: isize) -> Result<(), Refusal> {
     match -status as c_int {
         0 => Ok(()),

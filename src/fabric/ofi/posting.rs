@@ -1,11 +1,11 @@
 //! Checks packets and operations against the rail's limits, and hands them to the provider.
 
-use libfabric_sys as sys;
+use libfabric_sys::{self as sys, fi_addr_t};
 
 use super::ledger::Work;
 use super::nic::Parts;
 use super::offer::TAG_BITS;
-use super::port::{Port, Verb};
+use super::port::{Port, Span, Verb};
 use crate::error::{Error, ErrorKind};
 use crate::fabric::{Destination, Endpoint, OpId, Operation, Refusal, Route};
 use crate::memory::Slice;
@@ -44,44 +44,47 @@ fn misuse(what: &str) -> Refusal {
     Refusal::Failed(Error::new(ErrorKind::InvalidInput, what))
 }
 
+#[inline(always)]
 fn open(ports: &[Option<Port>; 3], endpoint: Endpoint) -> Result<&Port, Refusal> {
     ports[endpoint as usize].as_ref().ok_or_else(|| misuse("the endpoint is closed"))
 }
 
+#[inline(always)]
+fn port_of<'a>(route: Route, control: &'a Port, ports: &'a [Option<Port>; 3]) -> Result<&'a Port, Refusal> {
+    route.endpoint().map_or(Ok(control), |endpoint| open(ports, endpoint))
+}
+
 impl Parts {
+    #[inline(always)]
     pub(super) fn send_packet(
         &mut self,
         control: &Port,
         route: Route,
         to: Destination,
-        head: &[u8],
-        body: &[u8],
+        packet: &[u8],
     ) -> Result<(), Refusal> {
-        let (port, from) = match route {
-            Route::Control => (control, None),
-            Route::Spare => (open(&self.ports, Endpoint::Spare)?, Some(Endpoint::Spare)),
-        };
-        let len = head.len() + body.len();
+        let (handle, entry) = self.destinations.reach(to, route.endpoint())?;
+        let may_inject = packet.len() <= self.inject_max && !std::mem::take(&mut entry.doubted);
+        let backlog = entry.backlog(route);
+        if !self.packet_shares[route as usize].admits(backlog.packets) {
+            return Err(Refusal::Again);
+        } else if !may_inject || backlog.injected >= self.inject_run_max {
+            return self.send_in_buffer(control, route, to, packet);
+        }
+        // SAFETY: the destination is resolved, and the packet is small enough.
+        unsafe { port_of(route, control, &self.ports)?.inject(handle, packet) }?;
+        backlog.injected += 1;
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn send_in_buffer(&mut self, control: &Port, route: Route, to: Destination, packet: &[u8]) -> Result<(), Refusal> {
+        let (port, from, len) = (port_of(route, control, &self.ports)?, route.endpoint(), packet.len());
         if len > self.abilities.packet_max {
             return Err(misuse("the packet is larger than the rail allows"));
         }
         let (handle, entry) = self.destinations.reach(to, from)?;
-        let doubted = std::mem::take(&mut entry.doubted);
         let (backlog, shares) = (entry.backlog(route), &mut self.packet_shares[route as usize]);
-        if !shares.admits(backlog.packets) {
-            return Err(Refusal::Again);
-        }
-
-        if len <= self.inject_max && backlog.injected < self.inject_run_max && !doubted {
-            self.scratch.clear();
-            self.scratch.extend_from_slice(head);
-            self.scratch.extend_from_slice(body);
-            // SAFETY: the destination is resolved, and the packet is small enough.
-            unsafe { port.inject(handle, &self.scratch) }?;
-            backlog.injected += 1;
-            return Ok(());
-        }
-
         let pool = &mut self.send_pools[route as usize];
         let pool_max = if backlog.buffers == 0 { SENDS_MAX } else { SENDS_SHARED_MAX };
         if backlog.buffers == SENDS_PER_DESTINATION_MAX || pool.in_use() >= pool_max {
@@ -92,8 +95,7 @@ impl Parts {
         let packets = backlog.injected + len.div_ceil(EFA_PACKET_LEN).max(1) as u32;
         // SAFETY: the buffer holds `len` bytes, and is ours until the ledger gives the work back.
         unsafe {
-            span.start.copy_from_nonoverlapping(head.as_ptr(), head.len());
-            span.start.add(head.len()).copy_from_nonoverlapping(body.as_ptr(), body.len());
+            span.start.copy_from_nonoverlapping(packet.as_ptr(), len);
             self.ledger.post(port, Verb::Send { to: handle }, span, Work::PacketOut { buffer, route, to, packets })
         }
         .inspect_err(|_| pool.give_back(buffer))?;
@@ -104,53 +106,75 @@ impl Parts {
         Ok(())
     }
 
+    #[inline(always)]
     pub(super) fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal> {
-        let can = &self.abilities;
-        let takes_tag = |tag: u64| can.tagged && tag >> TAG_BITS == 0;
-        let mut handle = |to| self.destinations.reach(to, Some(Endpoint::Outbound)).map(|(handle, _)| handle);
-        let (endpoint, slice, verb, able) = match *operation {
-            Operation::Write { to, ref source, target, notice } => {
-                let able = if notice.is_some() { can.write_notice } else { can.write };
-                let notice = notice.filter(|_| !self.quirks.verbs);
-                (Endpoint::Outbound, source, Verb::Write { to: handle(to)?, target, notice }, able)
-            }
-            Operation::Send { to, ref source, tag } => {
-                self.has_sent_tagged = true;
-                (Endpoint::Outbound, source, Verb::SendTagged { to: handle(to)?, tag }, takes_tag(tag))
-            }
-            Operation::Receive { ref target, tag } => {
-                (Endpoint::Inbound, target, Verb::ReceiveTagged { tag }, takes_tag(tag))
-            }
-            Operation::Fill { ref bytes, ref target } => return self.read(id, target, Some(bytes)),
-            Operation::Flush { ref target } => return self.read(id, target, None),
+        let Operation::Write { to, ref source, target, notice } = *operation else {
+            return self.post_other(id, operation);
         };
-        if !able || !(1..=can.operation_max).contains(&slice.len()) {
-            return Err(misuse("the operation is beyond the rail's abilities"));
-        }
-        let port = open(&self.ports, endpoint)?;
-        let span = self.regions.span(slice, endpoint).ok_or_else(|| misuse("the memory is not registered for that"))?;
-        let to = match *operation {
-            Operation::Write { to, .. } | Operation::Send { to, .. } => Some(to),
-            _ => None,
-        };
-        let entry = to.map(|to| self.destinations.reach(to, Some(endpoint))).transpose()?.map(|it| it.1);
-        if entry.as_ref().is_some_and(|entry| !self.outbound_shares.admits(entry.operations)) {
-            return Err(Refusal::Again);
-        }
-        let (index, work) =
-            (self.ledger.next_index(), Work::Operation { id, endpoint, slice: slice.clone(), to, late_notice: None });
-        // SAFETY: ability and destination are checked above, and the slice keeps the memory valid.
-        unsafe { self.ledger.post(port, verb, span, work) }?;
-        if let Some(entry) = entry {
-            entry.operations += 1;
-            self.outbound_shares.take(1);
-        }
-        if let Operation::Write { to, notice: Some(notice), .. } = *operation
-            && self.quirks.verbs
+        let able = if notice.is_some() { self.abilities.write_notice } else { self.abilities.write };
+        let (carried, follows) = if self.quirks.verbs { (None, notice) } else { (notice, None) };
+        let index = self.ledger.next_index();
+        self.send(id, to, source, able, |to| Verb::Write { to, target, notice: carried })?;
+        if let Some(notice) = follows
             && self.send_notice(to, notice).is_err()
         {
             self.ledger.postpone_notice(index, notice);
         }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn post_other(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal> {
+        let has_tags = self.abilities.tagged;
+        let takes_tag = |tag: u64| has_tags && tag >> TAG_BITS == 0;
+        match *operation {
+            Operation::Write { .. } => unreachable!("`post` takes the writes"),
+            Operation::Send { to, ref source, tag } => {
+                self.has_sent_tagged = true;
+                self.send(id, to, source, takes_tag(tag), |to| Verb::SendTagged { to, tag })
+            }
+            Operation::Receive { ref target, tag } => {
+                let (endpoint, slice) = (Endpoint::Inbound, target.clone());
+                let span = self.span_for(target, endpoint, takes_tag(tag))?;
+                let work = Work::Operation { id, endpoint, slice, to: None, late_notice: None };
+                // SAFETY: the ability is checked, and the slice keeps the memory valid.
+                unsafe { self.ledger.post(open(&self.ports, endpoint)?, Verb::ReceiveTagged { tag }, span, work) }
+            }
+            Operation::Fill { ref bytes, ref target } => self.read(id, target, Some(bytes)),
+            Operation::Flush { ref target } => self.read(id, target, None),
+        }
+    }
+
+    #[inline(always)]
+    fn span_for(&self, slice: &Slice, endpoint: Endpoint, able: bool) -> Result<Span, Refusal> {
+        if !able || !(1..=self.abilities.operation_max).contains(&slice.len()) {
+            return Err(misuse("the operation is beyond the rail's abilities"));
+        }
+        self.regions.span(slice, endpoint).ok_or_else(|| misuse("the memory is not registered for that"))
+    }
+
+    /// Posts on the outbound endpoint.
+    #[inline(always)]
+    fn send(
+        &mut self,
+        id: OpId,
+        to: Destination,
+        source: &Slice,
+        able: bool,
+        verb: impl FnOnce(fi_addr_t) -> Verb,
+    ) -> Result<(), Refusal> {
+        let endpoint = Endpoint::Outbound;
+        let span = self.span_for(source, endpoint, able);
+        let (handle, entry) = self.destinations.reach(to, Some(endpoint))?;
+        let (span, port) = (span?, open(&self.ports, endpoint)?);
+        if !self.outbound_shares.admits(entry.operations) {
+            return Err(Refusal::Again);
+        }
+        let work = Work::Operation { id, endpoint, slice: source.clone(), to: Some(to), late_notice: None };
+        // SAFETY: ability and destination are checked above, and the slice keeps the memory valid.
+        unsafe { self.ledger.post(port, verb(handle), span, work) }?;
+        entry.operations += 1;
+        self.outbound_shares.take(1);
         Ok(())
     }
 

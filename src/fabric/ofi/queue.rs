@@ -1,7 +1,7 @@
 //! One completion queue, and sleeping on it.
 
 use std::ffi::c_int;
-use std::mem::{self, MaybeUninit};
+use std::mem;
 use std::os::fd::RawFd;
 use std::ptr;
 use std::time::{Duration, Instant};
@@ -23,9 +23,10 @@ const DEPTH_MAX: usize = 32 * 1024;
 /// The longest wait for a queue to fall quiet.
 const DISCARD_MAX: Duration = Duration::from_secs(1);
 
-pub(super) enum Batch<'a> {
+pub(super) enum Batch {
     Empty,
-    Succeeded(&'a [fi_cq_data_entry]),
+    /// [`Queue::entry`] gives this many.
+    Succeeded(usize),
     /// Errors are next in line; [`Queue::read_error`] gives them.
     Failed,
     Broken(Error),
@@ -37,7 +38,13 @@ pub(super) struct Queue {
     wait_fd: Option<RawFd>,
     /// At most [`BATCH_MAX`].
     batch: usize,
+    entries: Box<[fi_cq_data_entry; BATCH_MAX]>,
+    /// What the last read returned, if that was not empty and has yet to be taken. Otherwise 0.
+    unreported: isize,
 }
+
+// SAFETY: the pointers in its entries are only compared, and its objects may move between threads.
+unsafe impl Send for Queue {}
 
 impl Queue {
     pub(super) fn open(domain: &Domain, quirks: Quirks) -> Result<Self, Error> {
@@ -50,9 +57,11 @@ impl Queue {
             None => open_queue(domain, sys::FI_WAIT_FD, ptr::null_mut()),
         };
         let batch = domain.offer.query.options.cq_batch.min(BATCH_MAX);
+        // SAFETY: an entry is numbers and pointers, for which zeroes are valid.
+        let entries = Box::new(unsafe { mem::zeroed() });
         let Some(Ok(object)) = domain.offer.has_sound_descriptors().then(open_waitable) else {
             let object = open_queue(domain, sys::FI_WAIT_NONE, ptr::null_mut())?;
-            return Ok(Self { object, wait_set: None, wait_fd: None, batch });
+            return Ok(Self { object, wait_set: None, wait_fd: None, batch, entries, unreported: 0 });
         };
         let mut fd: RawFd = -1;
         // SAFETY: the queue is open, and its wait object is a descriptor.
@@ -61,7 +70,7 @@ impl Queue {
         let usable = status == 0
             && fd >= 0
             && (wait_set.is_some() || matches!(-try_wait(domain, object.fid()), 0 | sys::FI_EAGAIN));
-        Ok(Self { object, wait_set, wait_fd: usable.then_some(fd), batch })
+        Ok(Self { object, wait_set, wait_fd: usable.then_some(fd), batch, entries, unreported: 0 })
     }
 
     pub(super) fn fid(&self) -> *mut fid {
@@ -72,20 +81,38 @@ impl Queue {
         self.wait_fd
     }
 
-    /// Makes progress, and takes completions up to the first error.
-    pub(super) fn read<'a>(&mut self, room: &'a mut MaybeUninit<[fi_cq_data_entry; BATCH_MAX]>) -> Batch<'a> {
-        let (queue, entries) = (self.object.as_ptr(), room.as_mut_ptr().cast::<fi_cq_data_entry>());
-        clear_errno();
-        // SAFETY: the queue is open with this format of entry, and there is room for the batch.
-        match unsafe { ((*(*queue).ops).read)(queue, entries.cast(), self.batch) } {
-            // SAFETY: the provider has written that many entries.
-            count @ 1.. => Batch::Succeeded(unsafe { std::slice::from_raw_parts(entries, count as usize) }),
-            status => match -status as c_int {
-                0 | sys::FI_EAGAIN => Batch::Empty,
-                sys::FI_EAVAIL => Batch::Failed,
-                code => Batch::Broken(failure("fi_cq_read", code)),
-            },
+    /// Makes progress, unless it has something for [`Self::read`] already. Returns whether it has now.
+    #[inline(always)]
+    pub(super) fn fill(&mut self) -> bool {
+        if self.unreported == 0 {
+            let queue = self.object.as_ptr();
+            clear_errno();
+            // SAFETY: the queue is open with this format of entry, and there is room for the batch.
+            let status = unsafe { ((*(*queue).ops).read)(queue, self.entries.as_mut_ptr().cast(), self.batch) };
+            if status == -sys::FI_EAGAIN as isize {
+                return false;
+            }
+            self.unreported = status;
         }
+        self.unreported != 0
+    }
+
+    /// Makes progress, and takes completions up to the first error.
+    #[inline(always)]
+    pub(super) fn read(&mut self) -> Batch {
+        self.fill();
+        match mem::take(&mut self.unreported) {
+            0 => Batch::Empty,
+            count @ 1.. => Batch::Succeeded(count as usize),
+            status if -status as c_int == sys::FI_EAVAIL => Batch::Failed,
+            status => Batch::Broken(failure("fi_cq_read", -status as c_int)),
+        }
+    }
+
+    /// Of the last batch.
+    #[inline(always)]
+    pub(super) fn entry(&self, index: usize) -> &fi_cq_data_entry {
+        &self.entries[index % BATCH_MAX]
     }
 
     pub(super) fn read_error(&mut self) -> Option<fi_cq_err_entry> {
@@ -104,7 +131,7 @@ impl Queue {
         while !quiet.is_zero() && start.elapsed() < DISCARD_MAX {
             // The clock is read first, so that the last thing before the close is an empty read.
             let now = Instant::now();
-            match self.read(&mut MaybeUninit::uninit()) {
+            match self.read() {
                 Batch::Empty if now - last >= quiet => return,
                 Batch::Empty => std::thread::sleep(quiet / 16),
                 Batch::Succeeded(_) => last = now,
@@ -116,8 +143,8 @@ impl Queue {
 
     /// Arms the descriptor. False if there is work. With no descriptor there is no telling.
     pub(super) fn may_sleep(&mut self, domain: &Domain) -> bool {
-        if self.wait_fd.is_none() {
-            return true;
+        if self.unreported != 0 || self.wait_fd.is_none() {
+            return self.unreported == 0;
         }
         clear_errno();
         match self.wait_set.as_ref().map(Object::as_ptr) {
@@ -136,6 +163,7 @@ fn try_wait(domain: &Domain, mut queue: *mut fid) -> c_int {
 
 /// When a peer hangs up before its connection request, the tcp provider consults `errno`, which
 /// that has not set. A leftover `EAGAIN` makes it forget the socket without closing it.
+#[inline(always)]
 fn clear_errno() {
     // SAFETY: this is the calling thread's own `errno`.
     unsafe { *libc::__errno_location() = 0 };

@@ -78,6 +78,16 @@ impl Queues {
         if self.quirks.queue_per_endpoint { Self::SLOTS } else { 1 }
     }
 
+    /// Makes progress on each queue. Returns whether any has something to report.
+    #[inline(always)]
+    pub(super) fn fill(&mut self) -> bool {
+        match &mut self.slots {
+            [Some(only), ..] if !self.quirks.queue_per_endpoint => only.fill(),
+            slots => fill_each(slots),
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn get(&mut self, slot: usize) -> Option<&mut Queue> {
         self.slots[slot].as_mut()
     }
@@ -90,6 +100,11 @@ impl Queues {
         let mut queues = self.slots.iter_mut().zip([None].into_iter().chain(Endpoint::ALL.map(Some)));
         queues.all(|(queue, endpoint)| queue.as_mut().is_none_or(|queue| queue.may_sleep(domains.of(endpoint))))
     }
+}
+
+#[inline(never)]
+fn fill_each(slots: &mut [Option<Queue>]) -> bool {
+    slots.iter_mut().flatten().fold(false, |any, queue| queue.fill() | any)
 }
 
 fn descriptor(queue: &Queue) -> Option<BorrowedFd<'_>> {

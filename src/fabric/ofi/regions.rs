@@ -181,6 +181,7 @@ impl Regions {
 
     /// What the provider is given for `slice`, which is not empty. `None` if it needs a descriptor,
     /// and the region is not registered for `endpoint`'s direction.
+    #[inline(always)]
     pub(super) fn span(&self, slice: &Slice, endpoint: Endpoint) -> Option<Span> {
         let mut span = Span { start: slice.as_ptr(), len: slice.len(), descriptor: ptr::null_mut() };
         if !self.rules.descriptors && !slice.is_on_accelerator() {

@@ -15,7 +15,7 @@ use self::network::{Aim, Cargo, Flight, Port, Report, Stripe};
 use super::{Abilities, Destination, Endpoint, Event, Fabric, OpId, Operation, Refusal, Route};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Kind, Memory, Slice};
-use crate::wire::{Address, RegionId, RemoteKey};
+use crate::wire::{Address, Header, RegionId, RemoteKey};
 
 /// The most events that one poll reports.
 const BATCH_MAX: usize = 8;
@@ -166,9 +166,9 @@ impl Fabric for SimFabric {
         nic.regions.remove(&region);
     }
 
-    fn send_packet(&mut self, route: Route, to: Destination, head: &[u8], body: &[u8]) -> Result<(), Refusal> {
+    fn send_packet(&mut self, route: Route, to: Destination, packet: &[u8]) -> Result<(), Refusal> {
         let net = &mut *self.network.lock();
-        assert!(head.len() + body.len() <= self.abilities.packet_max, "a packet is too large");
+        assert!(packet.len() <= self.abilities.packet_max, "a packet is too large");
         let from = match route {
             Route::Control => self.control,
             Route::Spare => self.port(net, Endpoint::Spare).expect("the spare endpoint is open"),
@@ -176,11 +176,11 @@ impl Fabric for SimFabric {
         if net.nics[self.nic].short_of_memory {
             return Err(Refusal::Failed(Error::new(ErrorKind::Limit, "a simulated limit")));
         }
-        head.clone_into(&mut net.nics[self.nic].last_head);
+        packet[..packet.len().min(Header::LEN)].clone_into(&mut net.nics[self.nic].last_head);
         let to = self.connect(net, to)?;
         net.packets_sent += 1;
         for _ in 0..usize::from(!net.chance(net.faults.loss)) + usize::from(net.chance(net.faults.duplication)) {
-            net.launch(Flight { from, to, cargo: Cargo::Packet([head, body].concat()) }, net.now);
+            net.launch(Flight { from, to, cargo: Cargo::Packet(packet.to_vec()) }, net.now);
         }
         Ok(())
     }
@@ -258,6 +258,10 @@ impl Fabric for SimFabric {
         };
         let other = &net.nics[port.nic];
         Ok(net.refuses && !port.open && own.plane == other.plane && [own.cable, other.cable] == [Cable::Whole; 2])
+    }
+
+    fn has_events(&mut self) -> bool {
+        !self.may_sleep()
     }
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) {

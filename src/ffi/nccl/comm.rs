@@ -1,9 +1,11 @@
 //! What NCCL holds as `sendComm`, `recvComm` and `request`.
 
+use std::mem;
 use std::ptr::{self, NonNull};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::abort::Countdown;
 use super::flush::Flushing;
@@ -40,28 +42,21 @@ pub(super) struct Request {
     pending: Pending,
     /// `None` while the request is free.
     work: Option<Work>,
+    /// Meaningful for [`Work::DirectReceive`].
+    starts: Starts,
     /// What it takes of the comm's room. A flush takes none.
     buffers: usize,
 }
 
+/// Where each buffer of a receive starts, or 0 for one in host memory.
+pub(super) type Starts = [usize; GROUP_MAX];
+
 pub(super) enum Work {
     Transfer,
-    /// A receive into accelerator memory: where each buffer starts, or 0 for one in host memory.
-    DirectReceive([usize; GROUP_MAX]),
+    /// A receive into accelerator memory.
+    DirectReceive,
     Flush(Flushing),
     OneSided(Reaching),
-}
-
-impl Work {
-    /// If it has succeeded, `report` gets each buffer and the bytes that it moved.
-    #[inline]
-    fn test(&mut self, pending: &Pending, mut report: impl FnMut(usize, usize)) -> Option<Result<()>> {
-        match self {
-            Self::Transfer | Self::DirectReceive(_) => pending.test(report),
-            Self::Flush(flushing) => flushing.test(pending),
-            Self::OneSided(reaching) => reaching.test().map(|result| result.map(|()| report(0, reaching.len))),
-        }
-    }
 }
 
 /// Grows to the most requests that the comm has had at once, and after that allocates nothing.
@@ -122,11 +117,11 @@ impl Comm {
     }
 
     /// Wraps what `post` starts, on this many buffers, in a request. NULL is back-pressure.
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(
         &self,
         buffers: usize,
-        post: impl FnOnce(&mut Pending) -> Result<Work>,
+        post: impl FnOnce(&mut Pending, &mut Starts) -> Result<Work>,
     ) -> Outcome<*mut Request> {
         let mut pool = self.pool();
         if pool.buffers + buffers > JOBS_MAX {
@@ -143,7 +138,8 @@ impl Comm {
             let message = format!("a comm takes {FLUSHES_MAX} flushes that are not yet tested");
             return Err(Error::new(ErrorKind::Limit, message).into());
         }
-        pool.hold(self, 0, |pending| Ok(Work::Flush(post(pending))))
+        pool.flushes += 1;
+        pool.hold(self, 0, |pending, _| Ok(Work::Flush(post(pending))))
     }
 
     /// See [`Unflushed::take`].
@@ -151,9 +147,9 @@ impl Comm {
         self.pool().unflushed.take(named, cover);
     }
 
-    #[inline]
+    #[inline(always)]
     fn pool(&self) -> MutexGuard<'_, Pool> {
-        self.pool.lock().unwrap_or_else(PoisonError::into_inner)
+        self.pool.lock()
     }
 }
 
@@ -167,6 +163,18 @@ impl Drop for Comm {
 }
 
 impl Request {
+    /// Stands for a send that has completed inside `isend`, with this size. No request has an odd address.
+    #[inline(always)]
+    pub(super) fn sent(size: usize) -> *mut Self {
+        ptr::without_provenance_mut(size << 1 | 1)
+    }
+
+    /// The size, if `request` came from [`Self::sent`].
+    #[inline(always)]
+    pub(super) fn size_if_sent(request: *const Self) -> Option<usize> {
+        (request.addr() & 1 == 1).then_some(request.addr() >> 1)
+    }
+
     /// # Safety
     /// `request` is NULL, or came from [`Comm::start`] on a comm that is still open.
     pub(super) unsafe fn comm(request: *const Self) -> *const Comm {
@@ -179,50 +187,74 @@ impl Request {
     ///
     /// # Safety
     /// `request` came from [`Comm::start`] on a comm that is still open, and no other thread uses it.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn test(request: NonNull<Self>, report: impl FnMut(usize, usize)) -> Outcome<bool> {
         // SAFETY: the caller's promise.
-        let Self { comm, pending, work: place, buffers } = unsafe { &mut *request.as_ptr() };
+        let this = unsafe { &mut *request.as_ptr() };
         // SAFETY: the same.
-        let comm = unsafe { &**comm };
-        let work = place.as_mut().ok_or_else(|| Failure::usage("the request has already been reported done"))?;
-        let Some(result) = work.test(pending, report) else { return Ok(false) };
-        result.map_err(|error| comm.pool().failure(error))?;
+        let comm = unsafe { &*this.comm };
+        let result = match this.work {
+            Some(Work::Transfer) => {
+                this.pending.test(report).map(|result| result.map(|()| mem::forget(this.work.take())))
+            }
+            _ => this.test_other(comm, report)?,
+        };
+        let Some(result) = result else { return Ok(false) };
         let mut pool = comm.pool();
-        if let Work::DirectReceive(starts) = work {
-            let mut sizes = [0; GROUP_MAX];
-            pending.test(|part, size| sizes[part] = size);
-            pool.unflushed
-                .note_receive(starts.iter().copied().zip(sizes).filter(|&(start, size)| start != 0 && size > 0));
-        }
-        *place = None;
-        pool.buffers -= *buffers;
-        pool.flushes -= usize::from(*buffers == 0);
+        result.map_err(|error| pool.failure(error))?;
+        pool.buffers -= this.buffers;
         pool.free.push(request);
         Ok(true)
+    }
+
+    /// Ends the work if it has succeeded.
+    #[inline(never)]
+    fn test_other(&mut self, comm: &Comm, mut report: impl FnMut(usize, usize)) -> Outcome<Option<Result<()>>> {
+        let mut sizes = [0; GROUP_MAX];
+        let result = match &mut self.work {
+            None => return Err(Failure::usage("the request has already been reported done")),
+            Some(Work::Transfer | Work::DirectReceive) => self.pending.test(|part, size| {
+                sizes[part] = size;
+                report(part, size);
+            }),
+            Some(Work::Flush(flushing)) => flushing.test(&self.pending),
+            Some(Work::OneSided(reaching)) => reaching.test().map(|result| result.map(|()| report(0, reaching.len))),
+        };
+        match self.work.take_if(|_| matches!(result, Some(Ok(())))) {
+            Some(Work::DirectReceive) => {
+                let filled = self.starts.into_iter().zip(sizes).filter(|&(start, size)| start != 0 && size > 0);
+                comm.pool().unflushed.note_receive(filled);
+            }
+            Some(Work::Flush(_)) => comm.pool().flushes -= 1,
+            _ => {}
+        }
+        Ok(result)
     }
 }
 
 impl Pool {
-    #[inline]
+    #[inline(always)]
     fn hold(
         &mut self,
         comm: &Comm,
         buffers: usize,
-        post: impl FnOnce(&mut Pending) -> Result<Work>,
+        post: impl FnOnce(&mut Pending, &mut Starts) -> Result<Work>,
     ) -> Outcome<*mut Request> {
         let place = self.free.pop().unwrap_or_else(|| self.grow(comm));
         // SAFETY: the pool keeps the request alive, and nobody else uses a free one.
         let request = unsafe { &mut *place.as_ptr() };
-        match post(&mut request.pending) {
-            Ok(work) => (request.work, request.buffers) = (Some(work), buffers),
+        match post(&mut request.pending, &mut request.starts) {
+            Ok(work) => {
+                // A free request has no work, so there is nothing to drop.
+                mem::forget(request.work.replace(work));
+                request.buffers = buffers;
+            }
             Err(error) => {
                 self.free.push(place);
                 return Err(self.failure(error));
             }
         }
         self.buffers += buffers;
-        self.flushes += usize::from(buffers == 0);
         Ok(place.as_ptr())
     }
 
@@ -232,7 +264,13 @@ impl Pool {
             End::Send(sender) => sender.pending(),
             End::Receive(receiver) => receiver.pending(),
         };
-        let request = NonNull::from(Box::leak(Box::new(Request { comm, pending, work: None, buffers: 0 })));
+        let request = NonNull::from(Box::leak(Box::new(Request {
+            comm,
+            pending,
+            work: None,
+            starts: Starts::default(),
+            buffers: 0,
+        })));
         self.all.push(request);
         self.free.reserve(self.all.len());
         request

@@ -36,6 +36,7 @@ impl Registration {
     ///
     /// # Safety
     /// `registration` is NULL, or came from [`reg_mr`] and is not deregistered during the call.
+    #[inline(always)]
     pub(super) unsafe fn slice(
         registration: *const Self,
         comm: &Comm,
@@ -48,16 +49,20 @@ impl Registration {
             return Ok(Slice::default());
         }
         if len > LEN_MAX {
-            return Err(Failure::argument(format!("{len} bytes is too large: `test` can report at most {LEN_MAX}")));
+            return Err(Failure::argument_with(move || {
+                format!("{len} bytes is too large: `test` can report at most {LEN_MAX}")
+            }));
         }
         // SAFETY: the caller's promise.
         let Some(Self { device, region: Some(region), .. }) = (unsafe { registration.as_ref() }) else {
-            let message = format!("{len} bytes at {start:p} are not registered: `mhandle` is NULL or empty");
-            return Err(Failure::argument(message));
+            let message = move || format!("{len} bytes at {start:p} are not registered: `mhandle` is NULL or empty");
+            return Err(Failure::argument_with(message));
         };
         // Each device numbers its own regions, so another would take this one for different memory.
         if !ptr::eq(device.info(), comm.device().info()) {
-            return Err(Failure::argument(format!("`mhandle` belongs to another device, {}", device.info().name)));
+            return Err(Failure::argument_with(|| {
+                format!("`mhandle` belongs to another device, {}", device.info().name)
+            }));
         }
         Ok(region.slice_at(start, len)?)
     }

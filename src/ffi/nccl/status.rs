@@ -23,7 +23,9 @@ pub(super) enum Status {
 pub(super) type Outcome<T = ()> = Result<T, Failure>;
 
 /// Why a call fails.
-pub(super) struct Failure {
+pub(super) struct Failure(Box<Details>);
+
+struct Details {
     status: Status,
     /// `None` if the log has it already.
     message: Option<String>,
@@ -32,31 +34,42 @@ pub(super) struct Failure {
 
 impl Failure {
     fn new(status: Status, message: String) -> Self {
-        Self { status, message: Some(message), of_lost_peer: false }
+        Self(Box::new(Details { status, message: Some(message), of_lost_peer: false }))
     }
 
+    #[cold]
     pub(super) fn argument(message: impl Into<String>) -> Self {
         Self::new(Status::InvalidArgument, message.into())
     }
 
+    /// Keeps the making of the message off the data path.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn argument_with(message: impl FnOnce() -> String) -> Self {
+        Self::argument(message())
+    }
+
+    #[cold]
     pub(super) fn usage(message: impl Into<String>) -> Self {
         Self::new(Status::InvalidUsage, message.into())
     }
 
+    #[cold]
     pub(super) fn null(name: &str) -> Self {
         Self::argument(format!("`{name}` is NULL"))
     }
 
     /// Keeps the failure out of the log if it says the same as `last`, which it then replaces.
     pub(super) fn unless_repeated(mut self, last: &mut Option<String>) -> Self {
-        if self.message == *last {
-            self.message = None;
+        if self.0.message == *last {
+            self.0.message = None;
         } else {
-            last.clone_from(&self.message);
+            last.clone_from(&self.0.message);
         }
         self
     }
 
+    #[cold]
     fn panicked(payload: &(dyn Any + Send)) -> Self {
         let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
         let message = format!("this is a bug in multirail: {}", text.unwrap_or("a panic with no message"));
@@ -74,7 +87,8 @@ impl From<Error> for Failure {
             ErrorKind::Unavailable | ErrorKind::Fabric | ErrorKind::Limit => Status::SystemError,
             ErrorKind::Cancelled | ErrorKind::Stopped => Status::InternalError,
         };
-        Self { of_lost_peer: error.kind() == ErrorKind::PeerLost, ..Self::new(status, error.to_string()) }
+        let of_lost_peer = error.kind() == ErrorKind::PeerLost;
+        Self(Box::new(Details { status, message: Some(error.to_string()), of_lost_peer }))
     }
 }
 
@@ -85,9 +99,9 @@ pub(super) fn entry(name: &str, body: impl FnOnce() -> Outcome) -> Status {
 }
 
 /// The same, and `failed` is told of a failure.
-#[inline]
-pub(super) fn entry_with(name: &str, body: impl FnOnce() -> Outcome, failed: impl Fn(&str)) -> Status {
-    run(body).map_or_else(|failure| report_or_abort(name, failure, &failed), |()| Status::Success)
+#[inline(always)]
+pub(super) fn entry_with(name: &str, body: impl FnOnce() -> Outcome, failed: impl FnOnce(&str)) -> Status {
+    run(body).map_or_else(|failure| report_or_abort(name, failure, failed), |()| Status::Success)
 }
 
 /// Like [`entry`], for one whose failure NCCL can work around, so that it never ends the process.
@@ -95,14 +109,15 @@ pub(super) fn entry_that_may_fail(name: &str, body: impl FnOnce() -> Outcome) ->
     run(body).map_or_else(|failure| report(name, failure), |()| Status::Success)
 }
 
-#[inline]
+#[inline(always)]
 fn run(body: impl FnOnce() -> Outcome) -> Outcome {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| Err(Failure::panicked(&*payload)))
 }
 
 #[cold]
-fn report_or_abort(name: &str, failure: Failure, failed: &dyn Fn(&str)) -> Status {
-    let cause = format!("{name} failed: {}", failure.message.as_deref().unwrap_or("as before"));
+#[inline(never)]
+fn report_or_abort(name: &str, failure: Failure, failed: impl FnOnce(&str)) -> Status {
+    let cause = format!("{name} failed: {}", failure.0.message.as_deref().unwrap_or("as before"));
     let status = report(name, failure);
     abort::abort_if_asked(&cause);
     failed(&cause);
@@ -110,7 +125,7 @@ fn report_or_abort(name: &str, failure: Failure, failed: &dyn Fn(&str)) -> Statu
 }
 
 #[cold]
-fn report(name: &str, failure: Failure) -> Status {
+fn report(name: &str, Failure(failure): Failure) -> Status {
     match failure.message {
         // The runtime warns when it gives a peer up, and then every comm with that peer fails in the same words.
         Some(message) if failure.of_lost_peer && logger::has_warned(&message) => {
@@ -126,6 +141,7 @@ fn report(name: &str, failure: Failure) -> Status {
 ///
 /// # Safety
 /// `out` is NULL or valid for a write.
+#[inline(always)]
 pub(super) unsafe fn put<T>(name: &str, out: *mut T, value: T) -> Outcome {
     if out.is_null() {
         return Err(Failure::null(name));
@@ -138,7 +154,7 @@ pub(super) unsafe fn put<T>(name: &str, out: *mut T, value: T) -> Outcome {
 /// A size argument: `int` in the older versions, `size_t` in the newer.
 pub(super) trait Size: Copy + Display + TryInto<usize> {
     fn bytes(self) -> Outcome<usize> {
-        self.try_into().map_err(|_| Failure::argument(format!("the size {self} is negative")))
+        self.try_into().map_err(|_| Failure::argument_with(move || format!("the size {self} is negative")))
     }
 }
 
@@ -157,7 +173,7 @@ mod tests {
     #[test]
     fn only_the_first_of_equal_failures_keeps_its_message() {
         let mut last = None;
-        let logged = ["a", "a", "b"].map(|text| Failure::usage(text).unless_repeated(&mut last).message.is_some());
+        let logged = ["a", "a", "b"].map(|text| Failure::usage(text).unless_repeated(&mut last).0.message.is_some());
         assert_eq!(logged, [true, false, true]);
     }
 }

@@ -6,10 +6,10 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 
-use super::comm::{Comm, End, Request, Work};
+use super::comm::{Comm, End, Request, Starts, Work};
 use super::memory::Registration;
-use super::status::{Failure, Size, Status, entry_with, put};
-use crate::api::GROUP_MAX;
+use super::status::{Failure, Outcome, Size, Status, entry_with, put};
+use crate::api::{GROUP_MAX, Receiver, Sender};
 use crate::memory::Slice;
 
 /// v9 differs only in the type of the size.
@@ -21,7 +21,7 @@ pub(super) unsafe extern "C" fn isend_v6<S: Size>(
     registration: *const Registration,
     out: *mut *mut Request,
 ) -> Status {
-    let body = || {
+    let body = move || {
         // SAFETY: NCCL's contract.
         let (comm, source) = unsafe {
             put("request", out, ptr::null_mut())?;
@@ -29,16 +29,24 @@ pub(super) unsafe extern "C" fn isend_v6<S: Size>(
             (comm, Registration::slice(registration, comm, start, size)?)
         };
         let End::Send(sender) = &comm.end else { return Err(Failure::argument("the comm is one that receives")) };
-        let request = comm.start(1, |pending| {
-            sender.post(pending, source, tag.cast_unsigned());
-            Ok(Work::Transfer)
-        })?;
+        let request = match sender.send_small(&source, tag.cast_unsigned()) {
+            Some(size) => Request::sent(size),
+            None => start_send(comm, sender, source, tag.cast_unsigned())?,
+        };
         // SAFETY: `out` was written above.
         unsafe { out.write(request) };
         Ok(())
     };
     // SAFETY: NCCL's contract.
-    entry_with("isend", body, |cause| unsafe { Comm::note_failure(comm, cause) })
+    entry_with("isend", body, move |cause| unsafe { Comm::note_failure(comm, cause) })
+}
+
+#[inline(never)]
+fn start_send(comm: &Comm, sender: &Sender, source: Slice, tag: u32) -> Outcome<*mut Request> {
+    comm.start(1, |pending, _| {
+        sender.post(pending, source, tag);
+        Ok(Work::Transfer)
+    })
 }
 
 /// v9 differs only in the type of the sizes.
@@ -51,7 +59,7 @@ pub(super) unsafe extern "C" fn irecv_v6<S: Size>(
     registrations: *const *const Registration,
     out: *mut *mut Request,
 ) -> Status {
-    let body = || {
+    let body = move || {
         // SAFETY: NCCL's contract.
         let comm = unsafe {
             put("request", out, ptr::null_mut())?;
@@ -59,47 +67,115 @@ pub(super) unsafe extern "C" fn irecv_v6<S: Size>(
         };
         let End::Receive(receiver) = &comm.end else { return Err(Failure::argument("the comm is one that sends")) };
         if !(1..=GROUP_MAX as c_int).contains(&count) {
-            return Err(Failure::argument(format!("a receive takes 1 to {GROUP_MAX} buffers, not {count}")));
+            return Err(Failure::argument_with(move || {
+                format!("a receive takes 1 to {GROUP_MAX} buffers, not {count}")
+            }));
         }
         if starts.is_null() || sizes.is_null() || tags.is_null() {
             return Err(Failure::argument("`data`, `sizes` or `tags` is NULL"));
         }
-        let mut parts: [(Slice, u32); GROUP_MAX] = Default::default();
-        let parts = &mut parts[..count as usize];
-        for (i, part) in parts.iter_mut().enumerate() {
-            // SAFETY: by NCCL's contract each array that is not NULL has `count` elements.
-            *part = unsafe {
-                let registration = if registrations.is_null() { ptr::null() } else { *registrations.add(i) };
-                (
-                    Registration::slice(registration, comm, *starts.add(i), *sizes.add(i))?,
-                    (*tags.add(i)).cast_unsigned(),
-                )
-            };
-        }
-        let request = comm.start(parts.len(), |pending| {
-            let work = work_of(parts);
-            receiver.post(pending, parts.iter_mut().map(std::mem::take));
-            Ok(work)
-        })?;
+        let arrays = Arrays { starts, sizes, tags, registrations };
+        // SAFETY: by NCCL's contract each array that is not NULL has `count` elements.
+        let request = unsafe {
+            match count {
+                1 => receive_one(comm, receiver, arrays),
+                _ => receive_group(comm, receiver, arrays, count as usize),
+            }
+        }?;
         // SAFETY: `out` was written above.
         unsafe { out.write(request) };
         Ok(())
     };
     // SAFETY: NCCL's contract.
-    entry_with("irecv", body, |cause| unsafe { Comm::note_failure(comm, cause) })
+    entry_with("irecv", body, move |cause| unsafe { Comm::note_failure(comm, cause) })
 }
 
-#[inline]
-fn work_of(parts: &[(Slice, u32)]) -> Work {
-    if !parts.iter().any(|(slice, _)| slice.is_on_accelerator()) {
-        return Work::Transfer;
+/// The arguments of `irecv` that have an element for each buffer.
+#[derive(Clone, Copy)]
+struct Arrays<S> {
+    starts: *const *mut u8,
+    sizes: *const S,
+    tags: *const c_int,
+    /// May be NULL.
+    registrations: *const *const Registration,
+}
+
+impl<S: Size> Arrays<S> {
+    /// A buffer and its tag.
+    ///
+    /// # Safety
+    /// Each array that is not NULL has this element, and a registration is as [`Registration::slice`] needs it.
+    #[inline(always)]
+    unsafe fn part(self, index: usize, comm: &Comm) -> Outcome<(Slice, u32)> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let registration = if self.registrations.is_null() { ptr::null() } else { *self.registrations.add(index) };
+            let slice = Registration::slice(registration, comm, *self.starts.add(index), *self.sizes.add(index))?;
+            Ok((slice, (*self.tags.add(index)).cast_unsigned()))
+        }
     }
-    let direct = |at: usize| parts.get(at).filter(|(slice, _)| slice.is_on_accelerator());
-    Work::DirectReceive(std::array::from_fn(|at| direct(at).map_or(0, |(slice, _)| slice.as_ptr().addr())))
+}
+
+/// # Safety
+/// As [`Arrays::part`], for the first element.
+#[inline(always)]
+unsafe fn receive_one<S: Size>(comm: &Comm, receiver: &Receiver, arrays: Arrays<S>) -> Outcome<*mut Request> {
+    // SAFETY: the caller's promise.
+    let (target, tag) = unsafe { arrays.part(0, comm) }?;
+    comm.start(1, |pending, starts| {
+        let direct = target.is_on_accelerator();
+        if direct {
+            *starts = direct_starts([&target].into_iter());
+        }
+        receiver.post(pending, target, tag);
+        Ok(if direct { Work::DirectReceive } else { Work::Transfer })
+    })
+}
+
+/// # Safety
+/// The same, for `count` elements.
+#[inline(never)]
+unsafe fn receive_group<S: Size>(
+    comm: &Comm,
+    receiver: &Receiver,
+    arrays: Arrays<S>,
+    count: usize,
+) -> Outcome<*mut Request> {
+    let mut parts: [(Slice, u32); GROUP_MAX] = Default::default();
+    for (index, part) in parts[..count].iter_mut().enumerate() {
+        // SAFETY: the caller's promise.
+        *part = unsafe { arrays.part(index, comm) }?;
+    }
+    comm.start(count, |pending, starts| {
+        *starts = direct_starts(parts.iter().map(|(slice, _)| slice));
+        receiver.post_group(pending, parts.into_iter().take(count));
+        Ok(if *starts == [0; GROUP_MAX] { Work::Transfer } else { Work::DirectReceive })
+    })
+}
+
+#[inline(always)]
+fn direct_starts<'a>(mut buffers: impl Iterator<Item = &'a Slice>) -> Starts {
+    std::array::from_fn(|_| buffers.next().filter(|it| it.is_on_accelerator()).map_or(0, |it| it.as_ptr().addr()))
 }
 
 pub(super) unsafe extern "C" fn test(request: *mut Request, done: *mut c_int, sizes: *mut c_int) -> Status {
-    let body = || {
+    match (Request::size_if_sent(request), NonNull::new(done)) {
+        // SAFETY: NCCL's contract. Such a send is far shorter than an int can count.
+        (Some(size), Some(done)) => unsafe {
+            done.write(1);
+            NonNull::new(sizes).into_iter().for_each(|sizes| sizes.write(size as c_int));
+            Status::Success
+        },
+        // SAFETY: the same contract. With no `done`, the request is not looked at.
+        (sent, _) => unsafe { test_open(if sent.is_some() { ptr::null_mut() } else { request }, done, sizes) },
+    }
+}
+
+/// # Safety
+/// As `test`, for a request that is NULL or in a comm's pool.
+#[inline(never)]
+unsafe extern "C" fn test_open(request: *mut Request, done: *mut c_int, sizes: *mut c_int) -> Status {
+    let body = move || {
         // SAFETY: NCCL's contract, by which `sizes` is NULL or has room for each buffer of the request.
         unsafe {
             put("done", done, 0)?;
@@ -111,7 +187,7 @@ pub(super) unsafe extern "C" fn test(request: *mut Request, done: *mut c_int, si
         Ok(())
     };
     // SAFETY: NCCL's contract.
-    entry_with("test", body, |cause| unsafe { Comm::note_failure(Request::comm(request), cause) })
+    entry_with("test", body, move |cause| unsafe { Comm::note_failure(Request::comm(request), cause) })
 }
 
 pub(super) unsafe extern "C" fn isend_v10(

@@ -11,13 +11,13 @@ use super::{PAGES_MAX, job, send_note};
 use crate::actors::buffer::Pool;
 use crate::actors::context::Context;
 use crate::actors::message::{
-    Backing, Callee, DeviceMsg, Job, Msg, Page, ReceiverMsg, SenderMsg, Service, Size, StreamMsg, Transaction, Verb,
+    Backing, Callee, DeviceMsg, Job, Msg, Page, ReceiverMsg, SenderMsg, Service, Status, StreamMsg, Transaction, Verb,
     revoked,
 };
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Lease, Slice};
-use crate::slot::RequestId;
+use crate::request::RequestId;
 use crate::wire::{AccessNote, Denial, GrantId, Process, StreamId};
 
 /// The most transactions that one link may have.
@@ -80,7 +80,7 @@ impl Initiator {
         to: impl FnOnce() -> Callee,
         grant: GrantId,
         work: Transaction,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) {
         let link = self.links.entry(id).or_default();
         if link.running.len() == TRANSACTIONS_MAX {
@@ -100,7 +100,7 @@ impl Initiator {
         self.advance(id, cx);
     }
 
-    pub(super) fn opened(&mut self, id: u64, stream: StreamId, peer: Process, note_max: usize, cx: &mut Context<'_>) {
+    pub(super) fn opened(&mut self, id: u64, stream: StreamId, peer: Process, note_max: usize, cx: &mut Context) {
         let Some(link) = self.links.get_mut(&id) else { return cx.tell_device(DeviceMsg::Release(stream)) };
         (link.stream, link.dialling) = (Some((stream, note_max - AccessNote::LEN_MAX)), false);
         link.peer = Some(peer);
@@ -109,7 +109,7 @@ impl Initiator {
     }
 
     /// Starts what the window allows, and lets the link go if it is finished with.
-    fn advance(&mut self, id: u64, cx: &mut Context<'_>) {
+    fn advance(&mut self, id: u64, cx: &mut Context) {
         let Some(link) = self.links.get_mut(&id) else { return };
         while let (Some((stream, inline_max)), Some(&transaction), ..PAGES_MAX) =
             (link.stream, link.queue.front(), link.in_flight)
@@ -160,7 +160,7 @@ impl Initiator {
         }
     }
 
-    pub(super) fn take_answer(&mut self, stream: StreamId, note: AccessNote, cx: &mut Context<'_>) -> Option<()> {
+    pub(super) fn take_answer(&mut self, stream: StreamId, note: AccessNote, cx: &mut Context) -> Option<()> {
         let (AccessNote::Go { page } | AccessNote::Landed { page } | AccessNote::Denied { page, .. }) = note else {
             return None;
         };
@@ -184,7 +184,7 @@ impl Initiator {
     }
 
     /// Posts the receive for a page that is being read. False if it is not wanted any more.
-    pub(super) fn expect(&mut self, page: u64, stream: StreamId, cx: &mut Context<'_>) -> bool {
+    pub(super) fn expect(&mut self, page: u64, stream: StreamId, cx: &mut Context) -> bool {
         let Some(flight) = self.flights.get_mut(&page).filter(|flight| flight.verb == Verb::Read) else { return false };
         let Some(buffer) = flight.buffer.take() else { return false };
         (flight.job_open, flight.answered) = (true, true);
@@ -192,14 +192,14 @@ impl Initiator {
         true
     }
 
-    pub(super) fn job_done(&mut self, page: u64, result: Result<Size>, cx: &mut Context<'_>) {
+    pub(super) fn job_done(&mut self, page: u64, result: Result<Status>, cx: &mut Context) {
         let Some(flight) = self.flights.get_mut(&page) else { return };
         flight.job_open = false;
         self.land(page, result.err(), cx);
     }
 
     /// Notes a page's error, and retires the page if both its job and the target are done with it.
-    fn land(&mut self, page: u64, error: Option<Error>, cx: &mut Context<'_>) {
+    fn land(&mut self, page: u64, error: Option<Error>, cx: &mut Context) {
         let Flight { link: id, transaction, job_open, answered, .. } = self.flights[&page];
         let Some(link) = self.links.get_mut(&id) else { return };
         let Some(running) = link.running.get_mut(&transaction) else { return };
@@ -213,7 +213,7 @@ impl Initiator {
         }
     }
 
-    pub(super) fn cancel(&mut self, id: u64, request: RequestId, cx: &mut Context<'_>) {
+    pub(super) fn cancel(&mut self, id: u64, request: RequestId, cx: &mut Context) {
         let Some(link) = self.links.get_mut(&id) else { return };
         let found = link.running.iter_mut().find(|(_, running)| running.work.done.request() == request);
         if let Some((&transaction, running)) =
@@ -225,7 +225,7 @@ impl Initiator {
         }
     }
 
-    pub(super) fn evict(&mut self, lease: &Arc<Lease>, cx: &mut Context<'_>) {
+    pub(super) fn evict(&mut self, lease: &Arc<Lease>, cx: &mut Context) {
         let uses = |link: &Link| link.running.values().any(|running| running.work.buffer.is_of(lease));
         let links = self.links.iter().filter(|(_, link)| uses(link));
         for (id, stream, dialling) in Vec::from_iter(links.map(|(&id, link)| (id, link.stream, link.dialling))) {
@@ -239,12 +239,12 @@ impl Initiator {
         }
     }
 
-    pub(super) fn unlink(&mut self, id: u64, cx: &mut Context<'_>) {
+    pub(super) fn unlink(&mut self, id: u64, cx: &mut Context) {
         self.links.get_mut(&id).into_iter().for_each(|link| link.unlinked = true);
         self.advance(id, cx);
     }
 
-    pub(super) fn ended(&mut self, stream: StreamId, error: &Error, cx: &mut Context<'_>) {
+    pub(super) fn ended(&mut self, stream: StreamId, error: &Error, cx: &mut Context) {
         let Some(id) = self.by_stream.remove(&stream) else { return };
         cx.tell_device(DeviceMsg::Release(stream));
         // A target closes the streams of a grant when it revokes that.
@@ -256,7 +256,7 @@ impl Initiator {
     ///
     /// A job's outcome can come after the end of its stream, so where the target has answered every
     /// page, the jobs decide.
-    pub(super) fn break_link(&mut self, id: u64, error: &Error, cx: &mut Context<'_>) {
+    pub(super) fn break_link(&mut self, id: u64, error: &Error, cx: &mut Context) {
         let Some(link) = self.links.get_mut(&id) else { return };
         (link.stream, link.dialling) = (None, false);
         link.queue.clear();
@@ -284,7 +284,7 @@ impl Initiator {
 
 impl Link {
     /// Answers a transaction that is over, or queues its notice if only that is left.
-    fn review(&mut self, transaction: u64, cx: &mut Context<'_>) {
+    fn review(&mut self, transaction: u64, cx: &mut Context) {
         let Some(running) = self.running.get(&transaction).filter(|running| running.in_flight == 0) else { return };
         if running.error.is_none() && (running.work.pages.len() > 0 || running.work.notice.is_some()) {
             return self.queue.push_front(transaction);

@@ -30,7 +30,7 @@ pub(in crate::actors) struct Access {
 }
 
 impl Access {
-    pub(in crate::actors) fn handle(&mut self, msg: AccessMsg, cx: &mut Context<'_>) {
+    pub(in crate::actors) fn handle(&mut self, msg: AccessMsg, cx: &mut Context) {
         match msg {
             AccessMsg::Start { link, to, transaction } => {
                 let callee =
@@ -61,9 +61,9 @@ impl Access {
         self.initiator.survey(survey);
     }
 
-    pub(in crate::actors) fn hear(&mut self, event: StreamEvent, cx: &mut Context<'_>) {
+    pub(in crate::actors) fn hear(&mut self, event: StreamEvent, cx: &mut Context) {
         match event {
-            StreamEvent::Opened { token: None, stream, peer, .. } => self.target.welcome(stream, peer),
+            StreamEvent::Opened { token: None, stream, remote, .. } => self.target.welcome(stream, remote.peer),
             StreamEvent::Opened { token: Some(token @ OF_TARGET..), stream, .. } => {
                 self.target.dialled(token, Some(stream), cx)
             }
@@ -81,28 +81,29 @@ impl Access {
         }
     }
 
-    pub(in crate::actors) fn take_note(&mut self, stream: StreamId, bytes: &[u8], cx: &mut Context<'_>) {
+    pub(in crate::actors) fn take_note(&mut self, stream: StreamId, bytes: &[u8], cx: &mut Context) {
         let mut rest = bytes;
-        let taken = AccessNote::decode(&mut rest).and_then(|note| match note {
-            AccessNote::Coming { page } => {
-                // Otherwise the bytes would wait for a receive for good.
-                if self.target.is_visitor(stream) && !self.initiator.expect(page, stream, cx) {
-                    self.target.ended(stream, cx);
+        let taken =
+            rest.split_off_first().and_then(|&code| AccessNote::decode(code, &mut rest)).and_then(|note| match note {
+                AccessNote::Coming { page } => {
+                    // Otherwise the bytes would wait for a receive for good.
+                    if self.target.is_visitor(stream) && !self.initiator.expect(page, stream, cx) {
+                        self.target.ended(stream, cx);
+                    }
+                    Some(())
                 }
-                Some(())
-            }
-            AccessNote::Go { .. } | AccessNote::Landed { .. } | AccessNote::Denied { .. } => {
-                self.initiator.take_answer(stream, note, cx)
-            }
-            _ => self.target.serve(stream, note, rest, cx),
-        });
+                AccessNote::Go { .. } | AccessNote::Landed { .. } | AccessNote::Denied { .. } => {
+                    self.initiator.take_answer(stream, note, cx)
+                }
+                _ => self.target.serve(stream, note, rest, cx),
+            });
         if taken.is_none() {
             cx.tell_device(DeviceMsg::Stray);
         }
     }
 }
 
-fn send_note(pool: &mut Pool, stream: StreamId, note: AccessNote, bytes: &Slice, cx: &mut Context<'_>) {
+fn send_note(pool: &mut Pool, stream: StreamId, note: AccessNote, bytes: &Slice, cx: &mut Context) {
     let buffer = pool.filled(|buffer| {
         note.encode(buffer);
         bytes.append_to(buffer);

@@ -13,7 +13,7 @@ use crate::actors::message::{Callee, DeviceMsg, Msg, ReceiverMsg, Rights, Sender
 use crate::actors::waitlist::Waitlist;
 use crate::error::{Error, ErrorKind};
 use crate::memory::{Lease, Slice};
-use crate::slot::{Promise, Slot};
+use crate::request::{Promise, Slot};
 use crate::wire::{ACCESS_LISTENER, AccessNote, Denial, GrantId, PeerId, StreamId};
 
 /// The most notices that a grant holds for its owner.
@@ -84,12 +84,12 @@ impl Target {
         done.keep(());
     }
 
-    pub(super) fn revoke(&mut self, id: GrantId, done: Promise<()>, cx: &mut Context<'_>) {
+    pub(super) fn revoke(&mut self, id: GrantId, done: Promise<()>, cx: &mut Context) {
         self.grants.get_mut(&id).into_iter().zip([done]).for_each(|(grant, done)| grant.revoked = Some(done));
         self.retire_if_idle(id, cx);
     }
 
-    pub(super) fn evict(&mut self, lease: &Arc<Lease>, cx: &mut Context<'_>) {
+    pub(super) fn evict(&mut self, lease: &Arc<Lease>, cx: &mut Context) {
         let grants = self.grants.iter().filter(|(_, grant)| grant.region.is_of(lease));
         for id in Vec::from_iter(grants.map(|(&id, _)| id)) {
             self.revoke(id, Promise::unheeded(), cx);
@@ -103,7 +103,7 @@ impl Target {
     }
 
     /// Its visitors go too, or those of an initiator that crashed would stay for good.
-    fn retire_if_idle(&mut self, id: GrantId, cx: &mut Context<'_>) {
+    fn retire_if_idle(&mut self, id: GrantId, cx: &mut Context) {
         let Some(done) = self.grants.get_mut(&id).and_then(|grant| grant.revoked.take_if(|_| grant.errands == 0))
         else {
             return;
@@ -140,13 +140,7 @@ impl Target {
     }
 
     /// `bytes` is what follows the note. Returns `None` if the note is out of place.
-    pub(super) fn serve(
-        &mut self,
-        stream: StreamId,
-        note: AccessNote,
-        bytes: &[u8],
-        cx: &mut Context<'_>,
-    ) -> Option<()> {
+    pub(super) fn serve(&mut self, stream: StreamId, note: AccessNote, bytes: &[u8], cx: &mut Context) -> Option<()> {
         use AccessNote::{Inline, Notify, Read, Write};
         let (page, id, offset, len, needs) = match note {
             Write { page, grant, offset, len } => (page, grant, offset, len, Rights::Write),
@@ -194,7 +188,7 @@ impl Target {
         Some(())
     }
 
-    fn run(&mut self, errand: usize, part: Slice, cx: &mut Context<'_>) {
+    fn run(&mut self, errand: usize, part: Slice, cx: &mut Context) {
         let Errand { stream, page, writes, .. } = self.errands[errand];
         let Some(visitor) = self.visitors.get_mut(&stream) else { return };
         let job = |part| job(part, page, OF_TARGET | errand as u64);
@@ -215,7 +209,7 @@ impl Target {
     }
 
     /// Takes the outcome of dialling a stream back.
-    pub(super) fn dialled(&mut self, token: u64, back: Option<StreamId>, cx: &mut Context<'_>) {
+    pub(super) fn dialled(&mut self, token: u64, back: Option<StreamId>, cx: &mut Context) {
         let stream = StreamId(token as u16);
         let visitor = self.visitors.get_mut(&stream).filter(|it| it.serial == (token & !OF_TARGET) >> 16);
         let Some(visitor) = visitor else {
@@ -233,7 +227,7 @@ impl Target {
         }
     }
 
-    pub(super) fn job_done(&mut self, token: u64, succeeded: bool, cx: &mut Context<'_>) {
+    pub(super) fn job_done(&mut self, token: u64, succeeded: bool, cx: &mut Context) {
         let Errand { stream, visitor, grant, page, writes } = self.errands.remove((token & !OF_TARGET) as usize);
         if let Some(visitor) = self.visitors.get_mut(&stream).filter(|it| it.serial == visitor) {
             visitor.errands -= 1;
@@ -248,11 +242,11 @@ impl Target {
     }
 
     /// A visitor and its stream back go together.
-    pub(super) fn ended(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+    pub(super) fn ended(&mut self, stream: StreamId, cx: &mut Context) {
         self.dismiss(self.backs.get(&stream).copied().unwrap_or(stream), cx);
     }
 
-    fn dismiss(&mut self, stream: StreamId, cx: &mut Context<'_>) {
+    fn dismiss(&mut self, stream: StreamId, cx: &mut Context) {
         let Some(visitor) = self.visitors.remove(&stream) else { return };
         if let Some(back) = visitor.back {
             self.backs.remove(&back);
@@ -265,7 +259,7 @@ impl Target {
         }
     }
 
-    fn say(&mut self, stream: StreamId, note: AccessNote, cx: &mut Context<'_>) {
+    fn say(&mut self, stream: StreamId, note: AccessNote, cx: &mut Context) {
         send_note(&mut self.pool, stream, note, &Slice::default(), cx);
     }
 }

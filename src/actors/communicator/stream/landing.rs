@@ -16,6 +16,7 @@ pub(super) struct Landing {
 
 impl Landing {
     /// `total` counts if the stripe ends its message. `None` if the stripe is a repeat, or outside the window.
+    #[inline(always)]
     pub(super) fn count(&mut self, stripe: Notice, rail: RailId, total: u64) -> Option<()> {
         let after = stripe.stripes_after(self.landed);
         self.ahead |= 1u32.checked_shl(after as u32).filter(|bit| self.ahead & bit == 0)?;

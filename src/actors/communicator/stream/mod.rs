@@ -22,23 +22,53 @@ pub(in crate::actors) enum Stream {
     Receiver(Box<Receiver>),
 }
 
-impl Stream {
-    /// `place` is where the router keeps the actor.
-    pub(in crate::actors) fn handle(place: &mut Option<Self>, id: StreamId, msg: StreamMsg, cx: &mut Context<'_>) {
+/// A device's stream ends, by id.
+#[derive(Default)]
+pub(in crate::actors) struct Streams(Vec<Option<Stream>>);
+
+impl Streams {
+    pub(in crate::actors) fn handle(&mut self, id: StreamId, msg: StreamMsg, cx: &mut Context) {
+        let at = usize::from(id.0);
+        self.0.resize_with(self.0.len().max(at + 1), || None);
+        let place = &mut self.0[at];
         match (msg, &mut *place) {
-            (StreamMsg::StartSender, _) => *place = Some(Self::Sender(Box::new(Sender::new(id)))),
-            (StreamMsg::StartReceiver(remote), _) => *place = Some(Self::Receiver(Box::new(Receiver::new(id, remote)))),
+            (StreamMsg::StartSender, _) => *place = Some(Stream::Sender(Box::new(Sender::new(id)))),
+            (StreamMsg::StartReceiver(remote), _) => {
+                *place = Some(Stream::Receiver(Box::new(Receiver::new(id, remote))));
+            }
             (StreamMsg::Stop, _) => *place = None,
             (StreamMsg::End(error), Some(stream)) => stream.end(error, cx),
-            (StreamMsg::Revoke(lease), Some(Self::Sender(sender))) => sender.revoke(lease, cx),
-            (StreamMsg::Revoke(lease), Some(Self::Receiver(receiver))) => receiver.revoke(&lease, cx),
-            (StreamMsg::Want(wanted), Some(Self::Sender(sender))) => sender.want(wanted, cx),
-            (StreamMsg::Want(wanted), Some(Self::Receiver(receiver))) => receiver.want(wanted, cx),
+            (StreamMsg::Revoke(lease), Some(Stream::Sender(sender))) => sender.revoke(lease, cx),
+            (StreamMsg::Revoke(lease), Some(Stream::Receiver(receiver))) => receiver.revoke(&lease, cx),
+            (StreamMsg::Want(wanted), Some(Stream::Sender(sender))) => sender.want(wanted, cx),
+            (StreamMsg::Want(wanted), Some(Stream::Receiver(receiver))) => receiver.want(wanted, cx),
             (StreamMsg::End(_) | StreamMsg::Revoke(_) | StreamMsg::Want(_), None) => {}
         }
     }
 
-    fn end(&mut self, error: Error, cx: &mut Context<'_>) {
+    #[inline(always)]
+    pub(in crate::actors) fn sender(&mut self, id: StreamId) -> Option<&mut Sender> {
+        match self.0.get_mut(usize::from(id.0))? {
+            Some(Stream::Sender(sender)) => Some(sender),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub(in crate::actors) fn receiver(&mut self, id: StreamId) -> Option<&mut Receiver> {
+        match self.0.get_mut(usize::from(id.0))? {
+            Some(Stream::Receiver(receiver)) => Some(receiver),
+            _ => None,
+        }
+    }
+
+    pub(in crate::actors) fn iter(&self) -> impl Iterator<Item = &Stream> {
+        self.0.iter().flatten()
+    }
+}
+
+impl Stream {
+    fn end(&mut self, error: Error, cx: &mut Context) {
         match self {
             Self::Sender(sender) => sender.end(error, cx),
             Self::Receiver(receiver) => receiver.end(error, cx),
@@ -47,12 +77,26 @@ impl Stream {
 }
 
 /// Takes out the first item that is `wanted`, which nearly always is the very first.
-#[inline]
+#[inline(always)]
 fn take_first<T>(queue: &mut VecDeque<T>, wanted: impl Fn(&T) -> bool) -> Option<T> {
-    match wanted(queue.front()?) {
-        true => queue.pop_front(),
-        false => queue.remove(queue.iter().position(wanted)?),
+    find_first(queue, wanted)?;
+    queue.pop_front()
+}
+
+/// Moves that item to the front. Those that it passes are not `wanted`, so none that is changes places with it.
+#[inline(always)]
+fn find_first<T>(queue: &mut VecDeque<T>, wanted: impl Fn(&T) -> bool) -> Option<&T> {
+    if !wanted(queue.front()?) {
+        bring_to_front(queue, wanted)?;
     }
+    queue.front()
+}
+
+#[inline(never)]
+fn bring_to_front<T>(queue: &mut VecDeque<T>, wanted: impl Fn(&T) -> bool) -> Option<()> {
+    let item = queue.remove(queue.iter().position(wanted)?)?;
+    queue.push_front(item);
+    Some(())
 }
 
 /// Keeps the session told whether a stream is waiting on its peer.
@@ -64,11 +108,11 @@ struct Waiting {
 }
 
 impl Waiting {
-    #[inline]
-    fn set(&mut self, peer: PeerId, need: Need, has_jobs: bool, cx: &mut Context<'_>) {
+    #[inline(always)]
+    fn set(&mut self, peer: PeerId, need: Need, has_jobs: bool, cx: &mut Context) {
         let waiting = has_jobs || self.wanted;
         if std::mem::replace(&mut self.counted, waiting) != waiting {
-            cx.local.sessions.count_waiting(peer, need, waiting);
+            cx.sessions.count_waiting(peer, need, waiting);
         }
     }
 }

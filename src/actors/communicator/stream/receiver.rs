@@ -20,11 +20,11 @@ use crate::actors::message::{
     Awaited, Backing, Delivery, DeviceMsg, Job, LoopbackMsg, Msg, PeerMsg, RailMsg, ReceiverMsg, Remote, WideNotice,
     revoked,
 };
-use crate::actors::session::{Need, Payload};
+use crate::actors::session::{Need, PATIENCE};
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
-use crate::slot::RequestId;
+use crate::request::RequestId;
 use crate::telemetry::report::Kind;
 use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, PeerId, RailId, RegionId, StreamId, Tag, eager_cost};
 
@@ -58,9 +58,20 @@ struct EagerDelivery {
 }
 
 impl EagerDelivery {
-    fn deliver(&mut self, mut job: Job, bytes: &[u8], cx: &mut Context<'_>) {
-        job.size_for(bytes.len());
+    #[inline(always)]
+    fn deliver(&mut self, job: Job, bytes: &[u8], cx: &mut Context) {
         self.released += eager_cost(bytes.len());
+        if job.backing == Backing::Unsized || job.buffer.is_on_accelerator() {
+            return self.deliver_elsewhere(job, bytes, cx);
+        }
+        job.buffer.fill_from(bytes);
+        job.received(bytes.len(), cx);
+    }
+
+    /// For a receive whose buffer is yet to be made, or out of the CPU's reach.
+    #[inline(never)]
+    fn deliver_elsewhere(&mut self, mut job: Job, bytes: &[u8], cx: &mut Context) {
+        job.size_for(bytes.len());
         if job.buffer.is_on_accelerator() && !bytes.is_empty() {
             let (total, fitting) = (bytes.len(), &bytes[..bytes.len().min(job.buffer.len())]);
             let bytes = self.pool.filled(|buffer| buffer.extend_from_slice(fitting));
@@ -78,9 +89,11 @@ pub(in crate::actors) struct Receiver {
     slots: Slab<Slot>,
     /// Indices into `slots`, oldest first.
     order: VecDeque<u8>,
-    /// By slot. It flips with each use.
-    generations: Vec<bool>,
+    /// A bit for each slot, which flips with each use.
+    generations: [u64; Notice::SLOTS / 64],
     adverts_sent: u64,
+    /// A region whose keys the sender is known to have.
+    keyed: Option<RegionId>,
     /// Receives that are not advertised, and since when, oldest first. All are newer than the slots.
     held: VecDeque<(Job, Time)>,
     holds: bool,
@@ -100,12 +113,14 @@ impl Receiver {
         Self { id, remote, ..Self::default() }
     }
 
-    #[inline]
-    pub(in crate::actors) fn handle(&mut self, msg: ReceiverMsg, cx: &mut Context<'_>) {
+    pub(in crate::actors) fn handle(&mut self, msg: ReceiverMsg, cx: &mut Context) {
         let mut understood = Some(());
         match msg {
-            ReceiverMsg::Receive(job) => self.receive(job, cx),
-            ReceiverMsg::Landed(notice, rail) => understood = self.count_stripe(notice, rail, cx),
+            ReceiverMsg::Receive(job) => {
+                self.receive(job, cx);
+                return;
+            }
+            ReceiverMsg::Landed(notice, rail) => return self.take_stripe(notice, rail, cx),
             ReceiverMsg::Posted(rail, Awaited { stripe, epoch, .. }) => {
                 cx.tell_peer(self.remote.peer, Frame::Ready { stripe, rail, epoch });
             }
@@ -122,8 +137,8 @@ impl Receiver {
     }
 
     /// For a frame from its sender, which came on `via` with `payload`.
-    #[inline]
-    pub(in crate::actors) fn take_frame(&mut self, frame: Frame, payload: &[u8], via: RailId, cx: &mut Context<'_>) {
+    #[inline(always)]
+    pub(in crate::actors) fn take_frame(&mut self, frame: Frame, payload: &[u8], via: RailId, cx: &mut Context) {
         let understood = match frame {
             Frame::Eager { tag, floor, .. } => {
                 self.delivery.via = via;
@@ -152,13 +167,13 @@ impl Receiver {
         self.take_stock(understood, cx);
     }
 
-    pub(super) fn want(&mut self, wanted: bool, cx: &mut Context<'_>) {
+    pub(super) fn want(&mut self, wanted: bool, cx: &mut Context) {
         self.waiting.wanted = wanted && self.ended.is_none();
         self.take_stock(Some(()), cx);
     }
 
-    #[inline]
-    fn take_stock(&mut self, understood: Option<()>, cx: &mut Context<'_>) {
+    #[inline(always)]
+    fn take_stock(&mut self, understood: Option<()>, cx: &mut Context) {
         if self.handover.is_some() {
             self.hand_over(cx);
         }
@@ -173,34 +188,51 @@ impl Receiver {
     }
 
     /// Sends a frame that names `region`, and has its keys follow if the sender lacks them.
-    #[inline]
-    fn offer_region(&self, frame: &Frame, region: RegionId, patient: bool, cx: &mut Context<'_>) {
-        let peer = self.remote.peer;
-        cx.local.sessions.push_with(peer, frame, Payload::Bytes(&[]), patient, cx.now);
-        if cx.local.sessions.lacks_keys(peer, region) {
-            cx.tell_device(DeviceMsg::ShareKeys(peer, region));
+    #[inline(always)]
+    fn offer_region(&mut self, frame: &Frame, region: RegionId, patient: bool, cx: &mut Context) {
+        let Some(mut writer) = cx.sessions.writer(self.remote.peer) else { return };
+        writer.push(frame, 0, if patient { cx.now + PATIENCE } else { cx.now }, cx.now);
+        if self.keyed != Some(region) {
+            self.share_keys(region, cx);
         }
     }
 
-    fn receive(&mut self, job: Job, cx: &mut Context<'_>) {
+    #[inline(never)]
+    fn share_keys(&mut self, region: RegionId, cx: &mut Context) {
+        match cx.sessions.lacks_keys(self.remote.peer, region) {
+            true => cx.tell_device(DeviceMsg::ShareKeys(self.remote.peer, region)),
+            false => self.keyed = Some(region),
+        }
+    }
+
+    /// Returns whether a message may have been waiting for it.
+    #[inline(always)]
+    pub(in crate::actors) fn receive(&mut self, job: Job, cx: &mut Context) -> bool {
         cx.trace(|| job.posted(Kind::Receive, self.remote.peer));
+        let had_early = self.early.len() > 0;
         match &mut self.handover {
             Some(handover) => handover.waiting.push_back((job, cx.now)),
             None => self.post(job, cx),
         }
+        self.take_stock(Some(()), cx);
+        had_early
     }
 
-    #[inline]
-    fn post(&mut self, job: Job, cx: &mut Context<'_>) {
+    #[inline(always)]
+    pub(in crate::actors) fn take_stripe(&mut self, notice: WideNotice, rail: RailId, cx: &mut Context) {
+        let understood = self.count_stripe(notice, rail, cx);
+        self.take_stock(understood, cx);
+    }
+
+    #[inline(always)]
+    fn post(&mut self, job: Job, cx: &mut Context) {
         // Messages that were sent before an orderly close are still delivered after it.
-        if let Some(bytes) = self.early.take(job.tag) {
-            self.delivery.deliver(job, bytes, cx);
-            self.early.tidy(&mut cx.local.spares);
+        if self.early.has(job.tag) {
+            self.deliver_early(job, cx);
         } else if let Some(error) = &self.ended {
             job.fail(error, cx);
         } else if self.slots.len() + self.held.len() == Notice::SLOTS {
-            let message = format!("a connection takes {} receives at once", Notice::SLOTS);
-            job.fail(&Error::new(ErrorKind::Limit, message), cx);
+            job.fail(&too_many(), cx);
         } else if self.holds {
             self.held.push_back((job, cx.now));
         } else {
@@ -209,15 +241,22 @@ impl Receiver {
         }
     }
 
-    fn advertise(&mut self, mut job: Job, since: Time, patient: bool, cx: &mut Context<'_>) {
+    #[inline(never)]
+    fn deliver_early(&mut self, job: Job, cx: &mut Context) {
+        let bytes = self.early.take(job.tag).expect("a message has come for it");
+        self.delivery.deliver(job, bytes, cx);
+        self.early.tidy(&mut cx.spares);
+    }
+
+    #[inline(always)]
+    fn advertise(&mut self, mut job: Job, since: Time, patient: bool, cx: &mut Context) {
         job.adopt(self.id, cx);
         let index = self.slots.vacant_key();
-        self.generations.resize(self.generations.len().max(index + 1), false);
-        self.generations[index] ^= true;
-        let name = Notice::new(self.id, index as u8, self.generations[index]);
+        let generations = &mut self.generations[usize::from(index as u8) / 64];
+        *generations ^= 1 << (index % 64);
+        let name = Notice::new(self.id, index as u8, *generations >> (index % 64) & 1 == 1);
         let (region, offset) = job.buffer.place();
-        let len =
-            if matches!(job.backing, Backing::Unsized { .. }) { Advert::UNSIZED } else { job.buffer.len() as u64 };
+        let len = if job.backing == Backing::Unsized { Advert::UNSIZED } else { job.buffer.len() as u64 };
         let (arrived, released) = (self.arrived, self.delivery.released);
         let advert = Advert { tag: job.tag, slot: name, region, offset, len, arrived, released };
         let frame = Frame::Advert { stream: self.remote.stream, advert };
@@ -229,7 +268,7 @@ impl Receiver {
         self.adverts_sent += 1;
     }
 
-    fn withdraw(&mut self, request: RequestId, cx: &mut Context<'_>) {
+    fn withdraw(&mut self, request: RequestId, cx: &mut Context) {
         let others = self.handover.iter_mut().flat_map(|it| [&mut it.recalled, &mut it.waiting]);
         for queue in others.chain([&mut self.held]) {
             while let Some((job, _)) = take_first(queue, |(job, _)| job.is_part_of(request)) {
@@ -243,7 +282,7 @@ impl Receiver {
         }
     }
 
-    fn take_withdrawn(&mut self, name: Notice, cx: &mut Context<'_>) -> Option<()> {
+    fn take_withdrawn(&mut self, name: Notice, cx: &mut Context) -> Option<()> {
         let Slot { since, withdrawal, .. } = *self.slot(name)?;
         let job = self.vacate(name.slot());
         match &mut self.handover {
@@ -253,9 +292,9 @@ impl Receiver {
         Some(())
     }
 
-    fn place(&mut self, slot: Notice, total: u64, cx: &mut Context<'_>) -> Option<()> {
+    fn place(&mut self, slot: Notice, total: u64, cx: &mut Context) -> Option<()> {
         let (id, remote, open) = (self.id, self.remote, self.ended.is_none());
-        let job = &mut self.slot(slot).filter(|it| open && matches!(it.job.backing, Backing::Unsized { .. }))?.job;
+        let job = &mut self.slot(slot).filter(|it| open && it.job.backing == Backing::Unsized)?.job;
         job.size_for(total as usize);
         job.adopt(id, cx);
         let (region, len) = (job.buffer.place().0, job.buffer.len() as u64);
@@ -264,19 +303,29 @@ impl Receiver {
         Some(())
     }
 
-    fn take_eager(&mut self, tag: Tag, floor: u64, bytes: &[u8], cx: &mut Context<'_>) -> Option<()> {
+    #[inline(always)]
+    fn take_eager(&mut self, tag: Tag, floor: u64, bytes: &[u8], cx: &mut Context) -> Option<()> {
         self.arrived += eager_cost(bytes.len());
         self.last_was_eager = true;
-        let fits = |index: &usize| self.slots[*index].job.tag == tag && self.slots[*index].number >= floor;
-        if let Some(index) = self.order.iter().map(|&index| usize::from(index)).find(fits) {
-            let job = self.vacate(index);
-            self.delivery.deliver(job, bytes, cx);
-        } else if let Some((job, _)) = take_first(&mut self.held, |(job, _)| job.tag == tag) {
-            self.delivery.deliver(job, bytes, cx);
-        } else if self.ended.is_some() {
+        let slots = &self.slots;
+        let fits = move |&index: &u8| slots[index.into()].job.tag == tag && slots[index.into()].number >= floor;
+        let job = match take_first(&mut self.order, fits) {
+            Some(index) => self.slots.remove(index.into()).job,
+            None => match take_first(&mut self.held, move |(job, _)| job.tag == tag) {
+                Some((job, _)) => job,
+                None => return self.keep_early(tag, bytes, cx),
+            },
+        };
+        self.delivery.deliver(job, bytes, cx);
+        Some(())
+    }
+
+    #[inline(never)]
+    fn keep_early(&mut self, tag: Tag, bytes: &[u8], cx: &mut Context) -> Option<()> {
+        if self.ended.is_some() {
             return None;
         } else if self.arrived - self.delivery.released <= EAGER_CREDIT {
-            self.early.push(tag, bytes, &mut cx.local.spares);
+            self.early.push(tag, bytes, &mut cx.spares);
         } else {
             cx.send(Msg::Peer(self.remote.peer, PeerMsg::Breach("it sent more than its credit")));
             return None;
@@ -285,7 +334,8 @@ impl Receiver {
     }
 
     /// Adverts carry credit too, so this frame is needed only while the sender runs ahead.
-    fn return_credit(&mut self, cx: &mut Context<'_>) {
+    #[inline(always)]
+    fn return_credit(&mut self, cx: &mut Context) {
         if self.delivery.released - self.released_told >= EAGER_CREDIT / 4 {
             self.released_told = self.delivery.released;
             let frame =
@@ -294,34 +344,32 @@ impl Receiver {
         }
     }
 
+    #[inline(always)]
     fn slot(&mut self, notice: Notice) -> Option<&mut Slot> {
         self.slots.get_mut(notice.slot()).filter(|slot| slot.name == notice.slot_name())
     }
 
-    fn take_sent(&mut self, name: Notice, total: u64, stripes: u64, cx: &mut Context<'_>) -> Option<()> {
+    fn take_sent(&mut self, name: Notice, total: u64, stripes: u64, cx: &mut Context) -> Option<()> {
         self.slot(name)?.landing.sent = Some((total, stripes));
         self.complete_if_whole(name.slot(), cx);
         Some(())
     }
 
     /// A rail reports a stripe before the end of its epoch, so the `Got` is in the session before the next `Inbound`.
-    fn count_stripe(
-        &mut self,
-        WideNotice { stripe, total }: WideNotice,
-        rail: RailId,
-        cx: &mut Context<'_>,
-    ) -> Option<()> {
-        cx.tell_peer(self.remote.peer, Frame::Got { stripe });
+    #[inline(always)]
+    fn count_stripe(&mut self, WideNotice { stripe, total }: WideNotice, rail: RailId, cx: &mut Context) -> Option<()> {
+        cx.sessions.push(self.remote.peer, &Frame::Got { stripe }, cx.now);
         let slot = self.slot(stripe)?;
         slot.landing.count(stripe, rail, if total == 0 { slot.job.buffer.len() as u64 } else { total.into() })?;
         self.complete_if_whole(stripe.slot(), cx);
         Some(())
     }
 
-    fn complete_if_whole(&mut self, index: usize, cx: &mut Context<'_>) {
+    #[inline(always)]
+    fn complete_if_whole(&mut self, index: usize, cx: &mut Context) {
         let slot = &self.slots[index];
         if let Some(total) = slot.landing.whole() {
-            cx.local.journal.stripe_bytes_received += total.min(slot.job.buffer.len() as u64);
+            cx.journal.stripe_bytes_received += total.min(slot.job.buffer.len() as u64);
             if slot.job.buffer.is_on_accelerator() {
                 cx.send(Msg::Loopback(LoopbackMsg::Delivered(
                     Delivery::to(&slot.job.buffer, total as usize),
@@ -333,25 +381,26 @@ impl Receiver {
         }
     }
 
+    #[inline(always)]
     fn vacate(&mut self, index: usize) -> Job {
         take_first(&mut self.order, |&other| usize::from(other) == index);
         self.slots.remove(index).job
     }
 
-    fn expect(&mut self, rail: RailId, awaited: Awaited, offset: u64, len: u64, cx: &mut Context<'_>) -> Option<()> {
+    fn expect(&mut self, rail: RailId, awaited: Awaited, offset: u64, len: u64, cx: &mut Context) -> Option<()> {
         let target = self.slot(awaited.stripe)?.job.buffer.part(offset as usize, len as usize).filter(|_| len > 0)?;
         cx.tell_rail(rail, RailMsg::Receive(awaited, target));
         Some(())
     }
 
-    pub(super) fn revoke(&mut self, lease: &Arc<Lease>, cx: &mut Context<'_>) {
+    pub(super) fn revoke(&mut self, lease: &Arc<Lease>, cx: &mut Context) {
         let mut jobs = self.slots.iter().map(|(_, slot)| &slot.job).chain(self.held.iter().map(|(job, _)| job));
         if jobs.any(|job| job.buffer.is_of(lease)) {
             self.end(revoked(), cx);
         }
     }
 
-    pub(super) fn end(&mut self, error: Error, cx: &mut Context<'_>) {
+    pub(super) fn end(&mut self, error: Error, cx: &mut Context) {
         if self.ended.is_none() {
             self.held.drain(..).for_each(|(job, _)| job.fail(&error, cx));
             (self.ended, self.waiting.wanted) = (Some(error), false);
@@ -360,7 +409,7 @@ impl Receiver {
         }
     }
 
-    fn give_back(&mut self, cx: &mut Context<'_>) -> Option<()> {
+    fn give_back(&mut self, cx: &mut Context) -> Option<()> {
         let error = self.ended.as_ref()?;
         if !self.slots.is_empty() {
             // These may have come after a message that is now lost, and must not take its place.
@@ -370,4 +419,9 @@ impl Receiver {
         self.slots.drain().for_each(|slot| slot.job.fail(error, cx));
         Some(())
     }
+}
+
+#[cold]
+fn too_many() -> Error {
+    Error::new(ErrorKind::Limit, format!("a connection takes {} receives at once", Notice::SLOTS))
 }

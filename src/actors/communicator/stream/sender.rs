@@ -13,19 +13,27 @@ mod survey;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Waiting, take_first};
+use super::{Waiting, find_first, take_first};
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, Job, Msg, PeerMsg, Remote, SchedulerMsg, SenderMsg, revoked};
-use crate::actors::session::{Need, Payload};
+use crate::actors::message::{DeviceMsg, Job, Msg, PeerMsg, Remote, Room, SchedulerMsg, SenderMsg, Transfers, revoked};
+use crate::actors::session::Need;
 use crate::actors::time::Time;
-use crate::error::{Error, ErrorKind};
-use crate::memory::Lease;
+use crate::error::Error;
+use crate::memory::{Lease, Slice};
 use crate::telemetry::report::Kind;
 use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, PeerId, StreamId, Tag, eager_cost};
 
 /// After this many eager messages in a row, the receiver is told to keep its adverts. The next large
 /// message then waits a round trip for one, which this many have paid for.
 const EAGER_RUN: u32 = 32;
+
+/// What the sender keeps of an advert.
+#[derive(Clone, Copy)]
+struct Vacancy {
+    number: u64,
+    tag: Tag,
+    room: Room,
+}
 
 #[derive(Default)]
 pub(in crate::actors) struct Sender {
@@ -34,8 +42,10 @@ pub(in crate::actors) struct Sender {
     eager_max: usize,
     /// Sends with neither an advert nor credit, and since when, oldest first.
     queued: VecDeque<(Job, Time)>,
-    /// Adverts with no send yet, and their numbers.
-    adverts: VecDeque<(u64, Advert)>,
+    /// None of those is shorter, unless there are none.
+    shortest_queued: usize,
+    /// Adverts with no send yet.
+    adverts: VecDeque<Vacancy>,
     adverts_seen: u64,
     /// Eager messages since a send last needed an advert. At [`EAGER_RUN`], none are coming.
     eager_run: u32,
@@ -44,7 +54,7 @@ pub(in crate::actors) struct Sender {
     spent: u64,
     released: u64,
     /// Large sends that have taken an unsized advert, and wait for its buffer.
-    unplaced: Vec<(Job, Advert, Time)>,
+    unplaced: Vec<(Job, Notice, Time)>,
     /// How many the scheduler has.
     transfers: usize,
     /// The session knows that it waits for room.
@@ -58,93 +68,124 @@ impl Sender {
         Self { id, ..Self::default() }
     }
 
-    #[inline]
-    pub(in crate::actors) fn handle(&mut self, msg: SenderMsg, cx: &mut Context<'_>) {
+    pub(in crate::actors) fn handle(&mut self, msg: SenderMsg, scheduler: &mut impl Transfers, cx: &mut Context) {
         match (msg, &self.ended) {
             (SenderMsg::Accepted { remote, eager_max }, _) => {
                 return (self.remote, self.eager_max) = (remote, eager_max);
             }
-            (SenderMsg::Send(job), Some(error)) => return job.fail(error, cx),
+            (SenderMsg::Send(job), _) => return self.send(job, scheduler, cx),
             (SenderMsg::Cancel(_) | SenderMsg::Resume, Some(_)) => return,
-            (SenderMsg::Settled, _) => self.transfers -= 1,
-            (SenderMsg::Send(job), None) => self.send(job, cx),
-            (SenderMsg::Resume, None) => {
-                self.blocked = false;
-                self.send_queued_blind(cx);
-            }
+            (SenderMsg::Resume, None) => self.blocked = false,
             (SenderMsg::Cancel(request), None) => {
                 if let Some((job, _)) = take_first(&mut self.queued, |(job, _)| job.is_part_of(request)) {
                     job.fail(&Error::cancelled(), cx);
                 }
-                self.send_queued_blind(cx);
             }
         }
-        self.take_stock(cx);
+        self.go_on(cx);
     }
 
     /// Returns `None` if `peer` is not the other end.
-    #[inline]
-    pub(in crate::actors) fn take_frame(&mut self, peer: PeerId, frame: Frame, cx: &mut Context<'_>) -> Option<()> {
+    #[inline(always)]
+    pub(in crate::actors) fn take_frame(
+        &mut self,
+        peer: PeerId,
+        frame: Frame,
+        scheduler: &mut impl Transfers,
+        cx: &mut Context,
+    ) -> Option<()> {
         (peer == self.remote.peer).then_some(())?;
         match frame {
             _ if self.ended.is_some() => return Some(()),
-            Frame::Advert { advert, .. } => self.take_advert(advert, cx),
-            Frame::Credit { arrived, released, .. } => {
-                self.take_credit(arrived, released);
-                self.send_queued_blind(cx);
+            Frame::Advert { advert, .. } => {
+                self.take_advert(advert, scheduler, cx);
+                return Some(());
             }
+            Frame::Credit { arrived, released, .. } => self.take_credit(arrived, released),
             Frame::Withdraw { slot, .. } => {
-                if take_first(&mut self.adverts, |(_, advert)| advert.slot == slot).is_some() {
+                if take_first(&mut self.adverts, |vacancy| vacancy.room.slot == slot).is_some() {
                     cx.tell_peer(peer, Frame::Withdrawn { slot });
                 }
             }
             Frame::Place { slot, region, len, .. } => {
-                if let Some(at) = self.unplaced.iter().position(|(_, advert, _)| advert.slot == slot) {
-                    let (job, advert, _) = self.unplaced.swap_remove(at);
-                    self.transfer(job, Advert { region, offset: 0, len, ..advert }, cx);
+                if let Some(at) = self.unplaced.iter().position(|&(_, other, _)| other == slot) {
+                    let job = self.unplaced.swap_remove(at).0;
+                    self.transfer(job, Room { slot, region, offset: 0, len }, scheduler, cx);
                 }
             }
             _ => return None,
         }
-        self.take_stock(cx);
+        self.go_on(cx);
         Some(())
     }
 
-    pub(super) fn want(&mut self, wanted: bool, cx: &mut Context<'_>) {
+    /// A transfer is over, and has no stripe left that could still land.
+    #[inline(always)]
+    pub(in crate::actors) fn settle(&mut self, cx: &mut Context) {
+        self.transfers -= 1;
+        self.go_on(cx);
+    }
+
+    pub(super) fn want(&mut self, wanted: bool, cx: &mut Context) {
         if self.ended.is_none() {
             self.waiting.wanted = wanted;
             self.take_stock(cx);
         }
     }
 
-    fn send(&mut self, job: Job, cx: &mut Context<'_>) {
-        cx.trace(|| job.posted(Kind::Send, self.remote.peer));
-        if let Some((number, advert)) = take_first(&mut self.adverts, |(_, advert)| advert.tag == job.tag) {
-            self.send_into(job, number, advert, cx);
-        } else if self.may_go_blind(&job, self.queued.len(), cx) {
-            self.send_blind(job, cx);
-        } else {
-            self.demand_adverts(cx);
-            self.queued.push_back((job, cx.now));
-        }
+    /// Copies a message into the session, if it may go eager now. Returns how much of it fits its receive.
+    #[inline(always)]
+    pub(in crate::actors) fn send_small(&mut self, tag: Tag, bytes: &Slice, cx: &mut Context) -> Option<usize> {
+        (self.ended.is_none() && self.is_small(bytes, cx)).then_some(())?;
+        let vacancy =
+            find_first(&mut self.adverts, move |vacancy| vacancy.tag == tag).map(|it| (it.number, it.room.len));
+        (vacancy.is_some() || self.may_go_blind(tag, bytes, self.queued.len())).then_some(())?;
+        self.copy(tag, bytes, vacancy.map(|(number, _)| number), cx)?;
+        let Some((_, room)) = vacancy else { return Some(bytes.len()) };
+        self.adverts.pop_front();
+        Some(room.min(bytes.len() as u64) as usize)
     }
 
-    fn take_advert(&mut self, advert: Advert, cx: &mut Context<'_>) {
-        let number = self.adverts_seen;
+    #[inline(always)]
+    pub(in crate::actors) fn send(&mut self, job: Job, scheduler: &mut impl Transfers, cx: &mut Context) {
+        if let Some(error) = &self.ended {
+            return job.fail(error, cx);
+        }
+        cx.trace(|| job.posted(Kind::Send, self.remote.peer));
+        let (tag, len) = (job.tag, job.buffer.len());
+        if let Some(fitted) = self.send_small(tag, &job.buffer, cx) {
+            return job.sent(fitted as u64, cx);
+        } else if let Some(vacancy) = take_first(&mut self.adverts, move |vacancy| vacancy.tag == tag) {
+            self.send_large(job, vacancy.room, scheduler, cx);
+        } else {
+            self.demand_adverts(cx);
+            self.shortest_queued = if self.queued.is_empty() { len } else { self.shortest_queued.min(len) };
+            self.queued.push_back((job, cx.now));
+        }
+        self.take_stock(cx);
+    }
+
+    #[inline(always)]
+    fn take_advert(&mut self, advert: Advert, scheduler: &mut impl Transfers, cx: &mut Context) {
+        let (tag, number) = (advert.tag, self.adverts_seen);
         self.adverts_seen += 1;
         self.take_credit(advert.arrived, advert.released);
-        if take_first(&mut self.blind, |&(tag, _)| tag == advert.tag).is_some() {
+        if take_first(&mut self.blind, move |&(other, _)| other == tag).is_some() {
             // A blind message crossed it, and has filled that receive.
-        } else if let Some((job, _)) = take_first(&mut self.queued, |(job, _)| job.tag == advert.tag) {
-            self.send_into(job, number, advert, cx);
+        } else if let Some((job, _)) = take_first(&mut self.queued, move |(job, _)| job.tag == tag) {
+            match self.is_small(&job.buffer, cx).then(|| self.copy_queued(&job, Some(number), cx)).flatten() {
+                Some(()) => job.sent(advert.len, cx),
+                None => self.send_large(job, advert.into(), scheduler, cx),
+            }
         } else if self.adverts.len() < Notice::SLOTS {
-            self.adverts.push_back((number, advert));
+            self.adverts.push_back(Vacancy { number, tag, room: advert.into() });
         } else {
             cx.send(Msg::Peer(self.remote.peer, PeerMsg::Breach("it advertised too many receives")));
         }
-        self.send_queued_blind(cx);
+        self.go_on(cx);
     }
 
+    #[inline(always)]
     fn take_credit(&mut self, arrived: u64, released: u64) {
         self.released = released.min(self.spent);
         while self.blind.front().is_some_and(|&(_, before)| before < arrived) {
@@ -153,81 +194,99 @@ impl Sender {
     }
 
     /// A send waits only for the `ahead` queued sends that have its tag, so no tag blocks another.
-    fn may_go_blind(&self, job: &Job, ahead: usize, cx: &Context<'_>) -> bool {
-        self.is_small(job, cx)
-            && self.spent - self.released + eager_cost(job.buffer.len()) <= EAGER_CREDIT
-            && self.queued.iter().take(ahead).all(|(earlier, _)| earlier.tag != job.tag)
+    #[inline(always)]
+    fn may_go_blind(&self, tag: Tag, bytes: &Slice, ahead: usize) -> bool {
+        self.spent - self.released + eager_cost(bytes.len()) <= EAGER_CREDIT
+            && (ahead == 0 || self.queued.iter().take(ahead).all(|(earlier, _)| earlier.tag != tag))
     }
 
-    fn is_small(&self, job: &Job, cx: &Context<'_>) -> bool {
-        job.buffer.len() <= self.eager_max.min(cx.tunables.eager_limit)
-            && !job.buffer.is_on_accelerator()
-            && cx.local.sessions.has_room(self.remote.peer)
+    /// Follows whatever may have let queued sends go blind.
+    #[inline(always)]
+    fn go_on(&mut self, cx: &mut Context) {
+        if !self.queued.is_empty() && self.shortest_queued <= self.eager_limit(cx) {
+            self.send_queued_blind(cx);
+        }
+        self.take_stock(cx);
     }
 
-    #[inline]
-    fn send_queued_blind(&mut self, cx: &mut Context<'_>) {
+    #[inline(never)]
+    fn send_queued_blind(&mut self, cx: &mut Context) {
         let mut at = 0;
         while let Some((job, _)) = self.queued.get(at) {
-            match self.may_go_blind(job, at, cx).then(|| self.queued.remove(at)).flatten() {
-                Some((job, _)) => self.send_blind(job, cx),
-                None => at += 1,
+            let may_go = self.is_small(&job.buffer, cx) && self.may_go_blind(job.tag, &job.buffer, at);
+            let Some((job, since)) = may_go.then(|| self.queued.remove(at)).flatten() else {
+                at += 1;
+                continue;
+            };
+            match self.copy_queued(&job, None, cx) {
+                Some(()) => job.sent(u64::MAX, cx),
+                None => return self.queued.insert(at, (job, since)),
             }
         }
     }
 
-    fn send_blind(&mut self, job: Job, cx: &mut Context<'_>) {
-        self.blind.push_back((job.tag, self.spent));
-        self.send_eager(job, self.adverts_seen, cx);
+    #[inline(always)]
+    fn eager_limit(&self, cx: &Context) -> usize {
+        self.eager_max.min(cx.tunables.eager_limit)
     }
 
-    fn send_into(&mut self, mut job: Job, number: u64, advert: Advert, cx: &mut Context<'_>) {
-        job.meet(advert.len);
-        if self.is_small(&job, cx) {
-            self.send_eager(job, number, cx);
-        } else if advert.len == Advert::UNSIZED {
-            cx.tell_peer(self.remote.peer, Frame::Length { slot: advert.slot, total: job.buffer.len() as u64 });
-            self.unplaced.push((job, advert, cx.now));
-        } else {
-            self.transfer(job, advert, cx);
+    #[inline(always)]
+    fn is_small(&self, bytes: &Slice, cx: &Context) -> bool {
+        bytes.len() <= self.eager_limit(cx) && !bytes.is_on_accelerator()
+    }
+
+    #[inline(never)]
+    fn copy_queued(&mut self, job: &Job, advert: Option<u64>, cx: &mut Context) -> Option<()> {
+        self.copy(job.tag, &job.buffer, advert, cx)
+    }
+
+    /// Copies a small message into the session, which keeps it until it is acked. It fills the `advert` with this
+    /// number, or else goes blind. `None` if the session is full, or gone.
+    #[inline(always)]
+    fn copy(&mut self, tag: Tag, bytes: &Slice, advert: Option<u64>, cx: &mut Context) -> Option<()> {
+        let mut writer = cx.sessions.writer(self.remote.peer).filter(|writer| writer.session.has_room())?;
+        let (len, floor) = (bytes.len(), advert.unwrap_or(self.adverts_seen));
+        let frame = Frame::Eager { stream: self.remote.stream, tag, floor, len: len as u32 };
+        bytes.copy_to(writer.push(&frame, len, cx.now, cx.now));
+        if advert.is_none() {
+            self.blind.push_back((tag, self.spent));
         }
-    }
-
-    fn transfer(&mut self, mut job: Job, advert: Advert, cx: &mut Context<'_>) {
-        self.demand_adverts(cx);
-        job.adopt(self.id, cx);
-        self.transfers += 1;
-        cx.tell_scheduler(SchedulerMsg::Transfer {
-            peer: self.remote.peer,
-            stream: self.id,
-            job,
-            advert: advert.into(),
-        });
-    }
-
-    /// The send is complete once it has been copied: the session keeps the copy until it is acked.
-    fn send_eager(&mut self, job: Job, floor: u64, cx: &mut Context<'_>) {
-        self.spent += eager_cost(job.buffer.len());
-        let frame = Frame::Eager { stream: self.remote.stream, tag: job.tag, floor, len: job.buffer.len() as u16 };
-        match cx.local.sessions.push_with(self.remote.peer, &frame, Payload::User(&job.buffer), false, cx.now) {
-            true => job.sent(cx),
-            false => job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx),
-        }
+        self.spent += eager_cost(len);
         if self.eager_run < EAGER_RUN && self.queued.is_empty() {
             self.eager_run += 1;
             if self.eager_run == EAGER_RUN {
                 cx.tell_peer(self.remote.peer, Frame::Demand { stream: self.remote.stream, adverts: false });
             }
         }
+        Some(())
     }
 
-    fn demand_adverts(&mut self, cx: &mut Context<'_>) {
+    #[inline(always)]
+    fn send_large(&mut self, job: Job, room: Room, scheduler: &mut impl Transfers, cx: &mut Context) {
+        if room.len == Advert::UNSIZED {
+            cx.tell_peer(self.remote.peer, Frame::Length { slot: room.slot, total: job.buffer.len() as u64 });
+            self.unplaced.push((job, room.slot, cx.now));
+        } else {
+            self.transfer(job, room, scheduler, cx);
+        }
+    }
+
+    #[inline(always)]
+    fn transfer(&mut self, mut job: Job, advert: Room, scheduler: &mut impl Transfers, cx: &mut Context) {
+        self.demand_adverts(cx);
+        job.adopt(self.id, cx);
+        self.transfers += 1;
+        scheduler.start(self.remote.peer, self.id, job, advert, cx);
+    }
+
+    #[inline(always)]
+    fn demand_adverts(&mut self, cx: &mut Context) {
         if std::mem::take(&mut self.eager_run) == EAGER_RUN {
             cx.tell_peer(self.remote.peer, Frame::Demand { stream: self.remote.stream, adverts: true });
         }
     }
 
-    pub(super) fn revoke(&mut self, lease: Arc<Lease>, cx: &mut Context<'_>) {
+    pub(super) fn revoke(&mut self, lease: Arc<Lease>, cx: &mut Context) {
         let mut jobs = self.queued.iter().map(|it| &it.0).chain(self.unplaced.iter().map(|it| &it.0));
         if jobs.any(|job| job.buffer.is_of(&lease)) {
             self.end(revoked(), cx);
@@ -236,7 +295,7 @@ impl Sender {
         }
     }
 
-    pub(super) fn end(&mut self, error: Error, cx: &mut Context<'_>) {
+    pub(super) fn end(&mut self, error: Error, cx: &mut Context) {
         if self.ended.is_some() {
             return;
         }
@@ -251,15 +310,15 @@ impl Sender {
 
     /// The receiver frees its buffers on `Close`, so no stripe may be under way by then. Until
     /// then even a cancelled transfer counts as waiting: only pings can find that its path has died.
-    #[inline]
-    fn take_stock(&mut self, cx: &mut Context<'_>) {
+    #[inline(always)]
+    fn take_stock(&mut self, cx: &mut Context) {
         self.waiting.set(
             self.remote.peer,
             Need::Send,
             self.queued.len() + self.unplaced.len() + self.transfers > 0,
             cx,
         );
-        if !self.queued.is_empty() && !self.blocked && !cx.local.sessions.has_room(self.remote.peer) {
+        if !self.queued.is_empty() && !self.blocked && !cx.sessions.has_room(self.remote.peer) {
             self.blocked = true;
             cx.session(self.remote.peer).block(self.id);
         }

@@ -2,9 +2,10 @@
 
 use super::{Receiver, Sender};
 use crate::actors::fixture::{Fixture, job};
-use crate::actors::message::{DeviceMsg, Moved, Msg, ReceiverMsg, Remote, SchedulerMsg, SenderMsg, WideNotice};
+use crate::actors::message::{
+    DeviceMsg, JobSlot, Msg, Queue, ReceiverMsg, Remote, SchedulerMsg, SenderMsg, WideNotice,
+};
 use crate::error::Error;
-use crate::slot::Slot;
 use crate::wire::{Advert, Frame, Notice, PeerId, RailId, RegionId, StreamId, Tag};
 
 const PEER: PeerId = PeerId(1);
@@ -14,7 +15,7 @@ const LARGE: usize = 1 << 20;
 
 fn sender() -> (Sender, Fixture) {
     let (mut sender, mut fixture) = (Sender::new(OWN), Fixture::with_session(1, PEER));
-    sender.handle(SenderMsg::Accepted { remote: REMOTE, eager_max: 1000 }, &mut fixture.cx());
+    sender.handle(SenderMsg::Accepted { remote: REMOTE, eager_max: 1000 }, &mut Queue, &mut fixture.cx);
     (sender, fixture)
 }
 
@@ -27,10 +28,10 @@ fn advert() -> Frame {
 }
 
 /// With one large receive posted, and the name of its slot.
-fn receiver() -> (Receiver, Fixture, Slot<Moved>, Notice) {
+fn receiver() -> (Receiver, Fixture, JobSlot, Notice) {
     let (mut receiver, mut fixture) = (Receiver::new(OWN, REMOTE), Fixture::with_session(1, PEER));
     let (job, _, answer) = job(0, 0, LARGE);
-    receiver.handle(ReceiverMsg::Receive(job), &mut fixture.cx());
+    receiver.handle(ReceiverMsg::Receive(job), &mut fixture.cx);
     let [Frame::Advert { advert, .. }] = fixture.frames(PEER)[..] else { panic!("no advert") };
     (receiver, fixture, answer, advert.slot)
 }
@@ -39,26 +40,26 @@ fn receiver() -> (Receiver, Fixture, Slot<Moved>, Notice) {
 fn an_advert_that_a_small_message_has_crossed_is_not_used_again() {
     let (mut sender, mut fixture) = sender();
     let ((small, _, small_answer), (large, ..)) = (job(0, 1, 8), job(0, 1, LARGE));
-    sender.handle(SenderMsg::Send(small), &mut fixture.cx());
+    sender.handle(SenderMsg::Send(small), &mut Queue, &mut fixture.cx);
     assert!(small_answer.is_done() && matches!(fixture.frames(PEER)[..], [Frame::Eager { len: 8, .. }]));
-    sender.handle(SenderMsg::Send(large), &mut fixture.cx());
-    sender.take_frame(PEER, advert(), &mut fixture.cx()).unwrap();
-    assert!(fixture.messages().is_empty() && fixture.local.sessions.all[PEER].is_waited_on());
-    sender.take_frame(PEER, advert(), &mut fixture.cx()).unwrap();
+    sender.handle(SenderMsg::Send(large), &mut Queue, &mut fixture.cx);
+    sender.take_frame(PEER, advert(), &mut Queue, &mut fixture.cx).unwrap();
+    assert!(fixture.messages().is_empty() && fixture.cx.sessions.all[PEER].is_waited_on());
+    sender.take_frame(PEER, advert(), &mut Queue, &mut fixture.cx).unwrap();
     assert!(matches!(fixture.messages()[..], [Msg::Scheduler(SchedulerMsg::Transfer { .. })]));
 }
 
 #[test]
 fn a_sender_ignores_another_peer_and_closes_only_when_no_stripe_can_land() {
     let (mut sender, mut fixture) = sender();
-    assert_eq!(sender.take_frame(PeerId(2), advert(), &mut fixture.cx()), None);
-    sender.take_frame(PEER, advert(), &mut fixture.cx()).unwrap();
-    sender.handle(SenderMsg::Send(job(0, 1, LARGE).0), &mut fixture.cx());
-    sender.end(Error::cancelled(), &mut fixture.cx());
+    assert_eq!(sender.take_frame(PeerId(2), advert(), &mut Queue, &mut fixture.cx), None);
+    sender.take_frame(PEER, advert(), &mut Queue, &mut fixture.cx).unwrap();
+    sender.handle(SenderMsg::Send(job(0, 1, LARGE).0), &mut Queue, &mut fixture.cx);
+    sender.end(Error::cancelled(), &mut fixture.cx);
     assert!(matches!(fixture.messages()[..], [Msg::Scheduler(_), Msg::Scheduler(SchedulerMsg::Cancel(..))]));
-    sender.handle(SenderMsg::Settled, &mut fixture.cx());
+    sender.settle(&mut fixture.cx);
     assert!(matches!(fixture.messages()[..], [Msg::Device(DeviceMsg::Close { exposed: false, .. })]));
-    assert!(!fixture.local.sessions.all[PEER].is_waited_on());
+    assert!(!fixture.cx.sessions.all[PEER].is_waited_on());
 }
 
 #[test]
@@ -67,20 +68,20 @@ fn a_receive_completes_when_all_its_stripes_have_landed_in_any_order() {
     let stripes = [slot.with_stripe(1, true), slot.with_stripe(0, false)];
     for stripe in stripes {
         assert!(!answer.is_done());
-        receiver.handle(ReceiverMsg::Landed(WideNotice::of(stripe), RailId::default()), &mut fixture.cx());
+        receiver.handle(ReceiverMsg::Landed(WideNotice::of(stripe), RailId::default()), &mut fixture.cx);
     }
-    assert_eq!(answer.read(|moved| moved.size.len).unwrap(), LARGE);
+    assert_eq!(answer.status().unwrap().len, LARGE);
     assert_eq!(fixture.frames(PEER), stripes.map(|stripe| Frame::Got { stripe }));
 }
 
 #[test]
 fn an_advertised_buffer_goes_back_only_after_the_fence() {
     let (mut receiver, mut fixture, answer, _) = receiver();
-    receiver.end(Error::cancelled(), &mut fixture.cx());
+    receiver.end(Error::cancelled(), &mut fixture.cx);
     assert!(
         !answer.is_done() && matches!(fixture.messages()[..], [Msg::Device(DeviceMsg::Close { exposed: true, .. })])
     );
-    receiver.handle(ReceiverMsg::Fenced, &mut fixture.cx());
+    receiver.handle(ReceiverMsg::Fenced, &mut fixture.cx);
     assert!(answer.is_done() && answer.read(|_| ()).is_err());
 }
 
@@ -88,10 +89,10 @@ fn an_advertised_buffer_goes_back_only_after_the_fence() {
 fn a_message_that_came_before_an_orderly_close_is_still_delivered() {
     let (mut receiver, mut fixture) = (Receiver::new(OWN, REMOTE), Fixture::with_session(1, PEER));
     let frame = Frame::Eager { stream: OWN, tag: Tag(5), floor: 0, len: 3 };
-    receiver.take_frame(frame, b"abc", RailId::default(), &mut fixture.cx());
-    receiver.end(Error::cancelled(), &mut fixture.cx());
+    receiver.take_frame(frame, b"abc", RailId::default(), &mut fixture.cx);
+    receiver.end(Error::cancelled(), &mut fixture.cx);
     let ((job, buffer, answer), mut bytes) = (job(5, 0, 4), Vec::new());
-    receiver.handle(ReceiverMsg::Receive(job), &mut fixture.cx());
+    receiver.handle(ReceiverMsg::Receive(job), &mut fixture.cx);
     buffer.append_to(&mut bytes);
-    assert_eq!((answer.read(|moved| moved.size.len).unwrap(), &bytes[..]), (3, &b"abc\0"[..]));
+    assert_eq!((answer.status().unwrap().len, &bytes[..]), (3, &b"abc\0"[..]));
 }

@@ -9,7 +9,7 @@ use super::matching::{Key, keys_that_fit};
 use super::receiving::{Arrival, Body};
 use crate::actors::context::Context;
 use crate::actors::message::{Dropped, Loan, Pattern, Status};
-use crate::slot::RequestId;
+use crate::request::RequestId;
 use crate::wire::Envelope;
 
 /// Messages of dropped receives, by their numbers. They come before the unexpected ones.
@@ -25,16 +25,16 @@ impl Returned {
         self.all.insert(number, arrival);
     }
 
-    #[inline]
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
     pub(super) fn find(&self, pattern: &Pattern) -> Option<(u64, &Arrival)> {
-        if self.all.is_empty() {
-            return None;
-        }
         let &(_, number) = self.by_key.range((pattern.key(), 0)..=(pattern.key(), u64::MAX)).next()?;
         Some((number, &self.all[&number]))
     }
 
-    #[inline]
     pub(super) fn take(&mut self, pattern: &Pattern) -> Option<Arrival> {
         let (number, _) = self.find(pattern)?;
         let arrival = self.all.remove(&number)?;
@@ -47,25 +47,25 @@ impl Returned {
 pub(super) struct Heir {
     pub(super) loan: Loan,
     pub(super) status: Status,
-    pub(super) dropped: Box<Dropped<Status>>,
+    pub(super) dropped: Box<Dropped>,
 }
 
 impl Group {
-    pub(super) fn take_dropped(&mut self, context: u64, dropped: Box<Dropped<Status>>, cx: &mut Context<'_>) {
+    pub(super) fn take_dropped(&mut self, context: u64, dropped: Box<Dropped>, cx: &mut Context) {
         let request = dropped.slot.request();
-        self.cancel(request, cx);
+        self.cancel(&dropped.slot, cx);
         let (status, dropped) = match self.heirs.iter().position(|heir| heir.loan.request() == request) {
             Some(at) => {
                 let Heir { status, dropped, .. } = self.heirs.remove(at);
                 (Some(status), dropped)
             }
-            None if dropped.slot.is_done() => (dropped.slot.read(|status| *status).ok(), dropped),
+            None if dropped.slot.is_done() => (dropped.slot.status().ok(), dropped),
             None => (self.status_in_transit(request), dropped),
         };
         let Some(Status { source, tag, total, .. }) = status else { return };
         let (envelope, number) = (Envelope { context, source, tag }, dropped.slot.number());
         let arrival = Arrival { envelope, body: Body::Returned { total, dropped } };
-        match self.posted.find(envelope).map(|at| self.unpost(at, cx)) {
+        match self.unpost_for(envelope, cx) {
             Some(loan) => self.deliver(arrival, loan, cx),
             None => self.returned.insert(number, arrival),
         }
@@ -82,9 +82,9 @@ impl Group {
 
     /// Completes the heirs whose messages have come, or never will.
     #[cold]
-    pub(super) fn pay_heirs(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn pay_heirs(&mut self, cx: &mut Context) {
         for Heir { loan, dropped, .. } in self.heirs.extract_if(.., |heir| heir.dropped.slot.is_done()) {
-            let result = dropped.slot.read(|status| *status);
+            let result = dropped.slot.status();
             let result = result.map(|it| Status { len: loan.buffer.copy_from(&dropped.buffer, it.len), ..it });
             loan.promise.set_number(dropped.slot.number());
             loan.finish(result, cx);

@@ -6,17 +6,17 @@ use super::Group;
 use super::peer::{Link, Transfer};
 use super::receiving::{Arrival, Body};
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, Patience, Size, StreamEvent, answer};
+use crate::actors::message::{DeviceMsg, Patience, Status, StreamEvent, complete};
 use crate::error::{Error, ErrorKind, Result};
-use crate::slot::{Promise, Slot};
+use crate::request::{Promise, Slot};
 use crate::wire::{ListenerId, Note, StreamId};
 
 impl Group {
-    pub(super) fn hear(&mut self, event: StreamEvent, cx: &mut Context<'_>) {
+    pub(super) fn hear(&mut self, event: StreamEvent, cx: &mut Context) {
         match event {
-            StreamEvent::Opened { token, stream, process, note_max, .. } => {
+            StreamEvent::Opened { token, stream, remote, process, note_max } => {
                 let message_max = note_max - Note::LEN_MAX;
-                let link = Link { stream, process, message_max, jobs: 0, backlog: VecDeque::new() };
+                let link = Link { stream, remote, process, message_max, jobs: 0, backlog: VecDeque::new() };
                 match token {
                     Some(who) => self.connected(who as usize, link, cx),
                     None => _ = self.strangers.insert(stream, link),
@@ -24,32 +24,46 @@ impl Group {
             }
             StreamEvent::Refused { token, error } => self.lose(token as usize, &error, cx),
             StreamEvent::Done { token, result } => self.end_transfer(token as usize, result, cx),
-            StreamEvent::Ended { stream, error } => match self.by_stream.get(&stream) {
-                Some(&who) => self.lose(who, &error, cx),
+            StreamEvent::Ended { stream, error } => match self.by_stream.get(stream.0.into()) {
+                Some(who) => self.lose(who, &error, cx),
                 None => self.greet(stream, None, cx),
             },
         }
     }
 
-    pub(super) fn read_note(&mut self, stream: StreamId, bytes: &[u8], cx: &mut Context<'_>) {
-        match (self.by_stream.get(&stream), Note::read(bytes)) {
-            (Some(&who), note) => {
-                if note.and_then(|(note, payload)| self.take_note(who, stream, note, payload, cx)).is_none() {
-                    self.breach(who, stream, cx);
-                }
-            }
-            (None, Some((Note::Hello { listener }, _))) => self.greet(stream, Some(listener), cx),
-            (None, _) => self.greet(stream, None, cx),
+    #[inline(always)]
+    pub(super) fn read_note(&mut self, stream: StreamId, bytes: &[u8], cx: &mut Context) {
+        let Some(who) = self.by_stream.get(stream.0.into()) else { return self.read_hello(stream, bytes, cx) };
+        // With its code known, the common note gets machine code of its own.
+        let understood = match bytes.first() {
+            Some(&Note::MESSAGE) => self.take_note(who, stream, bytes, cx),
+            _ => self.take_rare_note(who, stream, bytes, cx),
+        };
+        if understood.is_none() {
+            self.breach(who, stream, cx);
         }
     }
 
-    fn connected(&mut self, who: usize, link: Link, cx: &mut Context<'_>) {
+    #[cold]
+    fn read_hello(&mut self, stream: StreamId, bytes: &[u8], cx: &mut Context) {
+        match Note::read(bytes) {
+            Some((Note::Hello { listener }, _)) => self.greet(stream, Some(listener), cx),
+            _ => self.greet(stream, None, cx),
+        }
+    }
+
+    #[inline(never)]
+    fn take_rare_note(&mut self, from: usize, stream: StreamId, bytes: &[u8], cx: &mut Context) -> Option<()> {
+        self.take_note(from, stream, bytes, cx)
+    }
+
+    fn connected(&mut self, who: usize, link: Link, cx: &mut Context) {
         let peer = &mut self.peers[who];
         if peer.failure.is_some() {
             return cx.tell_device(DeviceMsg::Release(link.stream));
         }
-        link.tell(Note::Hello { listener: self.listener }, &mut self.pool, cx);
-        self.by_stream.insert(link.stream, who);
+        link.tell(Note::Hello { listener: self.listener }, cx);
+        self.by_stream.insert(link.stream.0.into(), who);
         peer.outbound = Some(link);
         peer.review(cx);
         for send in std::mem::take(&mut peer.queued) {
@@ -60,11 +74,11 @@ impl Group {
 
     /// Makes a stranger the stream from the member with this listener, or lets it go.
     /// Does nothing to a stream that we have released.
-    fn greet(&mut self, stream: StreamId, listener: Option<ListenerId>, cx: &mut Context<'_>) {
+    fn greet(&mut self, stream: StreamId, listener: Option<ListenerId>, cx: &mut Context) {
         let Some(link) = self.strangers.remove(&stream) else { return };
         match listener.map(|listener| self.peer_at(listener)).map(|who| (who, &mut self.peers[who])) {
             Some((who, peer)) if peer.inbound.is_none() && peer.failure.is_none() => {
-                self.by_stream.insert(stream, who);
+                self.by_stream.insert(stream.0.into(), who);
                 peer.inbound = Some(link);
                 peer.review(cx);
             }
@@ -73,15 +87,9 @@ impl Group {
     }
 
     /// Returns `None` if the note breaks the protocol.
-    fn take_note(
-        &mut self,
-        from: usize,
-        stream: StreamId,
-        note: Note,
-        payload: &[u8],
-        cx: &mut Context<'_>,
-    ) -> Option<()> {
-        let peer = &mut self.peers[from];
+    #[inline(always)]
+    fn take_note(&mut self, from: usize, stream: StreamId, bytes: &[u8], cx: &mut Context) -> Option<()> {
+        let ((note, payload), peer) = (Note::read(bytes)?, &mut self.peers[from]);
         let inbound = peer.inbound.as_ref().is_some_and(|link| link.stream == stream);
         match (note, inbound) {
             (Note::Message { envelope }, true) => self.take_copy(from, envelope, None, payload, cx),
@@ -105,15 +113,15 @@ impl Group {
         Some(())
     }
 
-    fn end_transfer(&mut self, token: usize, result: Result<Size>, cx: &mut Context<'_>) {
+    fn end_transfer(&mut self, token: usize, result: Result<Status>, cx: &mut Context) {
         let Transfer { who, stream, status, promise, .. } = self.transfers.remove(token);
         match &result {
-            Ok(size) if *size == (Size { len: status.len, total: status.total }) => {
-                answer(promise, Ok(status), cx);
+            Ok(size) if (size.len, size.total) == (status.len, status.total) => {
+                complete(promise, Ok(status), cx);
                 let service = self.service();
                 if let Some(link) = self.peers[who].link_mut(stream) {
                     link.jobs -= 1;
-                    link.post(service, &mut self.transfers, &mut self.pool, cx);
+                    link.post(service, &mut self.transfers, cx);
                 }
                 return;
             }
@@ -121,10 +129,10 @@ impl Group {
             Err(error) => self.lose(who, error, cx),
         }
         // The job's own error may say only that we released its stream.
-        answer(promise, Err(self.peers[who].failure.clone().expect("a rank without its streams has failed")), cx);
+        complete(promise, Err(self.peers[who].failure.clone().expect("a rank without its streams has failed")), cx);
     }
 
-    fn breach(&mut self, who: usize, stream: StreamId, cx: &mut Context<'_>) {
+    fn breach(&mut self, who: usize, stream: StreamId, cx: &mut Context) {
         if let Some(link) = self.peers[who].link_mut(stream) {
             let message = format!("peer {} broke the protocol of tagged messaging", link.process);
             let error = Error::of_peer(link.process.to_string(), Vec::new(), message);
@@ -133,7 +141,7 @@ impl Group {
     }
 
     /// Fails what depends on a rank. Its messages that have arrived whole can still be received.
-    fn lose(&mut self, who: usize, cause: &Error, cx: &mut Context<'_>) {
+    fn lose(&mut self, who: usize, cause: &Error, cx: &mut Context) {
         if self.peers[who].failure.is_some() {
             return;
         }
@@ -143,7 +151,7 @@ impl Group {
             None => Error::new(cause.kind(), message),
         };
         if self.peers[who].named > 0 {
-            for at in self.posted.places(|receive| self.source_of(&receive.pattern) == Some(who)) {
+            for at in self.posted.places(|receive| receive.source == Some(who)) {
                 self.unpost(at, cx).finish(Err(error.clone()), cx);
             }
         }
@@ -155,11 +163,11 @@ impl Group {
     }
 
     /// Closes a rank's streams, and holds `flushed` back until it has what was sent on them.
-    pub(super) fn part_with(&mut self, who: usize, error: &Error, flushed: &Promise<()>, cx: &mut Context<'_>) {
+    pub(super) fn part_with(&mut self, who: usize, error: &Error, flushed: &Promise<()>, cx: &mut Context) {
         let peer = &mut self.peers[who];
         peer.failure.get_or_insert_with(|| error.clone());
         for link in peer.take_links() {
-            self.by_stream.remove(&link.stream);
+            self.by_stream.remove(link.stream.0.into());
             cx.tell_device(DeviceMsg::Drop(link.stream, Patience::Linger, flushed.split()));
             link.backlog.into_iter().for_each(|matched| matched.loan.finish(Err(error.clone()), cx));
         }

@@ -11,6 +11,7 @@
 mod dropped;
 mod links;
 mod matching;
+mod numbering;
 mod peer;
 mod receiving;
 mod sending;
@@ -21,44 +22,80 @@ use slab::Slab;
 
 use self::dropped::{Heir, Returned};
 use self::matching::{Posted, Unexpected};
+use self::numbering::Numbering;
 use self::peer::{Link, Peer, Transfer};
-use self::receiving::Arrival;
-use crate::actors::buffer::Pool;
+use self::receiving::{Arrival, Receive};
 use crate::actors::context::Context;
-use crate::actors::message::{Call, Claim, DeviceMsg, GroupMsg, Incoming, Pattern, Service, StreamEvent};
+use crate::actors::message::{Call, Claim, DeviceMsg, GroupMsg, Incoming, JobSlot, Pattern, Service, StreamEvent};
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
-use crate::slot::{Promise, RequestId};
-use crate::wire::{ListenerId, StreamId};
+use crate::memory::Slice;
+use crate::request::{Promise, RequestId};
+use crate::wire::{Envelope, ListenerId, StreamId};
 
 /// All of a device's groups.
 #[derive(Default)]
-pub(in crate::actors) struct Groups(FxHashMap<u32, Group>);
+pub(in crate::actors) struct Groups(FxHashMap<u32, Box<Group>>);
 
 impl Groups {
-    pub(in crate::actors) fn handle(&mut self, GroupMsg(id, call): GroupMsg, cx: &mut Context<'_>) {
+    pub(in crate::actors) fn handle(&mut self, GroupMsg(id, call): GroupMsg, cx: &mut Context) {
         if matches!(call, Call::Open(..)) {
-            self.0.insert(id, Group { id, ..Group::default() });
+            self.0.insert(id, Box::new(Group { id, ..Group::default() }));
         }
-        self.visit(id, cx, |group, cx| group.handle(call, cx));
+        let Some(group) = self.0.get_mut(&id) else { return };
+        group.handle(call, cx);
+        self.tidy(id, cx);
     }
 
-    pub(in crate::actors) fn hear(&mut self, id: u32, event: StreamEvent, cx: &mut Context<'_>) {
+    /// Copies a message into the session, if it may complete so. Returns whether it did.
+    #[inline(always)]
+    pub(in crate::actors) fn send_small(
+        &mut self,
+        id: u32,
+        to: u32,
+        envelope: Envelope,
+        bytes: &Slice,
+        cx: &mut Context,
+    ) -> bool {
+        self.0.get_mut(&id).is_some_and(|group| group.send_small(group.who_is(to), envelope, bytes, cx))
+    }
+
+    /// Returns whether a message was waiting for it.
+    #[inline(always)]
+    pub(in crate::actors) fn receive(&mut self, id: u32, receive: Incoming, cx: &mut Context) -> bool {
+        let matched = self.0.get_mut(&id).is_some_and(|group| group.receive(receive, cx));
+        if matched {
+            self.tidy(id, cx);
+        }
+        matched
+    }
+
+    pub(in crate::actors) fn hear(&mut self, id: u32, event: StreamEvent, cx: &mut Context) {
         match event {
             StreamEvent::Opened { stream, .. } if self.0.get(&id).is_none_or(|group| group.leaving.is_some()) => {
                 cx.tell_device(DeviceMsg::Release(stream));
             }
-            event => self.visit(id, cx, |group, cx| group.hear(event, cx)),
+            event => {
+                let Some(group) = self.0.get_mut(&id) else { return };
+                group.hear(event, cx);
+                self.tidy(id, cx);
+            }
         }
     }
 
-    pub(in crate::actors) fn take_note(&mut self, id: u32, stream: StreamId, bytes: &[u8], cx: &mut Context<'_>) {
-        self.visit(id, cx, |group, cx| group.read_note(stream, bytes, cx));
+    #[inline(never)]
+    pub(in crate::actors) fn take_note(&mut self, id: u32, stream: StreamId, bytes: &[u8], cx: &mut Context) {
+        let Some(group) = self.0.get_mut(&id) else { return };
+        group.read_note(stream, bytes, cx);
+        if group.needs_tidying() {
+            self.tidy(id, cx);
+        }
     }
 
-    fn visit(&mut self, id: u32, cx: &mut Context<'_>, work: impl FnOnce(&mut Group, &mut Context<'_>)) {
+    /// Follows whatever a group has handled.
+    #[inline(never)]
+    fn tidy(&mut self, id: u32, cx: &mut Context) {
         let Some(group) = self.0.get_mut(&id) else { return };
-        work(group, cx);
         if !group.heirs.is_empty() {
             group.pay_heirs(cx);
         }
@@ -69,10 +106,9 @@ impl Groups {
     }
 }
 
-/// Where a request that can still be cancelled is.
+/// Where a send that can still be cancelled is. A posted receive has its place in its slot.
 #[derive(Clone, Copy, Debug)]
 enum Place {
-    Posted(usize),
     /// A send to this rank itself, among the unexpected messages.
     Unexpected(usize),
     /// A send that waits for the stream to a rank.
@@ -88,7 +124,7 @@ struct Group {
     id: u32,
     listener: ListenerId,
 
-    posted: Posted<Incoming>,
+    posted: Posted<Receive>,
     unexpected: Unexpected<Arrival>,
     claimed: Slab<Arrival>,
     returned: Returned,
@@ -102,19 +138,23 @@ struct Group {
 
     peers: Vec<Peer>,
     by_listener: FxHashMap<ListenerId, usize>,
-    by_rank: FxHashMap<u32, usize>,
-    by_stream: FxHashMap<StreamId, usize>,
+    by_rank: Numbering,
+    by_stream: Numbering,
     /// Streams that have come to the listener, and not yet said whose they are.
     strangers: FxHashMap<StreamId, Link>,
     /// The requests that streams have jobs for, by token.
     transfers: Slab<Transfer>,
-    pool: Pool,
     leaving: Option<Promise<()>>,
 }
 
 impl Group {
     fn service(&self) -> Service {
         Service::Group(self.id)
+    }
+
+    #[inline(always)]
+    fn needs_tidying(&self) -> bool {
+        !self.heirs.is_empty() || self.leaving.is_some()
     }
 
     fn peer_at(&mut self, listener: ListenerId) -> usize {
@@ -129,12 +169,18 @@ impl Group {
         self.peers[who].rank = Some(rank);
     }
 
-    /// The other member, if any, whose loss would fail a receive.
-    fn source_of(&self, pattern: &Pattern) -> Option<usize> {
-        pattern.peer.map(|rank| self.by_rank[&rank]).filter(|&who| who != SELF)
+    #[inline(always)]
+    fn who_is(&self, rank: u32) -> usize {
+        self.by_rank.get(rank).expect("the rank has been introduced")
     }
 
-    fn handle(&mut self, call: Call, cx: &mut Context<'_>) {
+    /// The other member, if any, whose loss would fail a receive.
+    #[inline(always)]
+    fn source_of(&self, pattern: &Pattern) -> Option<usize> {
+        pattern.peer.map(|rank| self.who_is(rank)).filter(|&who| who != SELF)
+    }
+
+    fn handle(&mut self, call: Call, cx: &mut Context) {
         match call {
             Call::Open(listener, opened) => {
                 self.listener = listener;
@@ -152,21 +198,24 @@ impl Group {
                 cx.trace(|| send.posted());
                 self.send(send, cx);
             }
-            Call::Receive(receive) => self.receive(receive, cx),
+            Call::Receive(receive) => _ = self.receive(receive, cx),
             Call::Probe { pattern, claim, found } => found.answer(self.probe(&pattern, claim, cx)),
             Call::ReceiveClaimed(Claim(at), loan) => match self.claimed.try_remove(at) {
                 Some(arrival) => self.deliver(arrival, loan, cx),
                 None => loan.finish(Err(dropped()), cx),
             },
-            Call::Cancel(request) => self.cancel(request, cx),
+            Call::Cancel(slot) => self.cancel(&slot, cx),
             Call::Dropped(context, receive) => self.take_dropped(context, receive, cx),
             Call::Leave(left) => self.leave(left, cx),
         }
     }
 
-    fn cancel(&mut self, request: RequestId, cx: &mut Context<'_>) {
+    fn cancel(&mut self, slot: &JobSlot, cx: &mut Context) {
+        let (request, at) = (slot.request(), slot.place());
+        if self.posted.try_get(at).is_some_and(|receive| receive.loan.request() == request) {
+            return self.unpost(at, cx).finish(Err(Error::cancelled()), cx);
+        }
         match self.places.remove(&request).map(|(place, _)| place) {
-            Some(Place::Posted(at)) => self.unpost(at, cx).finish(Err(Error::cancelled()), cx),
             Some(Place::Unexpected(at)) => self.take_unexpected(at).abandon(Error::cancelled(), cx),
             Some(Place::Queued(who)) => self.unqueue(who, request, cx),
             Some(Place::Offered(who, id)) => self.retract(who, id, cx),
@@ -174,7 +223,7 @@ impl Group {
         }
     }
 
-    fn leave(&mut self, left: Promise<()>, cx: &mut Context<'_>) {
+    fn leave(&mut self, left: Promise<()>, cx: &mut Context) {
         let error = dropped();
         cx.tell_device(DeviceMsg::Unserve(self.listener));
         self.strangers.drain().for_each(|(stream, _)| cx.tell_device(DeviceMsg::Release(stream)));

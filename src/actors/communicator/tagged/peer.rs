@@ -5,16 +5,16 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use crate::actors::buffer::Pool;
 use crate::actors::context::Context;
 use crate::actors::message::{
-    Callee, DeviceMsg, Job, Loan, Msg, Outgoing, ReceiverMsg, Reply, SenderMsg, Service, Status, StreamMsg,
+    Callee, DeviceMsg, Job, JobPromise, Loan, Msg, Outgoing, ReceiverMsg, Remote, Reply, SenderMsg, Service, Status,
+    StreamMsg,
 };
 use crate::actors::time::Time;
 use crate::error::Error;
 use crate::memory::Slice;
-use crate::slot::{Promise, Slot};
-use crate::wire::{Invitation, Note, Notice, Process, StreamId, Tag};
+use crate::request::Slot;
+use crate::wire::{Frame, Invitation, Note, Notice, Process, StreamId, Tag};
 
 #[derive(Default)]
 pub(super) struct Peer {
@@ -54,7 +54,7 @@ pub(super) struct Peer {
 
 impl Peer {
     /// Does nothing the second time.
-    pub(super) fn dial(&mut self, who: usize, service: Service, cx: &mut Context<'_>) {
+    pub(super) fn dial(&mut self, who: usize, service: Service, cx: &mut Context) {
         if let Some(address) = self.address.take_if(|_| !self.dialled) {
             self.dialled = true;
             cx.tell_device(DeviceMsg::Dial { service, token: who as u64, to: Callee::Invited(address) });
@@ -62,11 +62,19 @@ impl Peer {
     }
 
     /// Keeps the stream told whether anything waits on this rank. Dials and jobs say so themselves.
-    pub(super) fn review(&mut self, cx: &mut Context<'_>) {
+    #[inline(always)]
+    pub(super) fn review(&mut self, cx: &mut Context) {
         let waiting = self.named > 0 || self.probed || !self.offers.is_empty() || !self.awaited.is_empty();
+        if waiting != self.wanted.is_some() {
+            self.set_wanted(waiting, cx);
+        }
+    }
+
+    #[inline(never)]
+    fn set_wanted(&mut self, waiting: bool, cx: &mut Context) {
         if !waiting {
             self.wanted.take().into_iter().for_each(|stream| cx.send(Msg::Stream(stream, StreamMsg::Want(false))));
-        } else if let (None, Some(link)) = (self.wanted, self.inbound.as_ref().or(self.outbound.as_ref())) {
+        } else if let Some(link) = self.inbound.as_ref().or(self.outbound.as_ref()) {
             self.wanted = Some(link.stream);
             cx.send(Msg::Stream(link.stream, StreamMsg::Want(true)));
         }
@@ -82,9 +90,10 @@ impl Peer {
     }
 
     /// Credit goes back rarely, unless it can share a packet with a note that is `going` anyway.
-    pub(super) fn return_credit(&mut self, going: bool, pool: &mut Pool, cx: &mut Context<'_>) {
+    #[inline(always)]
+    pub(super) fn return_credit(&mut self, going: bool, cx: &mut Context) {
         if let Some(link) = self.inbound.as_ref().filter(|_| self.freed >= if going { 1 } else { Note::CREDIT / 4 }) {
-            link.tell(Note::Credit { cost: self.freed }, pool, cx);
+            link.tell(Note::Credit { cost: self.freed }, cx);
             self.charged -= std::mem::take(&mut self.freed);
         }
     }
@@ -92,6 +101,7 @@ impl Peer {
 
 pub(super) struct Link {
     pub(super) stream: StreamId,
+    pub(super) remote: Remote,
     pub(super) process: Process,
     /// The longest message that fits a note.
     pub(super) message_max: usize,
@@ -116,33 +126,29 @@ pub(super) struct Transfer {
     pub(super) who: usize,
     pub(super) stream: StreamId,
     pub(super) status: Status,
-    pub(super) promise: Promise<Status>,
+    pub(super) promise: JobPromise,
     pub(super) sends: bool,
     pub(super) since: Time,
 }
 
 impl Link {
-    pub(super) fn tell(&self, note: Note, pool: &mut Pool, cx: &mut Context<'_>) {
-        self.tell_with(note, &Slice::default(), pool, cx);
+    #[inline(never)]
+    pub(super) fn tell(&self, note: Note, cx: &mut Context) {
+        self.tell_with(note, &Slice::default(), cx);
     }
 
-    pub(super) fn tell_with(&self, note: Note, payload: &Slice, pool: &mut Pool, cx: &mut Context<'_>) {
-        let bytes = pool.filled(|bytes| {
-            note.encode(bytes);
-            payload.append_to(bytes);
-        });
-        cx.tell_device(DeviceMsg::Note(self.stream, bytes));
+    #[inline(always)]
+    pub(super) fn tell_with(&self, note: Note, payload: &Slice, cx: &mut Context) {
+        let Some(mut session) = cx.sessions.writer(self.remote.peer) else { return };
+        let len = note.len() + payload.len();
+        let mut room = session.push(&Frame::Note { stream: self.remote.stream, len: len as u32 }, len, cx.now, cx.now);
+        note.encode(&mut room);
+        payload.copy_to(room);
     }
 
     /// Posts the jobs that there is room for. A send is posted only after its receive, and both ends
     /// keep one order, so no job waits for one that is behind it, and one tag serves for all.
-    pub(super) fn post(
-        &mut self,
-        service: Service,
-        transfers: &mut Slab<Transfer>,
-        pool: &mut Pool,
-        cx: &mut Context<'_>,
-    ) {
+    pub(super) fn post(&mut self, service: Service, transfers: &mut Slab<Transfer>, cx: &mut Context) {
         while self.jobs < Notice::SLOTS
             && let Some(Matched { who, loan, status, go, since }) = self.backlog.pop_front()
         {
@@ -153,7 +159,7 @@ impl Link {
             match go {
                 Some(go) => {
                     cx.send(Msg::Receiver(self.stream, ReceiverMsg::Receive(job)));
-                    self.tell(go, pool, cx);
+                    self.tell(go, cx);
                 }
                 None => cx.send(Msg::Sender(self.stream, SenderMsg::Send(job))),
             }

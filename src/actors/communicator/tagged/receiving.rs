@@ -12,6 +12,15 @@ use crate::wire::{Envelope, Note};
 /// The most receives that a group may have posted, and the most messages that it may have claimed.
 const RECEIVES_MAX: usize = 1 << 20;
 
+/// A receive that no message has come for yet.
+pub(super) struct Receive {
+    pub(super) pattern: Pattern,
+    pub(super) loan: Loan,
+    /// The other member, if any, whose loss would fail it.
+    pub(super) source: Option<usize>,
+    pub(super) since: Time,
+}
+
 /// A message that no receive has yet.
 pub(super) struct Arrival {
     pub(super) envelope: Envelope,
@@ -37,7 +46,7 @@ pub(super) enum Body {
     /// It is in the buffer of a dropped receive, or on its way there.
     Returned {
         total: usize,
-        dropped: Box<Dropped<Status>>,
+        dropped: Box<Dropped>,
     },
 }
 
@@ -58,7 +67,7 @@ impl Arrival {
         }
     }
 
-    pub(super) fn abandon(self, error: Error, cx: &mut Context<'_>) {
+    pub(super) fn abandon(self, error: Error, cx: &mut Context) {
         if let Body::Own(send) = self.body {
             send.loan.finish(Err(error), cx);
         }
@@ -66,30 +75,37 @@ impl Arrival {
 }
 
 impl Group {
-    pub(super) fn receive(&mut self, receive: Incoming, cx: &mut Context<'_>) {
+    /// Returns whether a message was waiting for it.
+    #[inline(always)]
+    pub(super) fn receive(&mut self, receive: Incoming, cx: &mut Context) -> bool {
         cx.trace(|| receive.posted());
-        if let Some(arrival) = self.take_match(&receive.pattern) {
-            self.deliver(arrival, receive.loan, cx);
+        let Incoming { pattern, loan } = receive;
+        let source = self.source_of(&pattern);
+        if let Some(arrival) = self.take_match(&pattern) {
+            self.deliver(arrival, loan, cx);
+            return true;
         } else if self.posted.len() == RECEIVES_MAX {
-            receive.loan.finish(Err(too_many("posted receives")), cx);
-        } else if let Err(error) = self.expect(&receive.pattern, |peer| peer.named += 1, cx) {
-            receive.loan.finish(Err(error), cx);
+            loan.finish(Err(too_many("posted receives")), cx);
+        } else if let Err(error) = self.expect(source, |peer| peer.named += 1, cx) {
+            loan.finish(Err(error), cx);
         } else {
-            self.places.insert(receive.loan.request(), (Place::Posted(self.posted.push(receive)), cx.now));
+            loan.promise.set_place(self.posted.next_place());
+            self.posted.push(Receive { pattern, loan, source, since: cx.now });
         }
+        false
     }
 
     pub(super) fn probe(
         &mut self,
         pattern: &Pattern,
         claim: bool,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Result<Option<(Status, Option<Claim>)>> {
         let returned = self.returned.find(pattern).map(|(_, arrival)| arrival);
         let found = returned.or_else(|| self.unexpected.find(pattern).map(|at| self.unexpected.get(at)));
         let Some(status) = found.map(Arrival::status) else {
             // A caller who polls is waiting too, and must not do so for ever on a dead rank.
-            return self.expect(pattern, |peer| peer.probed = true, cx).map(|()| None);
+            return self.expect(self.source_of(pattern), |peer| peer.probed = true, cx).map(|()| None);
         };
         if claim && self.claimed.len() == RECEIVES_MAX {
             return Err(too_many("claimed messages"));
@@ -98,14 +114,18 @@ impl Group {
         Ok(Some((status, claimed.map(|arrival| Claim(self.claimed.insert(arrival))))))
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_match(&mut self, pattern: &Pattern) -> Option<Arrival> {
+        if self.returned.is_empty() && self.unexpected.len() == 0 {
+            return None;
+        }
         self.returned.take(pattern).or_else(|| self.unexpected.find(pattern).map(|at| self.take_unexpected(at)))
     }
 
-    /// Watches the rank that the pattern names, for the reason that `note` records. Fails if it is lost.
-    fn expect(&mut self, pattern: &Pattern, note: impl FnOnce(&mut Peer), cx: &mut Context<'_>) -> Result<()> {
-        let Some(who) = self.source_of(pattern) else { return Ok(()) };
+    /// Watches a pattern's source, for the reason that `note` records. Fails if it is lost.
+    #[inline(always)]
+    fn expect(&mut self, source: Option<usize>, note: impl FnOnce(&mut Peer), cx: &mut Context) -> Result<()> {
+        let Some(who) = source else { return Ok(()) };
         let (service, peer) = (self.service(), &mut self.peers[who]);
         if let Some(error) = &peer.failure {
             return Err(error.clone());
@@ -117,10 +137,21 @@ impl Group {
         Ok(())
     }
 
-    pub(super) fn unpost(&mut self, at: usize, cx: &mut Context<'_>) -> Loan {
-        let Incoming { pattern, loan } = self.posted.remove(at);
-        self.places.remove(&loan.request());
-        if let Some(peer) = self.source_of(&pattern).map(|who| &mut self.peers[who]) {
+    pub(super) fn unpost(&mut self, at: usize, cx: &mut Context) -> Loan {
+        let receive = self.posted.remove(at);
+        self.retire(receive, cx)
+    }
+
+    /// Takes the oldest receive that fits.
+    #[inline(always)]
+    pub(super) fn unpost_for(&mut self, envelope: Envelope, cx: &mut Context) -> Option<Loan> {
+        let receive = self.posted.take(envelope)?;
+        Some(self.retire(receive, cx))
+    }
+
+    #[inline(always)]
+    fn retire(&mut self, Receive { loan, source, .. }: Receive, cx: &mut Context) -> Loan {
+        if let Some(peer) = source.map(|who| &mut self.peers[who]) {
             peer.named -= 1;
             peer.review(cx);
         }
@@ -128,19 +159,20 @@ impl Group {
     }
 
     /// Returns `None` if the sender has gone beyond its credit.
+    #[inline(always)]
     pub(super) fn take_copy(
         &mut self,
         from: usize,
         envelope: Envelope,
         id: Option<u64>,
         bytes: &[u8],
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Option<()> {
         let peer = &mut self.peers[from];
         peer.probed = false;
         peer.charged = Some(peer.charged + Note::cost(bytes.len())).filter(|&charged| charged <= Note::CREDIT)?;
-        if let Some(at) = self.posted.find(envelope) {
-            self.unpost(at, cx).fill(Status::whole(envelope, bytes.len()), bytes, cx);
+        if let Some(loan) = self.unpost_for(envelope, cx) {
+            loan.fill(Status::whole(envelope, bytes.len()), bytes, cx);
             self.release(from, bytes.len(), id.map(|id| Note::Go { id, len: 0 }), cx);
         } else {
             self.keep(Arrival { envelope, body: Body::Copy { from, id, bytes: bytes.into() } }, cx.now);
@@ -148,8 +180,8 @@ impl Group {
         Some(())
     }
 
-    pub(super) fn arrive(&mut self, arrival: Arrival, cx: &mut Context<'_>) {
-        match self.posted.find(arrival.envelope).map(|at| self.unpost(at, cx)) {
+    pub(super) fn arrive(&mut self, arrival: Arrival, cx: &mut Context) {
+        match self.unpost_for(arrival.envelope, cx) {
             Some(loan) => self.deliver(arrival, loan, cx),
             None => self.keep(arrival, cx.now),
         }
@@ -177,7 +209,7 @@ impl Group {
         arrival
     }
 
-    pub(super) fn deliver(&mut self, arrival: Arrival, loan: Loan, cx: &mut Context<'_>) {
+    pub(super) fn deliver(&mut self, arrival: Arrival, loan: Loan, cx: &mut Context) {
         let whole = arrival.status();
         let status = Status { len: whole.total.min(loan.buffer.len()), ..whole };
         match arrival.body {
@@ -201,16 +233,17 @@ impl Group {
     }
 
     /// Frees the credit of a copy of `len` bytes, and gives its sender the answer that it waits for.
-    fn release(&mut self, from: usize, len: usize, answer: Option<Note>, cx: &mut Context<'_>) {
+    #[inline(always)]
+    fn release(&mut self, from: usize, len: usize, answer: Option<Note>, cx: &mut Context) {
         let peer = &mut self.peers[from];
         peer.freed += Note::cost(len);
         if let Some((link, answer)) = peer.inbound.as_ref().zip(answer) {
-            link.tell(answer, &mut self.pool, cx);
+            link.tell(answer, cx);
         }
-        peer.return_credit(answer.is_some(), &mut self.pool, cx);
+        peer.return_credit(answer.is_some(), cx);
     }
 
-    fn fetch(&mut self, who: usize, id: u64, status: Status, loan: Loan, cx: &mut Context<'_>) {
+    fn fetch(&mut self, who: usize, id: u64, status: Status, loan: Loan, cx: &mut Context) {
         let (service, peer) = (self.service(), &mut self.peers[who]);
         let Some(link) = &mut peer.inbound else {
             return loan.finish(Err(peer.failure.clone().expect("a rank without its streams has failed")), cx);
@@ -218,30 +251,31 @@ impl Group {
         let go = Note::Go { id, len: status.len as u64 };
         if status.len > Note::PAYLOAD_MAX {
             link.backlog.push_back(Matched { who, loan, status, go: Some(go), since: cx.now });
-            link.post(service, &mut self.transfers, &mut self.pool, cx);
+            link.post(service, &mut self.transfers, cx);
         } else {
-            link.tell(go, &mut self.pool, cx);
+            link.tell(go, cx);
             match status.len {
                 0 => loan.finish(Ok(status), cx),
                 _ => peer.awaited.push_back((loan, status, cx.now)),
             }
         }
         // The message may have been offered for want of credit.
-        peer.return_credit(true, &mut self.pool, cx);
+        peer.return_credit(true, cx);
         peer.review(cx);
     }
 
     /// Answers a `Retract`, if the message is still unmatched.
-    pub(super) fn give_back(&mut self, from: usize, id: u64, cx: &mut Context<'_>) -> Option<()> {
+    pub(super) fn give_back(&mut self, from: usize, id: u64, cx: &mut Context) -> Option<()> {
         let Some(&at) = self.peers[from].unmatched.get(&id) else { return Some(()) };
         match self.take_unexpected(at).body {
             Body::Copy { bytes, .. } => self.release(from, bytes.len(), Some(Note::Retracted { id }), cx),
-            _ => self.peers[from].inbound.as_ref()?.tell(Note::Retracted { id }, &mut self.pool, cx),
+            _ => self.peers[from].inbound.as_ref()?.tell(Note::Retracted { id }, cx),
         }
         Some(())
     }
 }
 
+#[cold]
 fn too_many(what: &str) -> Error {
     Error::new(ErrorKind::Limit, format!("a group takes {RECEIVES_MAX} {what}"))
 }

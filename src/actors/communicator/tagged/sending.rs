@@ -6,14 +6,30 @@ use super::{Group, Place, SELF};
 use crate::actors::context::Context;
 use crate::actors::message::Outgoing;
 use crate::error::{Error, ErrorKind};
-use crate::slot::RequestId;
-use crate::wire::Note;
+use crate::memory::Slice;
+use crate::request::RequestId;
+use crate::wire::{Envelope, Note};
 
 impl Group {
-    pub(super) fn send(&mut self, send: Outgoing, cx: &mut Context<'_>) {
+    /// Copies a message into the session, if there is credit for it. Returns whether it did.
+    #[inline(always)]
+    pub(super) fn send_small(&mut self, who: usize, envelope: Envelope, bytes: &Slice, cx: &mut Context) -> bool {
+        let (peer, len) = (&mut self.peers[who], bytes.len());
+        let Some(link) = peer.outbound.as_ref().filter(|link| len <= link.message_max && is_eager(len, peer.spent, cx))
+        else {
+            return false;
+        };
+        peer.spent += Note::cost(len);
+        link.tell_with(Note::Message { envelope }, bytes, cx);
+        true
+    }
+
+    pub(super) fn send(&mut self, send: Outgoing, cx: &mut Context) {
         let (service, who, envelope, len) =
-            (self.service(), self.by_rank[&send.to], send.envelope, send.loan.buffer.len());
-        if who == SELF {
+            (self.service(), self.who_is(send.to), send.envelope, send.loan.buffer.len());
+        if !send.synchronous && self.send_small(who, envelope, &send.loan.buffer, cx) {
+            return send.complete(cx);
+        } else if who == SELF {
             return self.send_to_self(send, cx);
         }
         let peer = &mut self.peers[who];
@@ -32,13 +48,9 @@ impl Group {
         let copied = len <= link.message_max && is_eager(len, peer.spent, cx);
         peer.spent += if copied { Note::cost(len) } else { 0 };
         let id = peer.last_id + 1;
-        match (copied, send.synchronous) {
-            (true, false) => {
-                link.tell_with(Note::Message { envelope }, &send.loan.buffer, &mut self.pool, cx);
-                return send.complete(cx);
-            }
-            (true, true) => link.tell_with(Note::Synchronous { envelope, id }, &send.loan.buffer, &mut self.pool, cx),
-            (false, _) => link.tell(Note::Offer { envelope, id, total: len as u64 }, &mut self.pool, cx),
+        match copied {
+            true => link.tell_with(Note::Synchronous { envelope, id }, &send.loan.buffer, cx),
+            false => link.tell(Note::Offer { envelope, id, total: len as u64 }, cx),
         }
         peer.last_id = id;
         self.places.insert(send.loan.request(), (Place::Offered(who, id), cx.now));
@@ -46,7 +58,7 @@ impl Group {
         peer.review(cx);
     }
 
-    fn send_to_self(&mut self, send: Outgoing, cx: &mut Context<'_>) {
+    fn send_to_self(&mut self, send: Outgoing, cx: &mut Context) {
         let (envelope, len) = (send.envelope, send.loan.buffer.len());
         let body = if self.posted.find(envelope).is_some() {
             Body::Own(send)
@@ -65,37 +77,37 @@ impl Group {
     }
 
     /// Returns `None` if there is no such offer, or it is shorter than `len`.
-    pub(super) fn go(&mut self, who: usize, id: u64, len: usize, cx: &mut Context<'_>) -> Option<()> {
+    pub(super) fn go(&mut self, who: usize, id: u64, len: usize, cx: &mut Context) -> Option<()> {
         let (service, peer) = (self.service(), &mut self.peers[who]);
         let wanted = peer.offers.get(&id)?.loan.buffer.part(0, len)?;
         let (link, send) = (peer.outbound.as_mut()?, peer.offers.remove(&id)?);
         self.places.remove(&send.loan.request());
         if len > Note::PAYLOAD_MAX {
             link.backlog.push_back(Matched { who, status: send.status(), loan: send.loan, go: None, since: cx.now });
-            link.post(service, &mut self.transfers, &mut self.pool, cx);
+            link.post(service, &mut self.transfers, cx);
             return Some(());
         } else if len > 0 {
-            link.tell_with(Note::Payload {}, &wanted, &mut self.pool, cx);
+            link.tell_with(Note::Payload {}, &wanted, cx);
         }
         drop(wanted);
         send.complete(cx);
         Some(())
     }
 
-    pub(super) fn unqueue(&mut self, who: usize, request: RequestId, cx: &mut Context<'_>) {
+    pub(super) fn unqueue(&mut self, who: usize, request: RequestId, cx: &mut Context) {
         let queued = &mut self.peers[who].queued;
         if let Some(send) = queued.iter().position(|it| it.loan.request() == request).and_then(|at| queued.remove(at)) {
             send.loan.finish(Err(Error::cancelled()), cx);
         }
     }
 
-    pub(super) fn retract(&mut self, who: usize, id: u64, cx: &mut Context<'_>) {
+    pub(super) fn retract(&mut self, who: usize, id: u64, cx: &mut Context) {
         if let Some(link) = &self.peers[who].outbound {
-            link.tell(Note::Retract { id }, &mut self.pool, cx);
+            link.tell(Note::Retract { id }, cx);
         }
     }
 
-    pub(super) fn retracted(&mut self, who: usize, id: u64, cx: &mut Context<'_>) -> Option<()> {
+    pub(super) fn retracted(&mut self, who: usize, id: u64, cx: &mut Context) -> Option<()> {
         let send = self.peers[who].offers.remove(&id)?;
         self.places.remove(&send.loan.request());
         send.loan.finish(Err(Error::cancelled()), cx);
@@ -103,12 +115,13 @@ impl Group {
     }
 }
 
-fn is_eager(len: usize, spent: u64, cx: &Context<'_>) -> bool {
+#[inline(always)]
+fn is_eager(len: usize, spent: u64, cx: &Context) -> bool {
     len <= cx.tunables.eager_limit && spent + Note::cost(len) <= Note::CREDIT
 }
 
 impl Outgoing {
-    fn refuse(self, cx: &mut Context<'_>) {
+    fn refuse(self, cx: &mut Context) {
         let message = format!("{} sends are already waiting for a match at rank {}", Note::OFFERS_MAX, self.to);
         self.loan.finish(Err(Error::new(ErrorKind::Limit, message)), cx);
     }

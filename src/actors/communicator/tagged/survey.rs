@@ -1,9 +1,9 @@
 //! The tagged sends and receives that wait.
 
 use super::peer::Matched;
-use super::receiving::Body;
+use super::receiving::{Body, Receive};
 use super::{Group, Groups, Place};
-use crate::actors::message::{Incoming, Outgoing, Status};
+use crate::actors::message::{Incoming, Loan, Outgoing, Pattern, Status};
 use crate::actors::survey::{Survey, Via};
 use crate::telemetry::events::{Event, Key};
 use crate::telemetry::report::{Description, Kind, Wait};
@@ -14,19 +14,19 @@ impl Outgoing {
     }
 
     pub(super) fn posted(&self) -> Event {
-        Event::Posted(Key::Caller(self.loan.request(), 0), self.describe(), None)
+        Event::Posted(Key::Caller(self.loan.request()), self.describe(), None)
     }
 }
 
 impl Incoming {
-    fn describe(&self) -> Description {
-        let (bytes, tag) = (Some(self.loan.buffer.len() as u64), self.pattern.tag.map(i64::from));
-        Description { kind: Kind::TaggedReceive, bytes, tag, rank: self.pattern.peer }
-    }
-
     pub(super) fn posted(&self) -> Event {
-        Event::Posted(Key::Caller(self.loan.request(), 0), self.describe(), None)
+        Event::Posted(Key::Caller(self.loan.request()), describe_receive(&self.pattern, &self.loan), None)
     }
+}
+
+fn describe_receive(pattern: &Pattern, loan: &Loan) -> Description {
+    let (bytes, tag) = (Some(loan.buffer.len() as u64), pattern.tag.map(i64::from));
+    Description { kind: Kind::TaggedReceive, bytes, tag, rank: pattern.peer }
 }
 
 fn describe(kind: Kind, status: Status, rank: Option<u32>) -> Description {
@@ -51,13 +51,12 @@ impl Group {
     }
 
     fn survey_unmatched(&self, survey: &mut Survey) {
+        for Receive { pattern, loan, source, since } in self.posted.iter() {
+            let via = source.map_or(Via::Nobody, |who| self.via(who));
+            survey.add(describe_receive(pattern, loan), Wait::Send, *since, via);
+        }
         for &(place, since) in self.places.values() {
             match place {
-                Place::Posted(at) => {
-                    let receive = self.posted.get(at);
-                    let via = self.source_of(&receive.pattern).map_or(Via::Nobody, |who| self.via(who));
-                    survey.add(receive.describe(), Wait::Send, since, via);
-                }
                 Place::Unexpected(at) => {
                     if let Body::Own(send) = &self.unexpected.get(at).body {
                         survey.add(send.describe(), Wait::Receive, since, Via::Nobody);

@@ -157,7 +157,7 @@ fn libfabric_1_opens_no_domain_while_a_kernel_may_be_waiting() {
 
         // The domain of a spare endpoint is used again, though a packet was in flight.
         let control = pair.control();
-        assert!(taken(pair.a.fabric.send_packet(Route::Spare, control, &[0; 4096], &[])));
+        assert!(taken(pair.a.fabric.send_packet(Route::Spare, control, &[0; 4096])));
         pair.a.replace(Endpoint::Spare);
         pair.run(10);
 

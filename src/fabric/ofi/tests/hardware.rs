@@ -188,7 +188,7 @@ fn a_queue_can_be_slept_on_after_endpoints_are_replaced() {
             let to = pair.control();
             pair.deliver(Route::Control, to);
             sleeping::fall_asleep(&mut pair.b);
-            assert!(taken(pair.a.fabric.send_packet(Route::Control, to, b"wake", &[])));
+            assert!(taken(pair.a.fabric.send_packet(Route::Control, to, b"wake")));
             eventually(|| {
                 pair.a.poll();
                 sleeping::readable(&pair.b, Duration::ZERO)

@@ -213,8 +213,7 @@ impl Pair {
 
     #[track_caller]
     fn send(&mut self, route: Route, to: Destination, packet: &[u8]) {
-        let (head, body) = packet.split_at(packet.len() / 3);
-        self.until(|pair| taken(pair.a.fabric.send_packet(route, to, head, body)));
+        self.until(|pair| taken(pair.a.fabric.send_packet(route, to, packet)));
     }
 
     /// Sends a packet that differs from all before it, and waits for it.

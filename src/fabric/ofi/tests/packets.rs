@@ -9,7 +9,7 @@ use crate::wire::PACKET_MAX;
 fn saturate(side: &mut Side, route: Route, to: Destination, len: usize) {
     let (packet, mut refusals) = (vec![7; len], 0);
     eventually(|| {
-        refusals = if taken(side.fabric.send_packet(route, to, &packet, &[])) { 0 } else { refusals + 1 };
+        refusals = if taken(side.fabric.send_packet(route, to, &packet)) { 0 } else { refusals + 1 };
         if refusals > 0 {
             side.poll();
         }
@@ -43,7 +43,7 @@ fn a_fabric_reaches_itself() {
         let to = side.fabric.resolve(&side.fabric.control_address()).unwrap();
         eventually(|| {
             side.poll();
-            taken(side.fabric.send_packet(Route::Control, to, b"to ", b"me"))
+            taken(side.fabric.send_packet(Route::Control, to, b"to me"))
         });
         eventually(|| {
             side.poll();
@@ -57,7 +57,7 @@ fn a_packet_that_cannot_be_sent_is_refused() {
     let mut pair = Pair::open(Kind::Native);
     let to = pair.control();
     let mut fails =
-        |route, to, len| matches!(pair.a.fabric.send_packet(route, to, &[0], &vec![0; len]), Err(Refusal::Failed(_)));
+        |route, to, len| matches!(pair.a.fabric.send_packet(route, to, &vec![0; len + 1]), Err(Refusal::Failed(_)));
     assert!(fails(Route::Control, to, PACKET_MAX));
     assert!(fails(Route::Spare, to, 1));
     assert!(fails(Route::Control, Destination(99), 1));
@@ -76,7 +76,7 @@ fn malformed_addresses_are_refused() {
             // Where each endpoint has its own vector, the provider first sees an address when it is used.
             let error = match side.fabric.resolve(&Address::new(&bytes).unwrap()) {
                 Err(error) => error,
-                Ok(to) => match side.fabric.send_packet(Route::Control, to, &[0], &[]) {
+                Ok(to) => match side.fabric.send_packet(Route::Control, to, &[0]) {
                     Err(Refusal::Failed(error)) if matches!(kind, Kind::Efa | Kind::Verbs) => error,
                     other => panic!("{kind:?} {bytes:?}: {other:?}"),
                 },
@@ -94,7 +94,7 @@ fn an_address_resolved_twice_takes_two_forgets() {
         pair.a.fabric.forget(first);
         pair.deliver(Route::Control, second);
         pair.a.fabric.forget(second);
-        assert!(matches!(pair.a.fabric.send_packet(Route::Control, second, &[], &[]), Err(Refusal::Failed(_))));
+        assert!(matches!(pair.a.fabric.send_packet(Route::Control, second, &[]), Err(Refusal::Failed(_))));
     }
 }
 
@@ -105,10 +105,10 @@ fn forgetting_at_any_stage_of_a_connection_leaves_the_address_usable() {
         for len in [8, pair.a.fabric.abilities().packet_max, 8] {
             let to = pair.control();
             for _ in 0..=stage {
-                taken(pair.a.fabric.send_packet(Route::Control, to, &vec![1; len], &[]));
+                taken(pair.a.fabric.send_packet(Route::Control, to, &vec![1; len]));
                 pair.run(stage.min(1));
             }
-            taken(pair.a.fabric.send_packet(Route::Control, to, &vec![1; len], &[]));
+            taken(pair.a.fabric.send_packet(Route::Control, to, &vec![1; len]));
             pair.a.fabric.forget(to);
         }
         let to = pair.control();
@@ -136,7 +136,7 @@ fn small_packets_to_a_stalled_destination_meet_back_pressure() {
     pair.deliver(Route::Control, to);
     // With no poll, no buffer comes back.
     let limit = (SENDS_PER_DESTINATION_MAX + 1) * (INJECT_RUN_MAX + 1);
-    assert!((0..limit).any(|_| !taken(pair.a.fabric.send_packet(Route::Control, to, &[1], &[]))));
+    assert!((0..limit).any(|_| !taken(pair.a.fabric.send_packet(Route::Control, to, &[1]))));
     pair.deliver(Route::Control, to);
 }
 
@@ -185,7 +185,7 @@ fn a_packet_that_strays_to_a_data_endpoint_holds_up_nothing() {
     pair.deliver(Route::Control, control);
     // More at once than there are receives, so that the connection has to wait for one.
     for _ in 0..1000 {
-        assert!(taken(pair.a.fabric.send_packet(Route::Control, control, &[1], &[])));
+        assert!(taken(pair.a.fabric.send_packet(Route::Control, control, &[1])));
     }
     pair.until(|pair| pair.b.seen.packets.len() == 1001);
 }

@@ -23,7 +23,7 @@ fn descriptors_stay_flat_while_endpoints_and_fabrics_come_and_go() {
 
         // One socket is accepted, and has not been heard from.
         let to = pair.control();
-        taken(pair.a.fabric.send_packet(Route::Control, to, &[], &[]));
+        taken(pair.a.fabric.send_packet(Route::Control, to, &[]));
         pair.b.poll();
         drop(pair);
         assert_eq!(open_descriptors(), at_start);

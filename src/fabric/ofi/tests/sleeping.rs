@@ -32,12 +32,12 @@ fn a_sleeper_is_woken_by_a_connection_a_packet_and_a_write() {
         let write = |notice| Operation::Write { to: inbound, source: whole(&source), target: key, notice };
 
         fall_asleep(&mut pair.b);
-        assert!(!taken(pair.a.fabric.send_packet(Route::Control, control, b"hello", &[])));
+        assert!(!taken(pair.a.fabric.send_packet(Route::Control, control, b"hello")));
         assert!(readable(&pair.b, PATIENCE));
         pair.deliver(Route::Control, control);
 
         fall_asleep(&mut pair.b);
-        assert!(taken(pair.a.fabric.send_packet(Route::Control, control, b"again", &[])));
+        assert!(taken(pair.a.fabric.send_packet(Route::Control, control, b"again")));
         assert!(readable(&pair.b, PATIENCE));
         pair.finish(write(None)).unwrap();
 

@@ -49,7 +49,7 @@ unsafe fn start<T>(
     };
     let buffer = buffer(comm)?;
     let work = |request| Work::OneSided(Reaching { request, outcome: None, len });
-    let request = comm.start(1, |_| post(comm.peer_memory(), buffer).map(work))?;
+    let request = comm.start(1, |_, _| post(comm.peer_memory(), buffer).map(work))?;
     // SAFETY: `out` was written above.
     unsafe { out.write(request) };
     Ok(())

@@ -15,11 +15,11 @@ impl Transaction {
     }
 
     pub(super) fn posted(&self) -> Event {
-        Event::Posted(Key::Caller(self.done.request(), 0), self.describe(), None)
+        Event::Posted(Key::Caller(self.done.request()), self.describe(), None)
     }
 
     pub(super) fn finished(&self, succeeded: bool) -> Event {
-        Event::Finished { key: Key::Caller(self.done.request(), 0), succeeded }
+        Event::Finished { key: Key::Caller(self.done.request()), succeeded }
     }
 }
 

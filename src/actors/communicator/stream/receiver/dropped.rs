@@ -7,21 +7,21 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::{Receiver, Withdrawal};
 use crate::actors::context::Context;
-use crate::actors::message::{Dropped, Job, Moved};
+use crate::actors::message::{Dropped, Job};
 use crate::actors::time::Time;
 use crate::wire::Frame;
 
 #[derive(Default)]
 pub(super) struct Handover {
     /// By the order of their messages. Each receive that is posted takes one away, so they cannot pile up.
-    dropped: BTreeMap<u64, Dropped<Moved>>,
+    dropped: BTreeMap<u64, Dropped>,
     /// The receives that the sender has given back, and then those that were never advertised. Oldest first.
     pub(super) recalled: VecDeque<(Job, Time)>,
     pub(super) waiting: VecDeque<(Job, Time)>,
 }
 
 impl Receiver {
-    pub(super) fn take_dropped(&mut self, dropped: Dropped<Moved>, cx: &mut Context<'_>) {
+    pub(super) fn take_dropped(&mut self, dropped: Dropped, cx: &mut Context) {
         self.withdraw(dropped.slot.request(), cx);
         if dropped.has_failed() {
             return;
@@ -39,7 +39,7 @@ impl Receiver {
     }
 
     #[cold]
-    pub(super) fn hand_over(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn hand_over(&mut self, cx: &mut Context) {
         let Some(mut handover) = self.handover.take_if(|_| self.slots.is_empty()) else { return };
         handover.dropped.retain(|_, dropped| !dropped.has_failed());
         while let Some(entry) = handover.dropped.first_entry() {

@@ -1,0 +1,71 @@
+//! The messages of the data path as calls, for when the recipient is on the same thread.
+//!
+//! Each method stands for the message that its comment names. A recipient queues that message instead if it has
+//! earlier ones waiting, so that they keep their order.
+
+use crate::actors::context::Context;
+use crate::actors::message::{
+    Job, Msg, RailMsg, ReceiverMsg, Room, SchedulerMsg, Stripe, TargetId, Ticket, WideNotice,
+};
+use crate::wire::{Header, PeerId, RailId, StreamId};
+
+/// The scheduler, as senders see it.
+pub(in crate::actors) trait Transfers {
+    /// `SchedulerMsg::Transfer`.
+    fn start(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Room, cx: &mut Context);
+}
+
+/// A device's rails.
+pub(in crate::actors) trait Rails {
+    /// `RailMsg::Packet`, from where the packet lies. False if it has to go as a message.
+    fn try_packet(&mut self, rail: RailId, to: TargetId, packet: &[u8]) -> bool;
+
+    /// `RailMsg::Stripe`.
+    fn send_stripe(&mut self, rail: RailId, stripe: Stripe, cx: &mut Context);
+}
+
+/// Those who hear of a rail's events.
+pub(in crate::actors) trait Owners {
+    /// `Msg::Packet`, while the packet lies in the provider's buffer.
+    fn take_packet(&mut self, rail: RailId, header: Header, body: &[u8], cx: &mut Context);
+
+    /// `ReceiverMsg::Landed`.
+    fn landed(&mut self, notice: WideNotice, rail: RailId, cx: &mut Context);
+
+    /// `SchedulerMsg::Returned`.
+    fn returned(&mut self, ticket: Ticket, sent: bool, cx: &mut Context);
+}
+
+/// Stands for a recipient that is not at hand.
+pub(in crate::actors) struct Queue;
+
+impl Transfers for Queue {
+    fn start(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Room, cx: &mut Context) {
+        cx.tell_scheduler(SchedulerMsg::Transfer { peer, stream, job, advert });
+    }
+}
+
+impl Rails for Queue {
+    fn try_packet(&mut self, _: RailId, _: TargetId, _: &[u8]) -> bool {
+        false
+    }
+
+    fn send_stripe(&mut self, rail: RailId, stripe: Stripe, cx: &mut Context) {
+        cx.tell_rail(rail, RailMsg::Stripe(stripe));
+    }
+}
+
+impl Owners for Queue {
+    fn take_packet(&mut self, rail: RailId, header: Header, body: &[u8], cx: &mut Context) {
+        let copy = cx.to_rails.pool.filled(|bytes| bytes.extend_from_slice(body));
+        cx.send(Msg::Packet(rail, header, copy));
+    }
+
+    fn landed(&mut self, notice: WideNotice, rail: RailId, cx: &mut Context) {
+        cx.send(Msg::Receiver(notice.stripe.stream(), ReceiverMsg::Landed(notice, rail)));
+    }
+
+    fn returned(&mut self, ticket: Ticket, sent: bool, cx: &mut Context) {
+        cx.tell_scheduler(SchedulerMsg::Returned { ticket, sent });
+    }
+}

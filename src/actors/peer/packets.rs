@@ -1,0 +1,149 @@
+//! How a peer's packets leave: their headers, and the path that they take.
+
+use super::Peer;
+use super::path::{Health, route_of};
+use crate::actors::context::{Context, RailQueue};
+use crate::actors::message::{PathId, Queue, RailMsg, Rails, TargetId};
+use crate::actors::session::Session;
+use crate::actors::time::Time;
+use crate::fabric::Route;
+use crate::wire::{Header, Kind, PeerId, Ping};
+
+impl Peer {
+    #[inline(always)]
+    pub(super) fn header(&self, kind: Kind, path: usize, session: &Session) -> Header {
+        Header {
+            kind,
+            rail: self.paths[path].id.local,
+            from: self.own_incarnation,
+            to: self.incarnation,
+            from_session: self.id,
+            to_session: self.bound.unwrap_or(PeerId(0)),
+            seq: 0,
+            ack: session.ack(),
+        }
+    }
+
+    /// Gives the path's rail the peer's address, unless it has it.
+    fn target(&mut self, path: usize, route: Route, queue: &mut RailQueue) -> TargetId {
+        let path = &mut self.paths[path];
+        let to = TargetId { peer: self.id, rail: path.id.remote, route: Some(route) };
+        if !std::mem::replace(&mut path.address_given[route as usize], true) {
+            queue.messages.push_back((path.id.local, RailMsg::Learn(to, self.rails[to.rail.index()])));
+        }
+        to
+    }
+
+    #[inline(never)]
+    fn queue(&mut self, path: usize, route: Route, packet: &[u8], queue: &mut RailQueue) {
+        let to = self.target(path, route, queue);
+        queue.push_packet(self.paths[path].id.local, to, packet);
+    }
+
+    #[inline(always)]
+    fn emit(&mut self, path: usize, packet: &[u8], rails: &mut impl Rails, queue: &mut RailQueue) {
+        let (PathId { local, remote }, route) = (self.paths[path].id, self.paths[path].route);
+        let to = TargetId { peer: self.id, rail: remote, route: Some(Route::Control) };
+        if !(route == Route::Control && queue.messages.is_empty() && rails.try_packet(local, to, packet)) {
+            self.queue(path, route, packet, queue);
+        }
+    }
+
+    /// Sends `ping` as a ping or as a pong.
+    pub(super) fn emit_ping(&mut self, path: usize, header: Header, ping: Ping, cx: &mut Context) {
+        let local = self.paths[path].id.local;
+        if ping.renew {
+            cx.tell_rail(local, RailMsg::RenewSpare);
+        }
+        let mut packet = cx.to_rails.pool.filled(|bytes| {
+            bytes.extend(header.to_bytes());
+            ping.encode(&cx.own.profile, bytes);
+        });
+        if ping.full {
+            // This pads a copy, so that the pool's buffers stay small.
+            std::sync::Arc::make_mut(&mut packet).resize(cx.session(self.id).packet_max(), 0);
+        }
+        let to = self.target(path, route_of(ping), &mut cx.to_rails);
+        cx.tell_rail(local, RailMsg::Packet(to, packet));
+    }
+
+    /// Answers with a pong if the ping is of the `current` session, or else says that its session is forgotten.
+    pub(in crate::actors) fn answer_ping(
+        &mut self,
+        path: PathId,
+        header: &Header,
+        ping: Ping,
+        current: bool,
+        cx: &mut Context,
+    ) -> Option<()> {
+        let at = self.path(path)?;
+        let pong = Header { to_session: header.from_session, ..self.header(Kind::Pong, at, cx.session(self.id)) };
+        if current && self.bound.is_none_or(|session| session == header.from_session) {
+            self.emit_ping(at, pong, ping, cx);
+        } else {
+            let forgotten = Header { kind: Kind::Forgotten, from_session: header.to_session, ack: 0, ..pong };
+            // The cut that ended the session may have left our spare endpoint stuck as well.
+            if ping.renew {
+                cx.tell_rail(path.local, RailMsg::RenewSpare);
+            }
+            self.queue(at, route_of(ping), &forgotten.to_bytes(), &mut cx.to_rails);
+        }
+        Some(())
+    }
+
+    /// Sends the frames that are waiting, or failing that the ack. With no path, they wait for one.
+    #[inline(always)]
+    pub(super) fn flush(&mut self, session: &mut Session, now: Time, rails: &mut impl Rails, queue: &mut RailQueue) {
+        let mut ack_due = session.flushed();
+        let Some(path) = self.control else { return };
+        loop {
+            let header = self.header(Kind::Data, path, session);
+            let Some((seq, packet)) = session.next_packet(now) else { break };
+            Header { seq, ..header }.write_to(packet);
+            self.emit(path, packet, rails, queue);
+            ack_due = false;
+        }
+        if ack_due {
+            self.emit_ack(path, session, rails, queue);
+        }
+    }
+
+    #[inline(never)]
+    fn emit_ack(&mut self, path: usize, session: &Session, rails: &mut impl Rails, queue: &mut RailQueue) {
+        self.emit(path, &self.header(Kind::Ack, path, session).to_bytes(), rails, queue);
+    }
+
+    /// Moves the session to `path`, and sends again there all that is not acked.
+    pub(super) fn reroute(&mut self, path: Option<usize>, cx: &mut Context) {
+        self.control = path;
+        let Some(path) = path else { return };
+        let session = &mut cx.sessions.all[self.id];
+        let header = self.header(Kind::Data, path, session);
+        session.repeat(cx.now, |seq, packet| {
+            Header { seq, ..header }.write_to(packet);
+            self.queue(path, self.paths[path].route, packet, &mut cx.to_rails);
+        });
+        self.flush(session, cx.now, &mut Queue, &mut cx.to_rails);
+    }
+
+    /// Sends what is waiting, and then says on every path that this device is closing.
+    pub(in crate::actors) fn bid_farewell(&mut self, cx: &mut Context) {
+        let session = &mut cx.sessions.all[self.id];
+        self.flush(session, cx.now, &mut Queue, &mut cx.to_rails);
+        for path in 0..self.paths.len() {
+            if self.paths[path].health == Health::Up {
+                let header = self.header(Kind::Exited, path, session);
+                self.queue(path, self.paths[path].route, &header.to_bytes(), &mut cx.to_rails);
+            }
+        }
+    }
+
+    /// One side uses the path that the other has chosen, so that TCP's acks ride on our packets.
+    #[inline(always)]
+    pub(super) fn follow(&mut self, id: PathId) {
+        if self.control.is_some_and(|at| self.paths[at].id != id) && self.own_incarnation > self.incarnation {
+            self.control =
+                self.paths.iter().position(|path| path.id == id && path.health == Health::Up).or(self.control);
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Hands packets, stripes and receives to the provider, and queues what it will not take yet.
+
+use slog::debug;
+
+use super::Rail;
+use super::ledger::Owner;
+use super::target::{QueuedPacket, Target};
+use crate::actors::buffer::Buffer;
+use crate::actors::context::Context;
+use crate::actors::message::{Carrier, Msg, ReceiverMsg, SchedulerMsg, Stripe, TargetId, Ticket};
+use crate::fabric::{Operation, Refusal, Route};
+
+impl Rail {
+    /// For the control route. A packet that fails is not reported: it comes again, as a message.
+    #[inline(always)]
+    pub(super) fn try_packet(&mut self, to: TargetId, packet: &[u8]) -> bool {
+        let target = self.index.get(to).and_then(|at| self.ledger.targets.get(at));
+        let Some(target) = target.filter(|target| target.packets.is_empty()) else { return false };
+        let sent = self.fabric.send_packet(Route::Control, target.destination, packet).is_ok();
+        self.ledger.traffic.packet_bytes_sent += if sent { packet.len() as u64 } else { 0 };
+        sent
+    }
+
+    pub(super) fn send_packet(&mut self, to: TargetId, bytes: Buffer, cx: &mut Context) {
+        let Some(at) = self.index.get(to) else { return };
+        self.ledger.targets[at].queue_packet(QueuedPacket { bytes, since: cx.now });
+        self.start(at, cx);
+    }
+
+    #[inline(always)]
+    pub(super) fn send_stripe(&mut self, Stripe { to, ticket, source, carrier }: Stripe, cx: &mut Context) {
+        let Some(at) = self.index.get(to) else {
+            drop(source);
+            return cx.tell_scheduler(SchedulerMsg::Returned { ticket, sent: false });
+        };
+        let target = &self.ledger.targets[at];
+        let is_next = target.stripes.is_empty() && self.endpoints.may_send() && self.is_admitted(to);
+        let operation = match carrier {
+            Carrier::Write(key, notice) => {
+                Operation::Write { to: target.destination, source, target: key, notice: notice.map(|it| it.to_bits()) }
+            }
+            Carrier::Tagged(tag) => Operation::Send { to: target.destination, source, tag },
+        };
+        let owner = Owner::Scheduler { ticket, target: at };
+        match if is_next { self.ledger.post(&mut *self.fabric, &operation, owner) } else { Err(Refusal::Again) } {
+            Ok(()) => {}
+            Err(Refusal::Again) => self.queue_stripe(at, operation, ticket, cx),
+            Err(Refusal::Failed(error)) => {
+                self.ledger.note_failure("a stripe was refused", error, cx);
+                self.ledger.fail(owner, cx);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn queue_stripe(&mut self, at: usize, operation: Operation, ticket: Ticket, cx: &mut Context) {
+        let target = &mut self.ledger.targets[at];
+        target.queue_stripe(operation, ticket, cx.now);
+        if target.stripes.len() == 1 {
+            cx.wake_at(target.retry.refused(cx.now));
+            self.backed_up.push(at);
+        }
+    }
+
+    /// Sends the packet that has just been queued, unless it has to wait its turn.
+    fn start(&mut self, at: usize, cx: &mut Context) {
+        if self.ledger.targets[at].packets.len() == 1 && !self.post_queue(at, cx) {
+            self.backed_up.push(at);
+        }
+    }
+
+    /// Returns whether the target's queue is now empty.
+    pub(super) fn post_queue(&mut self, at: usize, cx: &mut Context) -> bool {
+        let emptied = match self.ledger.targets[at].id.route {
+            Some(route) => self.post_packets(at, route, cx),
+            None => self.post_stripes(at, cx),
+        };
+        if !emptied {
+            cx.wake_at(self.ledger.targets[at].retry.refused(cx.now));
+        }
+        emptied
+    }
+
+    fn post_packets(&mut self, at: usize, route: Route, cx: &mut Context) -> bool {
+        match if route == Route::Spare { self.open_spare(cx.now) } else { Ok(()) } {
+            Ok(()) => {}
+            Err(Refusal::Again) => return false,
+            Err(Refusal::Failed(error)) => {
+                debug!(cx.log, "cannot open a spare endpoint: {error}");
+                self.ledger.targets[at].packets.clear();
+            }
+        }
+        while let Some(packet) = self.ledger.targets[at].packets.pop_front() {
+            if cx.now.since(packet.since) < Target::PACKET_AGE_MAX && !self.post_packet(at, route, &packet.bytes, cx) {
+                self.ledger.targets[at].packets.push_front(packet);
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Returns false if it has to be tried again.
+    fn post_packet(&mut self, at: usize, route: Route, packet: &[u8], cx: &mut Context) -> bool {
+        let target = &mut self.ledger.targets[at];
+        match self.fabric.send_packet(route, target.destination, packet) {
+            Ok(()) => {
+                target.retry.reset();
+                self.ledger.traffic.packet_bytes_sent += packet.len() as u64;
+            }
+            Err(Refusal::Again) => return false,
+            // The rail works without a spare endpoint, so what that lacks is no shortage.
+            Err(Refusal::Failed(error)) if route == Route::Spare => debug!(cx.log, "a ping was lost: {error}"),
+            Err(Refusal::Failed(error)) => self.ledger.note_failure("a packet was lost", error, cx),
+        }
+        true
+    }
+
+    fn post_stripes(&mut self, at: usize, cx: &mut Context) -> bool {
+        while let Some((operation, ticket)) = self.ledger.targets[at].stripes.pop_front() {
+            let may_send = self.endpoints.may_send() && self.is_admitted(self.ledger.targets[at].id);
+            let owner = Owner::Scheduler { ticket, target: at };
+            match may_send.then(|| self.ledger.post(&mut *self.fabric, &operation, owner)) {
+                Some(Ok(())) => {}
+                None | Some(Err(Refusal::Again)) => {
+                    self.ledger.targets[at].stripes.push_front((operation, ticket));
+                    return self.ledger.give_back_if_unconnected(at, cx);
+                }
+                Some(Err(Refusal::Failed(error))) => {
+                    self.ledger.note_failure("a stripe was refused", error, cx);
+                    self.ledger.fail(owner, cx);
+                }
+            }
+        }
+        true
+    }
+
+    /// For an operation of the inbound endpoint.
+    pub(super) fn receive(&mut self, operation: Operation, owner: Owner, cx: &mut Context) {
+        self.receives.push_back((operation, owner));
+        self.post_receives(cx);
+    }
+
+    pub(super) fn post_receives(&mut self, cx: &mut Context) {
+        while let Some(&(ref operation, owner)) = self.receives.front() {
+            match (self.ledger.post(&mut *self.fabric, operation, owner), owner) {
+                (Ok(()), Owner::Receiver(awaited)) => {
+                    cx.send(Msg::Receiver(awaited.stripe.stream(), ReceiverMsg::Posted(self.ledger.rail, awaited)));
+                }
+                (Ok(()), _) => {}
+                (Err(Refusal::Again), _) => {
+                    cx.wake_at(self.receive_retry.refused(cx.now));
+                    return;
+                }
+                (Err(Refusal::Failed(error)), _) => {
+                    self.ledger.note_failure("a receive or read was refused", error, cx);
+                    self.ledger.fail(owner, cx);
+                }
+            }
+            self.receive_retry.reset();
+            self.receives.pop_front();
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! The packets of a session that are not acked yet. Each is built once, in the buffer that it leaves from.
+
+use crate::actors::time::Time;
+use crate::wire::Header;
+
+/// The most buffers that a device keeps for its sessions to share.
+const SPARES_MAX: usize = 128;
+/// Enough for the frames of a few requests.
+const BUFFER_MIN: usize = 512;
+/// A ring that has grown beyond this is freed when it empties.
+const PLACES_KEPT_MAX: usize = 128;
+
+/// Buffers that no session holds. The last one in is the first one out, since it may still be in the cache.
+#[derive(Default)]
+pub(in crate::actors) struct SpareBuffers(Vec<Vec<u8>>);
+
+#[derive(Default)]
+pub(super) struct Packet {
+    /// Empty in a place that has none.
+    buffer: Vec<u8>,
+    /// How much of that it uses: room for the header, and then frames.
+    len: usize,
+    pub(super) sent_at: Time,
+}
+
+impl Packet {
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub(super) fn bytes(&mut self) -> &mut [u8] {
+        &mut self.buffer[..self.len]
+    }
+
+    /// Makes it longer, and returns the new bytes to be filled.
+    #[inline(always)]
+    pub(super) fn extend(&mut self, count: usize, spares: &mut SpareBuffers) -> &mut [u8] {
+        let (start, end) = (self.len, self.len + count);
+        if end > self.buffer.len() {
+            self.make_room(end, spares);
+        }
+        self.len = end;
+        &mut self.buffer[start..end]
+    }
+
+    #[cold]
+    fn make_room(&mut self, len: usize, spares: &mut SpareBuffers) {
+        if self.buffer.is_empty() {
+            self.buffer = spares.0.pop().unwrap_or_default();
+        }
+        if self.buffer.len() < len {
+            self.buffer.resize((len + len / 4).max(BUFFER_MIN), 0);
+        }
+    }
+}
+
+/// A ring whose places keep their buffers, so that an ack only moves its start.
+#[derive(Default)]
+pub(super) struct Outgoing {
+    /// Its length is zero or a power of two.
+    places: Vec<Packet>,
+    first: usize,
+    len: usize,
+}
+
+impl Outgoing {
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    fn place(&self, index: usize) -> usize {
+        (self.first + index) & self.places.len().wrapping_sub(1)
+    }
+
+    pub(super) fn oldest(&self) -> Option<&Packet> {
+        (self.len > 0).then(|| &self.places[self.first])
+    }
+
+    /// Counted from the oldest.
+    #[inline(always)]
+    pub(super) fn get(&mut self, index: usize) -> &mut Packet {
+        let place = self.place(index);
+        &mut self.places[place]
+    }
+
+    /// Adds a packet that has no frames yet.
+    #[inline(always)]
+    pub(super) fn begin(&mut self) -> &mut Packet {
+        if self.len == self.places.len() {
+            self.grow();
+        }
+        self.len += 1;
+        let packet = self.get(self.len - 1);
+        packet.len = Header::LEN;
+        packet
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.places.rotate_left(std::mem::take(&mut self.first));
+        self.places.resize_with((2 * self.len).max(1), Packet::default);
+    }
+
+    /// An empty ring starts again at its first place, so that light traffic uses few buffers.
+    #[inline(always)]
+    pub(super) fn drop_oldest(&mut self, count: usize) {
+        self.len -= count;
+        self.first = if self.len == 0 { 0 } else { self.place(count) };
+    }
+
+    /// Gives up the buffers that hold no packet.
+    pub(super) fn trim(&mut self, spares: &mut SpareBuffers) {
+        for index in (self.len..self.places.len()).rev() {
+            let bytes = std::mem::take(&mut self.get(index).buffer);
+            if !bytes.is_empty() && spares.0.len() < SPARES_MAX {
+                spares.0.push(bytes);
+            }
+        }
+        if self.len == 0 && self.places.len() > PLACES_KEPT_MAX {
+            self.places = Vec::new();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    #[test]
+    fn packets_keep_their_order_and_bytes_as_the_ring_wraps_grows_and_is_trimmed() {
+        let (mut ring, mut model, spares) = (Outgoing::default(), VecDeque::new(), &mut SpareBuffers::default());
+        let mut random = fastrand::Rng::with_seed(1);
+        for number in 0..20_000u32 {
+            match random.u8(..100) {
+                0 => ring.trim(spares),
+                1..4 => ring.drop_oldest(model.drain(..random.usize(..=model.len())).count()),
+                _ => {
+                    ring.begin().extend(4, spares).copy_from_slice(&number.to_le_bytes());
+                    model.push_back(number);
+                }
+            }
+            assert_eq!(ring.len(), model.len());
+            assert!((0..model.len()).all(|at| ring.get(at).bytes()[Header::LEN..] == model[at].to_le_bytes()));
+        }
+        ring.drop_oldest(ring.len());
+        ring.trim(spares);
+        assert!(ring.places.iter().all(|place| place.buffer.capacity() == 0) && spares.0.len() <= SPARES_MAX);
+    }
+}

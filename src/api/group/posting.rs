@@ -1,0 +1,125 @@
+//! Starting a tagged send or receive, and following it, for every front.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::{Group, Shared};
+use crate::actors::{Backing, Call, Dropped, Incoming, JobPromise, JobSlot, Loan, Pattern, Status};
+use crate::api::engine::forked;
+use crate::api::request::Wait;
+use crate::error::Result;
+use crate::memory::Slice;
+use crate::wire::Envelope;
+
+/// The most slots that a group keeps for later requests.
+const SPARE_MAX: usize = 1024;
+
+impl Group {
+    /// Sends a message with no request, if it can complete now. `to` has been introduced.
+    #[inline(always)]
+    pub(super) fn send_small(&self, to: u32, envelope: Envelope, bytes: &Slice) -> Option<()> {
+        let Shared { ref engine, id, .. } = **self.shared();
+        engine.may_be_copied(bytes).then_some(())?;
+        engine.executor.visit_to_send()?.call(|actors| actors.send_tagged(id, to, envelope, bytes))
+    }
+
+    /// A request that has succeeded already.
+    pub(super) fn done(&self, status: Status) -> RawRequest {
+        let (request, promise) = self.new_request();
+        promise.complete(status);
+        request
+    }
+
+    /// The pattern's source has been introduced.
+    #[inline(always)]
+    pub(super) fn post_receive(&self, pattern: Pattern, buffer: Slice, backing: Backing) -> RawRequest {
+        let (shared, (request, promise)) = (self.shared(), self.new_request());
+        let (id, receive) = (shared.id, Incoming { pattern, loan: Loan { buffer, backing, promise } });
+        match shared.engine.executor.visit() {
+            Some(visit) => visit.call(|actors| actors.receive_tagged(id, receive)),
+            None => shared.tell(Call::Receive(receive)),
+        }
+        request
+    }
+
+    #[inline(never)]
+    pub(super) fn post(&self, buffer: Slice, backing: Backing, call: impl FnOnce(Loan) -> Call) -> RawRequest {
+        let (request, promise) = self.new_request();
+        self.shared().tell(call(Loan { buffer, backing, promise }));
+        request
+    }
+
+    #[inline(always)]
+    fn new_request(&self) -> (RawRequest, JobPromise) {
+        let shared = self.shared();
+        let mut slot = shared.spare.try_lock().and_then(|mut spare| spare.pop()).unwrap_or_else(JobSlot::new);
+        let promise = slot.restart();
+        slot.take_number();
+        (RawRequest { shared: shared.clone(), slot: Some(slot), unclaimed: None }, promise)
+    }
+}
+
+/// A send or receive that has been posted. Dropping it does not stop it.
+pub(crate) struct RawRequest {
+    shared: Arc<Shared>,
+    /// `None` only at its end.
+    slot: Option<JobSlot>,
+    /// The context and buffer of a receive whose message goes to the next one if this is dropped.
+    unclaimed: Option<(u64, Slice)>,
+}
+
+impl RawRequest {
+    /// For a receive in `context`, into `buffer`.
+    #[inline(always)]
+    pub(super) fn passing_on(mut self, context: u64, buffer: Slice) -> Self {
+        self.unclaimed = Some((context, buffer));
+        self
+    }
+
+    /// `Some` once the request is over and its buffer is free. Makes no progress.
+    pub(crate) fn result(&self) -> Option<Result<Status>> {
+        self.slot.as_ref().filter(|slot| slot.is_done()).map(JobSlot::status)
+    }
+
+    /// Ends the request with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), unless it is matched first.
+    pub(crate) fn cancel(&self) {
+        self.slot.iter().filter(|slot| !slot.is_done()).for_each(|slot| self.shared.tell(Call::Cancel(slot.clone())));
+    }
+
+    /// Returns whether the request is over. If not, `waker` is woken when it is, inside the actors' turn.
+    pub(crate) fn notify(&self, waker: &Waker) -> bool {
+        self.slot.as_ref().is_none_or(|slot| slot.is_done_or_wake(waker))
+    }
+
+    #[inline(always)]
+    pub(in crate::api) fn is_over(&self, wait: Wait<'_>) -> bool {
+        self.slot.as_ref().is_none_or(|slot| wait.until_over(&self.shared.engine, slot))
+    }
+
+    /// For a request that is over.
+    #[inline(always)]
+    pub(in crate::api) fn finish(mut self) -> Result<Status> {
+        self.unclaimed = None;
+        self.slot.as_ref().filter(|_| self.shared.engine.is_ours()).map_or_else(|| Err(forked()), JobSlot::status)
+    }
+
+    #[cold]
+    fn pass_on(shared: &Shared, context: u64, slot: JobSlot, buffer: Slice) {
+        shared.tell(Call::Dropped(context, Box::new(Dropped { slot, buffer })));
+    }
+}
+
+impl Drop for RawRequest {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let Some(slot) = self.slot.take() else { return };
+        if let Some((context, buffer)) = self.unclaimed.take() {
+            Self::pass_on(&self.shared, context, slot, buffer);
+        } else if slot.is_done()
+            && let Some(mut spare) = self.shared.spare.try_lock()
+            && spare.len() < SPARE_MAX
+        {
+            spare.push(slot);
+        }
+    }
+}
