@@ -90,6 +90,18 @@ impl Context {
         &mut self.sessions.all[peer]
     }
 
+    /// The longest message that a stream copies.
+    #[inline(always)]
+    pub(super) fn eager_limit(&self) -> usize {
+        self.tunables.eager_limit.unwrap_or(if self.own.batches { 32 << 10 } else { 8 << 10 })
+    }
+
+    /// The same for a service. Its notes all take the session's path, so they are kept short.
+    #[inline(always)]
+    pub(super) fn note_limit(&self) -> usize {
+        self.tunables.eager_limit.unwrap_or(8 << 10)
+    }
+
     /// For an actor that sets a timer. Returns `at`.
     #[inline(always)]
     pub(super) fn wake_at(&mut self, at: Time) -> Time {

@@ -94,7 +94,7 @@ impl Engine {
     #[inline(always)]
     pub(super) fn send(&self, stream: StreamId, job: Job) {
         // One that completed in a call would have to leave in it too.
-        match if self.may_be_copied(&job.buffer) { None } else { self.executor.visit() } {
+        match if self.may_be_copied(&job.buffer) { None } else { self.executor.visit_to_start_send() } {
             Some(visit) => visit.call(|actors| actors.send(stream, job)),
             None => self.executor.send(Msg::Sender(stream, SenderMsg::Send(job))),
         }

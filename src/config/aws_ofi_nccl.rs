@@ -180,9 +180,9 @@ mod tests {
 
     #[test]
     fn a_number_beyond_our_range_is_brought_within_it_and_remarked_on() {
-        let config = from_variables(&[("OFI_NCCL_EAGER_MAX_SIZE", "65536")]).unwrap();
-        assert_eq!(config.tunables.eager_limit, 15 << 10);
-        assert!(matches!(config.warnings(), [text] if text.contains("65536") && text.contains("15360")));
+        let config = from_variables(&[("OFI_NCCL_EAGER_MAX_SIZE", "131072")]).unwrap();
+        assert_eq!(config.tunables.eager_limit, Some(64 << 10));
+        assert!(matches!(config.warnings(), [text] if text.contains("131072") && text.contains("65536")));
     }
 
     #[test]

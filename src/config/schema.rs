@@ -102,8 +102,8 @@ impl fmt::Display for Placement {
 /// The settings that running actors consult.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Tunables {
-    /// The largest message that is copied and sent without an advert.
-    pub(crate) eager_limit: usize,
+    /// The largest message that is copied and sent without an advert. `None` follows the provider.
+    pub(crate) eager_limit: Option<usize>,
     /// Never above `stripe_max`.
     pub(crate) stripe_min: usize,
     pub(crate) stripe_max: usize,
@@ -119,7 +119,7 @@ pub(crate) struct Tunables {
 impl Default for Tunables {
     fn default() -> Self {
         Self {
-            eager_limit: 8 << 10,
+            eager_limit: None,
             stripe_min: 64 << 10,
             stripe_max: 1 << 20,
             peer_timeout: Some(Duration::from_secs(60)),

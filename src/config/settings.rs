@@ -46,7 +46,7 @@ pub(super) const LOG_LEVEL: &str = "log.level";
 const PROVIDERS_MAX: usize = 16;
 const CONTEXTS_MAX: usize = 64;
 pub(super) const COPIES_MAX: usize = 16;
-pub(super) const EAGER_MAX: usize = 15 << 10;
+pub(super) const EAGER_MAX: usize = 64 << 10;
 pub(super) const STRIPE_SIZES: RangeInclusive<usize> = 128..=1 << 30;
 
 /// Entries of one section stay together, because they are printed in this order.
@@ -76,8 +76,10 @@ pub(super) const SETTINGS: &[Setting] = &[
         key: "transport.eager_limit",
         variable: "MULTIRAIL_EAGER_LIMIT",
         shape: Shape::Text,
-        read: |config, text| parse_size(text, 0..=EAGER_MAX).map(|value| config.tunables.eager_limit = value),
-        show: |config| format_size(config.tunables.eager_limit),
+        read: |config, text| {
+            or_auto(text, |text| parse_size(text, 0..=EAGER_MAX)).map(|value| config.tunables.eager_limit = value)
+        },
+        show: |config| config.tunables.eager_limit.map_or("auto".into(), format_size),
     },
     Setting {
         key: STRIPE_MIN,

@@ -72,7 +72,7 @@ fn every_variable_reaches_its_field() {
     assert_eq!((config.protocol, config.placement, config.pin), (Protocol::SendRecv, Placement::Caller, false));
     assert!(!config.interfaces.admits("enP2s0") && config.interfaces.admits("enp2s0"));
     let expected = Tunables {
-        eager_limit: 0,
+        eager_limit: Some(0),
         stripe_min: 128 << 10,
         stripe_max: 2 << 20,
         peer_timeout: None,
@@ -177,7 +177,7 @@ fn toml_types_are_taken_for_what_they_say() {
     let config = Config::from_toml(text, "site.toml").unwrap();
     assert_eq!((config.interfaces.to_string().as_str(), config.pin), ("^lo,docker", false));
     let Tunables { eager_limit, stripe_max, peer_timeout, path_timeout, linger, .. } = config.tunables;
-    assert_eq!((eager_limit, stripe_max, peer_timeout), (1024, 1_000_000, None));
+    assert_eq!((eager_limit, stripe_max, peer_timeout), (Some(1024), 1_000_000, None));
     assert_eq!((path_timeout.as_millis(), linger.as_secs()), (250, 10));
 }
 
@@ -219,7 +219,7 @@ fn each_kind_of_fault_in_a_file_is_explained() {
         ("[transport]\neager_limit = 8K # small", "; write `eager_limit = \"8K\"`"),
         ("[log]\nlevel = \u{201c}info\u{201d}", "; write `level = \"info\"`"),
         ("[log]\nlevel = 'info'\nlevel = 'off'", ":3: `level = 'off'` is not valid TOML: duplicate key"),
-        ("transport.eager_limit = '16K'", "expected a size from 0B to 15KiB"),
+        ("transport.eager_limit = '65K'", "expected a size from 0B to 64KiB"),
         ("transport.eager_limit = 8.000", "invalid value `8.000`"),
         ("transport.stripe_min = 99999999999999999999999999999999999999999999", "expected a size from 128B to 1GiB"),
         ("transport.provider = 't\u{441}p'", "(U+0441 is not ASCII)"),

@@ -185,6 +185,15 @@ impl<A: Actors> Executor<A> {
         self.visit_unless(Habit::holds_send)
     }
 
+    /// The same for a send that leaves at the next turn in any case.
+    #[inline(always)]
+    pub(crate) fn visit_to_start_send(&self) -> Option<Visit<'_, A>> {
+        self.visit_unless(|habit| {
+            habit.holds_send();
+            false
+        })
+    }
+
     #[inline(always)]
     fn visit_unless(&self, declines: impl FnOnce(&mut Habit) -> bool) -> Option<Visit<'_, A>> {
         let (shared, mut occupant) = (&*self.shared, MutexGuard::try_map(self.borrow()?, Option::as_mut).ok()?);

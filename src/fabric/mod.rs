@@ -67,6 +67,8 @@ impl Route {
 pub(crate) struct Abilities {
     /// The largest packet, at most [`crate::wire::PACKET_MAX`].
     pub(crate) packet_max: usize,
+    /// Each packet and operation is a system call, so it pays to copy more, and to wait longer, to make fewer.
+    pub(crate) costly_packets: bool,
     /// The largest [`Operation`].
     pub(crate) operation_max: usize,
     /// [`Operation::Write`] works without a notice.

@@ -20,7 +20,7 @@ pub fn frames(input: &[u8]) {
     let Some((&protocol, mut input)) = input.split_first() else { return };
     let (mut world, mut spec) = (World::new(1), NodeSpec::plain(&[1e6; 2]));
     (spec.abilities.write, spec.abilities.write_notice) = (protocol % 3 < 2, protocol % 3 == 0);
-    (spec.tunables.eager_limit, spec.tunables.stripe_min) = (50, 256);
+    (spec.tunables.eager_limit, spec.tunables.stripe_min) = (Some(50), 256);
     spec.tunables.peer_timeout = Some(Duration::from_millis(500));
     let [peer, victim] = [(); 2].map(|()| world.cluster.add_node(&spec));
     let messages = [600, 10, 900, 600].map(|len| Message { tag: 0, len, room: 700, grouped: false }).to_vec();

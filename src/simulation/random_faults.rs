@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::cluster::{Cluster, NodeSpec};
+use super::cluster::{Cluster, NodeSpec, PROFILE};
 use crate::fabric::sim::{Cable, Faults};
-use crate::wire::Address;
+use crate::wire::{Address, PACKET_MAX};
 
 impl Cluster {
     pub(crate) fn pick<T: Copy, const N: usize>(&mut self, choices: [T; N]) -> T {
@@ -27,11 +27,15 @@ impl Cluster {
             abilities.write &= write || !abilities.tagged;
             abilities.write_notice &= notice;
             abilities.wide_notice &= self.rng.u8(..3) > 0;
-            abilities.packet_max = abilities.packet_max.min(self.pick([1024, 4096, 16 * 1024]));
+            abilities.packet_max = match self.pick([1024, 4096, 16 * 1024, PACKET_MAX]) {
+                PACKET_MAX if PROFILE.get().is_none() => PACKET_MAX,
+                size => size.min(abilities.packet_max),
+            };
+            abilities.costly_packets = self.rng.bool();
             abilities.operation_max = abilities.operation_max.min(self.pick([300, 2048, usize::MAX, usize::MAX]));
             abilities.subnet_mask = if subnets_known { abilities.subnet_mask } else { Address::NONE };
             (tunables.eager_limit, tunables.stripe_min) =
-                (self.pick([0, 100, 1000, 8192]), self.pick([256, 1000, 2048]));
+                (Some(self.pick([0, 100, 1000, 8192, 64 << 10])), self.pick([256, 1000, 2048]));
             tunables.stripe_max = self.pick([2048, 1 << 20]);
             (tunables.peer_timeout, tunables.linger) = (Some(peer_timeout), peer_timeout);
             self.add_node(&spec);

@@ -66,7 +66,7 @@ fn the_simulation_catches_a_removed_duplicate_check() {
 
 pub(super) fn spec(rates: &[f64]) -> NodeSpec {
     let mut spec = NodeSpec::plain(rates);
-    (spec.tunables.stripe_min, spec.tunables.eager_limit) = (640, 80);
+    (spec.tunables.stripe_min, spec.tunables.eager_limit) = (640, Some(80));
     spec
 }
 
@@ -168,7 +168,7 @@ fn a_stripe_that_is_lost_without_a_word_is_sent_again_while_others_keep_its_path
 fn a_peer_that_only_pings_can_reach_is_warned_of_and_given_up() {
     for (eager_limit, backs_off) in [(80, true), (15 * 1024, true), (15 * 1024, false)] {
         let mut spec = spec(&[RAIL]);
-        spec.tunables.eager_limit = eager_limit;
+        spec.tunables.eager_limit = Some(eager_limit);
         let mut world = World::new(1);
         let nodes = [(); 2].map(|()| world.cluster.add_node(&spec));
         world.cluster.network.lock().backs_off = backs_off;

@@ -31,8 +31,11 @@ pub(crate) const VERSION: u8 = 3;
 /// The most rails that a device may have.
 pub(crate) const RAILS_MAX: usize = 8;
 
-/// The largest control packet, header included.
-pub(crate) const PACKET_MAX: usize = 16 * 1024;
+/// The largest packet of any device, header included. It holds a message of 64 KiB.
+pub(crate) const PACKET_MAX: usize = (64 << 10) + 256;
+
+/// The largest on a device of several rails, or while a session has a backlog. It holds a message of 16 KiB.
+pub(crate) const PACKET_MEDIUM: usize = (16 << 10) + 256;
 
 /// The size of packet that every rail must be able to carry.
 pub(crate) const PACKET_MIN: usize = 1024;
@@ -40,8 +43,11 @@ pub(crate) const PACKET_MIN: usize = 1024;
 /// The most packets that a session may have sent and not had acked.
 pub(crate) const PACKET_WINDOW: u64 = 128;
 
-/// The bytes of eager messages, each counted as [`eager_cost`], that a stream may send unasked.
-pub(crate) const EAGER_CREDIT: u64 = 64 * 1024;
+/// The bytes of eager messages, each counted as [`eager_cost`], that a stream may send unasked, given the
+/// largest packet of its session.
+pub(crate) fn eager_credit(packet_max: usize) -> u64 {
+    if packet_max > PACKET_MEDIUM { 512 << 10 } else { 64 << 10 }
+}
 
 /// Charges for the bookkeeping too, so that empty messages are not free.
 pub(crate) fn eager_cost(len: usize) -> u64 {

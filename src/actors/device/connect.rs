@@ -165,7 +165,8 @@ impl Device {
             Some(_) if self.ends.len() == STREAMS_MAX => Refusal::STREAMS_FULL,
             Some(_) => {
                 let stream = StreamId(self.ends.insert(End { remote: Some(sender), ..End::default() }) as u16);
-                cx.send(Msg::Stream(stream, StreamMsg::StartReceiver(Remote { peer, stream: sender })));
+                let credit = cx.session(peer).eager_credit();
+                cx.send(Msg::Stream(stream, StreamMsg::StartReceiver(Remote { peer, stream: sender }, credit)));
                 self.attach(stream, peer);
                 cx.tell_peer(peer, Frame::Accept { stream: sender, receiver: stream });
                 return Some(stream);
@@ -205,7 +206,11 @@ impl Device {
         let eager_max = cx.session(peer).eager_max();
         let end = self.unaccepted(peer, stream)?;
         end.remote = Some(receiver);
-        cx.send(Msg::Sender(stream, SenderMsg::Accepted { remote: Remote { peer, stream: receiver }, eager_max }));
+        let credit = cx.session(peer).eager_credit();
+        cx.send(Msg::Sender(
+            stream,
+            SenderMsg::Accepted { remote: Remote { peer, stream: receiver }, eager_max, credit },
+        ));
         match (end.connecting.take().map(|connecting| connecting.asker), end.closed) {
             (Some(Asker::Caller(accepted)), _) => accepted.keep(()),
             (Some(Asker::Service(service, token)), _) => self.give_to(service, Some(token), stream, peer, cx),

@@ -6,7 +6,8 @@ use crate::actors::message::PathId;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::Fabric;
 use crate::wire::{
-    Address, Incarnation, Invitation, ListenerId, Modes, PACKET_MAX, PACKET_MIN, Process, Profile, RailId, Subnet,
+    Address, Incarnation, Invitation, ListenerId, Modes, PACKET_MAX, PACKET_MEDIUM, PACKET_MIN, Process, Profile,
+    RailId, Subnet,
 };
 
 /// Who a device is. Fixed for its life.
@@ -14,6 +15,8 @@ use crate::wire::{
 pub(crate) struct Identity {
     pub(super) incarnation: Incarnation,
     pub(super) profile: Profile,
+    /// It has one rail, whose packets are costly. So it copies longer messages, and confirms stripes in batches.
+    pub(super) batches: bool,
     pub(super) rails: Vec<RailIdentity>,
     /// Traffic to these would leave through an interface that is not a rail.
     pub(crate) other_subnets: Vec<Subnet>,
@@ -40,7 +43,10 @@ impl Identity {
             abilities().all(|it| it.tagged),
             abilities().all(|it| it.wide_notice),
         );
-        let packet_max = abilities().map(|it| it.packet_max).fold(PACKET_MAX, usize::min);
+        // With several rails, a longer message gains more from taking any of them than from sharing a packet.
+        let batches = rails.len() == 1 && abilities().all(|it| it.costly_packets);
+        let packet_max = if batches { PACKET_MAX } else { PACKET_MEDIUM };
+        let packet_max = abilities().map(|it| it.packet_max).fold(packet_max, usize::min);
         if packet_max < PACKET_MIN {
             let message = format!("the provider's messages hold {packet_max} bytes, and multirail needs {PACKET_MIN}");
             return Err(Error::new(ErrorKind::Unavailable, message));
@@ -55,7 +61,7 @@ impl Identity {
             outbound: fabric.abilities().known_writers.then(|| fabric.outbound_address()),
             lasting_loss: fabric.abilities().lasting_loss,
         });
-        Ok(Self { incarnation, profile, rails: rails.collect(), other_subnets: Vec::new() })
+        Ok(Self { incarnation, profile, batches, rails: rails.collect(), other_subnets: Vec::new() })
     }
 
     /// No message is eager that is longer than this.

@@ -63,7 +63,10 @@ mod tests {
         let profile = Profile { modes, packet_max: 0, operation_max: 0, process, rails: addresses(own, 1) };
         let other_subnets = vec![Subnet { address: Address::new(&[LEFT_OUT, 1]).unwrap(), mask: subnet_mask }];
         let theirs: Vec<Address> = addresses(theirs, 2);
-        let all = candidates(&Identity { incarnation: Incarnation::default(), profile, rails, other_subnets }, &theirs);
+        let all = candidates(
+            &Identity { incarnation: Incarnation::default(), profile, batches: false, rails, other_subnets },
+            &theirs,
+        );
         (all.iter().filter(|it| it.1).map(|(path, _)| (path.local.index(), path.remote.index())).collect(), all.len())
     }
 

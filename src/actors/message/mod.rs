@@ -239,7 +239,8 @@ pub(crate) enum SchedulerMsg {
 #[derive(Debug)]
 pub(crate) enum StreamMsg {
     StartSender,
-    StartReceiver(Remote),
+    /// With the credit that its sender has.
+    StartReceiver(Remote, u64),
     /// Take no more work, and fail what is in flight as soon as its buffer is safe.
     End(Error),
     /// End, if any request uses this lease.
@@ -258,10 +259,11 @@ pub(crate) enum SenderMsg {
     Accepted {
         remote: Remote,
         eager_max: usize,
+        credit: u64,
     },
     /// Fails the request's send, unless that has begun.
     Cancel(RequestId),
-    /// The session has room for small messages again.
+    /// The session has had an ack, and so may have room again.
     Resume,
 }
 

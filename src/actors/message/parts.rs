@@ -64,19 +64,23 @@ pub(crate) struct WideNotice {
     pub(in crate::actors) stripe: Notice,
     /// If the stripe ends its message, the length of that. Zero means that it is the length of the receive.
     pub(in crate::actors) total: u32,
+    /// Another stripe is right behind it, so its `Got` can wait for that one's.
+    pub(in crate::actors) more: bool,
 }
 
 impl WideNotice {
+    pub(in crate::actors) const TOTAL_MAX: u32 = u32::MAX >> 1;
+
     pub(in crate::actors) fn of(stripe: Notice) -> Self {
-        Self { stripe, total: 0 }
+        Self { stripe, total: 0, more: false }
     }
 
     pub(in crate::actors) fn from_bits(bits: u64) -> Self {
-        Self { stripe: Notice(bits as u32), total: (bits >> 32) as u32 }
+        Self { stripe: Notice(bits as u32), total: (bits >> 32) as u32 & Self::TOTAL_MAX, more: bits >> 63 == 1 }
     }
 
     pub(in crate::actors) fn to_bits(self) -> u64 {
-        u64::from(self.total) << 32 | u64::from(self.stripe.0)
+        u64::from(self.more) << 63 | u64::from(self.total) << 32 | u64::from(self.stripe.0)
     }
 }
 

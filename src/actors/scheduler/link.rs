@@ -15,6 +15,10 @@ use crate::actors::time::Time;
 use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey};
 
+/// The most that one packet's confirmations cover: half of what NCCL keeps in flight.
+const BATCH_STRIPES_MAX: usize = 4;
+const BATCH_BYTES_MAX: usize = 2 << 20;
+
 /// One of the peer's inbound endpoints.
 #[derive(Clone, Copy)]
 pub(super) struct Inbound {
@@ -40,14 +44,16 @@ pub(super) struct Link {
     pub(super) by_slot: FxHashMap<Notice, usize>,
     /// It is in the scheduler's list of links to look at.
     pub(super) ready: bool,
+    /// The stripes, and their bytes, since the last that was to be confirmed at once.
+    batch: (usize, usize),
     /// How long the peer has answered pings while no stripe got through.
     pub(super) stuck_for: Duration,
 }
 
 impl Link {
     pub(super) fn new(peer: PeerId, terms: Terms) -> Self {
-        let (lanes, inbound, keys, queue, by_slot, ready, stuck_for) = Default::default();
-        Self { peer, terms, lanes, inbound, keys, queue, by_slot, ready, stuck_for }
+        let (lanes, inbound, keys, queue, by_slot, ready, batch, stuck_for) = Default::default();
+        Self { peer, terms, lanes, inbound, keys, queue, by_slot, ready, batch, stuck_for }
     }
 
     pub(super) fn lane(&self, path: PathId) -> Option<usize> {
@@ -157,7 +163,8 @@ impl Link {
             None => Carrier::Tagged(notice.tag(self.terms.incarnation, place.epoch)),
             Some(key) => {
                 let base = key.base.wrapping_add(transfer.advert.offset).wrapping_add(offset as u64);
-                let notice = WideNotice { stripe: notice, total: transfer.total_in_notice.unwrap_or(0) };
+                let more = cx.own.batches && self.joins_batch(transfer, len);
+                let notice = WideNotice { stripe: notice, total: transfer.total_in_notice.unwrap_or(0), more };
                 Carrier::Write(RemoteKey { base, ..key }, (self.terms.mode == Modes::WRITE_NOTICE).then_some(notice))
             }
         };
@@ -170,6 +177,18 @@ impl Link {
         transfer.lent += 1;
         let ticket = Ticket { transfer: id, stripe: notice, place };
         rails.send_stripe(lane.path.local, message::Stripe { to, ticket, source, carrier }, cx);
+    }
+
+    /// Whether the confirmation of a stripe of `len` bytes may wait for that of the next.
+    #[inline(always)]
+    fn joins_batch(&mut self, transfer: &Transfer, len: usize) -> bool {
+        let has_next = self.queue.len() > 1 || transfer.cut < transfer.len;
+        self.batch = (self.batch.0 + 1, self.batch.1 + len);
+        let joins = has_next && self.batch.0 < BATCH_STRIPES_MAX && self.batch.1 < BATCH_BYTES_MAX;
+        if !joins {
+            self.batch = (0, 0);
+        }
+        joins && self.terms.wide_notices && self.lanes.len() == 1
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use super::link::Link;
 use crate::actors::context::Context;
-use crate::actors::message::{Job, Place, Room};
+use crate::actors::message::{Job, Place, Room, WideNotice};
 use crate::actors::time::Time;
 use crate::error::Error;
 use crate::wire::{Notice, PeerId, StreamId};
@@ -60,7 +60,9 @@ impl Transfer {
         let total_in_notice = match job.buffer.len() as u64 {
             total if total.min(advert.len) == 0 => None,
             total if total == advert.len => Some(0),
-            total => u32::try_from(total).ok().filter(|_| link.terms.wide_notices),
+            total => {
+                u32::try_from(total).ok().filter(|&total| link.terms.wide_notices && total <= WideNotice::TOTAL_MAX)
+            }
         };
         let (len, job, recall_at) = (job.buffer.len().min(advert.len as usize), Some(job), Time::NEVER);
         let (cut, stripes_cut, lent, error, queued) = Default::default();

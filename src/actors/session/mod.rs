@@ -15,11 +15,13 @@ use self::outgoing::{Outgoing, Packet, SpareBuffers};
 use crate::actors::buffer::{Buffer, Pool};
 use crate::actors::safeguard::Safeguard;
 use crate::actors::time::Time;
-use crate::wire::{Frame, Header, PACKET_MIN, PACKET_WINDOW, RegionId, StreamId};
+use crate::wire::{Frame, Header, PACKET_MEDIUM, PACKET_MIN, PACKET_WINDOW, RegionId, StreamId, eager_credit};
 
 /// How long an ack waits for a packet to ride on.
 const ACK_DELAY: Duration = Duration::from_millis(2);
-/// With this many packets not acked, small messages wait in their streams.
+/// With this many packets not acked, no more are of the largest size. That bounds how long pings wait on a slow path.
+const BACKLOG_LARGE: usize = 16;
+/// With this many, small messages wait in their streams.
 const BACKLOG_FULL: usize = 8 * PACKET_WINDOW as usize;
 /// The most packets that may wait for a peer that answers pings and yet acks nothing.
 const BACKLOG_MAX: usize = 1 << 16;
@@ -96,11 +98,15 @@ impl Session {
         self.packet_max - Header::LEN - Frame::LEN_MAX
     }
 
+    pub(in crate::actors) fn eager_credit(&self) -> u64 {
+        eager_credit(self.packet_max)
+    }
+
     /// Queues a frame, and returns the room for the `payload` bytes that follow it.
     #[inline(always)]
     fn push(&mut self, frame: &Frame, payload: usize, spares: &mut SpareBuffers) -> &mut [u8] {
         let (count, len) = (self.outgoing.len(), frame.len() + payload);
-        let fits = self.sent < count && self.outgoing.get(count - 1).len() + len <= self.packet_max;
+        let fits = self.sent < count && self.outgoing.get(count - 1).len() + len <= self.packet_max_now();
         let end = self.acked + count as u64 + u64::from(!fits);
         match frame {
             Frame::Eager { .. } | Frame::Note { .. } | Frame::Sent { .. } | Frame::Got { .. } => {
@@ -131,9 +137,16 @@ impl Session {
         self.outgoing.len() > BACKLOG_MAX
     }
 
-    #[inline]
-    pub(in crate::actors) fn has_room(&self) -> bool {
-        self.outgoing.len() < BACKLOG_FULL
+    #[inline(always)]
+    fn packet_max_now(&self) -> usize {
+        if self.outgoing.len() < BACKLOG_LARGE { self.packet_max } else { self.packet_max.min(PACKET_MEDIUM) }
+    }
+
+    /// For a message of up to [`Self::eager_max`] bytes.
+    #[inline(always)]
+    pub(in crate::actors) fn has_room(&self, len: usize) -> bool {
+        self.outgoing.len() < BACKLOG_LARGE
+            || (self.outgoing.len() < BACKLOG_FULL && Header::LEN + Frame::LEN_MAX + len <= PACKET_MEDIUM)
     }
 
     pub(in crate::actors) fn block(&mut self, stream: StreamId) {
@@ -151,6 +164,11 @@ impl Session {
 
     pub(in crate::actors) fn promised(&self) -> u64 {
         self.promised
+    }
+
+    /// The number of the next packet that will be begun.
+    pub(in crate::actors) fn end(&self) -> u64 {
+        self.acked + self.outgoing.len() as u64
     }
 
     /// What must be acked before this process may exit, if anything.

@@ -70,7 +70,7 @@ impl Sessions {
     pub(in crate::actors) fn push(&mut self, peer: PeerId, frame: &Frame, now: Time) {
         let Some(mut writer) = self.writer(peer) else { return };
         let flush_at = match frame {
-            Frame::Got { .. } | Frame::Connect { .. } | Frame::Accept { .. } => now + PATIENCE,
+            Frame::Connect { .. } | Frame::Accept { .. } => now + PATIENCE,
             Frame::Offer { .. } | Frame::Confirm { .. } => now + PATIENCE,
             // The first may ride on a reply. If a second comes before it has left, the sender is running short.
             Frame::Credit { .. } if !writer.session.has_unsent() => now + PATIENCE,
@@ -89,11 +89,6 @@ impl Sessions {
         if !writer.session.watched || writer.session.owes_unsent() {
             writer.touch();
         }
-    }
-
-    /// Whether a small message may be copied into the session. If the peer is gone it may be tried, and fails.
-    pub(in crate::actors) fn has_room(&self, peer: PeerId) -> bool {
-        self.all.get(peer).is_none_or(Session::has_room)
     }
 
     /// Whether the peer needs the keys of `region`, and has not been given them.

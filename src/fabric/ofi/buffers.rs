@@ -8,10 +8,11 @@ use super::domain::{Domain, Extent, Registration};
 use super::port::{Port, Span};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Kind;
-use crate::wire::{PACKET_MAX, RemoteKey};
+use crate::wire::RemoteKey;
 
 /// How many buffers a pool adds at a time.
 const CHUNK: usize = 32;
+const CACHE_LINE: usize = 64;
 
 /// Whole pages of zeroes, which never move and cost nothing until they are touched.
 pub(super) struct Pages {
@@ -52,7 +53,7 @@ impl Drop for Pages {
     }
 }
 
-/// Names a buffer of [`PACKET_MAX`] bytes within its pool.
+/// Names a buffer within its pool.
 #[derive(Clone, Copy)]
 pub(super) struct Buffer(u32);
 
@@ -62,14 +63,24 @@ struct Chunk {
 }
 
 /// Buffers for one direction of one endpoint. Its user sets the limit.
-#[derive(Default)]
 pub(super) struct Pool {
+    /// Of each buffer, in bytes.
+    size: usize,
     chunks: Vec<Chunk>,
     /// The last one back is the first one out, so light traffic touches few pages.
     free: Vec<Buffer>,
 }
 
 impl Pool {
+    pub(super) fn new(size: usize) -> Self {
+        Self { size: size.next_multiple_of(CACHE_LINE), chunks: Vec::new(), free: Vec::new() }
+    }
+
+    /// Takes all that it has, and leaves it as new.
+    pub(super) fn take_all(&mut self) -> Self {
+        std::mem::replace(self, Self::new(self.size))
+    }
+
     pub(super) fn in_use(&self) -> usize {
         self.chunks.len() * CHUNK - self.free.len()
     }
@@ -86,7 +97,7 @@ impl Pool {
 
     #[cold]
     fn grow(&mut self, domain: &mut Domain, port: &Port, access: u64) -> Result<()> {
-        let pages = Pages::new(CHUNK * PACKET_MAX)?;
+        let pages = Pages::new(CHUNK * self.size)?;
         // SAFETY: the order of a chunk's fields closes the registration before the pages go.
         let register = |domain: &mut Domain| unsafe { domain.register(pages.extent(), access, Some(port)) };
         let needed = domain.needs_descriptors() || access & sys::FI_REMOTE_READ != 0;
@@ -104,16 +115,16 @@ impl Pool {
     /// The first `len` bytes of `buffer`.
     #[inline(always)]
     pub(super) fn span(&self, Buffer(index): Buffer, len: usize) -> Span {
-        assert!(len <= PACKET_MAX);
+        assert!(len <= self.size);
         let chunk = &self.chunks[index as usize / CHUNK];
         let descriptor = chunk.registration.as_ref().map_or(ptr::null_mut(), Registration::descriptor);
-        Span { start: chunk.pages.at(index as usize % CHUNK * PACKET_MAX), len, descriptor }
+        Span { start: chunk.pages.at(index as usize % CHUNK * self.size), len, descriptor }
     }
 
     /// How a read names `buffer`, in a pool with remote access.
     pub(super) fn key(&self, Buffer(index): Buffer) -> Option<RemoteKey> {
         let RemoteKey { key, base } = self.chunks[index as usize / CHUNK].registration.as_ref()?.remote_key();
-        Some(RemoteKey { key, base: base + (index as usize % CHUNK * PACKET_MAX) as u64 })
+        Some(RemoteKey { key, base: base + (index as usize % CHUNK * self.size) as u64 })
     }
 
     /// Closes the registrations, after which the pool is fit only to take buffers back.

@@ -6,7 +6,7 @@
 //! | `cxi` | Closing its registrations, whose keys are ours and do not come back |
 //! | verbs, and a later `efa` than `efa_close.rs` knows | Closing its registrations. The endpoint closes later |
 
-use std::mem::{self, ManuallyDrop};
+use std::mem::ManuallyDrop;
 
 use super::buffers::Pool;
 use super::features::Features;
@@ -116,9 +116,9 @@ impl Parts {
     /// Closes what `endpoint` had to itself. If that includes a domain, another thread does it.
     fn retire(&mut self, endpoint: Endpoint, port: Option<Port>, mid_send: bool) {
         let buffers = match endpoint {
-            Endpoint::Spare => mem::take(&mut self.send_pools[Route::Spare as usize]),
-            Endpoint::Outbound => Pool::default(),
-            Endpoint::Inbound => mem::take(&mut self.staging),
+            Endpoint::Spare => self.send_pools[Route::Spare as usize].take_all(),
+            Endpoint::Outbound => Pool::new(0),
+            Endpoint::Inbound => self.staging.take_all(),
         };
         let (queue, vector) = (self.queues.retire(endpoint), self.destinations.retire(endpoint));
         match self.domains.retire(endpoint, mid_send) {

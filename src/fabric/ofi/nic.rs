@@ -33,6 +33,8 @@ use crate::wire::{Address, PACKET_MAX, RegionId, RemoteKey};
 
 /// Packet buffers that are kept posted, if the provider takes so many.
 const RECEIVES_MAX: usize = 128;
+/// On tcp a packet can wait in its socket. Buffers fill in turn, so few of them stay in the cache.
+const TCP_RECEIVES_MAX: usize = 16;
 
 /// What `ofi_rxm` pins for a rail's three endpoints once they have connections: two pools of 17 MiB each.
 const VERBS_BUFFERS: usize = 102 << 20;
@@ -110,14 +112,15 @@ impl Nic {
             true => Shares::new(offer.sized_for(endpoint).sending().size, divisor),
             false => Shares::UNLIMITED,
         };
+        let pool = || Pool::new(abilities.packet_max);
         let parts = ManuallyDrop::new(Parts {
             ports: [None, None, None],
             ledger,
             regions: Regions::new(&domains, abilities.write),
-            receive_pool: Pool::default(),
+            receive_pool: pool(),
             trap_room,
-            send_pools: Default::default(),
-            staging: Pool::default(),
+            send_pools: [pool(), pool()],
+            staging: pool(),
             descriptors: Descriptors::new(
                 queues.wait_fd().filter(|_| !quirks.runs_alone(offer.query.options.progress)),
             ),
@@ -144,7 +147,8 @@ impl Nic {
         let (knocks, owner_pid) = (Knocks::default(), std::process::id());
         let mut nic = Self { control, parts, resolver, knocks, owner_pid, polls: 0, fault: None };
         let parts = &mut *nic.parts;
-        for _ in 0..offer.receiving().size.clamp(1, RECEIVES_MAX) {
+        let receives_max = if quirks.native_tcp { TCP_RECEIVES_MAX } else { RECEIVES_MAX };
+        for _ in 0..offer.receiving().size.clamp(1, receives_max) {
             let buffer = parts.receive_pool.take(parts.domains.of(None), &nic.control, sys::FI_RECV)?;
             parts.idle_receives.push(IdleReceive { buffer, place: None });
         }

@@ -98,8 +98,10 @@ impl Offer {
         let has_immediate_data = self.domain().cq_data_size >= size_of::<u32>()
             && (self.info().mode | self.receiving().mode) & sys::FI_RX_CQ_DATA == 0;
         let write_notice = quirks.write_notice && (has_immediate_data || quirks.verbs);
+        let packet_max = if quirks.native_tcp { PACKET_MAX } else { 16 << 10 };
         Abilities {
-            packet_max: limit(true, sys::FI_OPT_MAX_MSG_SIZE).min(PACKET_MAX),
+            packet_max: limit(true, sys::FI_OPT_MAX_MSG_SIZE).min(packet_max),
+            costly_packets: quirks.native_tcp,
             operation_max: limit(needs.write, sys::FI_OPT_MAX_RMA_SIZE)
                 .min(limit(needs.tagged, sys::FI_OPT_MAX_TAGGED_SIZE)),
             write: needs.write,

@@ -11,7 +11,7 @@ use crate::fabric::{Destination, Endpoint, OpId, Operation, Refusal, Route};
 use crate::memory::Slice;
 use crate::wire::RemoteKey;
 
-/// The most send buffers of one route: 64 MiB.
+/// The most send buffers of one route. Only the pages that packets have filled take memory.
 pub(super) const SENDS_MAX: usize = 4096;
 
 /// With this many in use, the rest are kept for destinations that have none.

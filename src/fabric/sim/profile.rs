@@ -1,7 +1,7 @@
 //! What the hardware providers can do, from libfabric's manual and source.
 
 use crate::fabric::Abilities;
-use crate::wire::{Address, PACKET_MAX};
+use crate::wire::Address;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Profile {
@@ -25,7 +25,8 @@ pub(crate) struct Keys {
 /// A provider that can do everything with host memory, whose first address byte is its subnet.
 pub(crate) fn plain() -> Abilities {
     Abilities {
-        packet_max: PACKET_MAX,
+        packet_max: 16 << 10,
+        costly_packets: false,
         operation_max: usize::MAX,
         write: true,
         write_notice: true,

@@ -127,7 +127,7 @@ impl Initiator {
                     Verb::Read => {
                         (AccessNote::Read { page, grant, offset, len: len as u64 }, Slice::default(), Some(part))
                     }
-                    Verb::Write if len > inline_max.min(cx.tunables.eager_limit) || part.is_on_accelerator() => {
+                    Verb::Write if len > inline_max.min(cx.note_limit()) || part.is_on_accelerator() => {
                         (AccessNote::Write { page, grant, offset, len: len as u64 }, Slice::default(), Some(part))
                     }
                     Verb::Write | Verb::Inline => {

@@ -1,6 +1,7 @@
 //! The communicators of a one-way stream. They match sends to receives, and leave the choice of rails to the scheduler.
 
 mod landing;
+mod medium;
 mod receiver;
 mod sender;
 #[cfg(test)]
@@ -33,8 +34,8 @@ impl Streams {
         let place = &mut self.0[at];
         match (msg, &mut *place) {
             (StreamMsg::StartSender, _) => *place = Some(Stream::Sender(Box::new(Sender::new(id)))),
-            (StreamMsg::StartReceiver(remote), _) => {
-                *place = Some(Stream::Receiver(Box::new(Receiver::new(id, remote))));
+            (StreamMsg::StartReceiver(remote, credit), _) => {
+                *place = Some(Stream::Receiver(Box::new(Receiver::new(id, remote, credit))));
             }
             (StreamMsg::Stop, _) => *place = None,
             (StreamMsg::End(error), Some(stream)) => stream.end(error, cx),

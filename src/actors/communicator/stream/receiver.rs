@@ -7,6 +7,7 @@ mod survey;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use slab::Slab;
 
@@ -26,7 +27,10 @@ use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
 use crate::request::RequestId;
 use crate::telemetry::report::Kind;
-use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, PeerId, RailId, RegionId, StreamId, Tag, eager_cost};
+use crate::wire::{Advert, Frame, Notice, PeerId, RailId, RegionId, StreamId, Tag, eager_cost};
+
+/// How long frames wait for a stripe that is said to be right behind the last.
+const BATCH_PATIENCE: Duration = Duration::from_micros(500);
 
 /// An advertised buffer.
 struct Slot {
@@ -100,17 +104,21 @@ pub(in crate::actors) struct Receiver {
     /// While there is one, new receives wait in it.
     handover: Option<Box<Handover>>,
     early: Early,
+    /// The most that the sender may have sent blind, and we not delivered.
+    credit: u64,
     arrived: u64,
     delivery: EagerDelivery,
     released_told: u64,
     last_was_eager: bool,
+    /// The last stripe has said that another is right behind it.
+    expects_more: bool,
     ended: Option<Error>,
     waiting: Waiting,
 }
 
 impl Receiver {
-    pub(super) fn new(id: StreamId, remote: Remote) -> Self {
-        Self { id, remote, ..Self::default() }
+    pub(super) fn new(id: StreamId, remote: Remote, credit: u64) -> Self {
+        Self { id, remote, credit, ..Self::default() }
     }
 
     pub(in crate::actors) fn handle(&mut self, msg: ReceiverMsg, cx: &mut Context) {
@@ -149,7 +157,7 @@ impl Receiver {
             Frame::Demand { adverts, .. } => {
                 self.holds = !adverts;
                 while let Some((job, since)) = adverts.then(|| self.held.pop_front()).flatten() {
-                    self.advertise(job, since, false, cx);
+                    self.advertise(job, since, Duration::ZERO, cx);
                 }
                 Some(())
             }
@@ -189,9 +197,9 @@ impl Receiver {
 
     /// Sends a frame that names `region`, and has its keys follow if the sender lacks them.
     #[inline(always)]
-    fn offer_region(&mut self, frame: &Frame, region: RegionId, patient: bool, cx: &mut Context) {
+    fn offer_region(&mut self, frame: &Frame, region: RegionId, patience: Duration, cx: &mut Context) {
         let Some(mut writer) = cx.sessions.writer(self.remote.peer) else { return };
-        writer.push(frame, 0, if patient { cx.now + PATIENCE } else { cx.now }, cx.now);
+        writer.push(frame, 0, cx.now + patience, cx.now);
         if self.keyed != Some(region) {
             self.share_keys(region, cx);
         }
@@ -236,8 +244,18 @@ impl Receiver {
         } else if self.holds {
             self.held.push_back((job, cx.now));
         } else {
-            // Small messages need no advert, so while they are what comes this can ride on a reply.
-            self.advertise(job, cx.now, self.last_was_eager && !self.slots.is_empty(), cx);
+            self.advertise(job, cx.now, self.advert_patience(), cx);
+        }
+    }
+
+    /// Small messages need no advert, so while they are what comes one can ride on a reply. It can also wait for a
+    /// stripe that is on its way.
+    #[inline(always)]
+    fn advert_patience(&self) -> Duration {
+        match (self.slots.is_empty(), self.expects_more, self.last_was_eager) {
+            (false, true, _) => BATCH_PATIENCE,
+            (false, false, true) => PATIENCE,
+            _ => Duration::ZERO,
         }
     }
 
@@ -249,7 +267,7 @@ impl Receiver {
     }
 
     #[inline(always)]
-    fn advertise(&mut self, mut job: Job, since: Time, patient: bool, cx: &mut Context) {
+    fn advertise(&mut self, mut job: Job, since: Time, patience: Duration, cx: &mut Context) {
         job.adopt(self.id, cx);
         let index = self.slots.vacant_key();
         let generations = &mut self.generations[usize::from(index as u8) / 64];
@@ -260,7 +278,7 @@ impl Receiver {
         let (arrived, released) = (self.arrived, self.delivery.released);
         let advert = Advert { tag: job.tag, slot: name, region, offset, len, arrived, released };
         let frame = Frame::Advert { stream: self.remote.stream, advert };
-        self.offer_region(&frame, region, patient, cx);
+        self.offer_region(&frame, region, patience, cx);
         self.released_told = released;
         let number = self.adverts_sent;
         self.slots.insert(Slot { job, name, number, since, landing: Landing::default(), withdrawal: None });
@@ -299,14 +317,14 @@ impl Receiver {
         job.adopt(id, cx);
         let (region, len) = (job.buffer.place().0, job.buffer.len() as u64);
         let frame = Frame::Place { stream: remote.stream, slot, region, len };
-        self.offer_region(&frame, region, false, cx);
+        self.offer_region(&frame, region, Duration::ZERO, cx);
         Some(())
     }
 
     #[inline(always)]
     fn take_eager(&mut self, tag: Tag, floor: u64, bytes: &[u8], cx: &mut Context) -> Option<()> {
         self.arrived += eager_cost(bytes.len());
-        self.last_was_eager = true;
+        (self.last_was_eager, self.expects_more) = (true, false);
         let slots = &self.slots;
         let fits = move |&index: &u8| slots[index.into()].job.tag == tag && slots[index.into()].number >= floor;
         let job = match take_first(&mut self.order, fits) {
@@ -324,7 +342,7 @@ impl Receiver {
     fn keep_early(&mut self, tag: Tag, bytes: &[u8], cx: &mut Context) -> Option<()> {
         if self.ended.is_some() {
             return None;
-        } else if self.arrived - self.delivery.released <= EAGER_CREDIT {
+        } else if self.arrived - self.delivery.released <= self.credit {
             self.early.push(tag, bytes, &mut cx.spares);
         } else {
             cx.send(Msg::Peer(self.remote.peer, PeerMsg::Breach("it sent more than its credit")));
@@ -336,7 +354,7 @@ impl Receiver {
     /// Adverts carry credit too, so this frame is needed only while the sender runs ahead.
     #[inline(always)]
     fn return_credit(&mut self, cx: &mut Context) {
-        if self.delivery.released - self.released_told >= EAGER_CREDIT / 4 {
+        if self.delivery.released - self.released_told >= self.credit / 4 {
             self.released_told = self.delivery.released;
             let frame =
                 Frame::Credit { stream: self.remote.stream, arrived: self.arrived, released: self.delivery.released };
@@ -357,8 +375,16 @@ impl Receiver {
 
     /// A rail reports a stripe before the end of its epoch, so the `Got` is in the session before the next `Inbound`.
     #[inline(always)]
-    fn count_stripe(&mut self, WideNotice { stripe, total }: WideNotice, rail: RailId, cx: &mut Context) -> Option<()> {
-        cx.sessions.push(self.remote.peer, &Frame::Got { stripe }, cx.now);
+    fn count_stripe(
+        &mut self,
+        WideNotice { stripe, total, more }: WideNotice,
+        rail: RailId,
+        cx: &mut Context,
+    ) -> Option<()> {
+        self.expects_more = more;
+        if let Some(mut writer) = cx.sessions.writer(self.remote.peer) {
+            writer.push(&Frame::Got { stripe }, 0, cx.now + if more { BATCH_PATIENCE } else { PATIENCE }, cx.now);
+        }
         let slot = self.slot(stripe)?;
         slot.landing.count(stripe, rail, if total == 0 { slot.job.buffer.len() as u64 } else { total.into() })?;
         self.complete_if_whole(stripe.slot(), cx);

@@ -6,13 +6,14 @@
 //! one in accelerator memory, which the CPU cannot copy. Those must never complete blind in any case:
 //! NCCL 2.20 to 2.23 send more from there than the receive holds, and need to hear how much fitted.
 //!
-//! While the session is full no message goes eager. A small one then waits, or moves as a large one does.
+//! While the session is full no message goes eager, and `medium.rs` has other reasons. A small one then waits, or moves as a large one does.
 
 mod survey;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::medium::{MEDIUM_MIN, MediumMessages, Verdict};
 use super::{Waiting, find_first, take_first};
 use crate::actors::context::Context;
 use crate::actors::message::{DeviceMsg, Job, Msg, PeerMsg, Remote, Room, SchedulerMsg, SenderMsg, Transfers, revoked};
@@ -21,7 +22,7 @@ use crate::actors::time::Time;
 use crate::error::Error;
 use crate::memory::{Lease, Slice};
 use crate::telemetry::report::Kind;
-use crate::wire::{Advert, EAGER_CREDIT, Frame, Notice, PeerId, StreamId, Tag, eager_cost};
+use crate::wire::{Advert, Frame, Notice, PeerId, StreamId, Tag, eager_cost};
 
 /// After this many eager messages in a row, the receiver is told to keep its adverts. The next large
 /// message then waits a round trip for one, which this many have paid for.
@@ -51,13 +52,15 @@ pub(in crate::actors) struct Sender {
     eager_run: u32,
     /// Blind messages that the receiver may not have seen: their tags, and `spent` before each.
     blind: VecDeque<(Tag, u64)>,
+    credit: u64,
     spent: u64,
     released: u64,
+    medium: MediumMessages,
     /// Large sends that have taken an unsized advert, and wait for its buffer.
     unplaced: Vec<(Job, Notice, Time)>,
     /// How many the scheduler has.
     transfers: usize,
-    /// The session knows that it waits for room.
+    /// The session knows that it waits for an ack.
     blocked: bool,
     ended: Option<Error>,
     waiting: Waiting,
@@ -70,8 +73,8 @@ impl Sender {
 
     pub(in crate::actors) fn handle(&mut self, msg: SenderMsg, scheduler: &mut impl Transfers, cx: &mut Context) {
         match (msg, &self.ended) {
-            (SenderMsg::Accepted { remote, eager_max }, _) => {
-                return (self.remote, self.eager_max) = (remote, eager_max);
+            (SenderMsg::Accepted { remote, eager_max, credit }, _) => {
+                return (self.remote, self.eager_max, self.credit) = (remote, eager_max, credit);
             }
             (SenderMsg::Send(job), _) => return self.send(job, scheduler, cx),
             (SenderMsg::Cancel(_) | SenderMsg::Resume, Some(_)) => return,
@@ -196,7 +199,7 @@ impl Sender {
     /// A send waits only for the `ahead` queued sends that have its tag, so no tag blocks another.
     #[inline(always)]
     fn may_go_blind(&self, tag: Tag, bytes: &Slice, ahead: usize) -> bool {
-        self.spent - self.released + eager_cost(bytes.len()) <= EAGER_CREDIT
+        self.spent - self.released + eager_cost(bytes.len()) <= self.credit
             && (ahead == 0 || self.queued.iter().take(ahead).all(|(earlier, _)| earlier.tag != tag))
     }
 
@@ -220,14 +223,17 @@ impl Sender {
             };
             match self.copy_queued(&job, None, cx) {
                 Some(()) => job.sent(u64::MAX, cx),
-                None => return self.queued.insert(at, (job, since)),
+                None => {
+                    self.queued.insert(at, (job, since));
+                    at += 1;
+                }
             }
         }
     }
 
     #[inline(always)]
     fn eager_limit(&self, cx: &Context) -> usize {
-        self.eager_max.min(cx.tunables.eager_limit)
+        self.eager_max.min(cx.eager_limit())
     }
 
     #[inline(always)]
@@ -241,18 +247,34 @@ impl Sender {
     }
 
     /// Copies a small message into the session, which keeps it until it is acked. It fills the `advert` with this
-    /// number, or else goes blind. `None` if the session is full, or gone.
+    /// number, or else goes blind. `None` if it has to wait or take another way.
     #[inline(always)]
     fn copy(&mut self, tag: Tag, bytes: &Slice, advert: Option<u64>, cx: &mut Context) -> Option<()> {
-        let mut writer = cx.sessions.writer(self.remote.peer).filter(|writer| writer.session.has_room())?;
         let (len, floor) = (bytes.len(), advert.unwrap_or(self.adverts_seen));
+        let mut writer = cx.sessions.writer(self.remote.peer)?;
+        let verdict = match len {
+            ..MEDIUM_MIN => Verdict::Copy,
+            _ => self.medium.judge(len, advert.is_some(), self.transfers, cx.own.rails.len(), writer.session.acked()),
+        };
+        if verdict == Verdict::Stripe || !writer.session.has_room(len) {
+            // A transfer that ends wakes it too.
+            if advert.is_none() && self.transfers == 0 && !std::mem::replace(&mut self.blocked, true) {
+                writer.session.block(self.id);
+            }
+            return None;
+        }
         let frame = Frame::Eager { stream: self.remote.stream, tag, floor, len: len as u32 };
         bytes.copy_to(writer.push(&frame, len, cx.now, cx.now));
         if advert.is_none() {
             self.blind.push_back((tag, self.spent));
         }
         self.spent += eager_cost(len);
-        if self.eager_run < EAGER_RUN && self.queued.is_empty() {
+        if len >= MEDIUM_MIN {
+            self.medium.note(len, writer.session);
+        }
+        if verdict == Verdict::CopyThisOne {
+            self.demand_adverts(cx);
+        } else if self.eager_run < EAGER_RUN && self.queued.is_empty() {
             self.eager_run += 1;
             if self.eager_run == EAGER_RUN {
                 cx.tell_peer(self.remote.peer, Frame::Demand { stream: self.remote.stream, adverts: false });
@@ -318,10 +340,6 @@ impl Sender {
             self.queued.len() + self.unplaced.len() + self.transfers > 0,
             cx,
         );
-        if !self.queued.is_empty() && !self.blocked && !cx.sessions.has_room(self.remote.peer) {
-            self.blocked = true;
-            cx.session(self.remote.peer).block(self.id);
-        }
         if self.ended.is_some() && self.transfers == 0 {
             cx.tell_device(DeviceMsg::Close { stream: self.id, exposed: false });
         }

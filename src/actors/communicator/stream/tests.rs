@@ -11,11 +11,12 @@ use crate::wire::{Advert, Frame, Notice, PeerId, RailId, RegionId, StreamId, Tag
 const PEER: PeerId = PeerId(1);
 const OWN: StreamId = StreamId(3);
 const REMOTE: Remote = Remote { peer: PEER, stream: StreamId(4) };
+const CREDIT: u64 = 64 << 10;
 const LARGE: usize = 1 << 20;
 
 fn sender() -> (Sender, Fixture) {
     let (mut sender, mut fixture) = (Sender::new(OWN), Fixture::with_session(1, PEER));
-    sender.handle(SenderMsg::Accepted { remote: REMOTE, eager_max: 1000 }, &mut Queue, &mut fixture.cx);
+    sender.handle(SenderMsg::Accepted { remote: REMOTE, eager_max: 1000, credit: CREDIT }, &mut Queue, &mut fixture.cx);
     (sender, fixture)
 }
 
@@ -29,7 +30,7 @@ fn advert() -> Frame {
 
 /// With one large receive posted, and the name of its slot.
 fn receiver() -> (Receiver, Fixture, JobSlot, Notice) {
-    let (mut receiver, mut fixture) = (Receiver::new(OWN, REMOTE), Fixture::with_session(1, PEER));
+    let (mut receiver, mut fixture) = (Receiver::new(OWN, REMOTE, CREDIT), Fixture::with_session(1, PEER));
     let (job, _, answer) = job(0, 0, LARGE);
     receiver.handle(ReceiverMsg::Receive(job), &mut fixture.cx);
     let [Frame::Advert { advert, .. }] = fixture.frames(PEER)[..] else { panic!("no advert") };
@@ -87,7 +88,7 @@ fn an_advertised_buffer_goes_back_only_after_the_fence() {
 
 #[test]
 fn a_message_that_came_before_an_orderly_close_is_still_delivered() {
-    let (mut receiver, mut fixture) = (Receiver::new(OWN, REMOTE), Fixture::with_session(1, PEER));
+    let (mut receiver, mut fixture) = (Receiver::new(OWN, REMOTE, CREDIT), Fixture::with_session(1, PEER));
     let frame = Frame::Eager { stream: OWN, tag: Tag(5), floor: 0, len: 3 };
     receiver.take_frame(frame, b"abc", RailId::default(), &mut fixture.cx);
     receiver.end(Error::cancelled(), &mut fixture.cx);

@@ -117,7 +117,7 @@ impl Group {
 
 #[inline(always)]
 fn is_eager(len: usize, spent: u64, cx: &Context) -> bool {
-    len <= cx.tunables.eager_limit && spent + Note::cost(len) <= Note::CREDIT
+    len <= cx.note_limit() && spent + Note::cost(len) <= Note::CREDIT
 }
 
 impl Outgoing {

@@ -6,7 +6,6 @@ use super::super::buffers::Pages;
 use super::*;
 use crate::error::ErrorKind;
 use crate::memory::Memory;
-use crate::wire::PACKET_MAX;
 
 #[test]
 fn abilities_follow_each_providers_limits() {
@@ -17,10 +16,10 @@ fn abilities_follow_each_providers_limits() {
             (can.packet_max, can.operation_max, can.write_notice, can.known_writers, side.fabric.wait_fd().is_some())
         });
         let expected = [
-            (PACKET_MAX, usize::MAX, true, false, false),
+            (16 << 10, usize::MAX, true, false, false),
             (8928, 1 << 30, true, true, true),
-            (PACKET_MAX, u32::MAX as usize, false, false, true),
-            (PACKET_MAX, 1 << 30, true, false, true),
+            (16 << 10, u32::MAX as usize, false, false, true),
+            (16 << 10, 1 << 30, true, false, true),
         ];
         assert_eq!(found, expected);
         assert_eq!(HARDWARE.map(|kind| Side::open(kind).fabric.abilities().lasting_loss), [true, false, false, false]);

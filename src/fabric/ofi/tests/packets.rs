@@ -122,10 +122,11 @@ fn a_destination_forgotten_with_a_backlog_still_gets_it() {
         let mut pair = Pair::open(kind);
         let to = pair.control();
         pair.deliver(Route::Control, to);
-        saturate(&mut pair.a, Route::Control, to, PACKET_MAX);
-        pair.send(Route::Control, to, &[9; PACKET_MAX]);
+        let last = vec![9; pair.a.fabric.abilities().packet_max];
+        saturate(&mut pair.a, Route::Control, to, last.len());
+        pair.send(Route::Control, to, &last);
         pair.a.fabric.forget(to);
-        pair.until(|pair| pair.b.seen.packets.last().is_some_and(|packet| packet[..] == [9; PACKET_MAX]));
+        pair.until(|pair| pair.b.seen.packets.last().is_some_and(|packet| *packet == last));
     }
 }
 
