@@ -44,8 +44,14 @@ impl Fixture {
             lasting_loss: false,
         };
         let (profile, rails) = (profile(1, rails), (0..rails).map(rail).collect());
-        let own =
-            Identity { incarnation: Incarnation([1; 8]), profile, batches: false, rails, other_subnets: Vec::new() };
+        let own = Identity {
+            incarnation: Incarnation([1; 8]),
+            profile,
+            costly_packets: false,
+            batches: false,
+            rails,
+            other_subnets: Vec::new(),
+        };
         let cx = Context::new(own, Tunables::default(), Logger::root(Discard, o!()));
         Self { cx: Context { now: Time(1), ..cx } }
     }

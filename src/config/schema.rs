@@ -121,7 +121,7 @@ impl Default for Tunables {
         Self {
             eager_limit: None,
             stripe_min: 64 << 10,
-            stripe_max: 1 << 20,
+            stripe_max: 4 << 20,
             peer_timeout: Some(Duration::from_secs(60)),
             path_timeout: Duration::from_millis(200),
             linger: Duration::from_secs(5),

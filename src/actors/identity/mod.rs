@@ -15,7 +15,8 @@ use crate::wire::{
 pub(crate) struct Identity {
     pub(super) incarnation: Incarnation,
     pub(super) profile: Profile,
-    /// It has one rail, whose packets are costly. So it copies longer messages, and confirms stripes in batches.
+    pub(super) costly_packets: bool,
+    /// It also has just one rail. So it copies longer messages, and confirms stripes in batches.
     pub(super) batches: bool,
     pub(super) rails: Vec<RailIdentity>,
     /// Traffic to these would leave through an interface that is not a rail.
@@ -44,7 +45,8 @@ impl Identity {
             abilities().all(|it| it.wide_notice),
         );
         // With several rails, a longer message gains more from taking any of them than from sharing a packet.
-        let batches = rails.len() == 1 && abilities().all(|it| it.costly_packets);
+        let costly_packets = abilities().all(|it| it.costly_packets);
+        let batches = costly_packets && rails.len() == 1;
         let packet_max = if batches { PACKET_MAX } else { PACKET_MEDIUM };
         let packet_max = abilities().map(|it| it.packet_max).fold(packet_max, usize::min);
         if packet_max < PACKET_MIN {
@@ -61,7 +63,7 @@ impl Identity {
             outbound: fabric.abilities().known_writers.then(|| fabric.outbound_address()),
             lasting_loss: fabric.abilities().lasting_loss,
         });
-        Ok(Self { incarnation, profile, batches, rails: rails.collect(), other_subnets: Vec::new() })
+        Ok(Self { incarnation, profile, costly_packets, batches, rails: rails.collect(), other_subnets: Vec::new() })
     }
 
     /// No message is eager that is longer than this.

@@ -64,7 +64,14 @@ mod tests {
         let other_subnets = vec![Subnet { address: Address::new(&[LEFT_OUT, 1]).unwrap(), mask: subnet_mask }];
         let theirs: Vec<Address> = addresses(theirs, 2);
         let all = candidates(
-            &Identity { incarnation: Incarnation::default(), profile, batches: false, rails, other_subnets },
+            &Identity {
+                incarnation: Incarnation::default(),
+                profile,
+                costly_packets: false,
+                batches: false,
+                rails,
+                other_subnets,
+            },
             &theirs,
         );
         (all.iter().filter(|it| it.1).map(|(path, _)| (path.local.index(), path.remote.index())).collect(), all.len())

@@ -28,10 +28,11 @@ impl Request {
 
     /// For a lane that has this `fraction` of the rate of all.
     #[inline(always)]
-    fn len_for(self, lane: &Lane, fraction: f64) -> usize {
+    fn len_for(self, lane: &Lane, fraction: f64, now: Time) -> usize {
         let share = if fraction < 1.0 { (self.total as f64 * fraction) as usize } else { self.total };
-        let share = share.min(lane.allowance(self.least) / 2).max(self.least).min(self.most);
-        let share = share.next_multiple_of(LL128_LINE);
+        let share = share.min(lane.allowance(self.least) / 2);
+        let share = if share > self.least { share.min(lane.stripe_max(now)) } else { share };
+        let share = share.max(self.least).min(self.most).next_multiple_of(LL128_LINE);
         let takes_rest = self.uncut < share + self.least / 2 && self.uncut <= self.most;
         self.fixed.unwrap_or(if takes_rest { self.uncut } else { share })
     }
@@ -58,7 +59,7 @@ pub(super) fn choose(
     if let [lane] = lanes {
         let needed = request.fixed.filter(|&len| len <= lane.allowance(least)).unwrap_or(1);
         let fits = is_open(lane) && !lane.is_held(true, now) && lane.has_room(needed, least);
-        return (fits && !lane.is_full(least, now)).then(|| (0, request.len_for(lane, 1.0)));
+        return (fits && !lane.is_full(least, now)).then(|| (0, request.len_for(lane, 1.0, now)));
     }
     choose_among(lanes, is_open, request, now)
 }
@@ -79,7 +80,7 @@ fn choose_among(
 
     let (mut best, mut stand_in) = (None::<Bid>, None::<Bid>);
     for (index, lane) in usable.filter(|(_, lane)| needed <= lane.allowance(least)) {
-        let len = request.len_for(lane, lane.rate(now) / total_rate);
+        let len = request.len_for(lane, lane.rate(now) / total_rate, now);
         let bid =
             Bid { lane: index, len, finish: if lane.wants_trial(len, now) { 0.0 } else { lane.finish(len, now) } };
         if best.is_none_or(|best| bid.finish < best.finish) {

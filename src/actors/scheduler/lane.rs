@@ -127,6 +127,12 @@ impl Lane {
         seconds < HORIZON.as_secs_f64() + self.flight
     }
 
+    /// The longest stripe that it should get, so that a slow path keeps several within its horizon.
+    #[inline(always)]
+    pub(super) fn stripe_max(&self, now: Time) -> usize {
+        (self.rate(now) * (HORIZON.as_secs_f64() / 2.0 + self.flight)) as i64 as usize
+    }
+
     /// The most backlog that it may have. Until it is trusted, that doubles with each round trip.
     #[inline(always)]
     pub(super) fn allowance(&self, stripe_min: usize) -> usize {

@@ -163,7 +163,7 @@ impl Link {
             None => Carrier::Tagged(notice.tag(self.terms.incarnation, place.epoch)),
             Some(key) => {
                 let base = key.base.wrapping_add(transfer.advert.offset).wrapping_add(offset as u64);
-                let more = cx.own.batches && self.joins_batch(transfer, len);
+                let more = cx.own.batches && self.joins_batch(transfer, len, cx);
                 let notice = WideNotice { stripe: notice, total: transfer.total_in_notice.unwrap_or(0), more };
                 Carrier::Write(RemoteKey { base, ..key }, (self.terms.mode == Modes::WRITE_NOTICE).then_some(notice))
             }
@@ -181,14 +181,16 @@ impl Link {
 
     /// Whether the confirmation of a stripe of `len` bytes may wait for that of the next.
     #[inline(always)]
-    fn joins_batch(&mut self, transfer: &Transfer, len: usize) -> bool {
-        let has_next = self.queue.len() > 1 || transfer.cut < transfer.len;
+    fn joins_batch(&mut self, transfer: &Transfer, len: usize, cx: &Context) -> bool {
+        let ([lane], least) = (&self.lanes[..], cx.tunables.stripe_min) else { return false };
+        let has_next =
+            (self.queue.len() > 1 || transfer.may_cut()) && lane.has_room(1, least) && !lane.is_full(least, cx.now);
         self.batch = (self.batch.0 + 1, self.batch.1 + len);
         let joins = has_next && self.batch.0 < BATCH_STRIPES_MAX && self.batch.1 < BATCH_BYTES_MAX;
         if !joins {
             self.batch = (0, 0);
         }
-        joins && self.terms.wide_notices && self.lanes.len() == 1
+        joins && self.terms.wide_notices
     }
 
     #[inline(always)]

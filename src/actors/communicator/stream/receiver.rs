@@ -96,6 +96,9 @@ pub(in crate::actors) struct Receiver {
     /// A bit for each slot, which flips with each use.
     generations: [u64; Notice::SLOTS / 64],
     adverts_sent: u64,
+    /// How many adverts may still be waiting for a packet, and by when they have left.
+    untold: usize,
+    untold_at: Time,
     /// A region whose keys the sender is known to have.
     keyed: Option<RegionId>,
     /// Receives that are not advertised, and since when, oldest first. All are newer than the slots.
@@ -244,18 +247,27 @@ impl Receiver {
         } else if self.holds {
             self.held.push_back((job, cx.now));
         } else {
-            self.advertise(job, cx.now, self.advert_patience(), cx);
+            let patience = self.advert_patience(cx);
+            self.advertise(job, cx.now, patience, cx);
         }
     }
 
-    /// Small messages need no advert, so while they are what comes one can ride on a reply. It can also wait for a
-    /// stripe that is on its way.
+    /// An advert can wait for a stripe that is on its way. It can ride on a reply while small messages are what
+    /// comes, since they need none, or where packets are costly and the sender still has half of the adverts.
     #[inline(always)]
-    fn advert_patience(&self) -> Duration {
-        match (self.slots.is_empty(), self.expects_more, self.last_was_eager) {
-            (false, true, _) => BATCH_PATIENCE,
-            (false, false, true) => PATIENCE,
-            _ => Duration::ZERO,
+    fn advert_patience(&mut self, cx: &Context) -> Duration {
+        if cx.now > self.untold_at {
+            (self.untold, self.untold_at) = (0, cx.now + PATIENCE);
+        }
+        self.untold += 1;
+        match (self.slots.is_empty(), self.expects_more) {
+            (false, true) => BATCH_PATIENCE,
+            (false, false) if self.last_was_eager => PATIENCE,
+            (false, false) if cx.own.costly_packets && 2 * self.untold <= self.slots.len() => PATIENCE,
+            _ => {
+                self.untold = 0;
+                Duration::ZERO
+            }
         }
     }
 

@@ -142,7 +142,7 @@ fn limit_pinning(bytes: usize) {
 fn a_rail_that_could_not_pin_what_a_connect_needs_does_not_open() {
     strictly("memlock", || {
         // Each leaves room for the receive buffers, and little more.
-        for (kind, limit) in [(Kind::Efa, 2200 << 10), (Kind::EfaDirect, 2200 << 10), (Kind::Verbs, 4 << 20)] {
+        for (kind, limit) in [(Kind::Efa, 2200 << 10), (Kind::EfaDirect, 1200 << 10), (Kind::Verbs, 4 << 20)] {
             limit_pinning(limit);
             let error = kind.offer().open(Address::NONE).err().unwrap();
             assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("ulimit -l"), "{kind:?}: {error}");
