@@ -16,9 +16,12 @@ pub fn writes_in_order(device: &Device) -> bool {
     device.direct().is_ok_and(|direct| direct.ordered)
 }
 
-/// The address of each rail, as a peer learns it. This opens the device.
+/// The address of each rail, as a peer learns it. This opens the device, and fails unless every rail has opened.
 pub fn addresses(device: &Device) -> Result<Vec<Vec<u8>>> {
     let invitation = device.engine()?.identity.invitation(ListenerId::default(), 0);
+    if invitation.rails.len() < device.info().rails.len() {
+        return Err(Error::new(ErrorKind::Unavailable, format!("a rail of {} did not open", device.info().name)));
+    }
     Ok(invitation.rails.iter().map(|address| address.as_bytes().into()).collect())
 }
 

@@ -43,13 +43,14 @@ impl Engine {
         monitor: &Arc<Monitor>,
     ) -> Result<Arc<Self>> {
         monitor.start();
+        let (plan, fabrics) = plan.open_rails(&around.log)?;
         let names = || plan.info.rails.iter().map(|rail| rail.name.clone());
-        let rails: Vec<_> = names().zip(plan.open_rails()?).collect();
+        let rails: Vec<_> = names().zip(fabrics).collect();
         let (host, pid) = (rustix::system::uname(), std::process::id());
         let mut identity =
             Identity::new(Incarnation(random()?), Process::new(host.nodename().to_bytes(), pid), &rails)?;
         identity.other_subnets = plan.other_subnets();
-        let (placement, cores) = platform::place(config.placement, plan, &around.log);
+        let (placement, cores) = platform::place(config.placement, &plan, &around.log);
         let fabrics = rails.into_iter().map(|(_, fabric)| fabric).collect();
         let sets = ActorSet::build(&identity, fabrics, placement == Placement::Dedicated, around);
         let opened = Instant::now();

@@ -4,6 +4,7 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
 use serde::Serialize;
+use slog::{Logger, warn};
 
 use super::cores::Budget;
 use super::providers::Provider;
@@ -58,6 +59,7 @@ pub(super) struct RailPlan {
     pub(super) subnet_mask: Address,
 }
 
+#[derive(Clone)]
 pub(crate) struct DevicePlan {
     pub(crate) info: DeviceInfo,
     pub(super) provider: Provider,
@@ -93,15 +95,30 @@ impl DevicePlan {
         Ok(Self { info, rails, provider: first.provider, budget: first.budget.clone(), _seat: None })
     }
 
-    /// In the order of `info.rails`.
-    pub(crate) fn open_rails(&self) -> Result<Vec<Box<dyn Fabric>>> {
-        let open = |rail: &RailPlan| {
-            rail.offer.open(rail.subnet_mask).map_err(|cause| {
-                let (name, provider) = (&rail.nic.info.name, &self.info.provider);
-                Error::new(cause.kind(), format!("cannot open {name} with provider {provider}: {cause}"))
-            })
-        };
-        self.rails.iter().map(open).collect()
+    /// The plan of the rails that have opened, and those in the same order. One that fails is left out, unless a limit
+    /// of this process is the cause, which the others would soon meet too.
+    pub(crate) fn open_rails(&self, log: &Logger) -> Result<(Self, Vec<Box<dyn Fabric>>)> {
+        let (mut plan, mut fabrics, mut failures) = (self.clone(), Vec::new(), Vec::new());
+        for rail in &self.rails {
+            let (name, provider, place) = (&rail.nic.info.name, &self.info.provider, fabrics.len());
+            match rail.offer.open(rail.subnet_mask) {
+                Ok(fabric) => fabrics.push(fabric),
+                Err(cause) => {
+                    let error =
+                        Error::new(cause.kind(), format!("cannot open {name} with provider {provider}: {cause}"));
+                    if error.kind() == ErrorKind::Limit {
+                        return Err(error);
+                    }
+                    failures.push(error);
+                    _ = (plan.rails.remove(place), plan.info.rails.remove(place));
+                }
+            }
+        }
+        if fabrics.is_empty() {
+            return Err(failures.remove(0));
+        }
+        failures.iter().for_each(|error| warn!(log, "{error}; device {} goes on without it", self.info.name));
+        Ok((plan, fabrics))
     }
 
     /// The subnets that this host reaches through interfaces other than the device's rails.

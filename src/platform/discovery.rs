@@ -11,7 +11,7 @@ use super::cores::{Budget, groups_per_rank};
 use super::device::{DevicePlan, RailInfo, RailPlan};
 use super::interfaces::{self, Candidate, Ruling, UNBINDABLE};
 use super::providers::{self, Provider};
-use super::routes::{self, Detour};
+use super::routes::{DETOURED, Detour, detour};
 use super::topology::{self, Group, Nic, SPEED_DEFAULT_MBPS, Source, Tree};
 use super::{accelerator, spread, subnets, sysfs};
 use crate::config::{Config, FabricOptions, Interfaces, Protocol, TopologyOptions};
@@ -35,6 +35,7 @@ pub(super) struct Findings {
     rails: Vec<RailPlan>,
     pub(super) candidates: Vec<Candidate>,
     pub(super) rulings: Vec<Ruling>,
+    pub(super) detours: Vec<Detour>,
 }
 
 /// The value of `FI_PROVIDER`.
@@ -62,7 +63,7 @@ pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>>
                 for (index, _) in found.rulings.iter().filter(|(_, reason)| *reason == Some(UNBINDABLE)) {
                     warn!(log, "{} is left out: {UNBINDABLE}", found.candidates[*index].name);
                 }
-                for Detour { fault, cure } in routes::detours(devices.iter().map(|device| &device.info)) {
+                for Detour { fault, cure, .. } in &found.detours {
                     warn!(log, "{fault}; {cure}");
                 }
                 debug!(log, "using provider {name} of libfabric {release}");
@@ -127,11 +128,12 @@ impl Findings {
         offers.sort_by_key(|offer| place_on_host(offer).unwrap_or(usize::MAX));
         let (candidates, rails): (Vec<_>, _) =
             offers.iter().map(|offer| plan_rail(offer, place_on_host(offer).map(|place| &host[place]))).unzip();
-        let rulings = match provider.host_only {
+        let mut rulings = match provider.host_only {
             true => interfaces::judge(&candidates, &Interfaces::default(), &TopologyOptions::default()),
             false => interfaces::judge(&candidates, &config.interfaces, &config.topology),
         };
-        Ok(Self { name: name.into(), provider, needs, rails, candidates, rulings })
+        let detours = leave_out_detours(&candidates, &mut rulings, &host);
+        Ok(Self { name: name.into(), provider, needs, rails, candidates, rulings, detours })
     }
 
     pub(super) fn address(&self, candidate: usize) -> &str {
@@ -180,6 +182,18 @@ impl Findings {
         };
         Ok(topology::list(&source, &groups, &options).into_iter().map(plan).collect())
     }
+}
+
+/// A rail whose traffic leaves by another rail is left out. One that leaves by an unused interface stays.
+fn leave_out_detours(candidates: &[Candidate], rulings: &mut [Ruling], host: &[Interface]) -> Vec<Detour> {
+    let chosen = Vec::from_iter(rulings.iter().filter(|it| it.1.is_none()).map(|it| candidates[it.0].interface()));
+    let judge = |(index, objection): &mut Ruling| {
+        let Candidate { name, ip, .. } = &candidates[*index];
+        let detour = detour(host.iter().find(|it| it.name == *name && Some(it.ip()) == *ip)?, host)?;
+        *objection = chosen.contains(&detour.leaves_by.as_str()).then_some(DETOURED);
+        Some(detour)
+    };
+    rulings.iter_mut().filter(|it| it.1.is_none()).filter_map(judge).collect()
 }
 
 /// The most that the chosen protocol can use of what the provider has.
@@ -239,12 +253,13 @@ fn plan_rail(offer: &Offer, on_host: Option<&Interface>) -> (Candidate, RailPlan
 mod tests {
     use super::*;
 
+    fn silence() -> Logger {
+        Logger::root(slog::Discard, slog::o!())
+    }
+
     fn found(provider: Option<&str>, protocol: Protocol, interfaces: &str) -> Result<Vec<DevicePlan>> {
         let (provider, interfaces) = (provider.map(String::from), interfaces.parse().unwrap());
-        discover(
-            &Config { provider, protocol, interfaces, ..Config::default() },
-            &Logger::root(slog::Discard, slog::o!()),
-        )
+        discover(&Config { provider, protocol, interfaces, ..Config::default() }, &silence())
     }
 
     #[test]
@@ -262,7 +277,7 @@ mod tests {
     fn the_protocol_decides_what_the_rails_can_do() {
         for (protocol, write) in [(Protocol::Rdma, true), (Protocol::SendRecv, false)] {
             let device = found(Some("tcp"), protocol, "lo").unwrap().remove(0);
-            let can = device.open_rails().unwrap()[0].abilities();
+            let can = device.open_rails(&silence()).unwrap().1[0].abilities();
             assert_eq!((can.write, can.write_notice, can.tagged), (write, write, true));
             assert_eq!(device.info.protocol, protocol.to_string());
             assert_eq!(can.subnet_mask.as_bytes()[..8], [0xff, 0xff, 0, 0, 0xff, 0, 0, 0]);
@@ -288,7 +303,7 @@ mod tests {
     fn found_with(settings: &[(&str, &str)]) -> Result<Vec<DevicePlan>> {
         let mut config = Config { interfaces: "lo".parse().unwrap(), ..Config::default() };
         settings.iter().for_each(|(key, value)| config.set(key, value).unwrap());
-        discover(&config, &Logger::root(slog::Discard, slog::o!()))
+        discover(&config, &silence())
     }
 
     #[test]
@@ -302,7 +317,7 @@ mod tests {
     #[test]
     fn automatic_progress_is_refused_where_it_would_break_the_fence() {
         let with = |provider| found_with(&[("transport.provider", provider), ("fabric.progress", "auto")]);
-        assert_eq!(with("tcp").unwrap()[0].open_rails().unwrap().len(), 1);
+        assert_eq!(with("tcp").unwrap()[0].open_rails(&silence()).unwrap().1.len(), 1);
         assert!(with("tcp;ofi_rxm").err().unwrap().to_string().contains("while fabric.progress is auto"));
     }
 
@@ -310,7 +325,7 @@ mod tests {
     fn an_mpi_rank_gets_one_device_and_a_seat_among_its_rails() {
         let mut config = Config::default().for_mpi_rank();
         [("topology.groups", "lo+lo"), ("topology.copies", "3")].iter().for_each(|it| config.set(it.0, it.1).unwrap());
-        let devices = discover(&config, &Logger::root(slog::Discard, slog::o!())).unwrap();
+        let devices = discover(&config, &silence()).unwrap();
         assert!(matches!(&devices[..], [only] if only.rails.len() == 2 && only._seat.is_some()));
     }
 
@@ -318,7 +333,7 @@ mod tests {
     fn groups_choose_the_rails_and_a_missing_nic_is_left_out() {
         let devices = found_with(&[("transport.interfaces", "auto"), ("topology.groups", "lo+absent7+lo,absent8")]);
         let [device] = &devices.unwrap()[..] else { panic!("one group has a NIC") };
-        assert_eq!((&*device.info.name, device.open_rails().unwrap().len()), ("lo+lo#2", 2));
+        assert_eq!((&*device.info.name, device.open_rails(&silence()).unwrap().1.len()), ("lo+lo#2", 2));
         let text = found_with(&[("topology.groups", "absent7")]).err().unwrap().to_string();
         assert!(text.contains("lo: left out by the groups setting") && text.contains("`absent7`"), "{text}");
     }

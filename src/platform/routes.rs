@@ -1,12 +1,12 @@
 //! Finds rails whose traffic Linux sends out of another interface, as it does when two share a subnet.
 
-use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use if_addrs::{IfAddr, Interface};
 
-use super::DeviceInfo;
 use crate::netlink::outgoing_interface;
+
+pub(super) const DETOURED: &str = "its traffic would leave by another rail";
 
 /// The routing table that the cure gives an interface is this plus its index, which keeps clear of Linux's own.
 const TABLE_BASE: u32 = 1000;
@@ -18,16 +18,10 @@ pub struct Detour {
     pub fault: String,
     /// The commands that give it a route of its own.
     pub cure: String,
+    pub(super) leaves_by: String,
 }
 
-pub(super) fn detours<'d>(devices: impl Iterator<Item = &'d DeviceInfo>) -> Vec<Detour> {
-    let rails: BTreeSet<_> = devices.flat_map(|it| &it.rails).map(|it| (&it.name, &it.address)).collect();
-    let host = if_addrs::get_if_addrs().unwrap_or_default();
-    let used = host.iter().filter(|it| rails.contains(&(&it.name, &it.ip().to_string())));
-    used.filter_map(|interface| detour(interface, &host)).collect()
-}
-
-fn detour(interface: &Interface, host: &[Interface]) -> Option<Detour> {
+pub(super) fn detour(interface: &Interface, host: &[Interface]) -> Option<Detour> {
     let (name, ip, index) = (&interface.name, interface.ip(), interface.index?);
     let (prefix, member) = subnet(interface);
     let network = member(0)?;
@@ -46,7 +40,7 @@ fn detour(interface: &Interface, host: &[Interface]) -> Option<Detour> {
         "give it another subnet, or run `{tool} route add {network}/{prefix} dev {name} table {table}; \
          {tool} rule add from {ip} table {table}{arp}`"
     );
-    Some(Detour { fault, cure })
+    Some(Detour { fault, cure, leaves_by: other.clone() })
 }
 
 /// The length of the interface's prefix, and the subnet's addresses by their number.

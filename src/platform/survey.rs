@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::discovery::{Findings, Rejection, libfabric_filter};
 use super::interfaces::is_missed;
-use super::routes::{Detour, detours};
+use super::routes::Detour;
 use super::{DeviceInfo, providers};
 use crate::config::Config;
 use crate::error::Result;
@@ -84,6 +84,9 @@ pub fn survey(config: &Config) -> Result<Survey> {
                 rejection: objection.map(String::from),
             }));
             let devices = found.devices(config);
+            if devices.is_ok() && survey.devices.is_empty() {
+                survey.detours = found.detours;
+            }
             offered.append(&mut found.candidates);
             devices
         });
@@ -99,7 +102,6 @@ pub fn survey(config: &Config) -> Result<Survey> {
         survey.providers.push(ProviderReport { name, verdict, interfaces });
     }
 
-    survey.detours = detours(survey.devices.iter());
     let host = if_addrs::get_if_addrs().unwrap_or_default();
     let down: BTreeSet<_> = host.iter().filter(|it| !it.is_oper_up()).map(|it| it.name.as_str()).collect();
     let (filter, words) = (&config.interfaces, config.topology.groups.0.concat());

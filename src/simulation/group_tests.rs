@@ -50,13 +50,16 @@ fn the_random_runs_receive_and_cancel_plenty() {
 #[test]
 fn a_small_ping_pong_costs_one_packet_each_way() {
     let mut ranks = ranks(2);
+    let start = ranks.cluster.now;
     let mut bounce = |rounds: usize| {
         (0..2 * rounds).for_each(|turn| exchange(&mut ranks, turn % 2, 1 - turn % 2, 8));
         ranks.cluster.network.lock().packets_sent
     };
     // Long enough for credit to go back twice.
     let (before, after) = (bounce(10), bounce(2500));
-    assert!((5000..5100).contains(&(after - before)), "5000 messages took {} packets", after - before);
+    // Every 5 ms each rank pings both rails.
+    let (packets, pings_and_pongs) = (after - before, 8 * ((ranks.cluster.now - start).as_millis() as u64 / 5 + 1));
+    assert!((5000..5010 + pings_and_pongs).contains(&packets), "5000 messages took {packets} packets");
 }
 
 #[test]

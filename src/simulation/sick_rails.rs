@@ -7,6 +7,30 @@ use super::tests::{MESSAGE, MS, RAIL, SECOND, spec, streaming};
 use crate::fabric::sim::Cable;
 
 #[test]
+fn a_cut_of_a_rail_with_a_short_queue_stalls_a_stream_for_under_50_ms() {
+    for (nic, rails) in (0..4).map(|nic| (nic, 2)).chain((0..8).map(|nic| (nic, 4))) {
+        let mut world = streaming([&spec(&vec![10.0 * RAIL; rails]); 2]);
+        world.run_for(nic as u32 * MS);
+        world.set_cable(nic..nic + 1, Cable::Cut);
+        let (_, stall) = world.measure(SECOND);
+        assert!(stall < 50 * MS, "NIC {nic} of {rails} rails: {stall:?}");
+        world.set_cable(nic..nic + 1, Cable::Whole);
+        world.finish_whole();
+    }
+}
+
+#[test]
+fn pauses_of_either_process_fail_no_fast_rail() {
+    let mut world = streaming([&spec(&[RAIL; 2]); 2]);
+    for (pause, node) in (1..40).flat_map(|step| [(step * 7 * MS, 0), (step * 7 * MS, 1)]) {
+        world.cluster.nodes[node].paused_until = world.cluster.now + pause;
+        world.run_for(pause + SECOND);
+    }
+    assert_eq!(world.cluster.logged(" is down"), [""; 0]);
+    world.finish_whole();
+}
+
+#[test]
 fn a_rail_that_drops_large_packets_costs_one_short_stall_and_is_named_with_the_cause() {
     for (nic, backs_off) in [(0, true), (1, true), (2, false), (3, false)] {
         let mut world = streaming([&spec(&[RAIL; 2]); 2]);

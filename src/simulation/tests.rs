@@ -267,6 +267,28 @@ fn one_fence_serves_for_every_receive_that_is_aborted_while_its_sender_is_silent
 }
 
 #[test]
+fn aborting_64_receives_from_a_silent_peer_costs_a_healthy_stream_no_more_than_what_it_has_in_flight() {
+    let spec = spec(&[RAIL; 2]);
+    let mut world = streaming([&spec; 2]);
+    let (silent, messages) = (world.cluster.add_node(&spec), world.flows[0].messages[..1000].to_vec());
+    let (undisturbed, _) = world.measure(2 * SECOND);
+    (0..64).for_each(|_| world.flows.push(Flow::open(&mut world.cluster, [silent, 1], [2, 2], messages.clone())));
+    world.run_for(SECOND);
+    world.cluster.nodes[silent].paused_until = world.cluster.now + 9 * SECOND;
+    world.run_for(SECOND);
+    let (start, before) = (world.cluster.now, world.flows[0].bytes_received);
+    for flow in 1..=64 {
+        world.flows[flow].revoke(&mut world.cluster, 1);
+        assert!(world.run(start + SECOND - world.cluster.now, |world| world.flows[flow].is_over(1)));
+    }
+    world.run_for(start + SECOND - world.cluster.now);
+    let speed = (world.flows[0].bytes_received - before) as f64 / RAIL;
+    assert!(speed > undisturbed - (8 * MESSAGE) as f64 / RAIL, "{speed} rails in that second, and {undisturbed} before");
+    world.run_for(9 * SECOND);
+    world.finish_whole();
+}
+
+#[test]
 pub(super) fn a_flapping_rail_is_held_back() {
     let mut world = streaming([&spec(&[RAIL; 2]); 2]);
     let flap = |world: &mut World| {

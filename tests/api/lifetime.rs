@@ -88,6 +88,8 @@ fn a_send_may_be_dropped_forgotten_or_cancelled_at_any_stage() {
                     assert!(
                         finish(receive.unwrap_or_else(|| pair.receiver.recv_bytes(LEN))).unwrap() == pattern(seed, LEN)
                     );
+                    // Or its last stripes would be taken for the start of the next transfer.
+                    pair.reach(Stage::Landed, before);
                 }
             }
             pair.check_next_message(seed);

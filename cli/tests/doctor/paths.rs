@@ -87,6 +87,8 @@ fn rails_on_one_subnet_are_tested_in_every_pairing_and_a_rail_with_no_partner_is
     for side in 0..2 {
         tool(&bed, side, "ip address flush dev rail1");
         tool(&bed, side, &format!("ip address add 10.77.0.1{side}/24 dev rail1"));
+        tool(&bed, side, "ip route add 10.77.0.0/24 dev rail1 table 7");
+        tool(&bed, side, &format!("ip rule add from 10.77.0.1{side} table 7"));
     }
     let [listener, mut connector] = pair_in(&bed);
     connector.env("MULTIRAIL_INTERFACES", "rail0,rail1");

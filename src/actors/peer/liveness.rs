@@ -35,10 +35,19 @@ const BRISK_FOR: Duration = Duration::from_secs(1);
 
 impl Peer {
     /// One tick, the last of which was at `since`. Counts failed paths by rail. Returns whether it still needs watching.
-    pub(super) fn tick(&mut self, since: Time, failures: &mut [u64], cx: &mut Context) -> bool {
+    pub(super) fn tick(
+        &mut self,
+        since: Time,
+        quick: Option<Duration>,
+        failures: &mut [u64],
+        cx: &mut Context,
+    ) -> bool {
         self.judge_silence(since, cx);
-        self.judge_paths(cx.now.since(since), failures, cx);
+        self.judge_paths(cx.now.since(since), quick.is_some(), failures, cx);
         self.probe(cx);
+        if let Some(pause) = quick.filter(|_| self.wants_quick_pings(cx)) {
+            self.probe_quickly(pause, cx);
+        }
         if self.silent_for >= Pace::new(&cx.tunables).brisk {
             self.knock(cx);
         }
@@ -152,14 +161,14 @@ impl Peer {
         }
     }
 
-    fn judge_paths(&mut self, span: Duration, failures: &mut [u64], cx: &mut Context) {
+    fn judge_paths(&mut self, span: Duration, is_quick: bool, failures: &mut [u64], cx: &mut Context) {
         let pace = &Pace::new(&cx.tunables);
         let answering = self.answered_at.is_some_and(|at| cx.now.since(at) <= 2 * pace.brisk);
         for at in 0..self.paths.len() {
             let path = &mut self.paths[at];
             let (id, was_up) = (path.id, path.health == Health::Up);
             let is_expected = was_up || (path.health == Health::Untried && path.preferred);
-            let state = if is_expected && answering && path.miss(span, pace, cx.now) {
+            let state = if is_expected && answering && path.miss(span, is_quick, pace, cx.now) {
                 path.health = Health::Down;
                 failures[id.local.index()] += 1;
                 let why = match was_up {
@@ -199,16 +208,40 @@ impl Peer {
             };
             let lasting_loss = cx.own.rails[self.paths[at].id.local.index()].lasting_loss;
             for ping in wanted.then(|| self.paths[at].pings(pause, lasting_loss, &pace, now)).into_iter().flatten() {
-                let header = self.header(Kind::Ping, at, cx.session(self.id));
-                self.emit_ping(at, header, ping, cx);
+                self.send_ping(at, ping, cx);
             }
         }
+    }
+
+    pub(super) fn paths_up(&self) -> u32 {
+        self.paths.iter().filter(|path| path.health == Health::Up).count() as u32
+    }
+
+    /// Whether data moves, and has another path to move to.
+    pub(super) fn wants_quick_pings(&self, cx: &Context) -> bool {
+        let session = &cx.sessions.all[self.id];
+        self.paths_up() > 1 && self.has_work(session) && cx.now.since(session.used_at) < BRISK_FOR
+    }
+
+    fn probe_quickly(&mut self, pause: Duration, cx: &mut Context) {
+        let pace = Pace::new(&cx.tunables);
+        for at in 0..self.paths.len() {
+            if let Some(ping) = self.paths[at].quick_ping(pause, &pace, cx.now) {
+                self.send_ping(at, ping, cx);
+            }
+        }
+    }
+
+    fn send_ping(&mut self, at: usize, ping: Ping, cx: &mut Context) {
+        let header = self.header(Kind::Ping, at, cx.session(self.id));
+        self.emit_ping(at, header, ping, cx);
     }
 
     /// Takes a pong, whose ack has been counted.
     pub(in crate::actors) fn answered(&mut self, path: PathId, ping: Ping, cx: &mut Context) -> Option<()> {
         let (at, pace) = (self.path(path)?, Pace::new(&cx.tunables));
         let works = self.paths[at].answered(ping, &pace, cx.now);
+        self.paths.iter_mut().filter(|other| other.id != path).for_each(|other| other.other_answered(ping, cx.now));
         let span = self.answered_at.replace(cx.now).map_or(Duration::ZERO, |at| cx.now.since(at).min(STUCK_STEP_MAX));
         let stuck = cx.session(self.id).note_unacked(span);
         self.doubted = false;
@@ -252,8 +285,7 @@ impl Peer {
             warn!(cx.log, "{} {what}: make the MTU alike all the way", self.describe_path(&cx.own, id));
         }
         if let Some(ping) = self.paths[at].full_ping(&pace, cx.now) {
-            let header = self.header(Kind::Ping, at, cx.session(self.id));
-            self.emit_ping(at, header, ping, cx);
+            self.send_ping(at, ping, cx);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The peer actor: one remote device. It sends its session's packets, and judges its paths and its life.
 
 mod doubt;
+mod laps;
 mod linger;
 mod liveness;
 mod packets;

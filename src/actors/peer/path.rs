@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::doubt::Doubt;
+use super::laps::Laps;
 use crate::actors::message::PathId;
 use crate::actors::time::Time;
 use crate::config::Tunables;
@@ -17,6 +18,13 @@ const FIRST_ANSWER_TIMEOUTS: u32 = 4;
 
 /// The most that a pong counts for as a round trip. One that took longer was held up.
 const ROUND_TRIP_MAX: Duration = Duration::from_secs(4);
+
+/// The least pause between quick pings, and what each path that is watched adds to it at least. So a device
+/// sends no more than a thousand a second.
+const QUICK_MIN: Duration = Duration::from_millis(5);
+const QUICK_PER_PATH: Duration = Duration::from_millis(1);
+/// Whoever sets a longer path timeout than this default asks for patience, and gets no quick verdicts.
+const QUICK_TIMEOUT_MAX: Duration = Duration::from_millis(200);
 
 /// The timers of liveness. All follow from the two timeouts.
 #[derive(Clone, Copy)]
@@ -36,6 +44,12 @@ impl Pace {
         let slow = tunables.peer_timeout.map_or(PAUSE_MAX, |timeout| (timeout / 8).min(PAUSE_MAX));
         let brisk = (path_timeout / 4).min(slow);
         Self { path_timeout, tick: brisk / 2, brisk, slow }
+    }
+
+    /// Between the pings that count [`Laps`], with so many `paths` watched. `None` if they would gain nothing.
+    pub(super) fn quick(&self, paths: u32) -> Option<Duration> {
+        let pause = QUICK_MIN.max(paths * QUICK_PER_PATH);
+        (pause <= self.tick && self.path_timeout <= QUICK_TIMEOUT_MAX).then_some(pause)
     }
 }
 
@@ -83,6 +97,7 @@ pub(super) struct Path {
     pub(super) round_trip: Duration,
     pub(super) doubt: Option<Doubt>,
     probes: [Probe; 2],
+    laps: Laps,
     /// How long it has been silent while another path answered.
     missed: Duration,
     /// When it last failed or changed its route. Pings from before then prove nothing.
@@ -91,7 +106,7 @@ pub(super) struct Path {
 
 impl Path {
     pub(super) fn new(id: PathId, preferred: bool) -> Self {
-        let (address_given, refused_at, round_trip, doubt, probes, missed, judged_at) = Default::default();
+        let (address_given, refused_at, round_trip, doubt, probes, laps, missed, judged_at) = Default::default();
         Self {
             id,
             preferred,
@@ -102,6 +117,7 @@ impl Path {
             round_trip,
             doubt,
             probes,
+            laps,
             missed,
             judged_at,
         }
@@ -160,6 +176,20 @@ impl Path {
         pings.map(move |(_, spare)| Ping { stamp: now.0, spare, renew: spare && lost, full: false })
     }
 
+    /// The quick ping that is due, which it takes as sent. A few follow one that is lost, so that TCP repeats it at once.
+    pub(super) fn quick_ping(&mut self, pause: Duration, pace: &Pace, now: Time) -> Option<Ping> {
+        let is_wanted = self.health == Health::Up && self.silence(now) < pace.tick;
+        let due = is_wanted && self.probes[self.route as usize].send(pause, now);
+        due.then_some(Ping { stamp: now.0, spare: self.route == Route::Spare, renew: false, full: false })
+    }
+
+    /// Takes the pong of another path.
+    pub(super) fn other_answered(&mut self, ping: Ping, now: Time) {
+        if let (Health::Up, Some(since)) = (self.health, self.probes[self.route as usize].unanswered_since) {
+            self.laps.take_other(Time(ping.stamp), since, now);
+        }
+    }
+
     /// Takes a pong, and returns whether it shows that the present route works. One that a cut held
     /// up does not: the other direction may be in its own back-off still.
     pub(super) fn answered(&mut self, ping: Ping, pace: &Pace, now: Time) -> bool {
@@ -174,6 +204,7 @@ impl Path {
         }
         if route == self.route {
             self.round_trip = now.since(Time(ping.stamp)).min(ROUND_TRIP_MAX);
+            self.laps.take_own(self.round_trip);
             self.doubt.take_if(|_| ping.full);
             if self.full_silence(now).is_zero() {
                 self.missed = Duration::ZERO;
@@ -187,11 +218,12 @@ impl Path {
     }
 
     /// Counts `span`, in which the peer answered on some path. True if this one has now failed.
-    pub(super) fn miss(&mut self, span: Duration, pace: &Pace, now: Time) -> bool {
+    pub(super) fn miss(&mut self, span: Duration, is_quick: bool, pace: &Pace, now: Time) -> bool {
         self.missed += span.min(self.silence(now).max(self.full_silence(now)));
         let patience = if self.health == Health::Untried { FIRST_ANSWER_TIMEOUTS } else { 1 };
-        let failed = self.missed >= patience * self.timeout(pace);
+        let failed = self.missed >= patience * self.timeout(pace) || (is_quick && self.laps.are_too_many());
         if failed {
+            self.laps.start_again();
             (self.judged_at, self.doubt) = (now, Some(Doubt::default()));
         }
         failed
@@ -201,6 +233,7 @@ impl Path {
     pub(super) fn rest(&mut self) {
         if self.health == Health::Up {
             self.probes[self.route as usize].unanswered_since = None;
+            self.laps.end();
             (self.missed, self.doubt) = (Duration::ZERO, None);
         }
     }
@@ -220,7 +253,7 @@ mod tests {
         let mut path = Path::new(PathId { local: Default::default(), remote: Default::default() }, true);
         path.health = Health::Up;
         let before = path.pings(pace.brisk, false, &pace, at(10)).next().unwrap();
-        assert!(path.miss(pace.path_timeout, &pace, at(300)));
+        assert!(path.miss(pace.path_timeout, false, &pace, at(300)));
         let after = path.pings(pace.brisk, false, &pace, at(400)).next().unwrap();
         assert_eq!([before, after].map(|ping| path.answered(ping, &pace, at(700))), [false, true]);
     }

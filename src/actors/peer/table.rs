@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -183,6 +184,12 @@ impl Peers {
         if self.watched.is_empty() { flush } else { flush.min(self.tick_at) }
     }
 
+    fn quick_pause(&self, cx: &Context) -> Option<Duration> {
+        let mut peers = self.watched.iter().filter_map(|&id| self.all.get(id));
+        let pause = Pace::new(&cx.tunables).quick(peers.clone().map(Peer::paths_up).sum())?;
+        peers.any(|peer| peer.wants_quick_pings(cx)).then_some(pause)
+    }
+
     pub(in crate::actors) fn on_time(&mut self, cx: &mut Context) {
         while let Some(&Reverse((at, id))) = self.flush_timers.peek().filter(|timer| timer.0.0 <= cx.now) {
             self.flush_timers.pop();
@@ -193,9 +200,10 @@ impl Peers {
         }
         if !self.watched.is_empty() && cx.now >= self.tick_at {
             let since = std::mem::replace(&mut self.ticked_at, cx.now);
-            self.tick_at = cx.now + Pace::new(&cx.tunables).tick;
+            let (pace, quick) = (Pace::new(&cx.tunables), self.quick_pause(cx));
+            self.tick_at = cx.now + quick.unwrap_or(pace.tick);
             let Self { all, watched, path_failures, .. } = self;
-            watched.retain(|&id| all.get_mut(id).is_some_and(|peer| peer.tick(since, path_failures, cx)));
+            watched.retain(|&id| all.get_mut(id).is_some_and(|peer| peer.tick(since, quick, path_failures, cx)));
             self.end_lingers(cx);
         }
     }

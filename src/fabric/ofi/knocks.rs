@@ -1,7 +1,7 @@
-//! Finds out whether anything still listens at a tcp endpoint's address. The provider keeps a refusal to itself.
+//! Finds out whether anything still listens at a tcp or verbs endpoint's address. The providers keep a refusal to themselves.
 //!
-//! A connection that is made stays open and unused, so a stopped process has only one to accept. It is reset when
-//! that process dies, and the next is then refused.
+//! An attempt that a stopped process leaves waiting stays open, so that process has only one to deal with. It ends when
+//! the process dies, and the next is then refused.
 
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
@@ -13,54 +13,88 @@ use rustix::net::sockopt::socket_error;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, connect, getpeername, socket_with};
 
 use super::object::failure;
+use super::offer::socket_address;
+use super::quirks::Quirks;
+use super::rdma_cm::{RdmaCm, Request};
 use crate::error::Result;
 use crate::fabric::Destination;
+use crate::wire::Address;
 
-/// The most sockets of one NIC. Further peers are left to the timeout.
+/// The most attempts of one NIC. Further peers are left to the timeout.
 const KNOCKS_MAX: usize = 256;
-/// After this long an attempt is made afresh, which spares it TCP's back-off, and one that nobody asks about is closed.
+/// After this long a tcp attempt is made afresh, which spares it the back-off, and any that nobody asks about is closed.
 const PATIENCE: Duration = Duration::from_secs(1);
 
+enum Attempt {
+    Tcp { socket: OwnedFd, started: Instant },
+    Verbs(Request),
+}
+
+impl Attempt {
+    /// Once it is over, whether it was refused.
+    fn outcome(&mut self) -> Option<bool> {
+        match self {
+            Self::Tcp { socket, started } => match socket_error(&*socket).and_then(|state| state) {
+                Ok(()) => (started.elapsed() >= PATIENCE && getpeername(&*socket).is_err()).then_some(false),
+                Err(cause) => Some(cause == Errno::CONNREFUSED),
+            },
+            Self::Verbs(request) => request.outcome(),
+        }
+    }
+}
+
 struct Knock {
-    socket: OwnedFd,
-    started: Instant,
+    attempt: Attempt,
     asked: Instant,
 }
 
-#[derive(Default)]
-pub(super) struct Knocks(FxHashMap<Destination, Knock>);
+pub(super) struct Knocks {
+    /// `None` on tcp.
+    rdma_cm: Option<RdmaCm>,
+    open: FxHashMap<Destination, Knock>,
+}
 
 impl Knocks {
+    /// `None` for a provider that has no listeners.
+    pub(super) fn new(quirks: &Quirks) -> Option<Self> {
+        let rdma_cm = quirks.verbs.then(RdmaCm::find).flatten();
+        (quirks.hang_up_first || rdma_cm.is_some()).then(|| Self { rdma_cm, open: Default::default() })
+    }
+
     /// Whether the attempt that an earlier call began has been refused. If none is under way, this begins one.
-    pub(super) fn is_refused(&mut self, to: Destination, own: SocketAddr, address: SocketAddr) -> Result<bool> {
+    pub(super) fn is_refused(&mut self, to: Destination, own: &Address, address: &Address) -> Result<bool> {
         self.close_unwanted();
+        let Some(knock) = self.open.get_mut(&to) else { return self.begin(to, own, address) };
+        knock.asked = Instant::now();
+        Ok(knock.attempt.outcome().inspect(|_| self.forget(to)) == Some(true))
+    }
+
+    /// Says whether it was refused at once.
+    fn begin(&mut self, to: Destination, own: &Address, address: &Address) -> Result<bool> {
+        let sockets = socket_address(own.as_bytes()).zip(socket_address(address.as_bytes()));
+        let Some((own_socket, socket)) = sockets.filter(|_| self.open.len() < KNOCKS_MAX) else { return Ok(false) };
         let now = Instant::now();
-        let Some(knock) = self.0.get_mut(&to) else {
-            match (self.0.len() < KNOCKS_MAX).then(|| start(own, address)) {
-                Some(Ok(socket)) => _ = self.0.insert(to, Knock { socket, started: now, asked: now }),
+        let attempt = match self.rdma_cm {
+            Some(rdma_cm) => rdma_cm.request(own, address).map(Attempt::Verbs),
+            None => match start(own_socket, socket) {
+                Ok(socket) => Some(Attempt::Tcp { socket, started: now }),
                 // The provider's own connections fail in the same way, and it does not say so.
-                Some(Err(cause @ (Errno::MFILE | Errno::NFILE))) => {
+                Err(cause @ (Errno::MFILE | Errno::NFILE)) => {
                     return Err(failure("opening a socket", cause.raw_os_error()));
                 }
-                Some(Err(cause)) => return Ok(cause == Errno::CONNREFUSED),
-                None => {}
-            }
-            return Ok(false);
+                Err(cause) => return Ok(cause == Errno::CONNREFUSED),
+            },
         };
-        knock.asked = now;
-        let state = socket_error(&knock.socket).and_then(|state| state);
-        if state.is_err() || knock.started.elapsed() >= PATIENCE && getpeername(&knock.socket).is_err() {
-            self.forget(to);
-        }
-        Ok(state == Err(Errno::CONNREFUSED))
+        self.open.extend(attempt.map(|attempt| (to, Knock { attempt, asked: now })));
+        Ok(false)
     }
 
     pub(super) fn forget(&mut self, to: Destination) {
-        self.0.remove(&to);
+        self.open.remove(&to);
     }
 
     pub(super) fn close_unwanted(&mut self) {
-        self.0.retain(|_, knock| knock.asked.elapsed() < PATIENCE);
+        self.open.retain(|_, knock| knock.asked.elapsed() < PATIENCE);
     }
 }
 
@@ -83,9 +117,12 @@ mod tests {
 
     #[test]
     fn a_listener_that_accepts_nothing_gets_one_connection_and_is_refused_once_it_closes() {
-        let (listener, mut knocks) = (TcpListener::bind("127.0.0.1:0").unwrap(), Knocks::default());
-        let address = listener.local_addr().unwrap();
-        let mut is_refused = |_| knocks.is_refused(Destination(0), address, address).unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut knocks = Knocks { rdma_cm: None, open: Default::default() };
+        let (family, port) = (libc::AF_INET as u16, listener.local_addr().unwrap().port());
+        let bytes = [&family.to_ne_bytes()[..], &port.to_be_bytes(), &[127, 0, 0, 1], &[0; 8]].concat();
+        let address = Address::new(&bytes).unwrap();
+        let mut is_refused = |_| knocks.is_refused(Destination(0), &address, &address).unwrap();
         assert!(!(0..100).any(&mut is_refused));
         drop(listener);
         assert!((0..10_000).inspect(|_| std::thread::sleep(Duration::from_millis(1))).any(is_refused));

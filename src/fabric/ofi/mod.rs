@@ -27,6 +27,7 @@ mod query;
 mod queue;
 mod queues;
 mod quirks;
+mod rdma_cm;
 mod regions;
 mod resolver;
 mod retired;

@@ -17,7 +17,7 @@ use super::features::Features;
 use super::fresh::Openers;
 use super::knocks::Knocks;
 use super::ledger::Ledger;
-use super::offer::{Offer, socket_address};
+use super::offer::Offer;
 use super::port::Port;
 use super::posting::{EFA_INJECT_RUN_MAX, INJECT_RUN_MAX};
 use super::queues::Queues;
@@ -84,7 +84,7 @@ pub(super) struct Nic {
     control: ManuallyDrop<Port>,
     parts: ManuallyDrop<Parts>,
     resolver: Option<Resolver>,
-    knocks: Knocks,
+    knocks: Option<Knocks>,
     owner_pid: u32,
     /// The event queue is read each time that this wraps. It holds only what is logged, and has a lock.
     polls: u8,
@@ -144,7 +144,7 @@ impl Nic {
             unfenced: None,
         });
         let resolver = Resolver::new(offer, &control.address());
-        let (knocks, owner_pid) = (Knocks::default(), std::process::id());
+        let (knocks, owner_pid) = (Knocks::new(&parts.quirks), std::process::id());
         let mut nic = Self { control, parts, resolver, knocks, owner_pid, polls: 0, fault: None };
         let parts = &mut *nic.parts;
         let receives_max = if quirks.native_tcp { TCP_RECEIVES_MAX } else { RECEIVES_MAX };
@@ -190,7 +190,7 @@ impl Nic {
     #[cold]
     fn tidy(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
         self.parts.read_events(sink);
-        self.knocks.close_unwanted();
+        self.knocks.iter_mut().for_each(Knocks::close_unwanted);
     }
 
     /// Runs `send`, unless it might block.
@@ -235,7 +235,7 @@ impl Fabric for Nic {
 
     fn forget(&mut self, destination: Destination) {
         self.resolver.iter_mut().for_each(|resolver| resolver.forget(|to, _| to == destination));
-        self.knocks.forget(destination);
+        self.knocks.iter_mut().for_each(|knocks| knocks.forget(destination));
         self.parts.destinations.forget(destination);
     }
 
@@ -266,9 +266,9 @@ impl Fabric for Nic {
     fn is_refused(&mut self, to: Destination) -> Result<bool> {
         let parts = &mut *self.parts;
         let Ok((_, entry)) = parts.destinations.reach(to, None) else { return Ok(false) };
-        match socket_address(self.control.address().as_bytes()).zip(socket_address(entry.address.as_bytes())) {
-            Some((own, address)) if parts.quirks.hang_up_first => self.knocks.is_refused(to, own, address),
-            _ => Ok(parts.quirks.efa && entry.take_refusal()),
+        match &mut self.knocks {
+            Some(knocks) => knocks.is_refused(to, &self.control.address(), &entry.address),
+            None => Ok(parts.quirks.efa && entry.take_refusal()),
         }
     }
 

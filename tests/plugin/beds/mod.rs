@@ -22,11 +22,12 @@ const USUAL_ON_EFA: [&str; 9] = [
 ];
 
 /// Fewer, because the guest is slow.
-const USUAL_ON_VERBS: [&str; 4] = [
+const USUAL_ON_VERBS: [&str; 5] = [
     "connections::one_thread_connects_to_itself::caller",
     "teardown::messages_sent_before_a_close_arrive_and_later_receives_fail",
     "faults::a_rail_fails_and_returns_and_nothing_is_lost::cut::0::rdma",
     "faults::a_killed_peer_is_named_in_a_remote_error::sender::rdma",
+    "faults::a_killed_peer_shows_without_a_timeout::receiver",
 ];
 
 const SUBJECTS: [&str; 4] = ["connections::", "transfers::", "teardown::", "faults::"];
@@ -164,8 +165,6 @@ fn verbs_cases(long: bool) -> Vec<Case> {
     let mut cases = common_cases(if long { &SUBJECTS } else { &USUAL_ON_VERBS });
     // The guest would need minutes for it.
     cases.retain(|case| !case.name().contains("gibibyte"));
-    // verbs gives no evidence that a process has died.
-    cases.retain(|case| !case.name().contains("without_a_timeout"));
     let is_usual = |case: &Case| case.name().contains("late_write") && case.name().ends_with("::rdma");
     cases.extend(faults::with_work_pending().into_iter().filter(|case| long || is_usual(case)));
     cases.push(faults::with_completions_unread());

@@ -25,6 +25,7 @@ pub(super) fn cases() -> Vec<Case> {
     cases.extend([0, 1].map(|rail| case!(a_sender_that_exits_just_after_a_cut_loses_nothing, rail)));
     cases.push(case!(an_exit_during_an_outage_outlasts_the_linger_time).variable("MULTIRAIL_LINGER", "100ms"));
     cases.extend([0, 1].map(|rail| case!(a_rail_that_drops_large_packets_is_left_and_the_mtu_is_named, rail)));
+    cases.push(case!(a_tcp_rail_that_will_not_open_leaves_the_others_working));
     cases.push(case!(a_lack_of_descriptors_is_named_and_the_peer_is_not_blamed));
     for (victim, survivor) in [(1, "sender"), (0, "receiver")] {
         cases.push(case!(a_killed_peer_shows_without_a_timeout, survivor).victim(victim).variable(PEER_TIMEOUT, "off"));
@@ -164,6 +165,19 @@ fn a_lack_of_descriptors_is_named_and_the_peer_is_not_blamed(rank: &Rank) {
         rank.invite(&net);
     }
     rank.barrier();
+}
+
+fn a_tcp_rail_that_will_not_open_leaves_the_others_working(rank: &Rank) {
+    let net = rank.init();
+    if rank.sends() {
+        assert!(
+            std::process::Command::new("ip").args(["address", "flush", "dev", "rail0"]).status().unwrap().success()
+        );
+        net.listen().unwrap();
+        let lines = warnings();
+        assert!(lines.len() == 1 && lines[0].contains("cannot open rail0"), "{lines:#?}");
+    }
+    stream_during(rank, rank.link(&net, 0), |_| rank.bed().await_data(1..RAILS));
 }
 
 fn a_killed_peer_shows_without_a_timeout(rank: &Rank, survivor: &str) {
