@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::discovery::{Findings, Rejection, libfabric_filter};
-use super::interfaces::is_missed;
-use super::routes::Detour;
+use super::interfaces::{UNBINDABLE, is_missed};
+use super::routes::{DETOURED, Detour};
 use super::{DeviceInfo, providers};
 use crate::config::Config;
 use crate::error::Result;
@@ -60,6 +60,8 @@ pub struct InterfaceReport {
     pub address: String,
     /// Why it is not a rail, if it is not.
     pub rejection: Option<String>,
+    /// No setting would make it a rail.
+    pub is_faulty: bool,
 }
 
 /// An interface that would be a rail if its link were up.
@@ -82,6 +84,7 @@ pub fn survey(config: &Config) -> Result<Survey> {
                 name: found.candidates[index].name.clone(),
                 address: found.address(index).into(),
                 rejection: objection.map(String::from),
+                is_faulty: matches!(objection, Some(UNBINDABLE | DETOURED)),
             }));
             let devices = found.devices(config);
             if devices.is_ok() && survey.devices.is_empty() {

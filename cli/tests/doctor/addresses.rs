@@ -12,7 +12,7 @@ fn a_rail_that_leaves_by_another_is_named_with_a_cure_that_works() {
     Report::of(&mut doctor_in(&bed, 0, &[])).says(&["warning interface: rail1 is no rail of its own", "by rail0"]);
 
     let text = run(&mut doctor_in(&bed, 0, &[])).success().split_whitespace().collect::<Vec<_>>().join(" ");
-    assert!(text.contains("rail0 (") && !text.contains("rail1 ("), "XX {text}");
+    assert!(text.contains("ok rail rail0") && !text.contains("ok rail rail1"), "{text}");
     let cure = text.split_once("or run `").unwrap().1.split_once('`').unwrap().0;
     cure.split("; ").for_each(|line| tool(&bed, 0, line));
     assert!(!run(&mut doctor_in(&bed, 0, &[])).success().contains("no rail of its own"));

@@ -189,6 +189,9 @@ impl Peer {
             if self.control == Some(at) {
                 let up = self.paths.iter().enumerate().filter(|(_, path)| path.health == Health::Up);
                 self.reroute(up.min_by_key(|(_, path)| path.silence(cx.now)).map(|(at, _)| at), cx);
+            } else if was_up && state == PathState::Down {
+                // It may have carried the session until the peer left it and we followed.
+                self.reroute(self.control, cx);
             }
         }
     }

@@ -1,5 +1,6 @@
 //! What the scheduler does when stripes cannot finish: fences, stalls, cancellation and lost peers.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use slog::debug;
@@ -43,7 +44,9 @@ impl Scheduler {
                 link.recall(lane, cx);
             }
         }
-        let ids: Vec<usize> = link.by_slot.values().copied().collect();
+        let mut ids: Vec<usize> = link.by_slot.values().copied().collect();
+        // Each goes to the front of the queue, so the oldest, which its receiver waits for, goes last.
+        ids.sort_by_key(|&id| Reverse(self.transfers[id].since));
         let mut voided = 0;
         for &id in &ids {
             let transfer = &mut self.transfers[id];
