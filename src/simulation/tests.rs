@@ -283,7 +283,10 @@ fn aborting_64_receives_from_a_silent_peer_costs_a_healthy_stream_no_more_than_w
     }
     world.run_for(start + SECOND - world.cluster.now);
     let speed = (world.flows[0].bytes_received - before) as f64 / RAIL;
-    assert!(speed > undisturbed - (8 * MESSAGE) as f64 / RAIL, "{speed} rails in that second, and {undisturbed} before");
+    assert!(
+        speed > undisturbed - (8 * MESSAGE) as f64 / RAIL,
+        "{speed} rails in that second, and {undisturbed} before"
+    );
     world.run_for(9 * SECOND);
     world.finish_whole();
 }

@@ -82,7 +82,10 @@ fn interfaces(survey: &Survey) -> Vec<Finding> {
         for interface in interfaces {
             let address =
                 if interface.address.is_empty() { String::new() } else { format!(" ({})", interface.address) };
-            rejected.entry((&interface.rejection, interface.is_faulty)).or_default().push(format!("{}{address}", interface.name));
+            rejected
+                .entry((&interface.rejection, interface.is_faulty))
+                .or_default()
+                .push(format!("{}{address}", interface.name));
         }
         findings.extend(rejected.into_iter().map(|((rejection, is_faulty), names)| match rejection {
             None => Check::Interface.ok(format!("{provider} uses {}", names.join(", "))),

@@ -61,7 +61,7 @@ impl Laps {
         self.points >= POINTS_NEEDED && self.count >= LAPS_MIN * (self.worst + 1)
     }
 
-    /// The path has failed. If that was a mistake, the same lag will not do again.
+    /// The path has failed, or changed its route. If the failure was a mistake, the same lag will not do again.
     pub(super) fn start_again(&mut self) {
         self.count = self.count.min(LAPS_MIN * (self.worst + 1));
         self.end();

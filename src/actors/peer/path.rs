@@ -201,6 +201,7 @@ impl Path {
         let control_is_stuck = self.probes[Route::Control as usize].silence(now) >= self.timeout(pace);
         if route != self.route && (route == Route::Control || control_is_stuck) {
             (self.route, self.judged_at) = (route, Time(ping.stamp));
+            self.laps.start_again();
         }
         if route == self.route {
             self.round_trip = now.since(Time(ping.stamp)).min(ROUND_TRIP_MAX);
@@ -221,7 +222,9 @@ impl Path {
     pub(super) fn miss(&mut self, span: Duration, is_quick: bool, pace: &Pace, now: Time) -> bool {
         self.missed += span.min(self.silence(now).max(self.full_silence(now)));
         let patience = if self.health == Health::Untried { FIRST_ANSWER_TIMEOUTS } else { 1 };
-        let failed = self.missed >= patience * self.timeout(pace) || (is_quick && self.laps.are_too_many());
+        // The spare endpoint falls silent whenever either side replaces its own for another path's sake.
+        let is_lapped = is_quick && self.route == Route::Control && self.laps.are_too_many();
+        let failed = is_lapped || self.missed >= patience * self.timeout(pace);
         if failed {
             self.laps.start_again();
             (self.judged_at, self.doubt) = (now, Some(Doubt::default()));
@@ -246,6 +249,22 @@ pub(super) fn route_of(ping: Ping) -> Route {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn laps_fail_a_path_only_while_it_uses_the_control_endpoint() {
+        for route in [Route::Control, Route::Spare] {
+            let pace = Pace::new(&Tunables::default());
+            let mut path = Path::new(PathId { local: Default::default(), remote: Default::default() }, true);
+            (path.health, path.route) = (Health::Up, route);
+            let mut now = Time::default();
+            for step in 0..104 {
+                now = now + QUICK_MIN;
+                let ping = path.quick_ping(QUICK_MIN, &pace, now).unwrap();
+                if step < 100 { _ = path.answered(ping, &pace, now) } else { path.other_answered(ping, now) }
+            }
+            assert_eq!(path.miss(QUICK_MIN, true, &pace, now), route == Route::Control);
+        }
+    }
 
     #[test]
     fn a_pong_that_a_cut_held_up_does_not_revive_the_path() {
