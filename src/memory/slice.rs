@@ -270,7 +270,7 @@ impl Slice {
     pub(crate) fn fill_from(&self, bytes: &[u8]) -> usize {
         assert!(bytes.is_empty() || !self.is_on_accelerator(), "the CPU must not write accelerator memory");
         let bytes = &bytes[..bytes.len().min(self.len)];
-        if (self.start | bytes.len()) % 8 == 0 && !bytes.is_empty() {
+        if (self.start | bytes.len()).is_multiple_of(8) && !bytes.is_empty() {
             // SAFETY: as in `cells`, for a range that is whole words.
             store_words(unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), bytes.len() / 8) }, bytes);
         } else {
