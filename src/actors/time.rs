@@ -58,7 +58,7 @@ impl Clock {
 
 /// How many times a caller who finds no events may leave without a turn, and so without reading the clock.
 ///
-/// That follows the caller's pace, so that timers run at most some [`Self::SPAN_MAX`] late.
+/// That follows the caller's pace, so that timers run some [`Self::SPAN_MAX`] late at most, except once as it slows down.
 #[derive(Default)]
 pub(super) struct Glances {
     left: u32,
@@ -90,8 +90,11 @@ impl Glances {
     /// Follows a turn at `now`. The one before was at `last`.
     #[inline(always)]
     pub(super) fn restart(&mut self, last: Time, now: Time, deadline: Time) {
-        if std::mem::take(&mut self.ran_out) {
-            self.allowed = if now < last + Self::SPAN_MAX { (2 * self.allowed + 1).min(Self::COUNT_MAX) } else { 0 };
+        let ran_out = std::mem::take(&mut self.ran_out);
+        if now >= last + Self::SPAN_MAX {
+            self.allowed = 0;
+        } else if ran_out {
+            self.allowed = (2 * self.allowed + 1).min(Self::COUNT_MAX);
         }
         self.left = if deadline < now + Self::SPAN_MAX { 0 } else { self.allowed };
     }
@@ -113,6 +116,13 @@ mod tests {
             }
         }
         (longest, 10_000 / turns)
+    }
+
+    #[test]
+    fn a_caller_who_slows_down_loses_its_glances_even_if_events_cause_every_turn() {
+        let mut glances = Glances { allowed: Glances::COUNT_MAX, ..Glances::default() };
+        glances.restart(Time(0), Time(0) + 2 * Glances::SPAN_MAX, Time::NEVER);
+        assert!(!glances.take_one());
     }
 
     #[test]
