@@ -7,6 +7,7 @@ use fastrand::Rng;
 use super::World;
 use super::flow::{Flow, Message};
 use crate::actors::{DeviceMsg, Patience};
+use crate::wire::VERSION;
 
 /// How long the streams get, once faults have stopped. Far less than TCP's back-off can last.
 const RECOVERY_MAX: Duration = Duration::from_secs(40);
@@ -100,10 +101,10 @@ impl Scenario {
             }
             79..84 => {
                 let noise = (0..self.rng.usize(..80)).map(|_| self.rng.u8(..4));
-                cluster
-                    .network
-                    .lock()
-                    .inject(cluster.nodes[node].nics[0], b"MRAL\x02".iter().copied().chain(noise).collect());
+                cluster.network.lock().inject(
+                    cluster.nodes[node].nics[0],
+                    b"MRAL".iter().copied().chain([VERSION]).chain(noise).collect(),
+                );
             }
             _ => {}
         }

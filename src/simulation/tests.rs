@@ -28,10 +28,10 @@ pub(super) fn check_seeds(sparsity: usize, run: impl Fn(u64) + RefUnwindSafe) {
     assert!(failed.is_empty(), "replay one with MULTIRAIL_TEST_SEEDS: {failed:?}");
 }
 
-/// Under this seed stripes are resent over two slow NICs, whose queues must not grow without end.
+/// Under these seeds stripes are resent over slow NICs, whose queues must not grow without end.
 #[test]
 fn streams_recover_from_a_spell_that_floods_slow_rails() {
-    scenario::run(104_373);
+    [83_388, 96_414, 104_373].into_iter().for_each(|seed| _ = scenario::run(seed));
 }
 
 #[test]

@@ -10,6 +10,8 @@ use crate::wire::Epoch;
 /// The rate of a path that has carried nothing yet, in bytes per second, and the weight of that guess.
 const RATE_GUESS: f64 = 125e6;
 const GUESS_WEIGHT: Duration = Duration::from_micros(200);
+/// So light that the guess allows nothing beyond two stripes, however short. More could flood a slow path with resends.
+const GUESS_WEIGHT_AFTER_FAULT: Duration = Duration::from_micros(2);
 /// Older measurements fade with this time constant, so the rate follows a change within a second.
 const MEMORY: Duration = Duration::from_millis(60);
 /// A path is given no more than it can carry in this time. That bounds the delay of its pings, and
@@ -255,7 +257,7 @@ impl Lane {
     }
 
     fn forget_rate(&mut self) {
-        let seconds = GUESS_WEIGHT.as_secs_f64();
+        let seconds = GUESS_WEIGHT_AFTER_FAULT.as_secs_f64();
         (self.bytes, self.seconds, self.is_trusted) = (RATE_GUESS * seconds, seconds, false);
     }
 
