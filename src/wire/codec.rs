@@ -155,6 +155,15 @@ macro_rules! messages {
                 }
             }
 
+            /// On the wire, without the bytes that follow it.
+            #[allow(dead_code, reason = "one-sided notes are never measured")]
+            #[inline(always)]
+            pub(crate) fn len(&self) -> usize {
+                let mut length = $crate::wire::codec::Length(0);
+                self.encode(&mut length);
+                length.0
+            }
+
             /// Consumes the fields that follow `code` from the front of `input`.
             #[inline(always)]
             pub(crate) fn decode(code: u8, input: &mut &[u8]) -> Option<Self> {

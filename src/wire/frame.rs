@@ -1,6 +1,6 @@
 //! The messages of a session. They arrive once each, in the order sent.
 
-use super::codec::{Length, fields, messages};
+use super::codec::{fields, messages};
 use super::{Address, Epoch, ListenerId, Notice, RailId, RegionId, RemoteKey, StreamId, Tag};
 
 /// A posted receive, as its sender sees it. The adverts of a stream are numbered from 0.
@@ -114,14 +114,6 @@ impl Frame {
     pub(crate) const EAGER: u8 = 6;
     pub(crate) const GOT: u8 = 9;
     pub(crate) const NOTE: u8 = 21;
-
-    /// On the wire, without the bytes that follow it.
-    #[inline(always)]
-    pub(crate) fn len(&self) -> usize {
-        let mut length = Length(0);
-        self.encode(&mut length);
-        length.0
-    }
 
     /// Consumes the rest of a frame that began with `code`, and the bytes that follow it, if any do.
     #[inline(always)]

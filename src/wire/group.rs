@@ -1,7 +1,7 @@
 //! The notes that the ranks of a group exchange. `docs/tagged.md` gives the layouts.
 
 use super::ListenerId;
-use super::codec::{Length, fields, messages};
+use super::codec::{fields, messages};
 
 /// What a receive is matched against.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,14 +55,6 @@ impl Note {
     /// Charges for the message's place in the queues too.
     pub(crate) fn cost(len: usize) -> u64 {
         len as u64 + 256
-    }
-
-    /// On the wire, without the bytes that follow it.
-    #[inline(always)]
-    pub(crate) fn len(&self) -> usize {
-        let mut length = Length(0);
-        self.encode(&mut length);
-        length.0
     }
 
     /// Gives the note and the bytes that follow it.
