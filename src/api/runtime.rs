@@ -162,7 +162,7 @@ impl Device {
         self.engine()?.call(DeviceMsg::Count)
     }
 
-    /// Its name, provider and rails.
+    /// Its name, provider and rails, as they were found. [`Self::stats`] lists the rails that have opened.
     pub fn info(&self) -> &DeviceInfo {
         &self.0.plan.info
     }

@@ -51,6 +51,11 @@ pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>>
         variables::set_default("FI_OFI_RXM_USE_SRX", "1");
         variables::set_default("FI_OFI_RXM_MSG_RX_SIZE", "512");
     }
+    // To watch its cache of registrations, verbs rewrites libc's `mmap` and its like, which crashes a thread that is
+    // in one. We bypass that cache, and efa ignores the variable. cxi needs its cache for our packets.
+    if !rdma_nics.is_empty() && !rdma_nics.iter().any(|nic| nic.starts_with("cxi")) {
+        variables::set_default("FI_MR_CACHE_MAX_COUNT", "0");
+    }
     let release = ofi::release()?;
     let filter = libfabric_filter();
     let (mut absent, mut unfit) = (Vec::new(), Vec::new());

@@ -76,7 +76,7 @@ impl Device {
         }
         self.peers.take_ack(header, cx)?;
         self.tell_untold(id, cx);
-        self.peers.all[id].answered(path, ping, cx)
+        self.peers.take_pong(id, path, ping, cx)
     }
 
     /// Starts the session with our rails' addresses. False if the two sides have no way to move a stripe.

@@ -241,7 +241,7 @@ impl Peer {
     }
 
     /// Takes a pong, whose ack has been counted.
-    pub(in crate::actors) fn answered(&mut self, path: PathId, ping: Ping, cx: &mut Context) -> Option<()> {
+    pub(super) fn answered(&mut self, path: PathId, ping: Ping, cx: &mut Context) -> Option<()> {
         let (at, pace) = (self.path(path)?, Pace::new(&cx.tunables));
         let works = self.paths[at].answered(ping, &pace, cx.now);
         self.paths.iter_mut().filter(|other| other.id != path).for_each(|other| other.other_answered(ping, cx.now));

@@ -218,13 +218,16 @@ impl Path {
         self.doubt.as_ref().map_or(Duration::ZERO, |doubt| doubt.silence(now))
     }
 
+    /// The spare endpoint does not count, since it falls silent whenever either side replaces its own for another path.
+    pub(super) fn is_lapped(&self) -> bool {
+        self.route == Route::Control && self.laps.are_too_many()
+    }
+
     /// Counts `span`, in which the peer answered on some path. True if this one has now failed.
     pub(super) fn miss(&mut self, span: Duration, is_quick: bool, pace: &Pace, now: Time) -> bool {
         self.missed += span.min(self.silence(now).max(self.full_silence(now)));
         let patience = if self.health == Health::Untried { FIRST_ANSWER_TIMEOUTS } else { 1 };
-        // The spare endpoint falls silent whenever either side replaces its own for another path's sake.
-        let is_lapped = is_quick && self.route == Route::Control && self.laps.are_too_many();
-        let failed = is_lapped || self.missed >= patience * self.timeout(pace);
+        let failed = (is_quick && self.is_lapped()) || self.missed >= patience * self.timeout(pace);
         if failed {
             self.laps.start_again();
             (self.judged_at, self.doubt) = (now, Some(Doubt::default()));

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::Peer;
 use super::linger::Linger;
-use super::path::Pace;
+use super::path::{Pace, Path};
 use crate::actors::context::Context;
 use crate::actors::message::{Msg, PathId, Patience, Rails, SchedulerMsg, SenderMsg};
 use crate::actors::peer_map::PeerMap;
@@ -17,7 +17,7 @@ use crate::actors::time::Time;
 use crate::error::Error;
 use crate::request::Promise;
 use crate::telemetry::events::Event;
-use crate::wire::{Header, Incarnation, PeerId, Process, RAILS_MAX};
+use crate::wire::{Header, Incarnation, PeerId, Ping, Process, RAILS_MAX};
 
 /// The most peers that a device may have.
 pub(in crate::actors) const PEERS_MAX: usize = 1 << 16;
@@ -90,6 +90,22 @@ impl Peers {
         self.admit(header, &mut cx.sessions, cx.now)?.1.touch_unless_timed();
         self.release_waiters(header.to_session, cx);
         Some(header.to_session)
+    }
+
+    /// For a pong whose ack has been taken. One that laps a path has that judged at the end of this turn.
+    pub(in crate::actors) fn take_pong(
+        &mut self,
+        id: PeerId,
+        path: PathId,
+        ping: Ping,
+        cx: &mut Context,
+    ) -> Option<()> {
+        let peer = &mut self.all[id];
+        peer.answered(path, ping, cx)?;
+        if peer.paths.iter().any(Path::is_lapped) && self.quick_pause(cx).is_some() {
+            self.tick_at = cx.wake_at(cx.now);
+        }
+        Some(())
     }
 
     /// `None` if the packet belongs to no live session.

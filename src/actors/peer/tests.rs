@@ -44,7 +44,7 @@ impl Test {
                     self.data.push(local.index());
                 } else if working.contains(&local.index()) {
                     let (path, ping) = (PathId { local, remote: to.rail }, Ping::decode(body).unwrap().0);
-                    self.peers.all[self.id].answered(path, ping, &mut self.fixture.cx).unwrap();
+                    self.peers.take_pong(self.id, path, ping, &mut self.fixture.cx).unwrap();
                 }
             }
         }
@@ -65,6 +65,19 @@ fn a_path_fails_while_another_answers_and_comes_back_by_itself() {
     let mut test = Test::new();
     assert_eq!(test.run(2 * SECOND, &[0]), ["rail 1 is Down"]);
     assert_eq!(test.run(2 * SECOND, &[0, 1]), ["rail 1 is Up"]);
+    assert_eq!(test.peers.path_failures[..2], [0, 1]);
+}
+
+#[test]
+fn the_pong_that_laps_a_path_has_it_judged_without_waiting_for_a_tick() {
+    let mut test = Test::new();
+    let step = |test: &mut Test, working| {
+        test.fixture.cx.session(test.id).used_at = test.fixture.cx.now;
+        assert_eq!(test.run(STEP, working), [""; 0]);
+    };
+    (0..100).for_each(|_| step(&mut test, &[0, 1]));
+    (0..4).for_each(|_| step(&mut test, &[0]));
+    test.peers.on_time(&mut test.fixture.cx);
     assert_eq!(test.peers.path_failures[..2], [0, 1]);
 }
 

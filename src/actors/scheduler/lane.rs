@@ -14,9 +14,11 @@ const GUESS_WEIGHT: Duration = Duration::from_micros(200);
 const GUESS_WEIGHT_AFTER_FAULT: Duration = Duration::from_micros(2);
 /// Older measurements fade with this time constant, so the rate follows a change within a second.
 const MEMORY: Duration = Duration::from_millis(60);
-/// A path is given no more than it can carry in this time. That bounds the delay of its pings, and
-/// what a fault puts in doubt.
-const HORIZON: Duration = Duration::from_millis(25);
+/// A path is given no more than it can carry in this time. That bounds the delay of its pings,
+/// what a fault puts in doubt, and how long another path's stripes wait when they move here.
+const HORIZON: Duration = Duration::from_millis(15);
+/// A path keeps up with its backlog if it confirms something this often. It loses its trust at twice this.
+const PROMPT: Duration = Duration::from_millis(25);
 /// An unused path gets a stripe at least this often, or it would never be found to have sped up.
 const TRIAL_PAUSE_MIN: Duration = Duration::from_millis(100);
 /// A stripe that took this much longer than the peer's pongs account for is not measured. The peer
@@ -176,7 +178,7 @@ impl Lane {
                 (self.bytes, self.seconds) = (self.bytes * fade, (self.seconds * fade).max(1e-9));
             }
             (self.bytes, self.seconds) = (self.bytes + len as i64 as f64, self.seconds + busy);
-            let is_in_time = busy <= 2.0 * HORIZON.as_secs_f64() + self.flight;
+            let is_in_time = busy <= 2.0 * PROMPT.as_secs_f64() + self.flight;
             self.is_trusted = is_in_time && (self.is_trusted || self.bytes as usize >= TRUST_STRIPES * stripe_min);
         }
         (self.confirmed_at, self.failed) = (now, false);
@@ -226,7 +228,7 @@ impl Lane {
 
     /// Whether it could take over another path's backlog: it is idle, or keeps up with its own.
     pub(super) fn is_prompt(&self, now: Time) -> bool {
-        self.backlog == 0 || (self.is_trusted && self.is_soon(self.busy(now)))
+        self.backlog == 0 || (self.is_trusted && self.busy(now) < PROMPT.as_secs_f64() + self.flight)
     }
 
     /// Whether its backlog is so late that a prompt path of this `delay` should carry it instead.

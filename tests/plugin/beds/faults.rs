@@ -46,7 +46,8 @@ pub(super) fn with_completions_unread() -> Case {
 }
 
 pub(super) fn at_start_up(memory_limits: &[usize]) -> Vec<Case> {
-    let mut cases = vec![case!(a_rail_that_is_dead_from_the_start_is_logged)];
+    let mut cases =
+        vec![case!(a_rail_that_is_dead_from_the_start_is_logged), case!(the_code_of_libc_is_never_rewritten).alone()];
     for &kib in memory_limits {
         for side in ["connects", "listens"] {
             let case = case!(a_low_limit_on_locked_memory_is_named_and_the_peer_is_not_blamed, kib, side);
@@ -196,6 +197,15 @@ fn a_rail_that_is_dead_from_the_start_is_logged(rank: &Rank) {
         let names_it = |line: &String| line.contains(&name);
         wait_for(&format!("a warning about {name}"), || warnings().iter().any(names_it).then_some(()));
     });
+}
+
+/// libfabric's memory hooks would, under any thread that is running it.
+fn the_code_of_libc_is_never_rewritten(rank: &Rank) {
+    // SAFETY: code can be read, and the function is longer than this.
+    let code = || unsafe { (libc::munmap as *const [u8; 16]).read_volatile() };
+    let before = code();
+    rank.init().listen().unwrap();
+    assert_eq!(code(), before);
 }
 
 /// Call it while the process has one thread.

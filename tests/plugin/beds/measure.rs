@@ -1,12 +1,15 @@
-//! What `scripts/test-beds --measure` prints: how long a cut rail stalls a checked stream, and the memory that two rails take.
+//! What `scripts/test-beds --measure` prints: how long a cut rail stalls a checked stream, how soon a killed peer
+//! shows, and the memory that two rails take.
 //! These are figures and not tests, so only a crash, a hang or a wrong byte counts as a failure.
 
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use rustix::process::{Signal, getpid, kill_process};
+
 use super::{Efa, Nic, on_verbs};
-use crate::harness::{self, Case, KIB, Rank, RdmaBed, Shape, stream_shape_during};
+use crate::harness::{self, Case, KIB, Lane, REMOTE_ERROR, Rank, RdmaBed, Shape, stream_shape_during};
 
 /// Starts a line of a rank's output that holds a figure.
 const MARK: &str = "figure: ";
@@ -15,7 +18,7 @@ const STREAM: Shape = Shape::fixed(256 * KIB);
 const CUT_TIME: Duration = Duration::from_secs(7);
 const CALM_TIME: Duration = Duration::from_secs(1);
 
-/// The memory's, and then one for each rail that can be cut.
+/// The memory's, one for each rail that can be cut, and one for each rank that can be killed.
 pub(crate) fn cases(bed: RdmaBed) -> Vec<Case> {
     let efa = Efa { provider: "efa", nic: Nic::Write, give_up_ms: "6000", reorders: false };
     let cases = [
@@ -23,6 +26,8 @@ pub(crate) fn cases(bed: RdmaBed) -> Vec<Case> {
         Case::new("measure::memory", memory).variable("GLIBC_TUNABLES", ""),
         Case::new("measure::stall::0", |rank| stall(rank, 0)),
         Case::new("measure::stall::1", |rank| stall(rank, 1)),
+        Case::new("measure::kill::0", |rank| kill(rank, 0)).victim(0),
+        Case::new("measure::kill::1", |rank| kill(rank, 1)).victim(1),
     ];
     cases.map(|case| if bed == RdmaBed::Efa { efa.apply(case) } else { on_verbs(case) }).into()
 }
@@ -67,6 +72,19 @@ fn stall(rank: &Rank, rail: usize) {
     });
 }
 
+fn kill(rank: &Rank, victim: usize) {
+    let mut lane = Lane::new(rank.link(&rank.init(), 0), STREAM);
+    lane.transfer(20).unwrap();
+    rank.barrier();
+    if rank.index == victim {
+        kill_process(getpid(), Signal::KILL).unwrap();
+    }
+    let start = Instant::now();
+    assert_eq!(lane.run_to_failure(), REMOTE_ERROR);
+    println!("{MARK}the error came after {} ms", start.elapsed().as_millis());
+    lane.abort();
+}
+
 /// Prints the figures that a run gives, or why it failed.
 fn report(title: &str, case: &Case) -> Option<String> {
     let output = harness::run(case).map_err(|failure| println!("{title}: FAILED: {failure}")).ok()?;
@@ -77,7 +95,8 @@ fn report(title: &str, case: &Case) -> Option<String> {
 
 pub(crate) fn main(bed: RdmaBed, runs: usize) -> ExitCode {
     let cases = cases(bed);
-    let has_memory = report("memory", &cases[0]).is_some();
+    let others = [("memory", 0), ("killed sender", 3), ("killed receiver", 4)];
+    let has_others = others.map(|(title, case)| report(title, &cases[case])).iter().all(Option::is_some);
     let during_cut = |figure: String| figure.split(", ").nth(1)?.split(' ').next()?.parse::<u64>().ok();
     let one_run = |run| report(&format!("run {}, rail {}", run + 1, run % 2), &cases[1 + run % 2]);
     let mut stalls = Vec::from_iter((0..runs).filter_map(one_run).filter_map(during_cut));
@@ -86,5 +105,5 @@ pub(crate) fn main(bed: RdmaBed, runs: usize) -> ExitCode {
         println!("stall during a cut, in ms: least {least}, median {}, most {most}", stalls[stalls.len() / 2]);
     }
     println!("{} of {runs} runs failed", runs - stalls.len());
-    if has_memory && stalls.len() == runs { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if has_others && stalls.len() == runs { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
