@@ -35,6 +35,8 @@ pub enum ErrorKind {
     },
     /// The target of a one-sided request turned it down: its token is revoked, or does not allow it.
     Denied,
+    /// Pages of a pool, here or at the target, are being written, or are being read and were to be written.
+    Busy,
     /// This end gave the request up.
     Cancelled,
     /// The runtime has stopped.
@@ -51,16 +53,18 @@ struct Details {
     message: String,
     peer: Option<String>,
     rails: Vec<String>,
+    /// The peer is known to be gone, and has not merely been silent.
+    is_final: bool,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), peer: None, rails: Vec::new() }))
+        Self(Arc::new(Details { kind, message: message.into(), peer: None, rails: Vec::new(), is_final: false }))
     }
 
     /// An [`ErrorKind::PeerLost`] that names its peer and the local rails that were tried.
     pub(crate) fn of_peer(peer: String, rails: Vec<String>, message: String) -> Self {
-        Self(Arc::new(Details { kind: ErrorKind::PeerLost, message, peer: Some(peer), rails }))
+        Self(Arc::new(Details { kind: ErrorKind::PeerLost, message, peer: Some(peer), rails, is_final: false }))
     }
 
     pub(crate) fn cancelled() -> Self {
@@ -74,6 +78,16 @@ impl Error {
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         Arc::make_mut(&mut self.0).kind = kind;
         self
+    }
+
+    /// For a peer that is known to be gone.
+    pub(crate) fn into_final(mut self) -> Self {
+        Arc::make_mut(&mut self.0).is_final = true;
+        self
+    }
+
+    pub(crate) fn is_final(&self) -> bool {
+        self.0.is_final
     }
 
     /// What sort of thing went wrong.

@@ -1,7 +1,7 @@
 //! Moves messages over all of a host's NICs through libfabric, and survives the loss of one.
 //!
 //! Start with [`Runtime::builder`]. A [`Device`] makes streams ([`Device::listen`], [`Device::connect`]),
-//! registers memory ([`Region`]) and reaches a peer's ([`Remote`]). Every operation gives a [`Request`].
+//! registers memory ([`Region`], [`Pool`]) and reaches a peer's ([`Remote`]). Every operation gives a [`Request`].
 
 /// Runs the README's program as a test.
 #[cfg(doctest)]
@@ -42,8 +42,8 @@ mod wire;
 #[doc(hidden)]
 pub use api::checkup;
 pub use api::{
-    Builder, Device, Failure, Grant, Handle, Listener, Page, RailStats, Receiver, Region, Remote, Request, Rights,
-    Runtime, Sender, Stats, Token,
+    Builder, Device, Failure, Grant, Handle, Listener, Notice, Page, PeerName, Pool, PoolGrant, RailStats, Receiver,
+    Region, Remote, Request, Rights, Runtime, Sender, Stats, Token, View, ViewMut,
 };
 pub use api::{Claimed, Destination, Filter, Group, Member, Status};
 pub use config::Config;

@@ -177,6 +177,8 @@ structures! { PREFIXES:
         _unused: u64,
         inject_size: usize,
         size: usize,
+        iov_limit: usize,
+        rma_iov_limit: usize,
     }
 
     struct fi_rx_attr {

@@ -48,6 +48,7 @@ impl Fixture {
             incarnation: Incarnation([1; 8]),
             profile,
             costly_packets: false,
+            pieces_max: 1,
             batches: false,
             rails,
             other_subnets: Vec::new(),

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::actors::context::Context;
-use crate::actors::message::{Backing, Job, Reply, Service};
-use crate::telemetry::events::{Event, Key, Recording};
+use crate::actors::message::{Backing, Job};
+use crate::telemetry::events::{Event, Recording};
 use crate::telemetry::report::{Description, Kind};
 use crate::wire::PeerId;
 
@@ -64,35 +64,14 @@ impl Context {
     }
 }
 
-/// A job of a group gets `None` from all of these: the group speaks for it, and knows its tag and rank.
+/// A job of a service gets `None` from both of these: the service speaks for it.
 impl Job {
-    /// `kind` is what it would be if a caller had posted it.
     pub(super) fn describe(&self, kind: Kind) -> Option<Description> {
         let bytes = (self.backing != Backing::Unsized).then(|| self.buffer.len() as u64);
-        Some(match self.key()? {
-            Key::Caller(..) => Description { kind, bytes, tag: Some(self.tag.0.into()), rank: None },
-            Key::Page(_) => Description { kind: Kind::Page, bytes, tag: None, rank: None },
-        })
+        self.promise().map(|_| Description { kind, bytes, tag: Some(self.tag.0.into()), rank: None })
     }
 
     pub(super) fn posted(&self, kind: Kind, peer: PeerId) -> Option<Event> {
-        Some(Event::Posted(self.key()?, self.describe(kind)?, Some(peer)))
-    }
-
-    fn key(&self) -> Option<Key> {
-        match self.reply {
-            Reply::Service(service, token) => service.key(token),
-            _ => self.promise().map(|promise| Key::Caller(promise.request())),
-        }
-    }
-}
-
-impl Service {
-    pub(super) fn finished(self, token: u64, succeeded: bool) -> Option<Event> {
-        Some(Event::Finished { key: self.key(token)?, succeeded })
-    }
-
-    fn key(self, token: u64) -> Option<Key> {
-        (self == Self::Access).then_some(Key::Page(token))
+        Some(Event::Posted(self.promise()?.request(), self.describe(kind)?, Some(peer)))
     }
 }

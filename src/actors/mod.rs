@@ -38,10 +38,11 @@ mod waitlist;
 pub(crate) use self::device::STREAMS_MAX;
 pub(crate) use self::identity::Identity;
 pub(crate) use self::message::{
-    AccessMsg, Backing, Call, Claim, Condition, DeviceMsg, Dropped, GroupMsg, Incoming, Job, JobPromise, JobSlot, Loan,
-    LoopbackMsg, Msg, OfferId, Outgoing, Patience, Pattern, ReceiverMsg, Reply, SenderMsg, Sizing, Transaction, Verb,
+    AccessMsg, Backing, Call, Callee, Claim, Condition, DeviceMsg, Dropped, Granted, GroupMsg, Incoming, Job,
+    JobPromise, JobSlot, LinkId, Loan, LoopbackMsg, Msg, OfferId, Outgoing, Patience, Pattern, ReceiverMsg, Reply, Run,
+    SenderMsg, Sizing, StagedCopy, Staging, Transaction, Verb,
 };
-pub use self::message::{Page, RailStats, Rights, Stats, Status};
+pub use self::message::{Notice, Page, PeerName, RailStats, Rights, Stats, Status};
 #[cfg(all(test, not(multirail_loom)))]
 pub(crate) use self::safeguard::{REMOVED, Safeguard};
 pub(crate) use self::set::{ActorSet, Surroundings};

@@ -17,10 +17,18 @@ impl<T> Default for Waitlist<T> {
     }
 }
 
-impl<T: Copy> Waitlist<T> {
+impl<T: Clone> Waitlist<T> {
     /// The items that nobody has asked for.
     pub(super) fn len(&self) -> usize {
         self.items.len()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.items.iter()
+    }
+
+    pub(super) fn take_all(&mut self) -> Vec<T> {
+        self.items.drain(..).collect()
     }
 
     /// The callers who wait.
@@ -46,7 +54,7 @@ impl<T: Copy> Waitlist<T> {
     /// Undoes the `ask` of a caller who has gone, so that no item is lost with it.
     pub(super) fn take_back(&mut self, slot: &Slot<T>) {
         self.takers.retain(|taker| taker.request() != slot.request());
-        if let Ok(item) = slot.read(|item| *item) {
+        if let Ok(item) = slot.read(|item| item.clone()) {
             self.items.push_front(item);
             self.pair();
         }

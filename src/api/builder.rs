@@ -5,6 +5,7 @@ use slog::{Discard, Logger, o};
 use super::Runtime;
 use crate::config::Config;
 use crate::error::Result;
+use crate::memory::Vendor;
 
 /// Made by [`Runtime::builder`]. Mistakes are reported by [`Self::build`].
 #[derive(Debug, Default)]
@@ -13,6 +14,7 @@ pub struct Builder {
     config: Option<Config>,
     settings: Vec<(String, String)>,
     log: Option<Logger>,
+    gpu_direct: bool,
 }
 
 impl Builder {
@@ -33,10 +35,18 @@ impl Builder {
         Self { log: Some(log), ..self }
     }
 
+    /// Starts the CUDA or ROCm driver, and asks the provider to reach [GPU pools](super::Device::gpu_pool) directly.
+    pub fn gpu_direct(self) -> Self {
+        Self { gpu_direct: true, ..self }
+    }
+
     /// Finds the devices, as [`Runtime::new`] does.
     pub fn build(self) -> Result<Runtime> {
         let mut config = self.config.map_or_else(Config::load, Ok)?;
         self.settings.iter().try_for_each(|(key, value)| config.set(key, value))?;
+        if self.gpu_direct {
+            config.vendors = Vendor::GPUS;
+        }
         Runtime::new(config, self.log.unwrap_or_else(|| Logger::root(Discard, o!())))
     }
 }

@@ -6,6 +6,7 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use once_cell::sync::OnceCell;
 use slog::info;
 
 use super::region::Registration;
@@ -31,6 +32,8 @@ pub(super) struct Engine {
     provider: String,
     pub(super) family: u8,
     pub(super) cache: Mutex<Cache<Registration>>,
+    /// Set once the actors have what it takes to stage GPU memory.
+    pub(super) staging: OnceCell<()>,
     last_region: AtomicU64,
     monitor: Arc<Monitor>,
 }
@@ -60,6 +63,7 @@ impl Engine {
             provider: plan.info.provider.clone(),
             family: Invitation::family_of(plan.family()),
             cache: Mutex::default(),
+            staging: OnceCell::new(),
             last_region: AtomicU64::new(0),
             monitor: monitor.clone(),
         });

@@ -8,8 +8,9 @@ use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::PeerName;
 use crate::error::{Error, ErrorKind, Result};
-use crate::wire::{Invitation, Voucher};
+use crate::wire::{GrantId, Invitation, Voucher};
 
 /// Names a listener. Get it to the other side by any means: as bytes, as text (`to_string` and
 /// `parse`) or with serde. A checksum catches damage on the way.
@@ -31,7 +32,7 @@ impl Handle {
     }
 }
 
-/// Names a [`Grant`](super::Grant), and lets whoever has it use that. Pass it as text or with serde.
+/// Names a [`Grant`](super::Grant) or a [`PoolGrant`](super::PoolGrant), and lets whoever has it use that. Pass it as text or with serde.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Token(pub(super) Arc<Voucher>);
 
@@ -39,6 +40,15 @@ impl Token {
     /// The length of the granted region.
     pub fn region_len(&self) -> usize {
         self.0.len as usize
+    }
+
+    /// Whose memory it is.
+    pub fn owner(&self) -> PeerName {
+        PeerName { incarnation: self.0.device.incarnation, process: self.0.device.process.clone().into() }
+    }
+
+    pub(crate) fn grant(&self) -> GrantId {
+        self.0.grant()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Registering memory that the caller goes on owning.
 
 use std::sync::atomic::{Ordering, fence};
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard, PoisonError, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -52,6 +52,15 @@ impl Device {
         let lease = unsafe { Lease::new(registration.memory.clone(), start, len, Some(Box::new(registration))) };
         Ok(RawRegion { engine, lease })
     }
+
+    /// For one-sided transfers only, since the memory may be staged.
+    ///
+    /// # Safety
+    /// The range must stay allocated until the region is dropped.
+    pub(crate) unsafe fn register_raw_gpu(&self, start: *mut u8, len: usize) -> Result<RawRegion> {
+        // SAFETY: the caller vouches for the range until the region's drop, which outlasts all slices.
+        Ok(RawRegion { lease: unsafe { self.lease_gpu(start, len, None) }?, engine: self.engine()?.clone() })
+    }
 }
 
 /// Dropping it aborts the streams that have requests on it, and waits until nothing can touch it.
@@ -65,6 +74,10 @@ impl RawRegion {
     pub(crate) fn slice_at(&self, start: *mut u8, len: usize) -> Result<Slice> {
         let slice = start.addr().checked_sub(self.lease.start()).and_then(|offset| self.lease.slice(offset, len));
         slice.ok_or_else(|| self.lacks(start, len))
+    }
+
+    pub(crate) fn downgrade(&self) -> Weak<Lease> {
+        Arc::downgrade(&self.lease)
     }
 
     #[cold]

@@ -14,8 +14,9 @@ use crate::request::{RequestId, Slot};
 
 /// An operation that has started, and in the end gives a `T`. It runs whether or not it is polled.
 ///
-/// It is a [`Future`] that works on any executor. Dropping or forgetting it is safe. A send or
-/// one-sided transfer then carries on unseen, and its buffer is freed when it is over. A dropped receive leaves
+/// It is a [`Future`] that works on any executor. Dropping or forgetting it is safe. A send, or a
+/// one-sided transfer of a region, then carries on unseen, and its buffer is freed when it is over. A transfer of
+/// a pool's pages is cancelled by a drop. A dropped receive leaves
 /// its message to the next. A dropped accept, or wait for a notice, takes nothing; a dropped connect is given up.
 #[must_use = "the request runs regardless, but only this tells how it ended"]
 pub struct Request<T>(State<T>);
@@ -160,7 +161,7 @@ impl<T> Request<T> {
     /// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), or had already gone too far.
     ///
     /// A message that has met its receive is always delivered, and a receive is withdrawn only with
-    /// the sender's consent, which takes a round trip. A one-sided batch starts no further page.
+    /// the sender's consent, which takes a round trip. A one-sided transfer ends within a second.
     pub fn cancel(&mut self) {
         if let State::Tagged(request, ..) = &self.0 {
             request.cancel();

@@ -172,6 +172,10 @@ impl Device {
         self.0.direct.get_or_init(|| self.0.plan.direct(&self.0.config)).as_ref().copied().map_err(String::as_str)
     }
 
+    pub(super) fn log(&self) -> &Logger {
+        &self.0.around.log
+    }
+
     pub(super) fn engine(&self) -> Result<&Arc<Engine>> {
         if let Some(engine) = self.0.engine.get() {
             return Ok(engine);

@@ -169,11 +169,16 @@ impl Config {
     }
 
     /// These settings as an MPI rank uses them. Its log goes to the job's terminal, so the default level is lower.
-    pub(crate) fn for_mpi_rank(mut self) -> Self {
+    pub(crate) fn for_mpi_rank(self) -> Self {
+        Self { is_mpi_rank: true, ..self.quiet() }
+    }
+
+    /// For a front that logs to the program's standard error: only warnings, unless the user has asked for more.
+    pub(crate) fn quiet(mut self) -> Self {
         if matches!(self.source(LOG_LEVEL), Source::Default) {
             self.tunables.log_level = slog::FilterLevel::Warning;
         }
-        Self { is_mpi_rank: true, ..self }
+        self
     }
 
     /// The defaults, overridden by `text` alone. `name` stands for the file in messages.

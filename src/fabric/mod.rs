@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 use crate::error::{Error, Result};
 use crate::memory::{Memory, Slice};
-use crate::wire::{Address, RegionId, RemoteKey};
+use crate::wire::{Address, Piece, RegionId, RemoteKey};
 
 /// A remote endpoint that [`Fabric::resolve`] has made known. Valid from every local endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,6 +62,8 @@ impl Route {
     }
 }
 
+pub(crate) const PIECES_MAX: usize = 4;
+
 /// What a rail can do. Fixed for its life.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Abilities {
@@ -71,6 +73,8 @@ pub(crate) struct Abilities {
     pub(crate) costly_packets: bool,
     /// The largest [`Operation`].
     pub(crate) operation_max: usize,
+    /// The most pieces of an [`Operation::Write`]: 1 to [`PIECES_MAX`]. Its target takes as many.
+    pub(crate) pieces_max: usize,
     /// [`Operation::Write`] works without a notice.
     pub(crate) write: bool,
     /// [`Operation::Write`] works with a notice, and survives either end closing under it.
@@ -95,7 +99,8 @@ pub(crate) struct Abilities {
 pub(crate) enum Operation {
     /// Outbound: an RMA write to `target.base`. With a notice, the target gets [`Event::Landed`]
     /// and completion means only that `source` is free. Without, completion means delivered.
-    Write { to: Destination, source: Slice, target: RemoteKey, notice: Option<u64> },
+    /// If there are `pieces`, only those are written, each from its offset in `source` to its offset from the base.
+    Write { to: Destination, source: Slice, pieces: Option<Box<[Piece]>>, target: RemoteKey, notice: Option<u64> },
     /// Outbound: a tagged send, into a receive of the same size that is already posted.
     Send { to: Destination, source: Slice, tag: u64 },
     /// Inbound: a tagged receive from anyone.

@@ -2,3 +2,4 @@
 
 pub mod mpi;
 pub mod nccl;
+pub mod nixl;

@@ -5,6 +5,7 @@
 
 mod cache;
 mod exclusive;
+mod holds;
 mod keys;
 mod kind;
 mod slice;
@@ -12,7 +13,8 @@ mod vendor;
 
 pub(crate) use cache::Cache;
 pub(crate) use exclusive::Exclusive;
+pub(crate) use holds::{Hold, Holds};
 pub(crate) use keys::KeyPool;
 pub(crate) use kind::{DmaBuf, Kind};
 pub(crate) use slice::{LL128_LINE, Lease, Memory, Slice};
-pub(crate) use vendor::{Driver, Vendor};
+pub(crate) use vendor::{Driver, Pinned, Vendor};

@@ -24,6 +24,8 @@ pub(crate) struct Memory {
     kind: Kind,
     dmabuf: Option<DmaBuf>,
     owner: Option<Held>,
+    /// It is an accelerator's that the rails cannot reach, and is not registered with them.
+    is_staged: bool,
     /// Peers have been allowed to write to it, so it may change while it is being sent.
     open_to_peers: AtomicBool,
 }
@@ -54,7 +56,16 @@ impl Memory {
         owner: Option<Held>,
     ) -> Arc<Self> {
         let open_to_peers = AtomicBool::new(false);
-        Arc::new(Self { id, start: start.expose_provenance(), len, kind, dmabuf, owner, open_to_peers })
+        Arc::new(Self {
+            id,
+            start: start.expose_provenance(),
+            len,
+            kind,
+            dmabuf,
+            owner,
+            is_staged: false,
+            open_to_peers,
+        })
     }
 
     /// A lease on all of it, for the simulated fabric, which reaches memory as a NIC does: by key.
@@ -67,6 +78,19 @@ impl Memory {
     /// Describes memory that lasts as long as `owner`.
     pub(crate) fn held(id: RegionId, start: *mut u8, len: usize, owner: Held) -> Arc<Self> {
         Self::new(id, start, len, Kind::Host, None, Some(owner))
+    }
+
+    /// Describes accelerator memory. With an `owner`, it lasts as long as that.
+    pub(crate) fn on_accelerator(
+        kind: Kind,
+        is_staged: bool,
+        id: RegionId,
+        start: *mut u8,
+        len: usize,
+        owner: Option<Held>,
+    ) -> Arc<Self> {
+        let (start, open_to_peers) = (start.expose_provenance(), AtomicBool::new(false));
+        Arc::new(Self { id, start, len, kind, dmabuf: None, owner, is_staged, open_to_peers })
     }
 
     pub(crate) fn is_owned(&self) -> bool {
@@ -183,6 +207,15 @@ impl Slice {
 
     pub(crate) fn memory(&self) -> Option<&Arc<Memory>> {
         self.lease.as_deref().map(Lease::memory)
+    }
+
+    pub(crate) fn lease(&self) -> Option<&Arc<Lease>> {
+        self.lease.as_ref()
+    }
+
+    /// Whether its bytes have to go through host memory to reach the rails.
+    pub(crate) fn is_staged(&self) -> bool {
+        self.memory().is_some_and(|memory| memory.is_staged)
     }
 
     pub(crate) fn is_of(&self, lease: &Arc<Lease>) -> bool {

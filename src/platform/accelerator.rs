@@ -31,7 +31,7 @@ pub(crate) fn find(vendors: &[Vendor]) -> Result<&'static dyn Driver, String> {
         }
     }
     Err(match faults.is_empty() {
-        true => "only the NCCL plugin takes accelerator memory".into(),
+        true => "the program has not asked for GPU Direct".into(),
         false => format!("no accelerator was found ({})", faults.join("; ")),
     })
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::World;
 use super::cluster::NodeSpec;
 use super::flow::{Flow, Message};
-use crate::actors::{AccessMsg, DeviceMsg, Msg, Rights};
+use crate::actors::{AccessMsg, DeviceMsg, Granted, Msg, Rights};
 use crate::config::Config;
 use crate::memory::Lease;
 use crate::request::Promise;
@@ -30,7 +30,11 @@ pub fn frames(input: &[u8]) {
     let granted = Lease::owned(RegionId(1), vec![0; 1000]).whole();
     world.cluster.network.lock().lent.entry(RegionId(1)).or_default().push(0..1000);
     granted.memory().inspect(|&memory| _ = world.cluster.ask(victim, |done| DeviceMsg::Register(memory.clone(), done)));
-    let grant = AccessMsg::Grant(GrantId([0; 8]), granted, Rights::ReadWrite, Promise::unheeded());
+    let grant = AccessMsg::Grant(
+        GrantId([0; 8]),
+        Granted { region: granted, rights: Rights::ReadWrite, base: 0, holds: None },
+        Promise::unheeded(),
+    );
     world.cluster.send(victim, Msg::Access(grant));
     world.run_for(Duration::from_micros(400));
     world.cluster.crash(peer);

@@ -1,27 +1,25 @@
-//! What the Rust API adds, under random faults: cancelling, unregistered buffers, one-sided transfers.
+//! What the Rust API adds, under random faults: cancelling, unregistered buffers and offers.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::cluster::Cluster;
 use super::tests::{RAIL, check_seeds, spec};
 use crate::ErrorKind;
 use crate::actors::{
-    AccessMsg, Backing, Condition, DeviceMsg, Job, JobSlot, Msg, OfferId, Page, Patience, ReceiverMsg, Reply, Rights,
-    SenderMsg, Sizing, Transaction, Verb,
+    Backing, Condition, DeviceMsg, Job, JobSlot, Msg, OfferId, Patience, ReceiverMsg, Reply, SenderMsg, Sizing,
 };
 use crate::memory::{Kind, Lease, Slice};
-use crate::request::{Promise, Slot};
-use crate::wire::{GrantId, ListenerId, RegionId, StreamId, Tag, Voucher};
+use crate::request::Slot;
+use crate::wire::{ListenerId, RegionId, StreamId, Tag};
 
-fn bytes_of(slice: &Slice) -> Vec<u8> {
+pub(super) fn bytes_of(slice: &Slice) -> Vec<u8> {
     let mut bytes = Vec::new();
     slice.by_dma().append_to(&mut bytes);
     bytes
 }
 
 impl Cluster {
-    fn pair(seed: u64) -> Self {
+    pub(super) fn pair(seed: u64) -> Self {
         let mut cluster = Self::new(seed);
         cluster.populate(2, Duration::from_secs(60));
         cluster
@@ -45,13 +43,13 @@ impl Cluster {
         region
     }
 
-    fn random_buffer(&mut self, kind: Kind, len: usize) -> Slice {
+    pub(super) fn random_buffer(&mut self, kind: Kind, len: usize) -> Slice {
         let mut bytes = vec![0; len];
         self.rng.fill(&mut bytes);
         Lease::owned_as(kind, self.lend(), bytes).whole()
     }
 
-    fn registered_buffer(&mut self, node: usize, len: usize) -> Slice {
+    pub(super) fn registered_buffer(&mut self, node: usize, len: usize) -> Slice {
         let kind = self.kind_for(node);
         let buffer = self.random_buffer(kind, len);
         self.call(node, |done| DeviceMsg::Register(buffer.memory().unwrap().clone(), done));
@@ -185,104 +183,6 @@ fn a_registration_that_fails_after_its_stream_has_closed_harms_nothing() {
     });
 }
 
-/// Each batch has a part of the granted region to itself, and its pages go there back to front.
-struct Batch {
-    slot: Slot<()>,
-    local: Slice,
-    remote: Slice,
-    pages: Vec<Page>,
-    may_fail: bool,
-}
-
-impl Batch {
-    fn has_landed(&self) -> bool {
-        let (local, remote, base) = (bytes_of(&self.local), bytes_of(&self.remote), self.remote.place().1 as usize);
-        self.pages.iter().all(|page| local[page.local..][..page.len] == remote[page.remote - base..][..page.len])
-    }
-}
-
-pub(super) fn move_pages_at_random(seed: u64) {
-    const BATCHES: usize = 10;
-    const PART: usize = 16 * 1024;
-    let (mut cluster, grant) = (Cluster::pair(seed), GrantId([7; 8]));
-    let granted = cluster.registered_buffer(1, BATCHES * PART);
-    let locals: Vec<_> = (0..BATCHES).map(|_| cluster.registered_buffer(0, PART)).collect();
-    cluster.send(1, Msg::Access(AccessMsg::Grant(grant, granted.clone(), Rights::ReadWrite, Promise::unheeded())));
-    let notices = [(); BATCHES].map(|()| Slot::new());
-    notices.iter().for_each(|slot| cluster.send(1, Msg::Access(AccessMsg::TakeNotice(grant, slot.promise()))));
-    let to = Arc::new(Voucher { device: cluster.nodes[1].identity.invitation(ListenerId(grant.0), 0), len: 0 });
-
-    let (mut batches, revoked, revoke_at) = (Vec::<Batch>::new(), Slot::new(), cluster.rng.usize(..3 * BATCHES));
-    let (mut revoking, mut checked) = (Some(revoked.promise()), [[false; BATCHES]; 2]);
-    let mut check = |cluster: &mut Cluster, batches: &[Batch]| {
-        for (number, batch) in batches.iter().enumerate().filter(|(_, batch)| batch.slot.is_done()) {
-            if !std::mem::replace(&mut checked[0][number], true) {
-                cluster.network.lock().lent.remove(&batch.local.place().0);
-                match batch.slot.read(|()| ()) {
-                    Ok(()) => assert!(batch.has_landed(), "batch {number} succeeded before it had landed"),
-                    Err(error) => assert!(batch.may_fail || revoke_at < batches.len(), "batch {number}: {error}"),
-                }
-            }
-        }
-        for number in notices.iter().filter(|slot| slot.is_done()).filter_map(|slot| slot.read(|it| *it as usize).ok())
-        {
-            assert!(
-                std::mem::replace(&mut checked[1][number], true) || batches[number].has_landed(),
-                "an early notice"
-            );
-        }
-        if revoked.is_done() {
-            cluster.network.lock().lent.remove(&granted.place().0);
-        }
-    };
-
-    cluster.unsettle();
-    for (number, local) in locals.iter().enumerate() {
-        let (len, verb, slot) =
-            (cluster.pick([64, 64, 1000, 4096]), cluster.pick([Verb::Write, Verb::Read]), Slot::new());
-        let page = |at| Page::new(at * len, (number + 1) * PART - (at + 1) * len, len);
-        let pages: Vec<_> = (0..cluster.rng.usize(1..=PART / len)).map(page).collect();
-        let (link, notice) = (cluster.rng.u64(..2), (verb == Verb::Write).then_some(number as u64));
-        let transaction =
-            Transaction { verb, buffer: local.clone(), pages: pages.clone().into_iter(), notice, done: slot.promise() };
-        cluster.send(0, Msg::Access(AccessMsg::Start { link, to: to.clone(), transaction }));
-        let (request, may_fail) = (slot.request(), cluster.rng.u8(..5) == 0);
-        batches.push(Batch {
-            slot,
-            local: local.clone(),
-            remote: granted.part(number * PART, PART).unwrap(),
-            pages,
-            may_fail,
-        });
-        cluster.endure(|cluster| check(cluster, &batches));
-        if may_fail {
-            cluster.send(0, Msg::Access(AccessMsg::Cancel { link, request }));
-        }
-        if let Some(done) = revoking.take_if(|_| number == revoke_at) {
-            cluster.send(1, Msg::Access(AccessMsg::Revoke(grant, done)));
-        }
-    }
-    cluster.recover(|cluster| {
-        check(cluster, &batches);
-        batches.iter().all(|batch| batch.slot.is_done())
-    });
-
-    if cluster.rng.bool() {
-        // The grant lives on, and nothing of an initiator that crashed may.
-        cluster.idle_for(Duration::from_secs(5));
-        cluster.crash(0);
-        cluster.idle_for(Duration::from_secs(700));
-        assert_eq!(cluster.count(1).streams, 0);
-    }
-    revoking.into_iter().for_each(|done| cluster.send(1, Msg::Access(AccessMsg::Revoke(grant, done))));
-    (0..2).for_each(|link| cluster.send(0, Msg::Access(AccessMsg::Unlink(link))));
-    cluster.recover(|_| revoked.is_done());
-    for (node, buffer) in locals.iter().map(|local| (0, local)).chain([(1, &granted)]) {
-        cluster.ask(node, |done| DeviceMsg::Deregister(buffer.place().0, done));
-    }
-    cluster.check_empty();
-}
-
 /// Several offers race, each to its own listener. Nobody asks after the losers again, nor withdraws all of them.
 fn race_offers(seed: u64) {
     let mut cluster = Cluster::pair(seed);
@@ -325,38 +225,4 @@ fn race_offers(seed: u64) {
 #[test]
 fn only_the_confirmed_one_of_racing_offers_is_accepted_and_the_rest_are_freed() {
     check_seeds(10, race_offers);
-}
-
-#[test]
-fn one_sided_batches_survive_faults_cancels_and_revocation() {
-    check_seeds(10, move_pages_at_random);
-}
-
-#[test]
-fn a_write_that_lands_as_its_grant_is_revoked_succeeds() {
-    const LEN: usize = 4096;
-    let outcomes = (0..100).map(|step| {
-        let (mut cluster, grant, slot) = (Cluster::new(step), GrantId([7; 8]), Slot::new());
-        (0..2).for_each(|_| _ = cluster.add_node(&spec(&[RAIL])));
-        let [local, remote] = [0, 1].map(|node| cluster.registered_buffer(node, LEN));
-        cluster.send(1, Msg::Access(AccessMsg::Grant(grant, remote.clone(), Rights::Write, Promise::unheeded())));
-        let to = Arc::new(Voucher { device: cluster.nodes[1].identity.invitation(ListenerId(grant.0), 0), len: 0 });
-        let (pages, done) = (vec![Page::new(0, 0, LEN)], slot.promise());
-        let transaction = Transaction {
-            verb: Verb::Write,
-            buffer: local.clone(),
-            pages: pages.clone().into_iter(),
-            notice: None,
-            done,
-        };
-        cluster.send(0, Msg::Access(AccessMsg::Start { link: 0, to, transaction }));
-        cluster.idle_for(Duration::from_micros(40 * step));
-        cluster.send(1, Msg::Access(AccessMsg::Revoke(grant, Promise::unheeded())));
-        cluster.recover(|_| slot.is_done());
-        let batch = Batch { slot, local, remote, pages, may_fail: true };
-        (batch.has_landed(), batch.slot.read(|()| ()).map_err(|error| error.kind()))
-    });
-    let mut outcomes = Vec::from_iter(outcomes);
-    outcomes.dedup();
-    assert_eq!(outcomes, [(false, Err(ErrorKind::Denied)), (true, Ok(()))]);
 }

@@ -16,19 +16,11 @@ pub(crate) enum Inspection {
     Recording(Promise<Recording>),
 }
 
-/// Tells a request from the others that are open at the same time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Key {
-    Caller(RequestId),
-    /// By its token.
-    Page(u64),
-}
-
 #[derive(Clone, Debug)]
 pub(crate) enum Event {
-    Posted(Key, Description, Option<PeerId>),
+    Posted(RequestId, Description, Option<PeerId>),
     Finished {
-        key: Key,
+        key: RequestId,
         succeeded: bool,
     },
     StripeSent {

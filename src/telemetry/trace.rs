@@ -7,8 +7,9 @@ use std::time::{Duration, SystemTime};
 use serde_json::{Value, json};
 
 use super::devices::{Devices, Trace};
-use super::events::{Event, Key};
+use super::events::Event;
 use super::report::{Description, Identity, Request};
+use crate::request::RequestId;
 use crate::wire::{Notice, PeerId};
 
 /// Makes one file of the events of any number of runtimes. Each event is a line that ends in a comma.
@@ -48,7 +49,7 @@ fn emit(text: &mut String, mut event: Value) {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Span {
-    Request(Key),
+    Request(RequestId),
     Stripe(PeerId, Notice),
 }
 

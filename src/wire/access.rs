@@ -6,6 +6,42 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// Every device takes one-sided requests here.
 pub(crate) const ACCESS_LISTENER: ListenerId = ListenerId([0; 8]);
+/// And here the streams that targets open in return, for reads.
+pub(crate) const RETURN_LISTENER: ListenerId = ListenerId([0, 0, 0, 0, 0, 0, 0, 1]);
+
+/// The most bytes in the pieces of one batch, and in one notice.
+pub(crate) const BATCH_BYTES_MAX: usize = 1 << 20;
+pub(crate) const NOTICE_MAX: usize = 64 << 10;
+
+/// Bytes that go from an offset at their source to an offset at their destination.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Piece {
+    pub(crate) from: usize,
+    pub(crate) to: usize,
+    pub(crate) len: usize,
+}
+
+impl Piece {
+    pub(crate) const LEN: usize = 24;
+
+    /// Each with the offset that it has if they are laid end to end.
+    pub(crate) fn packed(pieces: &[Self]) -> impl Iterator<Item = (usize, &Self)> {
+        pieces.iter().scan(0, |end, piece| Some((std::mem::replace(end, *end + piece.len), piece)))
+    }
+
+    pub(crate) fn encode_all(pieces: &[Self], out: &mut Vec<u8>) {
+        pieces.iter().flat_map(|piece| [piece.from, piece.to, piece.len]).for_each(|field| (field as u64).put(out));
+    }
+
+    /// `None` unless `bytes` is a whole number of them.
+    pub(crate) fn decode_all(bytes: &[u8]) -> Option<Vec<Self>> {
+        let one = |mut bytes| {
+            let mut field = || usize::try_from(u64::take(&mut bytes)?).ok();
+            Some(Self { from: field()?, to: field()?, len: field()? })
+        };
+        bytes.chunks(Self::LEN).map(one).collect()
+    }
+}
 
 /// Why a target turned a request down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +54,7 @@ impl Denial {
     pub(crate) const RIGHTS: Self = Self(3);
     pub(crate) const NOTICES_FULL: Self = Self(4);
     pub(crate) const BROKEN: Self = Self(5);
+    pub(crate) const BUSY: Self = Self(6);
 
     pub(crate) fn describe(self) -> &'static str {
         match self {
@@ -26,32 +63,39 @@ impl Denial {
             Self::RIGHTS => "the grant does not allow that",
             Self::NOTICES_FULL => "the grant has too many notices that nobody has taken",
             Self::BROKEN => "the transfer broke off",
+            Self::BUSY => "some of its pages are being used there",
             _ => "for a reason that this build does not know",
         }
     }
 }
 
 messages! {
-    /// A `page` is a number that the initiator chose. Its low 32 bits tag the page's bytes.
+    /// A `batch` is a number that the initiator chose. Its low 32 bits tag the message that carries the pieces.
     AccessNote
-    1 Write { page: u64, grant: GrantId, offset: u64, len: u64 }
+    /// The rest of the note is the pieces.
+    1 Write { batch: u64, grant: GrantId }
     /// The rest of the note is the bytes.
-    2 Inline { page: u64, grant: GrantId, offset: u64 }
-    3 Read { page: u64, grant: GrantId, offset: u64, len: u64 }
-    4 Notify { page: u64, grant: GrantId, value: u64 }
+    2 Inline { batch: u64, grant: GrantId, offset: u64 }
+    /// The rest of the note is the pieces.
+    3 Read { batch: u64, grant: GrantId }
+    /// The rest of the note ends a notice.
+    4 Notify { batch: u64, grant: GrantId }
+    /// The rest of the note comes before that of the next `Notify`.
+    9 Part {}
 
-    /// The receive for a `Write` is posted.
-    5 Go { page: u64 }
-    /// On a stream that the target has opened to the initiator: the bytes of a `Read` follow.
-    6 Coming { page: u64 }
-    /// The bytes are in the region, or the notice in its queue.
-    7 Landed { page: u64 }
-    8 Denied { page: u64, reason: Denial }
+    /// From the end that receives the pieces, after its advert. They go end to end if `packed`. Otherwise each goes
+    /// to its destination, less the lowest of those.
+    5 Go { batch: u64, packed: bool }
+    /// On a stream that the target has opened in return: it will send the pieces of a `Read` there.
+    6 Coming { batch: u64 }
+    /// The target is done with the batch, or has queued the notice.
+    7 Landed { batch: u64 }
+    8 Denied { batch: u64, reason: Denial }
 }
 
 impl AccessNote {
-    /// No note is longer than this, not counting inline bytes.
-    pub(crate) const LEN_MAX: usize = 39;
+    /// No note is longer than this, not counting what follows it.
+    pub(crate) const LEN_MAX: usize = 25;
 }
 
 /// What a token says.

@@ -12,7 +12,9 @@ mod packet;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use access::{ACCESS_LISTENER, AccessNote, Denial, Voucher};
+pub(crate) use access::{
+    ACCESS_LISTENER, AccessNote, BATCH_BYTES_MAX, Denial, NOTICE_MAX, Piece, RETURN_LISTENER, Voucher,
+};
 pub(crate) use address::{Address, Subnet};
 pub(crate) use frame::{Advert, Frame, Refusal};
 pub(crate) use group::{Envelope, Note};
@@ -26,7 +28,7 @@ pub(crate) use packet::{BadPacket, Header, Kind, Modes, Ping, Process, Profile};
 const MAGIC: [u8; 4] = *b"MRAL";
 
 /// Peers work together only if theirs are equal.
-pub(crate) const VERSION: u8 = 3;
+pub(crate) const VERSION: u8 = 4;
 
 /// The most rails that a device may have.
 pub(crate) const RAILS_MAX: usize = 8;

@@ -124,7 +124,7 @@ impl Modes {
 }
 
 /// Who a peer is, for people. The host is printable ASCII whatever bytes were sent.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Process {
     pub(crate) host: String,
     pub(crate) pid: u32,

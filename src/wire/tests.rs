@@ -181,7 +181,7 @@ fn the_codes_of_the_common_frames_are_theirs() {
 
 /// Peers of one wire version must agree on these bytes. Changing them takes a new `VERSION`.
 #[test]
-fn version_3_has_not_changed() {
+fn version_4_has_not_changed() {
     let (rail, address) = (RailId::first(3).last().unwrap(), Address::new(&[1, 2, 0]).unwrap());
     let mut bytes = body_of(&every_frame([1, 300, 3, u64::MAX, 5], 0x0102_0304, rail, address));
     let (from, to, from_session, to_session) = (Incarnation([1; 8]), Incarnation([2; 8]), PeerId(3), PeerId(4));
@@ -190,19 +190,21 @@ fn version_3_has_not_changed() {
     bytes.extend(invitation(process.clone(), rails.clone()).encode());
     let profile = Profile { modes: Modes::WRITE, packet_max: 4096, operation_max: 999, process, rails };
     Ping { stamp: 8, spare: true, renew: false, full: false }.encode(&profile, &mut bytes);
-    let (page, grant, offset, len) = (1, GrantId([9; 8]), 2, 3);
+    let (batch, grant) = (1, GrantId([9; 8]));
+    Piece::encode_all(&[Piece { from: 2, to: 3, len: 4 }], &mut bytes);
     for note in [
-        AccessNote::Write { page, grant, offset, len },
-        AccessNote::Inline { page, grant, offset },
-        AccessNote::Read { page, grant, offset, len },
-        AccessNote::Notify { page, grant, value: 4 },
-        AccessNote::Go { page },
-        AccessNote::Coming { page },
-        AccessNote::Landed { page },
-        AccessNote::Denied { page, reason: Denial::RANGE },
+        AccessNote::Write { batch, grant },
+        AccessNote::Inline { batch, grant, offset: 2 },
+        AccessNote::Read { batch, grant },
+        AccessNote::Notify { batch, grant },
+        AccessNote::Part {},
+        AccessNote::Go { batch, packed: true },
+        AccessNote::Coming { batch },
+        AccessNote::Landed { batch },
+        AccessNote::Denied { batch, reason: Denial::RANGE },
     ] {
         note.encode(&mut bytes);
     }
     bytes.extend(Voucher { device: invitation(profile.process, profile.rails), len: 300 }.encode());
-    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (3, 842, 0xce5c_0882));
+    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (4, 828, 0x1be7_ce63));
 }

@@ -7,6 +7,7 @@ mod bed;
 mod lifetime;
 mod namespace;
 mod one_sided;
+mod pools;
 mod rails;
 mod streams;
 

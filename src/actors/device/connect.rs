@@ -187,9 +187,10 @@ impl Device {
 
     fn give_to(&mut self, service: Service, token: Option<u64>, stream: StreamId, peer: PeerId, cx: &mut Context) {
         self.end(stream).service = Some(service);
-        let (process, note_max) = (self.peers.all[peer].process.clone(), cx.session(peer).eager_max());
+        let (incarnation, process) = (self.peers.all[peer].incarnation, self.peers.all[peer].process.clone());
+        let note_max = cx.session(peer).eager_max();
         let remote = Remote { peer, stream: self.end(stream).remote.expect("the stream has been accepted") };
-        cx.send(Msg::Service(service, StreamEvent::Opened { token, stream, remote, process, note_max }));
+        cx.send(Msg::Service(service, StreamEvent::Opened { token, stream, remote, incarnation, process, note_max }));
     }
 
     pub(super) fn unaccepted(&mut self, peer: PeerId, stream: StreamId) -> Option<&mut End> {

@@ -10,7 +10,9 @@ use super::connect::{Asker, Connecting};
 use super::fence::Exposure;
 use super::offers::Unconfirmed;
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, LoopbackMsg, Msg, Patience, Service, StreamEvent, StreamMsg, revoked};
+use crate::actors::message::{
+    AccessMsg, DeviceMsg, LoopbackMsg, Msg, Patience, Service, StreamEvent, StreamMsg, revoked,
+};
 use crate::actors::session::Need;
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
@@ -36,6 +38,8 @@ pub(super) struct End {
     pub(super) closed: bool,
     pub(super) peer_closed: bool,
     pub(super) dropped: bool,
+    /// The one-sided communicator is told when it is freed.
+    pub(super) is_cut: bool,
     pub(super) exposure: Exposure,
     /// The regions that are being registered for its jobs. An answer can come after the end is
     /// freed, and must not be taken for that of a stream which has its id by then.
@@ -163,7 +167,9 @@ impl Device {
     pub(super) fn free_if_done(&mut self, stream: StreamId, cx: &mut Context) {
         let end = self.end(stream);
         if end.dropped && end.closed && end.peer.is_none() && end.exposure == Exposure::None {
-            self.ends.remove(usize::from(stream.0));
+            if self.ends.remove(usize::from(stream.0)).is_cut {
+                cx.send(Msg::Access(AccessMsg::Freed(stream)));
+            }
             cx.send(Msg::Stream(stream, StreamMsg::Stop));
         }
     }

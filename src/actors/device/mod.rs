@@ -104,6 +104,10 @@ impl Device {
             }
             DeviceMsg::Note(stream, bytes) => self.send_note(stream, &bytes, cx),
             DeviceMsg::Release(stream) => self.abandon(stream, cx),
+            DeviceMsg::Cut(stream) => {
+                self.end(stream).is_cut = true;
+                self.abandon(stream, cx);
+            }
 
             DeviceMsg::PeerLost { peer, error, missed } => self.give_up(peer, &error, missed, cx),
             DeviceMsg::ShareKeys(peer, region) => self.share_keys(peer, region, cx),

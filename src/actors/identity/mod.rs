@@ -2,7 +2,7 @@
 
 mod pairing;
 
-use crate::actors::message::PathId;
+use crate::actors::message::{PathId, PeerName};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::Fabric;
 use crate::wire::{
@@ -18,6 +18,7 @@ pub(crate) struct Identity {
     pub(super) costly_packets: bool,
     /// It also has just one rail. So it copies longer messages, and confirms stripes in batches.
     pub(super) batches: bool,
+    pub(super) pieces_max: usize,
     pub(super) rails: Vec<RailIdentity>,
     /// Traffic to these would leave through an interface that is not a rail.
     pub(crate) other_subnets: Vec<Subnet>,
@@ -54,6 +55,7 @@ impl Identity {
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         let operation_max = abilities().map(|it| it.operation_max).fold(usize::MAX, usize::min) as u64;
+        let pieces_max = abilities().map(|it| it.pieces_max).min().unwrap_or(1);
         let addresses = rails.iter().map(|(_, fabric)| fabric.control_address()).collect();
         let profile = Profile { modes, packet_max: packet_max as u64, operation_max, process, rails: addresses };
         let rails = rails.iter().map(|(name, fabric)| RailIdentity {
@@ -63,13 +65,25 @@ impl Identity {
             outbound: fabric.abilities().known_writers.then(|| fabric.outbound_address()),
             lasting_loss: fabric.abilities().lasting_loss,
         });
-        Ok(Self { incarnation, profile, costly_packets, batches, rails: rails.collect(), other_subnets: Vec::new() })
+        Ok(Self {
+            incarnation,
+            profile,
+            costly_packets,
+            batches,
+            pieces_max,
+            rails: rails.collect(),
+            other_subnets: Vec::new(),
+        })
     }
 
     /// No message is eager that is longer than this.
     #[inline(always)]
     pub(crate) fn packet_max(&self) -> usize {
         self.profile.packet_max as usize
+    }
+
+    pub(crate) fn name(&self) -> PeerName {
+        PeerName { incarnation: self.incarnation, process: self.profile.process.clone().into() }
     }
 
     /// What a peer needs to reach `listener`.

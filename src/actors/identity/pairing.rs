@@ -68,6 +68,7 @@ mod tests {
                 incarnation: Incarnation::default(),
                 profile,
                 costly_packets: false,
+                pieces_max: 1,
                 batches: false,
                 rails,
                 other_subnets,

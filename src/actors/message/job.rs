@@ -7,7 +7,7 @@ use crate::actors::message::{DeviceMsg, Msg, Service, StreamEvent};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Lease, Slice};
 use crate::request::{Promise, RequestId, Slot, Status};
-use crate::telemetry::events::{Event, Key};
+use crate::telemetry::events::Event;
 use crate::wire::{RegionId, StreamId, Tag};
 
 /// The two sides of a send or receive. Its outcome is the slot's status.
@@ -155,10 +155,7 @@ impl Job {
         }
         drop(self.buffer);
         match self.reply {
-            Reply::Service(service, token) => {
-                cx.trace(|| service.finished(token, result.is_ok()));
-                cx.send(Msg::Service(service, StreamEvent::Done { token, result }));
-            }
+            Reply::Service(service, token) => cx.send(Msg::Service(service, StreamEvent::Done { token, result })),
             Reply::Caller(promise) => complete(promise, result, cx),
             Reply::Counted(ticket, promise) => {
                 drop(ticket);
@@ -172,7 +169,7 @@ impl Job {
 #[inline(always)]
 pub(in crate::actors) fn complete(promise: JobPromise, result: Result<Status>, cx: &mut Context) {
     let (request, succeeded) = (promise.request(), result.is_ok());
-    cx.trace(move || Event::Finished { key: Key::Caller(request), succeeded });
+    cx.trace(move || Event::Finished { key: request, succeeded });
     match result {
         Ok(status) => promise.complete(status),
         Err(error) => promise.fail(error),

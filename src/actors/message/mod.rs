@@ -2,6 +2,7 @@
 
 mod direct;
 mod job;
+mod layout;
 mod one_sided;
 mod parts;
 mod service;
@@ -16,8 +17,9 @@ use std::time::Duration;
 pub(in crate::actors) use self::direct::{Owners, Queue, Rails, Transfers};
 pub(in crate::actors) use self::job::complete;
 pub(crate) use self::job::{Backing, Dropped, Job, JobPromise, JobSlot, Reply, Sizing, revoked};
-pub(crate) use self::one_sided::{AccessMsg, Transaction, Verb};
-pub use self::one_sided::{Page, Rights};
+pub(crate) use self::layout::Layout;
+pub(crate) use self::one_sided::{AccessMsg, Granted, LinkId, Run, Side, StagedCopy, Staging, Transaction, Verb};
+pub use self::one_sided::{Notice, Page, PeerName, Rights};
 pub(crate) use self::parts::*;
 pub(crate) use self::service::{Callee, Service, StreamEvent};
 pub use self::stats::{RailStats, Stats};
@@ -111,6 +113,8 @@ pub(crate) enum DeviceMsg {
     /// At most the stream's `note_max` bytes.
     Note(StreamId, Buffer),
     Release(StreamId),
+    /// The same, answered with `AccessMsg::Freed` once no stripe of the stream can land any more.
+    Cut(StreamId),
 
     // From peers, streams and the scheduler.
     /// The peer counts as dead. If it was `missed`, a request depended on it.
@@ -210,6 +214,14 @@ pub(crate) enum SchedulerMsg {
         job: Job,
         advert: Room,
     },
+    /// A `Transfer` whose bytes lie in pieces.
+    Scatter {
+        peer: PeerId,
+        stream: StreamId,
+        job: Job,
+        advert: Room,
+        layout: Box<Layout>,
+    },
     /// Fails the stream's transfers, unless they have been delivered.
     Cancel(StreamId, Error),
     /// Ends the stream if one of its transfers uses this lease.
@@ -256,6 +268,8 @@ pub(crate) enum StreamMsg {
 pub(crate) enum SenderMsg {
     /// Only after `Accepted`.
     Send(Job),
+    /// Sends pieces of the job's buffer to their places in a receive, whose advert has come.
+    Scatter(Job, Box<Layout>),
     Accepted {
         remote: Remote,
         eager_max: usize,

@@ -2,7 +2,9 @@
 
 use crate::fabric::Route;
 use crate::memory::Slice;
-use crate::wire::{Address, Advert, Epoch, Incarnation, Modes, Notice, PeerId, RailId, RegionId, RemoteKey, StreamId};
+use crate::wire::{
+    Address, Advert, Epoch, Incarnation, Modes, Notice, PeerId, Piece, RailId, RegionId, RemoteKey, StreamId,
+};
 
 /// The most registrations that a device may have.
 pub(in crate::actors) const REGIONS_MAX: usize = 1 << 20;
@@ -40,6 +42,8 @@ pub(crate) struct Terms {
     pub(in crate::actors) mode: Modes,
     pub(in crate::actors) wide_notices: bool,
     pub(in crate::actors) operation_max: usize,
+    /// The most pieces that one stripe may have.
+    pub(in crate::actors) pieces_max: usize,
 }
 
 /// The other end of a stream.
@@ -90,6 +94,8 @@ pub(crate) struct Stripe {
     pub(in crate::actors) to: TargetId,
     pub(in crate::actors) ticket: Ticket,
     pub(in crate::actors) source: Slice,
+    /// As in [`Operation::Write`](crate::fabric::Operation::Write).
+    pub(in crate::actors) pieces: Option<Box<[Piece]>>,
     pub(in crate::actors) carrier: Carrier,
 }
 

@@ -16,18 +16,19 @@
 use crate::actors::message::Remote;
 use crate::error::{Error, Result};
 use crate::request::Status;
-use crate::wire::{Invitation, ListenerId, PeerId, Process, StreamId};
+use crate::wire::{Incarnation, Invitation, ListenerId, PeerId, Process, StreamId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Service {
-    /// One-sided transfers.
-    Access,
+    /// The two sides of one-sided transfers.
+    Initiator,
+    Target,
     /// One group of tagged messaging.
     Group(u32),
 }
 
 /// Whom a service dials.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Callee {
     Invited(Box<Invitation>),
     /// A listener on a peer with which the service already has a stream.
@@ -40,7 +41,14 @@ pub(crate) enum Callee {
 #[derive(Debug)]
 pub(crate) enum StreamEvent {
     /// `token` is the `Dial`'s, or `None` if the stream came to the service's listener.
-    Opened { token: Option<u64>, stream: StreamId, remote: Remote, process: Process, note_max: usize },
+    Opened {
+        token: Option<u64>,
+        stream: StreamId,
+        remote: Remote,
+        incarnation: Incarnation,
+        process: Process,
+        note_max: usize,
+    },
     /// The `Dial` failed, and there is no stream to release.
     Refused { token: u64, error: Error },
     /// The job's buffer is free.

@@ -62,9 +62,13 @@ impl Peer {
 
     /// Declares the peer lost because it did `what`.
     pub(super) fn give_up(&self, what: &str, cx: &mut Context) {
+        self.give_up_as(what, |error| error, cx);
+    }
+
+    fn give_up_as(&self, what: &str, mark: fn(Error) -> Error, cx: &mut Context) {
         let missed = cx.session(self.id).is_depended_on();
         let what = if missed { format!("{what}; {}", self.describe_waiting(cx)) } else { what.into() };
-        cx.tell_device(DeviceMsg::PeerLost { peer: self.id, error: self.error(&cx.own, &what), missed });
+        cx.tell_device(DeviceMsg::PeerLost { peer: self.id, error: mark(self.error(&cx.own, &what)), missed });
     }
 
     /// Says what depends on the peer, for a person.
@@ -132,7 +136,11 @@ impl Peer {
         let is_refused = |path: &Path| path.refused_at.is_some_and(|at| cx.now.since(at) < cx.tunables.path_timeout);
         if !self.silent_for.is_zero() && self.paths.iter().filter(|path| path.health == Health::Up).all(is_refused) {
             let rails = self.rails_tried(&cx.own).join(" or ");
-            self.give_up(&format!("is gone: nothing listens at its address on {rails} any more"), cx);
+            self.give_up_as(
+                &format!("is gone: nothing listens at its address on {rails} any more"),
+                Error::into_final,
+                cx,
+            );
         }
     }
 

@@ -96,9 +96,10 @@ impl Peer {
         session.regions = (mode != Modes::TAGGED).then(Default::default);
         let wide_notices = ours.modes.agree_on_wide_notices(profile.modes);
         let operation_max = ours.operation_max.min(profile.operation_max) as usize;
+        let pieces_max = if mode == Modes::TAGGED { 1 } else { cx.own.pieces_max };
         cx.tell_scheduler(SchedulerMsg::PeerUp(
             self.id,
-            Terms { incarnation: self.incarnation, mode, wide_notices, operation_max },
+            Terms { incarnation: self.incarnation, mode, wide_notices, operation_max, pieces_max },
         ));
         true
     }

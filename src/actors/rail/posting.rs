@@ -28,7 +28,7 @@ impl Rail {
     }
 
     #[inline(always)]
-    pub(super) fn send_stripe(&mut self, Stripe { to, ticket, source, carrier }: Stripe, cx: &mut Context) {
+    pub(super) fn send_stripe(&mut self, Stripe { to, ticket, source, pieces, carrier }: Stripe, cx: &mut Context) {
         let Some(at) = self.index.get(to) else {
             drop(source);
             return cx.tell_scheduler(SchedulerMsg::Returned { ticket, sent: false });
@@ -36,9 +36,13 @@ impl Rail {
         let target = &self.ledger.targets[at];
         let is_next = target.stripes.is_empty() && self.endpoints.may_send() && self.is_admitted(to);
         let operation = match carrier {
-            Carrier::Write(key, notice) => {
-                Operation::Write { to: target.destination, source, target: key, notice: notice.map(|it| it.to_bits()) }
-            }
+            Carrier::Write(key, notice) => Operation::Write {
+                to: target.destination,
+                source,
+                pieces,
+                target: key,
+                notice: notice.map(|it| it.to_bits()),
+            },
             Carrier::Tagged(tag) => Operation::Send { to: target.destination, source, tag },
         };
         let owner = Owner::Scheduler { ticket, target: at };

@@ -155,7 +155,7 @@ impl Router {
             Frame::Note { stream, .. } => {
                 match self.device.service_of(peer, stream)? {
                     Some(Service::Group(id)) => self.groups.take_note(id, stream, payload, cx),
-                    Some(Service::Access) => self.access.take_note(stream, payload, cx),
+                    Some(service) => self.access.take_note(service, stream, payload, cx),
                     None => {}
                 }
                 return Some(());

@@ -45,13 +45,14 @@ impl Router {
     }
 
     pub(super) fn deadline(&self) -> Time {
-        self.device.deadline().min(self.scheduler.deadline()).min(self.loopback.deadline())
+        self.device.deadline().min(self.scheduler.deadline()).min(self.loopback.deadline()).min(self.access.deadline())
     }
 
     pub(super) fn on_time(&mut self, cx: &mut Context) {
         self.device.on_time(cx);
         self.scheduler.on_time(cx);
         self.loopback.on_time(cx);
+        self.access.on_time(cx);
     }
 
     /// Handles every message, and only then starts stripes.
@@ -140,7 +141,7 @@ impl Router {
             Msg::Group(msg) => self.groups.handle(msg, cx),
             Msg::Service(Service::Group(id), event) => self.groups.hear(id, event, cx),
             Msg::Access(msg) => self.access.handle(msg, cx),
-            Msg::Service(Service::Access, event) => self.access.hear(event, cx),
+            Msg::Service(service, event) => self.access.hear(service, event, cx),
         }
     }
 }

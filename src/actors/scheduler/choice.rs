@@ -2,6 +2,7 @@
 
 use super::lane::Lane;
 use super::transfer::Transfer;
+use crate::actors::message::Terms;
 use crate::actors::time::Time;
 use crate::config::Tunables;
 use crate::memory::LL128_LINE;
@@ -10,6 +11,7 @@ use crate::memory::LL128_LINE;
 #[derive(Clone, Copy)]
 pub(super) struct Request {
     total: usize,
+    /// What is left, as far as one stripe can reach.
     uncut: usize,
     /// The length of a stripe that is sent again, and cannot be cut anew.
     fixed: Option<usize>,
@@ -19,11 +21,11 @@ pub(super) struct Request {
 
 impl Request {
     #[inline(always)]
-    pub(super) fn new(transfer: &Transfer, voided: Option<usize>, operation_max: usize, tunables: &Tunables) -> Self {
+    pub(super) fn new(transfer: &Transfer, voided: Option<usize>, terms: &Terms, tunables: &Tunables) -> Self {
         // A line must not span two rails, or its flag could land before its data.
-        let most = (tunables.stripe_max.min(operation_max) / LL128_LINE).max(1) * LL128_LINE;
+        let most = (tunables.stripe_max.min(terms.operation_max) / LL128_LINE).max(1) * LL128_LINE;
         let (fixed, least) = (voided.map(|at| transfer.unconfirmed[at].len), tunables.stripe_min.min(most));
-        Self { total: transfer.len, uncut: transfer.len - transfer.cut, fixed, least, most }
+        Self { total: transfer.len, uncut: transfer.reach(terms.pieces_max), fixed, least, most }
     }
 
     /// For a lane that has this `fraction` of the rate of all.

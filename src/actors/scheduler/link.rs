@@ -88,7 +88,7 @@ impl Link {
         cx: &mut Context,
     ) -> bool {
         let (voided, keys) = (transfer.voided(), self.keys.get(&transfer.advert.region));
-        let request = Request::new(transfer, voided, self.terms.operation_max, &cx.tunables);
+        let request = Request::new(transfer, voided, &self.terms, &cx.tunables);
         let Some((lane, len)) = choose(&self.lanes, self.open_lanes(keys), request, cx.now) else { return false };
         let path = self.lanes[lane].path;
         let (epoch, key) = (self.inbound[path.remote.index()].epoch, keys.and_then(|keys| keys[path.remote.index()]));
@@ -100,7 +100,8 @@ impl Link {
         cx.trace(move || Event::StripeSent { peer, stripe: notice, rail: path.local, len });
         if self.terms.mode == Modes::TAGGED {
             stripe.awaits_ready = true;
-            let (offset, len) = (stripe.offset as u64, len as u64);
+            let offset = stripe.offset;
+            let (offset, len) = (transfer.first_piece(offset, len).to as u64, len as u64);
             cx.tell_peer(peer, Frame::Expect { stripe: notice, rail: path.remote, epoch, offset, len });
         } else {
             self.lend(id, transfer, at, key, rails, cx);
@@ -127,7 +128,11 @@ impl Link {
             && transfer.cut == transfer.len
             && let Some(job) = &transfer.job
         {
-            let (slot, total, stripes) = (transfer.advert.slot, job.buffer.len() as u64, transfer.stripes_cut);
+            let (slot, total, stripes) = (
+                transfer.advert.slot,
+                if transfer.layout.is_some() { transfer.len } else { job.buffer.len() } as u64,
+                transfer.stripes_cut,
+            );
             cx.tell_peer(self.peer, Frame::Sent { slot, total, stripes });
         }
     }
@@ -155,14 +160,19 @@ impl Link {
         cx: &mut Context,
     ) {
         let Stripe { notice, offset, len, place, .. } = transfer.unconfirmed[at];
-        let source = transfer.job.as_ref().and_then(|job| job.buffer.part(offset, len));
+        let first = transfer.first_piece(offset, len);
+        let pieces = transfer.layout.as_ref().filter(|_| first.len < len).map(|it| it.part(offset, len).collect());
+        let (start, place_there) = if pieces.is_some() { (None, 0) } else { (Some(first.from), first.to) };
+        let buffer = transfer.job.as_ref().map(|job| &job.buffer);
+        let source =
+            buffer.and_then(|buffer| start.map_or_else(|| Some(buffer.clone()), |from| buffer.part(from, len)));
         let (Some(place), Some(source)) = (place, source) else {
             unreachable!("a transfer keeps its job while it has a stripe to send");
         };
         let carrier = match key {
             None => Carrier::Tagged(notice.tag(self.terms.incarnation, place.epoch)),
             Some(key) => {
-                let base = key.base.wrapping_add(transfer.advert.offset).wrapping_add(offset as u64);
+                let base = key.base.wrapping_add(transfer.advert.offset).wrapping_add(place_there as u64);
                 let more = cx.own.batches && self.joins_batch(transfer, len, cx);
                 let notice = WideNotice { stripe: notice, total: transfer.total_in_notice.unwrap_or(0), more };
                 Carrier::Write(RemoteKey { base, ..key }, (self.terms.mode == Modes::WRITE_NOTICE).then_some(notice))
@@ -176,7 +186,7 @@ impl Link {
         lane.lent += 1;
         transfer.lent += 1;
         let ticket = Ticket { transfer: id, stripe: notice, place };
-        rails.send_stripe(lane.path.local, message::Stripe { to, ticket, source, carrier }, cx);
+        rails.send_stripe(lane.path.local, message::Stripe { to, ticket, source, pieces, carrier }, cx);
     }
 
     /// Whether the confirmation of a stripe of `len` bytes may wait for that of the next.

@@ -25,7 +25,8 @@ use self::link::Link;
 use self::transfer::{Stripe, Transfer};
 use crate::actors::context::Context;
 use crate::actors::message::{
-    Job, Msg, PathId, PathState, Queue, REGIONS_MAX, Rails, Room, SchedulerMsg, StreamMsg, Ticket, Transfers, revoked,
+    Job, Layout, Msg, PathId, PathState, Queue, REGIONS_MAX, Rails, Room, SchedulerMsg, StreamMsg, Ticket, Transfers,
+    revoked,
 };
 use crate::actors::peer_map::PeerMap;
 use crate::actors::time::Time;
@@ -64,7 +65,7 @@ impl Transfers for Scheduler {
     #[inline(always)]
     fn start(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Room, cx: &mut Context) {
         match cx.outbox.is_empty() {
-            true => self.admit(peer, stream, job, advert, cx),
+            true => self.admit(peer, stream, job, advert, None, cx),
             false => Queue.start(peer, stream, job, advert, cx),
         }
     }
@@ -73,7 +74,10 @@ impl Transfers for Scheduler {
 impl Scheduler {
     pub(super) fn handle(&mut self, msg: SchedulerMsg, cx: &mut Context) {
         match msg {
-            SchedulerMsg::Transfer { peer, stream, job, advert } => self.admit(peer, stream, job, advert, cx),
+            SchedulerMsg::Transfer { peer, stream, job, advert } => self.admit(peer, stream, job, advert, None, cx),
+            SchedulerMsg::Scatter { peer, stream, job, advert, layout } => {
+                self.admit(peer, stream, job, advert, Some(layout), cx)
+            }
             SchedulerMsg::Cancel(stream, error) => self.cancel(stream, &error, cx),
             SchedulerMsg::Revoke(stream, lease) => {
                 let uses = |it: &Transfer| it.stream == stream && it.job.iter().any(|job| job.buffer.is_of(&lease));
@@ -142,14 +146,22 @@ impl Scheduler {
     }
 
     #[inline(never)]
-    fn admit(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Room, cx: &mut Context) {
+    fn admit(
+        &mut self,
+        peer: PeerId,
+        stream: StreamId,
+        job: Job,
+        advert: Room,
+        layout: Option<Box<Layout>>,
+        cx: &mut Context,
+    ) {
         let Some(link) = self.links.get_mut(peer) else {
             job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx);
             return self.settled.push(stream);
         };
         let (place, list) = (self.transfers.vacant_entry(), self.spare_lists.pop().unwrap_or_default());
         let id = place.key();
-        let transfer = place.insert(Transfer::new(link, stream, job, advert, list, cx.now));
+        let transfer = place.insert(Transfer::new(link, stream, job, advert, layout, list, cx.now));
         if transfer.len == 0 {
             link.announce_if_cut(transfer, cx);
             return self.review(id, cx);

@@ -19,6 +19,7 @@ impl Test {
             mode: Modes::WRITE_NOTICE,
             wide_notices: true,
             operation_max: 1 << 30,
+            pieces_max: 1,
         };
         test.tell(SchedulerMsg::PeerUp(PEER, terms));
         for rail in RailId::first(2) {

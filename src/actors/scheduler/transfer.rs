@@ -2,10 +2,10 @@
 
 use super::link::Link;
 use crate::actors::context::Context;
-use crate::actors::message::{Job, Place, Room, WideNotice};
+use crate::actors::message::{Job, Layout, Place, Room, WideNotice};
 use crate::actors::time::Time;
 use crate::error::Error;
-use crate::wire::{Notice, PeerId, StreamId};
+use crate::wire::{Notice, PeerId, Piece, StreamId};
 
 /// A stripe that the receiver has not confirmed.
 #[derive(Clone, Copy)]
@@ -27,6 +27,8 @@ pub(super) struct Transfer {
     /// `None` once the caller has its answer.
     pub(super) job: Option<Job>,
     pub(super) advert: Room,
+    /// For a message in pieces. Offsets then count along the message, and not along either buffer.
+    pub(super) layout: Option<Box<Layout>>,
     pub(super) since: Time,
     /// What is to be moved: the message, less what does not fit the receive.
     pub(super) len: usize,
@@ -54,23 +56,27 @@ impl Transfer {
         stream: StreamId,
         job: Job,
         advert: Room,
+        layout: Option<Box<Layout>>,
         unconfirmed: Vec<Stripe>,
         since: Time,
     ) -> Self {
-        let total_in_notice = match job.buffer.len() as u64 {
+        let total = layout.as_deref().map_or(job.buffer.len(), Layout::len);
+        let total_in_notice = match total as u64 {
             total if total.min(advert.len) == 0 => None,
             total if total == advert.len => Some(0),
             total => {
                 u32::try_from(total).ok().filter(|&total| link.terms.wide_notices && total <= WideNotice::TOTAL_MAX)
             }
         };
-        let (len, job, recall_at) = (job.buffer.len().min(advert.len as usize), Some(job), Time::NEVER);
+        let (len, job, recall_at) =
+            (if layout.is_some() { total } else { total.min(advert.len as usize) }, Some(job), Time::NEVER);
         let (cut, stripes_cut, lent, error, queued) = Default::default();
         Self {
             peer: link.peer,
             stream,
             job,
             advert,
+            layout,
             since,
             len,
             total_in_notice,
@@ -81,6 +87,21 @@ impl Transfer {
             error,
             recall_at,
             queued,
+        }
+    }
+
+    /// The most that the next stripe can take, if it may have so many pieces.
+    #[inline(always)]
+    pub(super) fn reach(&self, pieces_max: usize) -> usize {
+        self.layout.as_ref().map_or(self.len - self.cut, |layout| layout.reach(self.cut, pieces_max))
+    }
+
+    /// The first piece of a stripe, which mostly is all of it.
+    #[inline(always)]
+    pub(super) fn first_piece(&self, offset: usize, len: usize) -> Piece {
+        match &self.layout {
+            Some(layout) => layout.part(offset, len).next().expect("a stripe is not empty"),
+            None => Piece { from: offset, to: offset, len },
         }
     }
 

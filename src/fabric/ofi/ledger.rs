@@ -87,7 +87,7 @@ impl Ledger {
     /// # Safety
     /// As [`Port::post`], with `work` being what keeps `span` valid.
     #[inline(always)]
-    pub(super) unsafe fn post(&mut self, port: &Port, verb: Verb, span: Span, work: Work) -> Result<(), Refusal> {
+    pub(super) unsafe fn post(&mut self, port: &Port, verb: Verb<'_>, span: Span, work: Work) -> Result<(), Refusal> {
         let count = match work {
             Work::Operation { endpoint, .. } => Some(&mut self.operations[endpoint as usize]),
             _ => None,

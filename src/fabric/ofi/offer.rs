@@ -14,7 +14,7 @@ use super::object::text;
 use super::port::Port;
 use super::query::{EFA_DIRECT, InfoList, Query};
 use crate::error::Result;
-use crate::fabric::{Abilities, Endpoint, Fabric};
+use crate::fabric::{Abilities, Endpoint, Fabric, PIECES_MAX};
 use crate::memory::{Kind, Vendor};
 use crate::wire::{Address, PACKET_MAX};
 
@@ -104,6 +104,12 @@ impl Offer {
             costly_packets: quirks.native_tcp,
             operation_max: limit(needs.write, sys::FI_OPT_MAX_RMA_SIZE)
                 .min(limit(needs.tagged, sys::FI_OPT_MAX_TAGGED_SIZE)),
+            // Elsewhere a write of several pieces is several on the wire, and cannot carry a notice.
+            pieces_max: if quirks.native_tcp {
+                self.sending().iov_limit.min(self.sending().rma_iov_limit).clamp(1, PIECES_MAX)
+            } else {
+                1
+            },
             write: needs.write,
             write_notice: needs.write && write_notice,
             wide_notice: quirks.verbs || self.domain().cq_data_size >= size_of::<u64>(),

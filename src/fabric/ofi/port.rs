@@ -13,8 +13,8 @@ use super::offer::Offer;
 use super::queue::Queue;
 use super::vector::Vector;
 use crate::error::{Error, ErrorKind, Result};
-use crate::fabric::Refusal;
-use crate::wire::{Address, RemoteKey};
+use crate::fabric::{PIECES_MAX, Refusal};
+use crate::wire::{Address, Piece, RemoteKey};
 
 /// Local memory, as the provider takes it.
 #[derive(Clone, Copy)]
@@ -27,13 +27,34 @@ pub(super) struct Span {
 
 /// Work that ends with a completion.
 #[derive(Clone, Copy)]
-pub(super) enum Verb {
-    Send { to: fi_addr_t },
+pub(super) enum Verb<'a> {
+    Send {
+        to: fi_addr_t,
+    },
     Receive,
-    SendTagged { to: fi_addr_t, tag: u64 },
-    ReceiveTagged { tag: u64 },
-    Write { to: fi_addr_t, target: RemoteKey, notice: Option<u64> },
-    Read { from: fi_addr_t, source: RemoteKey },
+    SendTagged {
+        to: fi_addr_t,
+        tag: u64,
+    },
+    ReceiveTagged {
+        tag: u64,
+    },
+    Write {
+        to: fi_addr_t,
+        target: RemoteKey,
+        notice: Option<u64>,
+    },
+    /// A write of up to [`PIECES_MAX`] pieces, which lie within the span.
+    Scatter {
+        to: fi_addr_t,
+        target: RemoteKey,
+        notice: Option<u64>,
+        pieces: &'a [Piece],
+    },
+    Read {
+        from: fi_addr_t,
+        source: RemoteKey,
+    },
 }
 
 pub(super) struct Port {
@@ -115,9 +136,9 @@ impl Port {
     /// `span` and `context`, an `fi_context2`, are the provider's until the completion is read or
     /// the endpoint is closed.
     #[inline(always)]
-    pub(super) unsafe fn post(&self, verb: Verb, span: Span, context: *mut c_void) -> Result<(), Refusal> {
+    pub(super) unsafe fn post(&self, verb: Verb<'_>, span: Span, context: *mut c_void) -> Result<(), Refusal> {
         let (endpoint, anyone) = (self.object.as_ptr(), sys::FI_ADDR_UNSPEC);
-        let (start, len, mut descriptor) = (span.start.cast::<c_void>(), span.len, span.descriptor);
+        let (start, len, descriptor) = (span.start.cast::<c_void>(), span.len, span.descriptor);
         // SAFETY: the endpoint is open, and the caller vouches for the rest.
         let (call, status) = unsafe {
             let sys::fid_ep { msg, tagged, rma, .. } = *endpoint;
@@ -133,25 +154,51 @@ impl Port {
                 Verb::Read { from, source } => {
                     ("fi_read", ((*rma).read)(endpoint, start, len, descriptor, from, source.base, source.key, context))
                 }
-                Verb::Write { to, target, notice } => {
-                    let local = libc::iovec { iov_base: start, iov_len: len };
-                    let remote = sys::fi_rma_iov { addr: target.base, len, key: target.key };
-                    let message = sys::fi_msg_rma {
-                        msg_iov: &local,
-                        desc: &mut descriptor,
-                        iov_count: 1,
-                        addr: to,
-                        rma_iov: &remote,
-                        rma_iov_count: 1,
-                        context,
-                        data: notice.unwrap_or(0),
-                    };
-                    let flag = if notice.is_some() { sys::FI_REMOTE_CQ_DATA } else { sys::FI_DELIVERY_COMPLETE };
-                    ("fi_writemsg", ((*rma).writemsg)(endpoint, &message, sys::FI_COMPLETION | flag))
+                Verb::Write { to, target, notice } => (
+                    "fi_writemsg",
+                    self.write::<1>(to, span, &[Piece { from: 0, to: 0, len }], target, notice, context),
+                ),
+                Verb::Scatter { to, target, notice, pieces } => {
+                    ("fi_writemsg", self.write::<PIECES_MAX>(to, span, pieces, target, notice, context))
                 }
             }
         };
         accepted(call, status)
+    }
+
+    /// # Safety
+    /// As [`Self::post`], for at most `N` pieces.
+    #[inline(always)]
+    unsafe fn write<const N: usize>(
+        &self,
+        to: fi_addr_t,
+        span: Span,
+        pieces: &[Piece],
+        target: RemoteKey,
+        notice: Option<u64>,
+        context: *mut c_void,
+    ) -> isize {
+        let (endpoint, mut descriptors) = (self.object.as_ptr(), [span.descriptor; N]);
+        let all: [Piece; N] = std::array::from_fn(|at| pieces.get(at).copied().unwrap_or_default());
+        let local = all.map(|it| libc::iovec { iov_base: span.start.wrapping_add(it.from).cast(), iov_len: it.len });
+        let remote = all.map(|it| sys::fi_rma_iov {
+            addr: target.base.wrapping_add(it.to as u64),
+            len: it.len,
+            key: target.key,
+        });
+        let message = sys::fi_msg_rma {
+            msg_iov: local.as_ptr(),
+            desc: descriptors.as_mut_ptr(),
+            iov_count: pieces.len(),
+            addr: to,
+            rma_iov: remote.as_ptr(),
+            rma_iov_count: pieces.len(),
+            context,
+            data: notice.unwrap_or(0),
+        };
+        let flag = if notice.is_some() { sys::FI_REMOTE_CQ_DATA } else { sys::FI_DELIVERY_COMPLETE };
+        // SAFETY: the endpoint is open, and the caller vouches for the rest.
+        unsafe { ((*(*endpoint).rma).writemsg)(endpoint, &message, sys::FI_COMPLETION | flag) }
     }
 }
 

@@ -7,9 +7,9 @@ use super::nic::Parts;
 use super::offer::TAG_BITS;
 use super::port::{Port, Span, Verb};
 use crate::error::{Error, ErrorKind};
-use crate::fabric::{Destination, Endpoint, OpId, Operation, Refusal, Route};
+use crate::fabric::{Abilities, Destination, Endpoint, OpId, Operation, Refusal, Route};
 use crate::memory::Slice;
-use crate::wire::RemoteKey;
+use crate::wire::{Piece, RemoteKey};
 
 /// The most send buffers of one route. Only the pages that packets have filled take memory.
 pub(super) const SENDS_MAX: usize = 4096;
@@ -108,13 +108,13 @@ impl Parts {
 
     #[inline(always)]
     pub(super) fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal> {
-        let Operation::Write { to, ref source, target, notice } = *operation else {
+        let Operation::Write { to, ref source, pieces: None, target, notice } = *operation else {
             return self.post_other(id, operation);
         };
         let able = if notice.is_some() { self.abilities.write_notice } else { self.abilities.write };
         let (carried, follows) = if self.quirks.verbs { (None, notice) } else { (notice, None) };
         let index = self.ledger.next_index();
-        self.send(id, to, source, able, |to| Verb::Write { to, target, notice: carried })?;
+        self.send(id, to, source, able && self.takes(source.len()), |to| Verb::Write { to, target, notice: carried })?;
         if let Some(notice) = follows
             && self.send_notice(to, notice).is_err()
         {
@@ -128,14 +128,23 @@ impl Parts {
         let has_tags = self.abilities.tagged;
         let takes_tag = |tag: u64| has_tags && tag >> TAG_BITS == 0;
         match *operation {
-            Operation::Write { .. } => unreachable!("`post` takes the writes"),
+            Operation::Write { to, ref source, ref pieces, target, notice } => {
+                let (pieces, Abilities { write, write_notice, pieces_max, .. }) =
+                    (pieces.as_deref().unwrap_or_default(), self.abilities);
+                let fits = |piece: &Piece| piece.from.checked_add(piece.len).is_some_and(|end| end <= source.len());
+                let able = if notice.is_some() { write_notice } else { write };
+                let able =
+                    able && pieces_max > 1 && (1..=pieces_max).contains(&pieces.len()) && pieces.iter().all(fits);
+                let len = pieces.iter().map(|piece| piece.len).sum();
+                self.send(id, to, source, able && self.takes(len), |to| Verb::Scatter { to, target, notice, pieces })
+            }
             Operation::Send { to, ref source, tag } => {
                 self.has_sent_tagged = true;
-                self.send(id, to, source, takes_tag(tag), |to| Verb::SendTagged { to, tag })
+                self.send(id, to, source, takes_tag(tag) && self.takes(source.len()), |to| Verb::SendTagged { to, tag })
             }
             Operation::Receive { ref target, tag } => {
                 let (endpoint, slice) = (Endpoint::Inbound, target.clone());
-                let span = self.span_for(target, endpoint, takes_tag(tag))?;
+                let span = self.span_for(target, endpoint, takes_tag(tag) && self.takes(target.len()))?;
                 let work = Work::Operation { id, endpoint, slice, to: None, late_notice: None };
                 // SAFETY: the ability is checked, and the slice keeps the memory valid.
                 unsafe { self.ledger.post(open(&self.ports, endpoint)?, Verb::ReceiveTagged { tag }, span, work) }
@@ -146,8 +155,13 @@ impl Parts {
     }
 
     #[inline(always)]
+    fn takes(&self, len: usize) -> bool {
+        (1..=self.abilities.operation_max).contains(&len)
+    }
+
+    #[inline(always)]
     fn span_for(&self, slice: &Slice, endpoint: Endpoint, able: bool) -> Result<Span, Refusal> {
-        if !able || !(1..=self.abilities.operation_max).contains(&slice.len()) {
+        if !able {
             return Err(misuse("the operation is beyond the rail's abilities"));
         }
         self.regions.span(slice, endpoint).ok_or_else(|| misuse("the memory is not registered for that"))
@@ -155,13 +169,13 @@ impl Parts {
 
     /// Posts on the outbound endpoint.
     #[inline(always)]
-    fn send(
+    fn send<'a>(
         &mut self,
         id: OpId,
         to: Destination,
         source: &Slice,
         able: bool,
-        verb: impl FnOnce(fi_addr_t) -> Verb,
+        verb: impl FnOnce(fi_addr_t) -> Verb<'a>,
     ) -> Result<(), Refusal> {
         let endpoint = Endpoint::Outbound;
         let span = self.span_for(source, endpoint, able);

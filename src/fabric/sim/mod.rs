@@ -15,7 +15,7 @@ use self::network::{Aim, Cargo, Flight, Port, Report, Stripe};
 use super::{Abilities, Destination, Endpoint, Event, Fabric, OpId, Operation, Refusal, Route};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Kind, Memory, Slice};
-use crate::wire::{Address, Header, RegionId, RemoteKey};
+use crate::wire::{Address, Header, Piece, RegionId, RemoteKey};
 
 /// The most events that one poll reports.
 const BATCH_MAX: usize = 8;
@@ -192,11 +192,16 @@ impl Fabric for SimFabric {
         | Operation::Receive { target: slice, .. }
         | Operation::Fill { target: slice, .. }
         | Operation::Flush { target: slice }) = operation;
+        let pieces = match operation {
+            Operation::Write { pieces: Some(pieces), .. } => pieces.to_vec(),
+            _ => vec![Piece { from: 0, to: 0, len: slice.len() }],
+        };
+        assert!(pieces.len() <= self.abilities.pieces_max && pieces.iter().all(|piece| piece.len > 0), "{pieces:?}");
+        let len = pieces.iter().map(|piece| piece.len).sum();
         let is_read = matches!(operation, Operation::Fill { .. } | Operation::Flush { .. });
         assert!(
-            (1..=if is_read { usize::MAX } else { self.abilities.operation_max }).contains(&slice.len()),
-            "an operation of {} bytes",
-            slice.len()
+            (1..=if is_read { usize::MAX } else { self.abilities.operation_max }).contains(&len),
+            "an operation of {len} bytes"
         );
         assert!(net.nics[self.nic].regions.contains_key(&slice.place().0), "a buffer is not registered");
         let (to, aim, able) = match *operation {
@@ -235,12 +240,12 @@ impl Fabric for SimFabric {
             return Ok(());
         }
         // As into a socket's buffer: the bytes then land even if the sender gives up.
-        let bytes = net.rng.bool().then(|| network::read(&net.lent, slice));
+        let bytes = net.rng.bool().then(|| network::read(&net.lent, slice, &pieces));
         let completes_early = bytes.is_some() && !matches!(aim, Aim::Write(_, None)) && net.rng.bool();
         let nic = &mut net.nics[self.nic];
-        nic.bytes_sent += slice.len() as u64;
-        nic.free_at = nic.free_at.max(net.now) + Duration::from_secs_f64(slice.len() as f64 / nic.rate);
-        let (leaves, cargo) = (nic.free_at, Cargo::Stripe(Stripe { op: Some(id), aim, bytes, target: None }));
+        nic.bytes_sent += len as u64;
+        nic.free_at = nic.free_at.max(net.now) + Duration::from_secs_f64(len as f64 / nic.rate);
+        let (leaves, cargo) = (nic.free_at, Cargo::Stripe(Stripe { op: Some(id), aim, pieces, bytes, target: None }));
         let flight = net.launch(Flight { from, to, cargo }, leaves);
         assert!(net.nics[self.nic].sends.insert(id, (flight, slice.clone())).is_none());
         let fails = net.chance(net.faults.cq_error);

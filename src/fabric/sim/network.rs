@@ -12,7 +12,7 @@ use slab::Slab;
 
 use crate::fabric::{Abilities, OpId};
 use crate::memory::{Memory, Slice};
-use crate::wire::{Address, RegionId, RemoteKey};
+use crate::wire::{Address, Piece, RegionId, RemoteKey};
 
 const BACKOFF_MIN: Duration = Duration::from_millis(200);
 const BACKOFF_MAX: Duration = Duration::from_secs(120);
@@ -111,6 +111,15 @@ impl Nic {
         target.part(offset, bytes.len()).expect("a stripe fits its target").by_dma().fill_from(bytes);
     }
 
+    /// Writes those of a stripe's `bytes` that are in `range`, each to the place that its piece gives.
+    fn scatter(&mut self, lent: &Lent, target: &Slice, pieces: &[Piece], bytes: &[u8], range: Range<usize>) {
+        for (at, piece) in Piece::packed(pieces) {
+            let place = target.part(piece.to, piece.len).expect("a stripe fits its target");
+            let [start, end] = [range.start, range.end].map(|edge| edge.clamp(at, at + piece.len));
+            self.write(lent, &place, start - at, &bytes[start..end]);
+        }
+    }
+
     fn note_written(&mut self, target: &Slice) {
         self.unflushed.extend(target.is_on_accelerator().then(|| target.place()));
     }
@@ -149,6 +158,7 @@ pub(super) struct Stripe {
     /// Until it has completed at the sender.
     pub(super) op: Option<OpId>,
     pub(super) aim: Aim,
+    pub(super) pieces: Vec<Piece>,
     /// Read from the source when it is posted, or else as late as can be.
     pub(super) bytes: Option<Vec<u8>>,
     /// Found when the first half lands. Deregistering does not stop the second.
@@ -337,7 +347,7 @@ impl Network {
             }
         };
         if let (None, Some(op)) = (&stripe.bytes, stripe.op) {
-            stripe.bytes = Some(read(&self.lent, &self.nics[sender].sends[&op].1));
+            stripe.bytes = Some(read(&self.lent, &self.nics[sender].sends[&op].1, &stripe.pieces));
         }
         let Some(bytes) = &stripe.bytes else { return self.drop_flight(id, false) };
         let (op, aim, half) = (stripe.op, stripe.aim, bytes.len() / 2);
@@ -346,15 +356,15 @@ impl Network {
             if !self.nics[nic].admits(writer) {
                 return self.drop_flight(id, true);
             }
-            let Some(target) = find_target(&self.nics[nic], aim, bytes.len()) else {
+            let Some(target) = find_target(&self.nics[nic], aim, &stripe.pieces) else {
                 assert!(reused || !self.trusts_peers, "a stripe came to memory that was not ready for it");
                 return self.drop_flight(id, true);
             };
-            self.nics[nic].write(&self.lent, &target, half, &bytes[half..]);
+            self.nics[nic].scatter(&self.lent, &target, &stripe.pieces, bytes, half..bytes.len());
             stripe.target = Some(target);
             return self.schedule(id, self.now);
         };
-        self.nics[nic].write(&self.lent, target, 0, &bytes[..half]);
+        self.nics[nic].scatter(&self.lent, target, &stripe.pieces, bytes, 0..half);
         self.nics[nic].note_written(target);
         match aim {
             Aim::Write(_, notice) => notice.into_iter().for_each(|notice| self.report(nic, Report::Landed(notice))),
@@ -388,7 +398,8 @@ impl Network {
     }
 }
 
-fn find_target(nic: &Nic, aim: Aim, len: usize) -> Option<Slice> {
+fn find_target(nic: &Nic, aim: Aim, pieces: &[Piece]) -> Option<Slice> {
+    let len = pieces.iter().map(|piece| piece.to.saturating_add(piece.len)).max()?;
     match aim {
         Aim::Tag(tag) => nic.receives.get(&tag).map(|(_, target)| target.clone()).filter(|target| target.len() == len),
         Aim::Write(at, _) => {
@@ -405,9 +416,12 @@ fn check_lent(lent: &Lent, slice: &Slice, access: &str) {
     assert!(is_lent, "the fabric {access} a buffer that was given back: {slice:?}");
 }
 
-pub(super) fn read(lent: &Lent, source: &Slice) -> Vec<u8> {
-    check_lent(lent, source, "read");
+pub(super) fn read(lent: &Lent, source: &Slice, pieces: &[Piece]) -> Vec<u8> {
     let mut bytes = Vec::new();
-    source.by_dma().append_to(&mut bytes);
+    for piece in pieces {
+        let part = source.part(piece.from, piece.len).expect("a piece lies within its source");
+        check_lent(lent, &part, "read");
+        part.by_dma().append_to(&mut bytes);
+    }
     bytes
 }

@@ -1,6 +1,6 @@
 //! What the hardware providers can do, from libfabric's manual and source.
 
-use crate::fabric::Abilities;
+use crate::fabric::{Abilities, PIECES_MAX};
 use crate::wire::Address;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +28,7 @@ pub(crate) fn plain() -> Abilities {
         packet_max: 16 << 10,
         costly_packets: false,
         operation_max: usize::MAX,
+        pieces_max: PIECES_MAX,
         write: true,
         write_notice: true,
         wide_notice: true,
@@ -41,7 +42,8 @@ pub(crate) fn plain() -> Abilities {
 
 impl Profile {
     pub(crate) fn abilities(self) -> Abilities {
-        let hardware = Abilities { accelerator: true, wide_notice: false, subnet_mask: Address::NONE, ..plain() };
+        let hardware =
+            Abilities { accelerator: true, pieces_max: 1, wide_notice: false, subnet_mask: Address::NONE, ..plain() };
         match self {
             Self::Efa => Abilities { lasting_loss: true, ..hardware },
             Self::EfaDirect => Abilities {

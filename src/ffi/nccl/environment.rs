@@ -13,7 +13,7 @@ use crate::memory::Vendor;
 use crate::platform::ec2::Instance;
 use crate::variables;
 
-pub(super) const GPUS: &[Vendor] = &[Vendor::Cuda, Vendor::Rocm];
+pub(super) const GPUS: &[Vendor] = Vendor::GPUS;
 
 /// `config` as the NCCL plugin uses it: with GPU memory, and with the defaults of this EC2 instance type.
 pub fn as_plugin(config: Config) -> Config {

@@ -9,7 +9,7 @@ use once_cell::sync::OnceCell;
 use super::comm::Comm;
 use super::status::{Failure, Outcome, Size, Status, entry, entry_that_may_fail, put};
 use super::unflushed::Span;
-use crate::api::{Device, Exposed, RawRegion};
+use crate::api::{Device, Permit, RawRegion};
 use crate::error::{Error, ErrorKind};
 use crate::memory::{DmaBuf, Kind, Slice, Vendor};
 
@@ -26,7 +26,7 @@ pub(super) struct Registration {
     device: Device,
     range: (usize, usize),
     /// Once its key has been asked for. It drops before `region`.
-    exposed: OnceCell<Exposed>,
+    exposed: OnceCell<Permit>,
     /// `None` for an empty range, which still gets a handle, since NCCL takes NULL for failure.
     region: Option<RawRegion>,
 }
@@ -88,7 +88,9 @@ impl Registration {
     pub(super) fn key(&self) -> Outcome<u64> {
         let (start, len) = (ptr::without_provenance_mut(self.range.0), self.range.1);
         let whole = || self.region().map_or(Ok(Slice::default()), |region| region.slice_at(start, len));
-        Ok(self.exposed.get_or_try_init(|| self.device.expose(whole()?))?.key())
+        let permit = self.exposed.get_or_try_init(|| self.device.expose(whole()?, self.range.0))?;
+        // It is random, so a stale one reaches nothing.
+        Ok(u64::from_le_bytes(permit.token().grant().0))
     }
 
     pub(super) fn region(&self) -> Option<&RawRegion> {
@@ -120,12 +122,7 @@ fn locate(device: &Device, start: *mut u8, len: usize, pointer: c_int) -> Outcom
     if pointer != pointer_kind(driver.vendor()) {
         return Err(refuse(&format!("only host memory and {}'s", driver.vendor())));
     }
-    // A range of CUDA's virtual memory may be mapped to several places.
-    let (first, last) = (driver.locate(start.addr())?, driver.locate(start.addr().saturating_add(len - 1))?);
-    if first != last {
-        return Err(Failure::argument(format!("the {len} bytes at {start:p} are not all on one GPU")));
-    }
-    Ok(first)
+    Ok(driver.locate_range(start.addr(), len)?)
 }
 
 /// NCCL closes its descriptor on return, and a fence needs one to register again.

@@ -83,7 +83,7 @@ impl From<Error> for Failure {
         let status = match error.kind() {
             ErrorKind::PeerLost | ErrorKind::Closed | ErrorKind::Refused | ErrorKind::Denied => Status::RemoteError,
             ErrorKind::InvalidInput | ErrorKind::TooLarge { .. } => Status::InvalidArgument,
-            ErrorKind::Config => Status::InvalidUsage,
+            ErrorKind::Config | ErrorKind::Busy => Status::InvalidUsage,
             ErrorKind::Unavailable | ErrorKind::Fabric | ErrorKind::Limit => Status::SystemError,
             ErrorKind::Cancelled | ErrorKind::Stopped => Status::InternalError,
         };

@@ -26,7 +26,9 @@ static bool quirk(const char *word)
 
 static void *of_fabric(const char *name)
 {
-    return dlsym(dlopen("libfabric.so.1", RTLD_NOW | RTLD_NOLOAD), name);
+    void *found = dlsym(dlopen("libfabric.so.1", RTLD_NOW | RTLD_NOLOAD), name);
+    /* tests/nixl/gpu.c has its own. */
+    return found ? found : dlsym(RTLD_DEFAULT, name);
 }
 
 static int device_of(uintptr_t address)
@@ -88,6 +90,9 @@ int cuFlushGPUDirectRDMAWrites(int target, int scope)
 
 int hipInit(unsigned flags) { return cuInit(flags); }
 int hipGetDeviceCount(int *count) { return cuDeviceGetCount(count); }
+
+int hipGetDevice(int *ordinal) { return *ordinal = 0, 0; }
+int hipSetDevice(int ordinal) { return ordinal < GPUS ? 0 : INVALID_VALUE; }
 
 int hipPointerGetAttribute(int *answer, int question, uintptr_t address)
 {

@@ -1,116 +1,129 @@
 //! One-sided transfers, as a service on streams.
 //!
-//! The target's application takes no part, but its actors do: they check each page against the
-//! grant, and then post the stream job that moves it. That costs a round trip, which pages overlap.
-//! In return a bad token is always an error (providers report a wrong key as success), a revoked
-//! grant needs no fence, failover is the streams', and no RMA read is needed.
+//! A request is cut into *batches* of pages. The target's application takes no part, but its actors do: they check each
+//! batch against the grant. The batch then moves as one stream message, whose stripes are plain writes from page to page.
+//! So a bad token is always an error (providers report a wrong key as success), failover is the streams', and no RMA
+//! read is needed.
+//!
+//! A request has a stream to itself while it runs. Closing that takes its memory back, and harms no other request.
 
 mod initiator;
+mod mover;
 mod target;
 
+use std::time::Duration;
+
 use self::initiator::Initiator;
+use self::mover::Mover;
 use self::target::Target;
-use crate::actors::buffer::Pool;
 use crate::actors::context::Context;
-use crate::actors::message::{AccessMsg, Backing, Callee, DeviceMsg, Job, Reply, Rights, Service, StreamEvent};
+use crate::actors::message::{AccessMsg, DeviceMsg, PeerName, Service, Side, StreamEvent};
 use crate::actors::survey::Survey;
-use crate::memory::Slice;
-use crate::wire::{ACCESS_LISTENER, AccessNote, Invitation, StreamId, Tag};
+use crate::actors::time::Time;
+use crate::wire::{AccessNote, StreamId};
 
-/// The most pages that one link has in flight. Each takes at most one slot of a stream.
-const PAGES_MAX: usize = 128;
+/// The most batches that a device has in flight to one peer. Each takes one slot of a stream.
+const BATCHES_MAX: usize = 128;
 
-/// Set in the tokens of the target's dials and jobs, to tell them from the initiator's.
-const OF_TARGET: u64 = 1 << 63;
+/// How long batches have to end by themselves after an abort or a revocation. Then their stream is closed.
+const GRACE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(in crate::actors) struct Access {
     initiator: Initiator,
     target: Target,
+    mover: Mover,
 }
 
 impl Access {
     pub(in crate::actors) fn handle(&mut self, msg: AccessMsg, cx: &mut Context) {
+        let Self { initiator, target, mover } = self;
         match msg {
-            AccessMsg::Start { link, to, transaction } => {
-                let callee =
-                    || Callee::Invited(Box::new(Invitation { listener: ACCESS_LISTENER, ..to.device.clone() }));
-                self.initiator.start(link, callee, to.grant(), transaction, cx);
-            }
-            AccessMsg::StartBeside { link, stream, grant, transaction } => {
-                self.initiator.start(link, || Callee::Beside(stream, ACCESS_LISTENER), grant, transaction, cx);
-            }
-            AccessMsg::Cancel { link, request } => self.initiator.cancel(link, request, cx),
-            AccessMsg::Unlink(link) => self.initiator.unlink(link, cx),
-            AccessMsg::Grant(id, region, rights, done) => self.target.grant(id, region, rights, None, done),
-            AccessMsg::Expose(id, region, done) => {
-                let address = region.as_ptr().addr() as u64;
-                self.target.grant(id, region, Rights::ReadWrite, Some(address), done);
-            }
-            AccessMsg::Revoke(id, done) => self.target.revoke(id, done, cx),
-            AccessMsg::TakeNotice(id, promise) => self.target.take_notice(id, promise),
-            AccessMsg::ReturnNotice(id, slot) => self.target.return_notice(id, &slot),
+            AccessMsg::Link(link, to) => initiator.link(link, to),
+            AccessMsg::Unlink(link) => initiator.unlink(link, mover, cx),
+            AccessMsg::Start(link, work) => initiator.start(link, *work, mover, cx),
+            AccessMsg::Abort(slot) => initiator.abort(slot.request(), mover, cx),
+            AccessMsg::Freed(stream) => initiator.freed(stream, mover, cx),
+            AccessMsg::Moved(Side::Initiator(batch), result) => initiator.moved(batch, result, mover, cx),
+
+            AccessMsg::Grant(id, granted, done) => target.grant(id, granted, done),
+            AccessMsg::Revoke(id, done) => target.revoke(id, done, cx),
+            AccessMsg::TakeNotice(id, promise) => target.with_notices(id, |notices| notices.ask(promise)),
+            AccessMsg::ReturnNotice(id, slot) => target.with_notices(id, |notices| notices.take_back(&slot)),
+            AccessMsg::TakeNotices(id, promise) => target.with_notices(id, |notices| promise.keep(notices.take_all())),
+            AccessMsg::Moved(Side::Target(errand), result) => target.moved(errand, result, cx),
+
             AccessMsg::Evict(lease) => {
-                self.initiator.evict(&lease, cx);
-                self.target.evict(&lease, cx);
+                initiator.evict(&lease, mover, cx);
+                target.evict(&lease, mover, cx);
             }
+            AccessMsg::Stage(staging) => mover.stage(staging),
+            AccessMsg::Copied(ticket, result) => mover.copied(ticket, result, cx),
         }
+    }
+
+    pub(in crate::actors) fn deadline(&self) -> Time {
+        self.initiator.deadline().min(self.target.deadline())
+    }
+
+    pub(in crate::actors) fn on_time(&mut self, cx: &mut Context) {
+        self.initiator.on_time(&mut self.mover, cx);
+        self.target.on_time(&mut self.mover, cx);
     }
 
     pub(in crate::actors) fn survey(&self, survey: &mut Survey) {
         self.initiator.survey(survey);
+        self.target.survey(survey);
     }
 
-    pub(in crate::actors) fn hear(&mut self, event: StreamEvent, cx: &mut Context) {
+    /// `service` is the side that owns the stream.
+    pub(in crate::actors) fn hear(&mut self, service: Service, event: StreamEvent, cx: &mut Context) {
+        let (Self { initiator, target, mover }, of_target) = (self, service == Service::Target);
         match event {
-            StreamEvent::Opened { token: None, stream, remote, .. } => self.target.welcome(stream, remote.peer),
-            StreamEvent::Opened { token: Some(token @ OF_TARGET..), stream, .. } => {
-                self.target.dialled(token, Some(stream), cx)
+            StreamEvent::Opened { token, stream, remote, incarnation, process, note_max } => {
+                let name = PeerName { incarnation, process: process.into() };
+                match (of_target, token) {
+                    (true, None) => target.welcome(stream, remote.peer, name),
+                    (true, Some(token)) => target.dialled(token, Some(stream), cx),
+                    (false, None) => initiator.welcome(stream, remote.peer),
+                    (false, Some(token)) => initiator.dialled(token, stream, remote.peer, name, note_max, mover, cx),
+                }
             }
-            StreamEvent::Opened { token: Some(link), stream, process, note_max, .. } => {
-                self.initiator.opened(link, stream, process, note_max, cx)
-            }
-            StreamEvent::Refused { token: token @ OF_TARGET.., .. } => self.target.dialled(token, None, cx),
-            StreamEvent::Refused { token: link, error } => self.initiator.break_link(link, &error, cx),
-            StreamEvent::Done { token: token @ OF_TARGET.., result } => self.target.job_done(token, result.is_ok(), cx),
-            StreamEvent::Done { token: page, result } => self.initiator.job_done(page, result, cx),
-            StreamEvent::Ended { stream, error } => {
-                self.initiator.ended(stream, &error, cx);
-                self.target.ended(stream, cx);
-            }
+            StreamEvent::Refused { token, .. } if of_target => target.dialled(token, None, cx),
+            StreamEvent::Refused { token, error } => initiator.refused(token, &error, mover, cx),
+            StreamEvent::Ended { stream, .. } if of_target => target.ended(stream, mover, cx),
+            StreamEvent::Ended { stream, error } => initiator.ended(stream, error, mover, cx),
+            StreamEvent::Done { token, result } => mover.job_done(token as usize, result.map(drop), cx),
         }
     }
 
-    pub(in crate::actors) fn take_note(&mut self, stream: StreamId, bytes: &[u8], cx: &mut Context) {
-        let mut rest = bytes;
-        let taken =
-            rest.split_off_first().and_then(|&code| AccessNote::decode(code, &mut rest)).and_then(|note| match note {
-                AccessNote::Coming { page } => {
-                    // Otherwise the bytes would wait for a receive for good.
-                    if self.target.is_visitor(stream) && !self.initiator.expect(page, stream, cx) {
-                        self.target.ended(stream, cx);
-                    }
-                    Some(())
-                }
-                AccessNote::Go { .. } | AccessNote::Landed { .. } | AccessNote::Denied { .. } => {
-                    self.initiator.take_answer(stream, note, cx)
-                }
-                _ => self.target.serve(stream, note, rest, cx),
-            });
+    pub(in crate::actors) fn take_note(
+        &mut self,
+        service: Service,
+        stream: StreamId,
+        mut rest: &[u8],
+        cx: &mut Context,
+    ) {
+        let note = rest.split_off_first().and_then(|&code| AccessNote::decode(code, &mut rest));
+        let taken = note.and_then(|note| match service {
+            Service::Target => self.target.take_note(stream, note, rest, &mut self.mover, cx),
+            _ => self.initiator.take_note(stream, note, &mut self.mover, cx),
+        });
         if taken.is_none() {
             cx.tell_device(DeviceMsg::Stray);
         }
     }
 }
 
-fn send_note(pool: &mut Pool, stream: StreamId, note: AccessNote, bytes: &Slice, cx: &mut Context) {
-    let buffer = pool.filled(|buffer| {
+/// `rest` adds what follows the note.
+fn send_note(stream: StreamId, note: AccessNote, rest: impl FnOnce(&mut Vec<u8>), cx: &mut Context) {
+    let buffer = cx.to_rails.pool.filled(|buffer| {
         note.encode(buffer);
-        bytes.append_to(buffer);
+        rest(buffer);
     });
     cx.tell_device(DeviceMsg::Note(stream, buffer));
 }
 
-fn job(buffer: Slice, page: u64, token: u64) -> Job {
-    Job { buffer, tag: Tag(page as u32), backing: Backing::Registered, reply: Reply::Service(Service::Access, token) }
+fn say(stream: StreamId, note: AccessNote, cx: &mut Context) {
+    send_note(stream, note, |_| (), cx);
 }

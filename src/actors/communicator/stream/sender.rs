@@ -16,10 +16,12 @@ use std::sync::Arc;
 use super::medium::{MEDIUM_MIN, MediumMessages, Verdict};
 use super::{Waiting, find_first, take_first};
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, Job, Msg, PeerMsg, Remote, Room, SchedulerMsg, SenderMsg, Transfers, revoked};
+use crate::actors::message::{
+    DeviceMsg, Job, Layout, Msg, PeerMsg, Remote, Room, SchedulerMsg, SenderMsg, Transfers, revoked,
+};
 use crate::actors::session::Need;
 use crate::actors::time::Time;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::memory::{Lease, Slice};
 use crate::telemetry::report::Kind;
 use crate::wire::{Advert, Frame, Notice, PeerId, StreamId, Tag, eager_cost};
@@ -77,6 +79,8 @@ impl Sender {
                 return (self.remote, self.eager_max, self.credit) = (remote, eager_max, credit);
             }
             (SenderMsg::Send(job), _) => return self.send(job, scheduler, cx),
+            (SenderMsg::Scatter(job, _), Some(error)) => return job.fail(error, cx),
+            (SenderMsg::Scatter(job, layout), None) => self.scatter(job, layout, cx),
             (SenderMsg::Cancel(_) | SenderMsg::Resume, Some(_)) => return,
             (SenderMsg::Resume, None) => self.blocked = false,
             (SenderMsg::Cancel(request), None) => {
@@ -299,6 +303,17 @@ impl Sender {
         job.adopt(self.id, cx);
         self.transfers += 1;
         scheduler.start(self.remote.peer, self.id, job, advert, cx);
+    }
+
+    fn scatter(&mut self, mut job: Job, layout: Box<Layout>, cx: &mut Context) {
+        let (peer, vacancy) = (self.remote.peer, take_first(&mut self.adverts, |vacancy| vacancy.tag == job.tag));
+        let Some(advert) = vacancy.map(|vacancy| vacancy.room).filter(|room| layout.fits(room.len)) else {
+            // Its receiver has closed the stream, which we are about to hear.
+            return job.fail(&Error::new(ErrorKind::Closed, "the peer has no receive for the pages"), cx);
+        };
+        job.adopt(self.id, cx);
+        self.transfers += 1;
+        cx.tell_scheduler(SchedulerMsg::Scatter { peer, stream: self.id, job, advert, layout });
     }
 
     #[inline(always)]

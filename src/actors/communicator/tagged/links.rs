@@ -14,7 +14,7 @@ use crate::wire::{ListenerId, Note, StreamId};
 impl Group {
     pub(super) fn hear(&mut self, event: StreamEvent, cx: &mut Context) {
         match event {
-            StreamEvent::Opened { token, stream, remote, process, note_max } => {
+            StreamEvent::Opened { token, stream, remote, process, note_max, .. } => {
                 let message_max = note_max - Note::LEN_MAX;
                 let link = Link { stream, remote, process, message_max, jobs: 0, backlog: VecDeque::new() };
                 match token {

@@ -5,7 +5,7 @@ use super::receiving::{Body, Receive};
 use super::{Group, Groups, Place};
 use crate::actors::message::{Incoming, Loan, Outgoing, Pattern, Status};
 use crate::actors::survey::{Survey, Via};
-use crate::telemetry::events::{Event, Key};
+use crate::telemetry::events::Event;
 use crate::telemetry::report::{Description, Kind, Wait};
 
 impl Outgoing {
@@ -14,13 +14,13 @@ impl Outgoing {
     }
 
     pub(super) fn posted(&self) -> Event {
-        Event::Posted(Key::Caller(self.loan.request()), self.describe(), None)
+        Event::Posted(self.loan.request(), self.describe(), None)
     }
 }
 
 impl Incoming {
     pub(super) fn posted(&self) -> Event {
-        Event::Posted(Key::Caller(self.loan.request()), describe_receive(&self.pattern, &self.loan), None)
+        Event::Posted(self.loan.request(), describe_receive(&self.pattern, &self.loan), None)
     }
 }
 

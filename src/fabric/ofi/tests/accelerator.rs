@@ -90,7 +90,7 @@ fn every_vendors_memory_is_written_by_address_or_dmabuf_before_and_after_a_fence
                 for (offset, len) in [(0, 8), (8, 69_992)] {
                     let (to, key) = (pair.inbound(), pair.b.key(&target, offset));
                     let source = source.slice(offset, len).unwrap();
-                    pair.finish(Operation::Write { to, source, target: key, notice: None }).unwrap();
+                    pair.finish(Operation::Write { to, source, pieces: None, target: key, notice: None }).unwrap();
                     pair.a.replace(Endpoint::Outbound);
                     pair.b.replace(Endpoint::Inbound);
                 }

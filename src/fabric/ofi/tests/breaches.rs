@@ -79,7 +79,8 @@ fn exercise(kind: Kind, mislead: impl Fn(&mut Offer)) {
     pair.send(Route::Control, control, &[0; 1000]);
     let (source, target) = (pair.a.region(1, vec![1; 8]), pair.b.region(1, vec![0; 8]));
     let notice = pair.a.fabric.abilities().write_notice.then_some(1);
-    pair.finish(Operation::Write { to, source: whole(&source), target: pair.b.key(&target, 0), notice }).unwrap();
+    pair.finish(Operation::Write { to, source: whole(&source), pieces: None, target: pair.b.key(&target, 0), notice })
+        .unwrap();
     pair.b.replace(Endpoint::Inbound);
     pair.b.fabric.may_sleep();
 }

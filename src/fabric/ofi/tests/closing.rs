@@ -29,8 +29,8 @@ fn start(pair: &mut Pair, flow: Flow) -> (Arc<Lease>, Arc<Lease>) {
         let (offset, tag) = (id as usize * PART_LEN, id.into());
         let (part, key) = (source.slice(offset, PART_LEN).unwrap(), pair.b.key(&target, offset));
         let operation = match flow {
-            Flow::Notices => Operation::Write { to, source: part, target: key, notice: Some(tag) },
-            Flow::Writes => Operation::Write { to, source: part, target: key, notice: None },
+            Flow::Notices => Operation::Write { to, source: part, pieces: None, target: key, notice: Some(tag) },
+            Flow::Writes => Operation::Write { to, source: part, pieces: None, target: key, notice: None },
             Flow::Tagged => {
                 let receive = Operation::Receive { target: target.slice(offset, PART_LEN).unwrap(), tag };
                 assert!(taken(pair.b.fabric.post(OpId(id), &receive)));
@@ -55,7 +55,7 @@ fn assert_each_reported_once_and_some_failed(seen: &Seen) {
 pub(super) fn assert_writes_work(pair: &mut Pair) {
     let (to, source, target) = (pair.inbound(), pair.a.region(9, noise(999)), pair.b.region(9, vec![0; 999]));
     let key = pair.b.key(&target, 0);
-    pair.finish(Operation::Write { to, source: whole(&source), target: key, notice: None }).unwrap();
+    pair.finish(Operation::Write { to, source: whole(&source), pieces: None, target: key, notice: None }).unwrap();
     assert_eq!(contents(&target), contents(&source));
     pair.a.fabric.deregister(RegionId(9));
     pair.b.fabric.deregister(RegionId(9));
@@ -144,11 +144,13 @@ fn a_new_inbound_endpoint_has_new_keys_for_old_and_new_regions() {
         let to = pair.inbound();
         for target in [&old, &new] {
             let key = pair.b.key(target, 0);
-            pair.finish(Operation::Write { to, source: whole(&source), target: key, notice: None }).unwrap();
+            pair.finish(Operation::Write { to, source: whole(&source), pieces: None, target: key, notice: None })
+                .unwrap();
             assert_eq!(contents(target), [1; 64]);
         }
         whole(&source).fill_from(&[2; 64]);
-        pair.finish(Operation::Write { to, source: whole(&source), target: stale, notice: None }).unwrap_err();
+        pair.finish(Operation::Write { to, source: whole(&source), pieces: None, target: stale, notice: None })
+            .unwrap_err();
         assert_eq!(contents(&old), [1; 64]);
     }
 }
@@ -158,7 +160,8 @@ pub(super) fn interrupt_connections(pair: &mut Pair) {
     let (source, target) = (pair.a.region(1, vec![1; 64]), pair.b.region(1, vec![0; 64]));
     for (steps, inbound) in (0..7).flat_map(|steps| [(steps, true), (steps, false)]) {
         let to = pair.inbound();
-        let write = Operation::Write { to, source: whole(&source), target: pair.b.key(&target, 0), notice: None };
+        let write =
+            Operation::Write { to, source: whole(&source), pieces: None, target: pair.b.key(&target, 0), notice: None };
         taken(pair.a.fabric.post(OpId(1), &write));
         for step in 0..steps {
             if step % 2 == 0 { pair.b.poll() } else { pair.a.poll() }

@@ -44,7 +44,8 @@ fn a_writer_is_still_known_after_a_fence() {
         let (_, source, target) = (pair.inbound(), pair.a.region(1, vec![1; 64]), pair.b.region(1, vec![0; 64]));
         pair.b.replace(Endpoint::Inbound);
         let to = pair.a.fabric.resolve(&pair.b.fabric.inbound_address()).unwrap();
-        let write = Operation::Write { to, source: whole(&source), target: pair.b.key(&target, 0), notice: None };
+        let write =
+            Operation::Write { to, source: whole(&source), pieces: None, target: pair.b.key(&target, 0), notice: None };
         pair.finish(write).unwrap();
         assert_eq!(contents(&target), [1; 64]);
     });
@@ -109,7 +110,10 @@ fn where_none_can_be_removed_old_addresses_go_with_their_endpoint() {
 pub(super) fn break_off_a_write(pair: &mut Pair) {
     const LEN: usize = 32 << 20;
     let (to, source, target) = (pair.inbound(), pair.a.region(1, vec![1; LEN]), pair.b.region(1, vec![0; LEN]));
-    pair.post(0, Operation::Write { to, source: whole(&source), target: pair.b.key(&target, 0), notice: None });
+    pair.post(
+        0,
+        Operation::Write { to, source: whole(&source), pieces: None, target: pair.b.key(&target, 0), notice: None },
+    );
     let first = target.slice(0, 1).unwrap();
     pair.until(|_| {
         let mut bytes = Vec::new();
@@ -138,7 +142,7 @@ fn a_failure_that_is_reported_again_does_not_end_the_next_operation() {
         let mut pair = Pair::open(Kind::Efa);
         let (to, source, target) = (pair.inbound(), pair.a.region(1, vec![1; 64]), pair.b.region(1, vec![0; 64]));
         let key = pair.b.key(&target, 0);
-        let write = |target| Operation::Write { to, source: whole(&source), target, notice: None };
+        let write = |target| Operation::Write { to, source: whole(&source), pieces: None, target, notice: None };
         pair.finish(write(RemoteKey { key: key.key ^ 1 << 20, ..key })).unwrap_err();
         pair.finish(write(key)).unwrap();
         assert_eq!(pair.a.seen.faults.len(), 1);

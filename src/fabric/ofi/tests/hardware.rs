@@ -72,7 +72,8 @@ fn efa_direct_takes_writes_only_from_an_endpoint_that_it_knows() {
     strictly("", || {
         let mut pair = Pair::open(Kind::EfaDirect);
         let (to, source, target) = (pair.inbound(), pair.a.region(1, vec![1; 64]), pair.b.region(1, vec![0; 64]));
-        let write = Operation::Write { to, source: whole(&source), target: pair.b.key(&target, 0), notice: None };
+        let write =
+            Operation::Write { to, source: whole(&source), pieces: None, target: pair.b.key(&target, 0), notice: None };
         pair.a.close(Endpoint::Outbound);
         assert_eq!(pair.a.fabric.outbound_address(), Address::NONE);
         pair.a.reopen(Endpoint::Outbound).unwrap();
@@ -121,7 +122,7 @@ fn read_only_memory_is_sent_whether_endpoints_were_open_or_closed_when_it_came()
         DATA.into_iter().for_each(|endpoint| pair.a.reopen(endpoint).unwrap());
         let (to, target) = (pair.inbound(), pair.b.region(1, vec![0; LEN]));
         let (part, key) = (source.slice(100, LEN - 100).unwrap(), pair.b.key(&target, 100));
-        pair.finish(Operation::Write { to, source: part, target: key, notice: None }).unwrap();
+        pair.finish(Operation::Write { to, source: part, pieces: None, target: key, notice: None }).unwrap();
         if kind.has_tags() {
             let receive = Operation::Receive { target: target.slice(0, 100).unwrap(), tag: 1 };
             assert!(taken(pair.b.fabric.post(OpId(0), &receive)));

@@ -29,7 +29,8 @@ fn a_sleeper_is_woken_by_a_connection_a_packet_and_a_write() {
         let (control, inbound) = (pair.control(), pair.inbound());
         let (source, target) = (pair.a.region(1, noise(64)), pair.b.region(1, vec![0; 64]));
         let key = pair.b.key(&target, 0);
-        let write = |notice| Operation::Write { to: inbound, source: whole(&source), target: key, notice };
+        let write =
+            |notice| Operation::Write { to: inbound, source: whole(&source), pieces: None, target: key, notice };
 
         fall_asleep(&mut pair.b);
         assert!(!taken(pair.a.fabric.send_packet(Route::Control, control, b"hello")));
@@ -72,7 +73,7 @@ fn a_completion_that_is_already_queued_forbids_sleep() {
         let mut pair = Pair::open(kind);
         let (to, source, target) = (pair.inbound(), pair.a.region(1, noise(999)), pair.b.region(1, vec![0; 999]));
         let key = pair.b.key(&target, 0);
-        pair.finish(Operation::Write { to, source: whole(&source), target: key, notice: None }).unwrap();
+        pair.finish(Operation::Write { to, source: whole(&source), pieces: None, target: key, notice: None }).unwrap();
         fall_asleep(&mut pair.a);
         assert!(taken(pair.a.fabric.post(OpId(0), &Operation::Send { to, source: whole(&source), tag: 1 })));
         assert!(!pair.a.fabric.may_sleep());

@@ -12,7 +12,7 @@ fn a_write_without_a_notice_is_in_place_when_it_completes() {
         for (id, len) in (0..).zip(SIZES) {
             let (source, target) = (pair.a.region(id, noise(len + 3)), pair.b.region(id, vec![0; len + 10]));
             let (part, key) = (source.slice(3, len).unwrap(), pair.b.key(&target, 5));
-            pair.finish(Operation::Write { to, source: part, target: key, notice: None }).unwrap();
+            pair.finish(Operation::Write { to, source: part, pieces: None, target: key, notice: None }).unwrap();
             assert!(contents(&target) == [&[0; 5], &contents(&source)[3..], &[0; 5]].concat());
             assert_eq!(Arc::strong_count(&source), 1);
         }
@@ -29,8 +29,13 @@ fn a_notice_arrives_whole_and_after_its_bytes() {
         for (id, len) in (0..).zip(SIZES) {
             let (source, target) = (pair.a.region(id, noise(len)), pair.b.region(id, vec![0; len]));
             let notice = (u64::MAX >> if pair.a.fabric.abilities().wide_notice { 0 } else { 32 }) - id;
-            let write =
-                Operation::Write { to, source: whole(&source), target: pair.b.key(&target, 0), notice: Some(notice) };
+            let write = Operation::Write {
+                to,
+                source: whole(&source),
+                pieces: None,
+                target: pair.b.key(&target, 0),
+                notice: Some(notice),
+            };
             if !kind.has_notices() {
                 assert!(matches!(pair.a.fabric.post(OpId(0), &write), Err(Refusal::Failed(_))));
                 continue;
@@ -88,7 +93,8 @@ fn deregistering_lets_the_memory_go_and_voids_its_key() {
             pair.b.fabric.deregister(RegionId(1));
         }
         assert_eq!((Arc::strong_count(target.memory()), pair.b.fabric.key(RegionId(1))), (1, None));
-        pair.finish(Operation::Write { to, source: whole(&source), target: key, notice: None }).unwrap_err();
+        pair.finish(Operation::Write { to, source: whole(&source), pieces: None, target: key, notice: None })
+            .unwrap_err();
         assert_eq!(contents(&target), [0; 64]);
     }
 }

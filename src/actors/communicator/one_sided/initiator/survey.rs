@@ -1,45 +1,47 @@
-//! The one-sided requests that wait.
+//! The one-sided requests that wait, each as one row.
 
-use super::Initiator;
-use crate::actors::message::{Service, Transaction, Verb};
+use rustc_hash::FxHashMap;
+
+use super::{Initiator, Request};
+use crate::actors::message::{Service, Verb};
 use crate::actors::survey::{Survey, Via};
-use crate::telemetry::events::{Event, Key};
+use crate::request::RequestId;
+use crate::telemetry::events::Event;
 use crate::telemetry::report::{Description, Kind, Wait};
 
-impl Transaction {
-    /// Counts the pages that have not started.
+impl Request {
     fn describe(&self) -> Description {
-        let kind = if self.verb == Verb::Read { Kind::Read } else { Kind::Write };
-        let bytes = self.pages.as_slice().iter().map(|page| page.len as u64).sum();
-        Description { kind, bytes: Some(bytes), tag: None, rank: None }
+        let kind = if self.work.verb == Verb::Read { Kind::Read } else { Kind::Write };
+        Description { kind, bytes: Some(self.bytes), tag: None, rank: None }
     }
 
     pub(super) fn posted(&self) -> Event {
-        Event::Posted(Key::Caller(self.done.request()), self.describe(), None)
-    }
-
-    pub(super) fn finished(&self, succeeded: bool) -> Event {
-        Event::Finished { key: Key::Caller(self.done.request()), succeeded }
+        Event::Posted(self.work.done.request(), self.describe(), None)
     }
 }
 
+pub(super) fn finished(key: RequestId, succeeded: bool) -> Event {
+    Event::Finished { key, succeeded }
+}
+
 impl Initiator {
-    pub(in crate::actors::communicator::one_sided) fn survey(&self, survey: &mut Survey) {
-        for (&id, link) in &self.links {
-            let (wait, via) = match link.stream {
-                Some((stream, _)) => (Wait::Data, Via::Stream(stream)),
-                None if link.dialling => (Wait::Connection, Via::Dial(Service::Access, id)),
-                None => (Wait::Fence, Via::Nobody),
+    pub(in super::super) fn survey(&self, survey: &mut Survey) {
+        let dials = self.dials.iter().map(|(&token, &link)| (link, Via::Dial(Service::Initiator, token)));
+        let running = self.requests.values().filter_map(|it| Some((it.link, Via::Stream(it.channel?))));
+        let closing = self.closing.iter().map(|(&stream, &link)| (link, Via::Stream(stream)));
+        let vias = FxHashMap::from_iter(closing.chain(dials).chain(running));
+        for request in self.requests.values() {
+            let wait = match (request.channel, request.batches.is_empty()) {
+                (Some(_), _) => Wait::Data,
+                (None, true) => Wait::Connection,
+                (None, false) => Wait::Fence,
             };
-            for running in link.running.values() {
-                let what = running.work.describe();
-                survey.add(
-                    Description { bytes: what.bytes.map(|it| it + running.started), ..what },
-                    wait,
-                    running.since,
-                    via,
-                );
-            }
+            survey.add(
+                request.describe(),
+                wait,
+                request.since,
+                vias.get(&request.link).copied().unwrap_or(Via::Nobody),
+            );
         }
     }
 }
