@@ -16,6 +16,10 @@ const YIELD_PAUSE: Duration = Duration::from_micros(20);
 const STAND_BACK: Duration = Duration::from_millis(1);
 /// Callers who take fewer turns than this in that time would starve the rails.
 const VISITS_MIN: u64 = 4;
+/// A yield that takes this long, with no caller coming meanwhile, has given the core to other work. Each such yield
+/// costs a time slice, so the thread of a borrowed seat then makes none for a while.
+const YIELD_WASTED: Duration = Duration::from_micros(500);
+const YIELD_RESPITE: Duration = Duration::from_millis(200);
 /// With a rail that has no descriptor, a sleep is this share of the idle time so far, up to a limit.
 const BLIND_SHARE: u32 = 8;
 /// That limit while a request may be waiting, and when none is.
@@ -33,6 +37,7 @@ struct Worker<'a, A: Actors> {
     worked_at: Instant,
     /// `None` if it may share its core, and so yields at every chance.
     yield_at: Option<Instant>,
+    keeps_core_until: Instant,
 }
 
 pub(super) fn run<A: Actors>(shared: &Shared<A>, index: usize, core: &Core) {
@@ -50,7 +55,8 @@ pub(super) fn run<A: Actors>(shared: &Shared<A>, index: usize, core: &Core) {
     let yield_at = core.enter().then(Instant::now);
     let sources = shared.seat(index).occupant.lock().as_ref().map(|it| it.actors.wait_fds()).unwrap_or_default();
     let (fds, blind) = (sources.iter().flatten().copied().collect(), sources.contains(&None));
-    let mut worker = Worker { shared, index, fds, blind, visits_seen: 0, worked_at: Instant::now(), yield_at };
+    let now = Instant::now();
+    let mut worker = Worker { shared, index, fds, blind, visits_seen: 0, worked_at: now, yield_at, keeps_core_until: now };
     while !shared.stopping.load(Ordering::SeqCst) {
         worker.step();
     }
@@ -72,9 +78,8 @@ impl<A: Actors> Worker<'_, A> {
         if occupant.as_mut().is_some_and(|occupant| shared.turn_for_thread(seat, occupant)) {
             self.worked_at = Instant::now();
             drop(occupant);
-            // A caller on this core has to run to see what the turn did.
             if shared.borrowable {
-                thread::yield_now();
+                self.yield_to_callers(self.worked_at);
             }
             return;
         }
@@ -100,9 +105,22 @@ impl<A: Actors> Worker<'_, A> {
 
     /// Two threads that spin on one core without yielding take 8 ms to exchange a message.
     fn pause(&mut self, now: Instant) {
-        if self.shared.borrowable || self.yield_at.is_none_or(|at| now >= at) {
+        if self.shared.borrowable {
+            self.yield_to_callers(now);
+        } else if self.yield_at.is_none_or(|at| now >= at) {
             thread::yield_now();
             self.yield_at = self.yield_at.map(|_| now + YIELD_PAUSE);
+        }
+    }
+
+    /// A caller on this core has to run to see what a turn did.
+    fn yield_to_callers(&mut self, now: Instant) {
+        if now >= self.keeps_core_until {
+            let visits = self.shared.visits.load(Ordering::Relaxed);
+            thread::yield_now();
+            if now.elapsed() >= YIELD_WASTED && self.shared.visits.load(Ordering::Relaxed) == visits {
+                self.keeps_core_until = now + YIELD_RESPITE;
+            }
         }
     }
 

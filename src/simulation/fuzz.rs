@@ -106,7 +106,7 @@ fn seeded_noise_panics_no_fuzz_target() {
             noise.resize(noise.len() + [0, 0, 0, 1, 3, 7][rng.usize(..6)], 0);
         }
         frames(&noise);
-        handles(&[b"MRAL\x03", &*noise].concat());
+        handles(&[b"MRAL\x04", &*noise].concat());
         configuration(&noise);
     }
 }

@@ -69,7 +69,8 @@ fn bytes_that_are_being_written_have_one_holder_at_either_end() {
         let views = [&ours, &theirs].map(|pool| pool.view(0..4 * PAGE).unwrap());
         assert_eq!((write(), read()), (Err(ErrorKind::Busy), Err(ErrorKind::Busy)));
         assert!(*views[0] == before[0] && *views[1] == before[1]);
-        let [source, _] = views;
+        let [source, target] = views;
+        drop(target);
         assert_eq!(write(), Ok(()), "{source:?} only reads, as the write does");
     }
     assert_eq!(ours.view(PAGE..5 * PAGE).unwrap_err().kind(), ErrorKind::InvalidInput);

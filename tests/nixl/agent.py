@@ -17,13 +17,13 @@ PATIENCE = 240
 
 
 class Agent:
-    def __init__(self, name, backend, gpu=None):
+    def __init__(self, name, backend, gpu, has_thread):
         # Releases before 1.4 import PyTorch, and use it only to recognise tensors.
         sys.modules.setdefault("torch", types.SimpleNamespace(Tensor=type("Tensor", (), {})))
         self.gpu = gpu and ctypes.CDLL(gpu, ctypes.RTLD_GLOBAL)
         from nixl_cu12._api import nixl_agent, nixl_agent_config
 
-        self.nixl = nixl_agent(name, nixl_agent_config(backends=[backend]))
+        self.nixl = nixl_agent(name, nixl_agent_config(enable_prog_thread=has_thread, backends=[backend]))
         self.memory, self.registrations, self.transfers, self.notices = {}, {}, [], []
 
     def metadata(self):
@@ -123,7 +123,7 @@ class Failed(Exception):
 class Process:
     """Has the methods of an Agent. Between calls, the agent's program does nothing at all."""
 
-    def __init__(self, name, backend="MULTIRAIL", gpu=None, prefix=(), variables=None):
+    def __init__(self, name, backend="MULTIRAIL", gpu=None, prefix=(), variables=None, has_thread=True):
         self.name, self.log = name, tempfile.TemporaryFile("a+")
         ours, theirs = socket.socketpair()
         with theirs:
@@ -133,7 +133,7 @@ class Process:
                 command, pass_fds=[theirs.fileno()], env=environment, stdout=self.log, stderr=self.log
             )
         self.connection = Connection(ours.detach())
-        self.connection.send((name, backend, gpu))
+        self.connection.send((name, backend, gpu, has_thread))
 
     def __getattr__(self, method):
         def call(*arguments, **named):
