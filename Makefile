@@ -1,20 +1,25 @@
 # Each target first installs the tools that it lacks; see scripts/with-tools.
 
-.PHONY: build all demo install uninstall deb test test-long loom memcheck
+.PHONY: build all nixl demo install uninstall deb test test-long loom memcheck
 
 # docs/install.md describes these, and PREFIX, DESTDIR, LIBDIR, OPENMPI_DIR and ALIASES.
 PROFILE := release
 BUILD := yes
+NIXL := yes
 MPICC ?= mpicc
 OPENMPI = $(shell $(MPICC) -E -include openmpi/shim.h -x c /dev/null >/dev/null 2>&1 && echo yes || echo no)
 
 built := $(or $(CARGO_TARGET_DIR),target)/$(PROFILE:dev=debug)
-products = BUILT='$(built)' OPENMPI='$(OPENMPI)' MPICC='$(MPICC)'
+products = BUILT='$(built)' NIXL='$(NIXL)' OPENMPI='$(OPENMPI)' MPICC='$(MPICC)'
 
 build:
 	scripts/with-tools cargo build --profile $(PROFILE) --locked
 
+nixl:
+	$(MAKE) -C nixl PROFILE=$(PROFILE)
+
 all: build
+	$(if $(filter yes,$(NIXL)),$(MAKE) nixl)
 	$(if $(filter yes,$(OPENMPI)),$(MAKE) -C openmpi PROFILE=$(PROFILE))
 
 demo: build
@@ -28,17 +33,19 @@ uninstall:
 
 test:
 	scripts/with-tools --tests cargo test --locked
-	for example in stream async_service one_sided tagged; do \
+	for example in stream async_service one_sided kv_mover tagged; do \
 	    timeout 120 scripts/with-tools cargo run --locked --quiet --example $$example || exit; \
 	done
 	scripts/with-tools --tests scripts/test-libfabric2
 	scripts/with-tools --tests scripts/mpi-test
+	scripts/with-tools --tests scripts/nixl-test
 	scripts/with-tools --tests scripts/test-beds
 	scripts/with-tools --tests cargo test --locked --test nccl
 	scripts/test-install
 
-# Every case on every release of libfabric and NCCL.
+# Every case on every release of libfabric, NCCL and NIXL.
 test-long:
+	MULTIRAIL_TEST_ALL=1 scripts/with-tools --tests scripts/nixl-test
 	MULTIRAIL_TEST_ALL=1 scripts/with-tools --tests scripts/test-beds
 	MULTIRAIL_TEST_ALL=1 scripts/with-tools --tests cargo test --locked --test nccl
 

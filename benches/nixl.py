@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.dont_write_bytecode = True
 sys.path.insert(0, str(ROOT / "tests/nixl"))
 
-from agent import Failed, Process  # noqa: E402
+from agent import Failed, Process
 
 POOL = 1 << 30
 PAGES = 2000
@@ -38,7 +38,12 @@ class Row(NamedTuple):
         return f"{'scattered' if self.is_scattered else 'adjacent'} {self.page // KIB} KiB {self.operation.lower()}s"
 
 
-ROWS = [Row("WRITE", 16 * KIB, True), Row("WRITE", 64 * KIB, True), Row("READ", 16 * KIB, True), Row("WRITE", 4 * KIB, False)]
+ROWS = [
+    Row("WRITE", 16 * KIB, True),
+    Row("WRITE", 64 * KIB, True),
+    Row("READ", 16 * KIB, True),
+    Row("WRITE", 4 * KIB, False),
+]
 
 
 class Pair:
@@ -49,7 +54,14 @@ class Pair:
         variables = plugins if backend == "MULTIRAIL" else {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "rail0"}
         # UCX is faster if its initiator has no progress thread. multirail ignores that setting.
         self.near, self.far = (
-            Process(side, backend, None, ["ip", "netns", "exec", f"{BED}-{side}", "taskset", "-c", str(core)], variables, side == "b")
+            Process(
+                side,
+                backend,
+                None,
+                ["ip", "netns", "exec", f"{BED}-{side}", "taskset", "-c", str(core)],
+                variables,
+                side == "b",
+            )
             for side, core in [("a", CORES[0]), ("b", CORES[-1])]
         )
         for agent in [self.near, self.far]:
@@ -72,7 +84,9 @@ class Pair:
 
     def prepare(self, row: Row, count: int = PAGES) -> int:
         places = range(0, POOL, row.page)
-        local, remote = (random.Random(seed).sample(places, count) if row.is_scattered else places[:count] for seed in [1, 2])
+        local, remote = (
+            random.Random(seed).sample(places, count) if row.is_scattered else places[:count] for seed in [1, 2]
+        )
         pages = [(self.here + at, self.there + to, row.page) for at, to in zip(local, remote, strict=True)]
         with self.running() as agent:
             transfer: int = agent.prepare(row.operation, self.far.name, pages)
@@ -103,7 +117,9 @@ def one_rail(pairs: int, seconds: float) -> None:
         both = [Pair(backend, stack) for backend in ["MULTIRAIL", "UCX"]]
         for row in ROWS:
             transfers = [pair.prepare(row) for pair in both]
-            rates = [[pair.rate(row, it, seconds) for pair, it in zip(both, transfers, strict=True)] for _ in range(pairs)]
+            rates = [
+                [pair.rate(row, it, seconds) for pair, it in zip(both, transfers, strict=True)] for _ in range(pairs)
+            ]
             ours, theirs = (statistics.median(side) for side in zip(*rates, strict=True))
             print(f"{row}: {ours:.2f} GB/s, UCX {theirs:.2f}; ratio {spread([a / b for a, b in rates])}", flush=True)
         for name, pair in zip(["", "UCX: "], both, strict=True):
@@ -125,7 +141,9 @@ def four_rails(pairs: int, seconds: float) -> None:
 def busy_target(pairs: int, seconds: float) -> None:
     with bed("none") as stack:
         pair = Pair("MULTIRAIL", stack)
-        spin = stack.enter_context(subprocess.Popen(["taskset", "-c", str(CORES[-1]), "sh", "-c", "while :; do :; done"]))
+        spin = stack.enter_context(
+            subprocess.Popen(["taskset", "-c", str(CORES[-1]), "sh", "-c", "while :; do :; done"])
+        )
         stack.callback(spin.kill)
         transfer = pair.prepare(ROWS[0])
         rates = [pair.rate(ROWS[0], transfer, seconds) for _ in range(pairs)]

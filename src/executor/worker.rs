@@ -56,7 +56,8 @@ pub(super) fn run<A: Actors>(shared: &Shared<A>, index: usize, core: &Core) {
     let sources = shared.seat(index).occupant.lock().as_ref().map(|it| it.actors.wait_fds()).unwrap_or_default();
     let (fds, blind) = (sources.iter().flatten().copied().collect(), sources.contains(&None));
     let now = Instant::now();
-    let mut worker = Worker { shared, index, fds, blind, visits_seen: 0, worked_at: now, yield_at, keeps_core_until: now };
+    let mut worker =
+        Worker { shared, index, fds, blind, visits_seen: 0, worked_at: now, yield_at, keeps_core_until: now };
     while !shared.stopping.load(Ordering::SeqCst) {
         worker.step();
     }

@@ -150,7 +150,7 @@ pub enum Kind {
     TaggedReceive,
     Write,
     Read,
-    /// A part of a one-sided transfer, at either end.
+    /// A batch of a peer's one-sided request.
     Page,
 }
 

@@ -40,7 +40,9 @@ class Agent:
         else:
             self.gpu.gpu_alloc.restype = self.gpu.gpu_view.restype = ctypes.c_void_p
             start = self.gpu.gpu_alloc(ctypes.c_size_t(size), interface)
-            view = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.gpu.gpu_view(ctypes.c_void_p(start))))
+            view = np.ctypeslib.as_array(
+                (ctypes.c_uint8 * size).from_address(self.gpu.gpu_view(ctypes.c_void_p(start)))
+            )
         self.memory[start] = view
         if seed is not None:
             self.fill(start, seed)

@@ -49,7 +49,10 @@ class Case(unittest.TestCase):
 
     def check_landed(self, side, seed):
         """Both ends of each page hold what that side's pattern has there."""
-        ends, expected = (self.near.contents(self.here), self.far.contents(self.there)), pattern(seed, self.size).tobytes()
+        ends, expected = (
+            (self.near.contents(self.here), self.far.contents(self.there)),
+            pattern(seed, self.size).tobytes(),
+        )
         for page in self.pages:
             found = [end[at : at + page[2]] for end, at in zip(ends, page[:2], strict=True)]
             self.assertTrue(found == [expected[page[side] : page[side] + page[2]]] * 2, page)
@@ -159,7 +162,12 @@ class Faults(Case):
             subprocess.run([RAILBED, "up", bed, "500mbit", "500mbit"], check=True)
             self.addCleanup(subprocess.run, [RAILBED, "down", bed], check=True)
             on_rails = {"MULTIRAIL_INTERFACES": "rail"}
-            self.pair([self.start(side, None, on_rails, prefix=["ip", "netns", "exec", f"{bed}-{'ab'[side]}"]) for side in [0, 1]])
+            self.pair(
+                [
+                    self.start(side, None, on_rails, prefix=["ip", "netns", "exec", f"{bed}-{'ab'[side]}"])
+                    for side in [0, 1]
+                ]
+            )
             rail = [RAILBED, bed]
         else:
             print("\n*** SKIPPED: NIXL under a cut rail. It needs root. ***\n", file=sys.stderr)
@@ -226,5 +234,7 @@ class OtherLayout(Case):
 
     def test_it_is_refused_by_name_and_nothing_crashes(self):
         agent = self.start(0)
-        with self.assertRaisesRegex(Failed, r"multirail: loading the back end failed: NIXL 0\.10\.1 .*; use NIXL 1\.0 to"):
+        with self.assertRaisesRegex(
+            Failed, r"multirail: loading the back end failed: NIXL 0\.10\.1 .*; use NIXL 1\.0 to"
+        ):
             agent.call("create_backend", "MULTIRAIL")

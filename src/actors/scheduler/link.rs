@@ -16,7 +16,7 @@ use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey};
 
 /// The most that one packet's confirmations cover: half of what NCCL keeps in flight.
-const BATCH_STRIPES_MAX: usize = 4;
+const BATCH_MESSAGES_MAX: usize = 4;
 const BATCH_BYTES_MAX: usize = 2 << 20;
 
 /// One of the peer's inbound endpoints.
@@ -44,7 +44,7 @@ pub(super) struct Link {
     pub(super) by_slot: FxHashMap<Notice, usize>,
     /// It is in the scheduler's list of links to look at.
     pub(super) ready: bool,
-    /// The stripes, and their bytes, since the last that was to be confirmed at once.
+    /// The messages that have ended, and the bytes of stripes, since the last stripe that was to be confirmed at once.
     batch: (usize, usize),
     /// How long the peer has answered pings while no stripe got through.
     pub(super) stuck_for: Duration,
@@ -193,10 +193,10 @@ impl Link {
     #[inline(always)]
     fn joins_batch(&mut self, transfer: &Transfer, len: usize, cx: &Context) -> bool {
         let ([lane], least) = (&self.lanes[..], cx.tunables.stripe_min) else { return false };
-        let has_next =
-            (self.queue.len() > 1 || transfer.may_cut()) && lane.has_room(1, least) && !lane.is_full(least, cx.now);
-        self.batch = (self.batch.0 + 1, self.batch.1 + len);
-        let joins = has_next && self.batch.0 < BATCH_STRIPES_MAX && self.batch.1 < BATCH_BYTES_MAX;
+        let goes_on = transfer.may_cut();
+        let has_next = (self.queue.len() > 1 || goes_on) && lane.has_room(1, least) && !lane.is_full(least, cx.now);
+        self.batch = (self.batch.0 + usize::from(!goes_on), self.batch.1 + len);
+        let joins = has_next && self.batch.0 < BATCH_MESSAGES_MAX && self.batch.1 < BATCH_BYTES_MAX;
         if !joins {
             self.batch = (0, 0);
         }
