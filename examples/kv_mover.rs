@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use multirail::{Device, ErrorKind, Page, Pool, Remote, Rights, Runtime};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -67,10 +67,10 @@ async fn push(pool: Pool, remote: Arc<Remote>, prompt: u8) -> multirail::Result<
 async fn prefill(device: &Device) -> Result<()> {
     let pool = device.pool(vec![0; POOL])?;
     let (mut child, remote) = start_decode(device)?;
-    let hang = |child: &Child| kill_process(Pid::from_child(child), Signal::STOP);
     push(pool.clone(), remote.clone(), 0).await?.ok_or("the first prompt timed out")?;
 
-    hang(&child)?;
+    kill_process(Pid::from_child(&child), Signal::STOP)?;
+    waitpid(Some(Pid::from_child(&child)), WaitOptions::UNTRACED)?;
     assert!(push(pool.clone(), remote.clone(), 1).await?.is_none());
     println!("decode hangs: a request has timed out, and the pool lives on");
 

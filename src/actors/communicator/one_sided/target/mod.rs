@@ -69,7 +69,9 @@ impl Target {
     }
 
     pub(super) fn with_notices(&mut self, id: GrantId, work: impl FnOnce(&mut Waitlist<Notice>)) {
-        self.grants.get_mut(&id).map(|grant| work(&mut grant.notices));
+        if let Some(grant) = self.grants.get_mut(&id) {
+            work(&mut grant.notices);
+        }
     }
 
     pub(super) fn revoke(&mut self, id: GrantId, done: Promise<()>, cx: &mut Context) {
@@ -139,7 +141,10 @@ impl Target {
             AccessNote::Part {} | AccessNote::Notify { .. } if visitor.notice.len() + rest.len() > NOTICE_MAX => {
                 return None;
             }
-            AccessNote::Part {} => return Some(visitor.notice.extend_from_slice(rest)),
+            AccessNote::Part {} => {
+                visitor.notice.extend_from_slice(rest);
+                return Some(());
+            }
             AccessNote::Notify { batch, grant } => {
                 let bytes = [&std::mem::take(&mut visitor.notice), rest].concat().into();
                 let notice = Notice { sender: visitor.name.clone(), bytes };
@@ -190,7 +195,10 @@ impl Target {
         (self.visitors.get(&stream)?.errands.len() < BATCHES_MAX).then_some(())?;
         let hold = match self.open_grant(id).and_then(|grant| grant.admit(writes, &mut pieces)) {
             Ok(hold) => hold,
-            Err(reason) => return Some(answer(stream, batch, Err(reason), cx)),
+            Err(reason) => {
+                answer(stream, batch, Err(reason), cx);
+                return Some(());
+            }
         };
         self.grants.entry(id).and_modify(|grant| grant.errands += 1);
         let (bytes, pieces) = (pieces.iter().map(|piece| piece.len as u64).sum(), Some(pieces));
