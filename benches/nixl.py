@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.dont_write_bytecode = True
 sys.path.insert(0, str(ROOT / "tests/nixl"))
 
-from agent import Failed, Process
+from agent import Failed, Process  # noqa: E402
 
 POOL = 1 << 30
 PAGES = 2000
@@ -104,7 +104,7 @@ class Pair:
 def bed(*rates: str) -> Iterator[contextlib.ExitStack]:
     with contextlib.ExitStack() as stack:
         subprocess.run([ROOT / "scripts/railbed", "up", BED, *rates], check=True)
-        stack.callback(subprocess.run, [ROOT / "scripts/railbed", "down", BED], check=True)
+        stack.callback(subprocess.check_call, [ROOT / "scripts/railbed", "down", BED])
         yield stack
 
 

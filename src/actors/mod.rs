@@ -38,7 +38,7 @@ mod waitlist;
 pub(crate) use self::device::STREAMS_MAX;
 pub(crate) use self::identity::Identity;
 pub(crate) use self::message::{
-    AccessMsg, Backing, Call, Callee, Claim, Condition, DeviceMsg, Dropped, Granted, GroupMsg, Incoming, Job,
+    AccessMsg, Backing, Call, Callee, Claim, Condition, DeviceMsg, Dropped, Gate, Granted, GroupMsg, Incoming, Job,
     JobPromise, JobSlot, LinkId, Loan, LoopbackMsg, Msg, OfferId, Outgoing, Patience, Pattern, ReceiverMsg, Reply, Run,
     SenderMsg, Sizing, StagedCopy, Staging, Transaction, Verb,
 };

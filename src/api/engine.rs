@@ -7,11 +7,13 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use once_cell::sync::OnceCell;
-use slog::info;
+use slog::{Logger, info, warn};
 
 use super::region::Registration;
 use super::{exit, reach};
-use crate::actors::{ActorSet, DeviceMsg, Identity, Job, Msg, Patience, ReceiverMsg, SenderMsg, Surroundings};
+use crate::actors::{
+    AccessMsg, ActorSet, DeviceMsg, Identity, Job, Msg, Patience, ReceiverMsg, SenderMsg, Surroundings,
+};
 use crate::config::{Config, Placement};
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::Executor;
@@ -36,6 +38,7 @@ pub(super) struct Engine {
     pub(super) staging: OnceCell<()>,
     last_region: AtomicU64,
     monitor: Arc<Monitor>,
+    log: Logger,
 }
 
 impl Engine {
@@ -66,6 +69,7 @@ impl Engine {
             staging: OnceCell::new(),
             last_region: AtomicU64::new(0),
             monitor: monitor.clone(),
+            log: around.log.clone(),
         });
         exit::enlist(&engine);
         let weak = Arc::downgrade(&engine);
@@ -198,10 +202,22 @@ impl Engine {
         let usable = engines.filter(|engine| engine.is_ours() && !engine.executor.is_inside());
         let flushes: Vec<_> =
             usable.map(|engine| (engine, engine.ask(|done| DeviceMsg::Flush(patience, done)))).collect();
-        for (engine, slot) in &flushes {
-            // The actors end the wait, so it is only actors that are wedged that need a limit.
-            let ends = |slot| engine.wait(slot, Some(STOP_PATIENCE));
-            while !ends(slot) && engine.wait(&engine.ask(DeviceMsg::Count), Some(STOP_PATIENCE)) {}
+        flushes.iter().for_each(|(engine, slot)| engine.wait_while_running(slot));
+    }
+
+    /// For a wait that the actors end, so that it is only actors that are wedged that need a limit.
+    fn wait_while_running(&self, slot: &Slot<()>) {
+        while !self.wait(slot, Some(STOP_PATIENCE)) && self.wait(&self.ask(DeviceMsg::Count), Some(STOP_PATIENCE)) {}
+    }
+
+    /// Waits for the notices that the application takes for sent.
+    fn settle(&self) {
+        let slot = Slot::new();
+        self.executor.send(Msg::Access(AccessMsg::Settle(slot.promise())));
+        self.wait_while_running(&slot);
+        let failure = slot.is_done().then(|| slot.read(|()| ()).err()).flatten();
+        if let Some(error) = failure.filter(|error| error.kind() != ErrorKind::Stopped) {
+            warn!(self.log, "a notice was not delivered: {error}");
         }
     }
 
@@ -212,6 +228,7 @@ impl Engine {
             // The actors cannot be waited for from within, so another thread sees them out.
             return drop(thread::Builder::new().spawn(move || Self::shut_down(engines, join)));
         }
+        engines.iter().for_each(|engine| engine.settle());
         Self::flush(engines.iter(), Patience::Full);
         engines.iter().for_each(|engine| engine.monitor.close(join));
         for engine in engines {

@@ -10,7 +10,7 @@ use slog::{info, warn};
 use super::Device;
 use super::engine::Engine;
 use super::region::Registration;
-use crate::actors::{AccessMsg, Msg, StagedCopy, Staging};
+use crate::actors::{AccessMsg, Gate, Msg, StagedCopy, Staging};
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::block_signals;
 use crate::memory::{Driver, Kind, Lease, Memory, Pinned, Vendor};
@@ -65,17 +65,19 @@ fn start_staging(engine: &Arc<Engine>, driver: &'static dyn Driver, gpu: Kind) -
     let chunks = (0..CHUNKS).filter_map(|at| lease.slice(at * BATCH_BYTES_MAX, BATCH_BYTES_MAX)).collect();
 
     let ((copies, to_make), weak) = (crossbeam_channel::bounded(CHUNKS), Arc::downgrade(engine));
-    let spawned = thread::Builder::new().name("multirail-copy".into()).spawn(move || copy(driver, &to_make, &weak));
+    let staging = Staging { chunks, copies, gate: Gate::default() };
+    let (builder, gate) = (thread::Builder::new().name("multirail-copy".into()), staging.gate.clone());
+    let spawned = builder.spawn(move || copy(driver, &to_make, &gate, &weak));
     spawned.map_err(|error| Error::new(ErrorKind::Fabric, format!("cannot start a thread for GPU copies: {error}")))?;
-    engine.executor.send(Msg::Access(AccessMsg::Stage(Staging { chunks, copies })));
+    engine.executor.send(Msg::Access(AccessMsg::Stage(staging)));
     Ok(())
 }
 
 /// A copy can wait on the GPU, so the actors' thread makes none. This ends when they stop.
-fn copy(driver: &dyn Driver, copies: &Receiver<StagedCopy>, engine: &Weak<Engine>) {
+fn copy(driver: &dyn Driver, copies: &Receiver<StagedCopy>, gate: &Gate, engine: &Weak<Engine>) {
     block_signals();
     for StagedCopy { ticket, from, to, pieces } in copies {
-        let result = driver.copy(&from, &to, &pieces);
+        let Some(result) = gate.if_open(|| driver.copy(&from, &to, &pieces)) else { return };
         drop((from, to));
         engine.upgrade().inspect(|engine| engine.executor.send(Msg::Access(AccessMsg::Copied(ticket, result))));
     }

@@ -31,6 +31,8 @@ pub(crate) struct Order {
     pub(super) hold: Option<Hold>,
     /// Dropping its request aborts it. Otherwise it carries on unseen.
     pub(super) ends_on_drop: bool,
+    /// The application will be told at once that it is done, so exit waits for it.
+    pub(crate) is_promised: bool,
 }
 
 impl Order {
@@ -44,7 +46,7 @@ impl Order {
         }
         runs.reverse();
         let notice = notice.map(|(grant, bytes)| (grant, Bytes::copy_from_slice(bytes)));
-        Ok(Self { verb, runs, notice, hold: None, ends_on_drop: false })
+        Ok(Self { verb, runs, notice, hold: None, ends_on_drop: false, is_promised: false })
     }
 }
 
@@ -97,12 +99,12 @@ impl Link {
         order: Result<Order>,
         finish: impl FnOnce(Result<()>) -> T + Send + Sync + 'static,
     ) -> Request<T> {
-        let Order { verb, runs, notice, hold, ends_on_drop } = match order {
+        let Order { verb, runs, notice, hold, ends_on_drop, is_promised } = match order {
             Ok(order) => order,
             Err(error) => return Request::over(finish(Err(error))),
         };
         let slot = Slot::new();
-        let work = Box::new(Transaction { verb, runs, notice, hold, done: slot.promise() });
+        let work = Box::new(Transaction { verb, runs, notice, hold, is_promised, done: slot.promise() });
         self.engine.executor.send(Msg::Access(AccessMsg::Start(self.id, work)));
         let (abort, asked) = (|slot| Msg::Access(AccessMsg::Abort(slot)), slot.clone());
         let ask = Box::new(move |_| abort(asked.clone()));

@@ -18,7 +18,8 @@ use crate::request::Slot;
 /// Memory that tasks share, such as a KV cache. Clones are the same pool.
 ///
 /// Views, requests and peers' requests each hold only the bytes that they use. Bytes that are being written have one
-/// holder, and others may have many. Whatever would break that rule fails with [`ErrorKind::Busy`], and does nothing.
+/// holder, and others may have many. Whatever would break that rule fails with [`ErrorKind::Busy`], and leaves those bytes
+/// as they were.
 ///
 /// The memory is freed when the last clone, view, grant and request is gone.
 #[derive(Clone)]
@@ -87,8 +88,8 @@ impl Pool {
     pub fn released(&self, range: Range<usize>) -> Request<()> {
         let slot = Slot::new();
         let promise = slot.promise();
-        self.holds.when_free(range, move || promise.keep(()));
-        Request::new(&self.engine, slot, Stop::Never, |_| ())
+        let waiting = self.holds.when_free(range, move || promise.keep(()));
+        Request::new(&self.engine, slot, Stop::Never, |_| drop(waiting))
     }
 
     /// Opens the pool to peers. It stays in use here too, and may have several grants.

@@ -19,12 +19,17 @@ struct Record {
     /// The users of the bytes from each offset up to the next. Neighbours differ, and bytes before the first have none.
     users: BTreeMap<usize, usize>,
     waiters: Vec<Waiter>,
+    last_waiter: u64,
 }
 
 struct Waiter {
+    id: u64,
     range: Range<usize>,
     wake: Box<dyn FnOnce() + Send>,
 }
+
+/// Dropping it ends the wait.
+pub(crate) struct Waiting(Holds, u64);
 
 /// Keeps some ranges until it is dropped.
 pub(crate) struct Hold {
@@ -52,15 +57,21 @@ impl Holds {
     }
 
     /// Calls `wake` once nothing holds any byte of `range`.
-    pub(crate) fn when_free(&self, range: Range<usize>, wake: impl FnOnce() + Send + 'static) {
-        self.update(|record| record.waiters.push(Waiter { range, wake: Box::new(wake) }));
+    pub(crate) fn when_free(&self, range: Range<usize>, wake: impl FnOnce() + Send + 'static) -> Waiting {
+        let mut id = 0;
+        self.update(|record| {
+            record.last_waiter += 1;
+            id = record.last_waiter;
+            record.waiters.push(Waiter { id, range, wake: Box::new(wake) });
+        });
+        Waiting(self.clone(), id)
     }
 
     /// Wakes waiters only after the lock is given up, since they may take a hold.
     fn update(&self, change: impl FnOnce(&mut Record)) {
         let mut record = self.0.lock();
         change(&mut record);
-        let Record { users, waiters } = &mut *record;
+        let Record { users, waiters, .. } = &mut *record;
         let is_free = |it: &mut Waiter| it.range.is_empty() || find(users, &it.range, |users| users > 0).is_none();
         let woken = Vec::from_iter(waiters.extract_if(.., is_free));
         drop(record);
@@ -95,6 +106,13 @@ impl Drop for Hold {
     fn drop(&mut self) {
         let one_less = |users| if users == WRITTEN { 0 } else { users - 1 };
         self.holds.update(|record| self.ranges.iter().for_each(|range| record.change(range, one_less)));
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        // It is dropped outside the lock, since that may wake a task.
+        let _waiter = self.0.0.lock().waiters.extract_if(.., |waiter| waiter.id == self.1).next();
     }
 }
 
@@ -140,7 +158,8 @@ mod tests {
         let (holds, (sender, woken)) = (Holds::default(), mpsc::channel());
         let [first, second, _other] = [0..5, 3..9, 9..20].map(|range| holds.take(once(range), false).unwrap());
         let own = holds.clone();
-        holds.when_free(4..9, move || sender.send(own.take(once(4..9), true).is_ok()).unwrap());
+        drop(holds.when_free(0..1, || panic!("its wait was given up")));
+        let _waiting = holds.when_free(4..9, move || sender.send(own.take(once(4..9), true).is_ok()).unwrap());
         drop(first);
         assert!(woken.try_recv().is_err());
         drop(second);

@@ -10,8 +10,8 @@ use super::requests::bytes_of;
 use super::tests::{RAIL, check_seeds, spec};
 use crate::ErrorKind;
 use crate::actors::{
-    AccessMsg, Callee, DeviceMsg, Granted, LinkId, Msg, Notice, Page, Rights, Run, StagedCopy, Staging, Transaction,
-    Verb,
+    AccessMsg, Callee, DeviceMsg, Gate, Granted, LinkId, Msg, Notice, Page, Rights, Run, StagedCopy, Staging,
+    Transaction, Verb,
 };
 use crate::memory::{Holds, Kind, Memory, Slice};
 use crate::request::{Promise, Slot};
@@ -58,7 +58,7 @@ impl Test {
             let host = cluster.random_buffer(Kind::Host, count * PART);
             cluster.call(node, |done| DeviceMsg::Register(host.memory().unwrap().clone(), done));
             let chunks = (0..count).map(|at| host.part(at * PART, PART).unwrap()).collect();
-            cluster.send(node, Msg::Access(AccessMsg::Stage(Staging { chunks, copies })));
+            cluster.send(node, Msg::Access(AccessMsg::Stage(Staging { chunks, copies, gate: Gate::default() })));
             stages[node] = Some((host, asked));
             let bytes = cluster.random_buffer(Kind::Host, len);
             let (id, start) = (bytes.place().0, bytes.as_ptr());
@@ -94,7 +94,7 @@ impl Test {
         let notice = notice_len.map(|len| [&[number as u8], &bytes[..len]].concat());
         let runs = vec![Run::new(verb, self.pools[0].clone(), GRANT, pages.iter().copied())];
         let (addressed, done) = (notice.clone().map(|bytes| (GRANT, bytes.into())), slot.promise());
-        let work = Transaction { verb, runs, notice: addressed, hold: None, done };
+        let work = Transaction { verb, runs, notice: addressed, hold: None, is_promised: false, done };
         self.cluster.send(0, Msg::Access(AccessMsg::Start(LINK, Box::new(work))));
         self.requests.push(Request { slot, part, pages, notice, notices_seen: 0, aborted_at: None, is_checked: false });
         number
@@ -306,6 +306,25 @@ fn a_small_request_does_not_wait_for_a_large_one() {
     let (small, since) = (test.start(Verb::Write, 0..PART, PART / 4, 4, None), test.cluster.now);
     assert_eq!((test.finish(small), test.outcome(large)), (Ok(()), None));
     assert!(test.cluster.now - since < Duration::from_millis(6), "{:?}", test.cluster.now - since);
+}
+
+#[test]
+fn no_request_starves_while_new_ones_keep_coming() {
+    const SMALL: usize = 256 << 10;
+    const OPEN: usize = 100;
+    let mut test = Test::calm(&[1e9], (OPEN + 32) * SMALL);
+    let large = test.start(Verb::Write, OPEN * SMALL..(OPEN + 32) * SMALL, SMALL, 32, None);
+    let start = |test: &mut Test, at: usize| test.start(Verb::Write, at * SMALL..(at + 1) * SMALL, SMALL, 1, None);
+    let mut open = Vec::from_iter((0..OPEN).map(|at| start(&mut test, at)));
+    while test.requests.len() < 3 * OPEN {
+        test.cluster.idle_for(Duration::from_micros(100));
+        for (at, number) in open.iter_mut().enumerate() {
+            if test.outcome(*number).is_some() {
+                *number = start(&mut test, at);
+            }
+        }
+    }
+    assert!((large..=OPEN).all(|number| test.outcome(number) == Some(Ok(()))));
 }
 
 #[test]

@@ -32,6 +32,9 @@ class Agent:
     def call(self, method, *arguments):
         return getattr(self.nixl, method)(*arguments)
 
+    def exit_as_c_does(self):
+        ctypes.CDLL(None).exit(0)
+
     def allocate(self, size, seed=None, medium="DRAM", interface=1):
         """Registers memory, and gives its address."""
         if medium == "DRAM":

@@ -1,6 +1,7 @@
 /*
  * Adds copies to the stand-in for CUDA and ROCm, and memory for when libfabric is the real one. The CPU faults on that
  * memory. A copy is made only when its stream is waited for, and aborts unless its host end is pinned.
+ * Waiting fails as it does while the application captures a graph, unless the thread has opted out of captures.
  */
 #define _GNU_SOURCE
 #include <stdio.h>
@@ -9,7 +10,7 @@
 
 #include "../plugin/harness/vendor.c"
 
-enum { RANGES_MAX = 64, COPIES_MAX = 1024, NON_BLOCKING = 1 };
+enum { RANGES_MAX = 64, COPIES_MAX = 1024, NON_BLOCKING = 1, CAPTURE_RELAXED = 2 };
 
 struct range {
     char *start, *view;
@@ -24,6 +25,7 @@ struct stream {
 static struct range allocations[RANGES_MAX], pinned;
 static int allocated;
 static _Atomic long copied;
+static _Thread_local int capture_mode;
 
 static bool holds(const struct range *range, const char *start, size_t len)
 {
@@ -77,13 +79,20 @@ static int to_host(char *to, char *from, size_t len, struct stream *stream) { re
 
 static int synchronize(struct stream *stream)
 {
-    if (quirk("copy-fails"))
+    if (quirk("copy-fails") || capture_mode != CAPTURE_RELAXED)
         return UNKNOWN;
     for (int i = 0; i < stream->count; i++) {
         memcpy(stream->copies[i].start, stream->copies[i].view, stream->copies[i].len);
         copied += stream->copies[i].len;
     }
     return stream->count = 0;
+}
+
+static int exchange_capture_mode(int *mode)
+{
+    int old = capture_mode;
+    capture_mode = *mode;
+    return *mode = old, 0;
 }
 
 static int destroy(struct stream *stream) { return free(stream), 0; }
@@ -98,6 +107,7 @@ EXPORT(cuMemcpyHtoDAsync_v2, to_gpu);
 EXPORT(cuMemcpyDtoHAsync_v2, to_host);
 EXPORT(cuStreamSynchronize, synchronize);
 EXPORT(cuStreamDestroy_v2, destroy);
+EXPORT(cuThreadExchangeStreamCaptureMode, exchange_capture_mode);
 EXPORT(hipHostRegister, pin);
 EXPORT(hipHostUnregister, unpin);
 EXPORT(hipStreamCreateWithFlags, create);
@@ -105,3 +115,4 @@ EXPORT(hipMemcpyHtoDAsync, to_gpu);
 EXPORT(hipMemcpyDtoHAsync, to_host);
 EXPORT(hipStreamSynchronize, synchronize);
 EXPORT(hipStreamDestroy, destroy);
+EXPORT(hipThreadExchangeStreamCaptureMode, exchange_capture_mode);

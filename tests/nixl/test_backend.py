@@ -106,6 +106,19 @@ class Transfers(Case):
         self.assertEqual(self.near.close(), 0)
         self.assertTrue(self.far.await_notices(len(texts)) == [(self.near.name, text) for text in texts])
 
+    def test_notices_outlive_the_removal_of_their_peer_and_an_exit_that_destroys_nothing(self):
+        self.pair()
+        texts = [b"%d" % number for number in range(500)]
+        self.far.child.send_signal(signal.SIGSTOP)
+        for text in texts:
+            self.near.call("send_notif", self.far.name, text)
+        self.near.call("remove_remote_agent", self.far.name)
+        self.near.connection.send(("exit_as_c_does", (), {}))
+        time.sleep(0.5)
+        self.far.child.send_signal(signal.SIGCONT)
+        self.assertEqual(self.near.close(), 0)
+        self.assertTrue(self.far.await_notices(len(texts)) == [(self.near.name, text) for text in texts])
+
     def test_the_other_protocol_and_placement_work_too(self):
         variables = {"MULTIRAIL_PROTOCOL": "sendrecv", "MULTIRAIL_PLACEMENT": "shared"}
         self.pair([self.start(side, variables=variables) for side in [0, 1]])

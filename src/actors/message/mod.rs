@@ -18,7 +18,7 @@ pub(in crate::actors) use self::direct::{Owners, Queue, Rails, Transfers};
 pub(in crate::actors) use self::job::complete;
 pub(crate) use self::job::{Backing, Dropped, Job, JobPromise, JobSlot, Reply, Sizing, revoked};
 pub(crate) use self::layout::Layout;
-pub(crate) use self::one_sided::{AccessMsg, Granted, LinkId, Run, Side, StagedCopy, Staging, Transaction, Verb};
+pub(crate) use self::one_sided::{AccessMsg, Gate, Granted, LinkId, Run, Side, StagedCopy, Staging, Transaction, Verb};
 pub use self::one_sided::{Notice, Page, PeerName, Rights};
 pub(crate) use self::parts::*;
 pub(crate) use self::service::{Callee, Service, StreamEvent};

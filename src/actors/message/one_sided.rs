@@ -5,6 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 use crate::actors::message::Callee;
 use crate::error::Result;
@@ -22,6 +23,8 @@ pub(crate) enum AccessMsg {
     Start(LinkId, Box<Transaction>),
     /// Ends the request soon, whatever the peer does.
     Abort(Slot<()>),
+    /// Answered once no promised request is open. It fails if one of them does.
+    Settle(Promise<()>),
 
     // From a caller who owns memory.
     Grant(GrantId, Granted, Promise<()>),
@@ -108,6 +111,8 @@ pub(crate) struct Transaction {
     pub(crate) notice: Option<(GrantId, Bytes)>,
     /// It is given up before the request is done.
     pub(crate) hold: Option<Hold>,
+    /// The application has been told that it is done, so exit waits for it.
+    pub(crate) is_promised: bool,
     pub(crate) done: Promise<()>,
 }
 
@@ -216,6 +221,24 @@ pub(crate) struct Staging {
     pub(crate) chunks: Vec<Slice>,
     /// Takes at most one for each chunk at a time, and answers `Copied`.
     pub(crate) copies: crossbeam_channel::Sender<StagedCopy>,
+    pub(crate) gate: Gate,
+}
+
+/// Whoever makes the copies holds it through each, and makes none once it is shut. A drop of any clone shuts it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Gate(Arc<Mutex<bool>>);
+
+impl Gate {
+    pub(crate) fn if_open<T>(&self, copy: impl FnOnce() -> T) -> Option<T> {
+        let is_shut = self.0.lock();
+        (!*is_shut).then(copy)
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        *self.0.lock() = true;
+    }
 }
 
 /// Between a chunk and accelerator memory, either way.

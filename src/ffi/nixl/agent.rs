@@ -129,13 +129,15 @@ impl Agent {
         [&(self.name.len() as u16).to_le_bytes()[..], &self.name, text].concat()
     }
 
-    /// Returns before the answer has come. So it fails for an earlier notice to that peer, if one has failed since.
+    /// Returns before the answer has come. If an earlier notice to that peer has failed, this fails and sends nothing.
     pub(super) fn notify(&self, name: &[u8], text: &[u8]) -> Result<()> {
         let (peer, signed) = (self.peer(name)?, self.sign(text));
-        let order = Order::new(Verb::Write, Vec::new(), Some((peer.mailbox.grant(), &signed)))?;
+        let mut order = Order::new(Verb::Write, Vec::new(), Some((peer.mailbox.grant(), &signed)))?;
+        order.is_promised = true;
         let mut open = peer.notices.lock();
+        reap(&mut open)?;
         open.push_back(peer.link.start(Ok(order), |result| result));
-        reap(&mut open, NOTICES_OPEN_MAX)
+        Ok(())
     }
 
     /// Gives `take` the sender and the text of each that has come.
@@ -151,13 +153,13 @@ impl Agent {
     }
 }
 
-/// Takes out the notices that have been answered, and waits until at most `most` are left. Gives the first failure.
-fn reap(open: &mut VecDeque<Request<Result<()>>>, most: usize) -> Result<()> {
+/// Takes out the notices that have been answered, and waits until there is room for one more. Gives the first failure.
+fn reap(open: &mut VecDeque<Request<Result<()>>>) -> Result<()> {
     let mut outcome = Ok(());
     while let Some(mut oldest) = open.pop_front() {
         let result = match oldest.test() {
             Some(result) => result,
-            None if open.len() >= most => oldest.wait(),
+            None if open.len() + 1 >= NOTICES_OPEN_MAX => oldest.wait(),
             None => {
                 open.push_front(oldest);
                 break;
@@ -166,15 +168,4 @@ fn reap(open: &mut VecDeque<Request<Result<()>>>, most: usize) -> Result<()> {
         outcome = outcome.and(result);
     }
     outcome
-}
-
-impl Drop for Agent {
-    /// NIXL has told its user that these notices were sent.
-    fn drop(&mut self) {
-        for peer in self.peers.get_mut().values() {
-            if let Err(error) = reap(&mut peer.notices.lock(), 0) {
-                warn!(self.log, "a notice was not delivered: {error}");
-            }
-        }
-    }
 }

@@ -30,9 +30,10 @@ const GRACE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(in crate::actors) struct Access {
+    /// It drops first, so that no copy is made after a request has been told that the runtime has stopped.
+    mover: Mover,
     initiator: Initiator,
     target: Target,
-    mover: Mover,
 }
 
 impl Access {
@@ -43,6 +44,7 @@ impl Access {
             AccessMsg::Unlink(link) => initiator.unlink(link, mover, cx),
             AccessMsg::Start(link, work) => initiator.start(link, *work, mover, cx),
             AccessMsg::Abort(slot) => initiator.abort(slot.request(), mover, cx),
+            AccessMsg::Settle(done) => initiator.settle(done),
             AccessMsg::Freed(stream) => initiator.freed(stream, mover, cx),
             AccessMsg::Moved(Side::Initiator(batch), result) => initiator.moved(batch, result, mover, cx),
 

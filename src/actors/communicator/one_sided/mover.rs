@@ -63,7 +63,7 @@ pub(super) struct Mover {
     moves: Slab<Open>,
     /// In, and out.
     chunks: [Chunks; 2],
-    copies: Option<crossbeam_channel::Sender<StagedCopy>>,
+    staging: Option<Staging>,
 }
 
 impl Way {
@@ -73,10 +73,11 @@ impl Way {
 }
 
 impl Mover {
-    pub(super) fn stage(&mut self, Staging { mut chunks, copies }: Staging) {
+    pub(super) fn stage(&mut self, mut staging: Staging) {
+        let mut chunks = std::mem::take(&mut staging.chunks);
         let halves = [chunks.split_off(chunks.len() / 2), chunks];
         self.chunks = halves.map(|free| Chunks { count: free.len(), free, ..Chunks::default() });
-        self.copies = Some(copies);
+        self.staging = Some(staging);
     }
 
     /// Ends with one `Moved`.
@@ -134,7 +135,7 @@ impl Mover {
         let place = |(at, &piece)| if is_in { Piece { from: at, ..piece } } else { Piece { to: at, ..piece } };
         let (from, to) = if is_in { (chunk, buffer) } else { (buffer, chunk) };
         let copy = StagedCopy { ticket, from, to, pieces: Piece::packed(&work.pieces).map(place).collect() };
-        if self.copies.as_ref().is_none_or(|copies| copies.send(copy).is_err()) {
+        if self.staging.as_ref().is_none_or(|staging| staging.copies.send(copy).is_err()) {
             cx.send(Msg::Access(AccessMsg::Copied(ticket, Err(Error::stopped()))));
         }
     }

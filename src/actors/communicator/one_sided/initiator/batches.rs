@@ -46,7 +46,7 @@ impl Initiator {
             self.send_notice(key, cx);
         }
         while let Some(link) = self.links.get_mut(&id).filter(|link| link.load < window)
-            && let Some(key) = link.moving.pop_front()
+            && let Some(key) = link.moving.next()
         {
             let request = self.requests.get_mut(&key).expect("a request that ends leaves its link's queues");
             let (None, Some(stream), Some(run)) = (&request.error, request.channel, request.work.runs.last_mut())
@@ -73,7 +73,7 @@ impl Initiator {
             request.batches.push(batch);
             link.load += load;
             request.work.runs.pop_if(|run| run.pieces.is_empty());
-            link.moving.extend((!request.work.runs.is_empty()).then_some(key));
+            link.moving.begun.extend((!request.work.runs.is_empty()).then_some(key));
         }
     }
 

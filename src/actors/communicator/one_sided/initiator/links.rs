@@ -1,6 +1,6 @@
 //! The streams to each target, and which request has which.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::super::mover::Mover;
 use super::Initiator;
@@ -21,10 +21,10 @@ pub(super) struct Link {
     pub(super) requests: usize,
     /// The peer is known to be dead. A new holder may try again.
     pub(super) gone: Option<Error>,
-    /// The requests that wait for a channel, oldest first; those that take turns to start a batch; and those that have
-    /// only their notice left.
-    pub(super) waiting: VecDeque<RequestId>,
-    pub(super) moving: VecDeque<RequestId>,
+    /// The requests that wait for a channel, by their `place`.
+    pub(super) waiting: BTreeMap<u64, RequestId>,
+    pub(super) moving: Turns,
+    /// Those that have only their notice left.
     pub(super) notifying: VecDeque<RequestId>,
     /// What the batches in flight take of the window.
     pub(super) load: usize,
@@ -36,13 +36,27 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub(super) fn forget(&mut self, key: RequestId, may_be_waiting: bool) {
+    pub(super) fn forget(&mut self, key: RequestId, place: u64) {
         self.requests -= 1;
-        for queue in
-            [&mut self.moving, &mut self.notifying].into_iter().chain(may_be_waiting.then_some(&mut self.waiting))
-        {
-            queue.iter().position(|&other| other == key).map(|at| queue.remove(at));
+        self.waiting.remove(&place);
+        for queue in [&mut self.moving.new, &mut self.moving.begun, &mut self.notifying] {
+            queue.retain(|&other| other != key);
         }
+    }
+}
+
+/// The requests that take turns to start a batch. A new one goes next, but never two in a row while older ones wait.
+#[derive(Default)]
+pub(super) struct Turns {
+    new: VecDeque<RequestId>,
+    pub(super) begun: VecDeque<RequestId>,
+    last_was_new: bool,
+}
+
+impl Turns {
+    pub(super) fn next(&mut self) -> Option<RequestId> {
+        self.last_was_new = !self.new.is_empty() && (!self.last_was_new || self.begun.is_empty());
+        if self.last_was_new { self.new.pop_front() } else { self.begun.pop_front() }
     }
 }
 
@@ -89,12 +103,12 @@ impl Initiator {
     pub(super) fn advance(&mut self, id: LinkId, mover: &mut Mover, cx: &mut Context) {
         let Some(link) = self.links.get_mut(&id) else { return };
         while !link.waiting.is_empty() && !link.idle.is_empty() {
-            let (key, stream) = link.waiting.pop_front().zip(link.idle.pop()).expect("neither is empty");
+            let ((_, key), stream) = link.waiting.pop_first().zip(link.idle.pop()).expect("neither is empty");
             let request = self.requests.get_mut(&key).expect("a request that ends leaves its link's queues");
             request.channel = Some(stream);
             self.channels.entry(stream).and_modify(|channel| channel.request = Some(key));
             cx.send(Msg::Stream(stream, StreamMsg::Want(true)));
-            if request.work.runs.is_empty() { link.notifying.push_back(key) } else { link.moving.push_front(key) }
+            if request.work.runs.is_empty() { link.notifying.push_back(key) } else { link.moving.new.push_back(key) }
         }
         while link.dials < link.waiting.len() && link.channels + link.dials < RUNNING_MAX {
             (self.serial, link.dials) = (self.serial + 1, link.dials + 1);
@@ -147,7 +161,7 @@ impl Initiator {
     fn fail_waiting(&mut self, id: LinkId, error: &Error, mover: &mut Mover, cx: &mut Context) {
         let Some(link) = self.links.get_mut(&id) else { return };
         link.gone = link.gone.take().or(error.is_final().then(|| error.clone()));
-        std::mem::take(&mut link.waiting).into_iter().for_each(|key| self.break_off(key, error.clone(), mover, cx));
+        std::mem::take(&mut link.waiting).into_values().for_each(|key| self.break_off(key, error.clone(), mover, cx));
         self.advance(id, mover, cx);
     }
 

@@ -18,7 +18,7 @@ use crate::actors::message::{LinkId, Transaction, revoked};
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
-use crate::request::RequestId;
+use crate::request::{Promise, RequestId};
 use crate::wire::{PeerId, StreamId};
 
 /// The most requests that may be open to one peer.
@@ -27,6 +27,8 @@ const REQUESTS_MAX: usize = 1 << 16;
 struct Request {
     work: Transaction,
     link: LinkId,
+    /// Its place among those that wait for a channel.
+    place: u64,
     since: Time,
     bytes: u64,
     /// The memory that it uses.
@@ -60,8 +62,11 @@ pub(super) struct Initiator {
     closing: FxHashMap<StreamId, LinkId>,
     /// Each request's `cut_at`, soonest first.
     cuts: VecDeque<(Time, RequestId)>,
-    /// Numbers both batches and dials.
+    /// Numbers requests, batches and dials.
     serial: u64,
+    /// How many requests are open whose callers have been told that they are done, and who waits for there to be none.
+    promised: usize,
+    settlers: Vec<Promise<()>>,
 }
 
 impl Initiator {
@@ -71,11 +76,12 @@ impl Initiator {
         let error = link.gone.clone().or_else(|| (link.requests == REQUESTS_MAX).then(full));
         let key = work.done.request();
         link.requests += 1;
-        link.waiting.push_back(key);
+        (self.serial, self.promised) = (self.serial + 1, self.promised + usize::from(work.is_promised));
+        link.waiting.insert(self.serial, key);
         let bytes = work.runs.iter().flat_map(|run| &run.pieces).map(|piece| piece.len as u64).sum();
         let leases = work.runs.iter().filter_map(|run| run.buffer.lease().cloned()).collect();
-        let (since, batches, cut_at) = (cx.now, Vec::new(), Time::NEVER);
-        let request = Request { work, link: id, since, bytes, leases, channel: None, batches, error, cut_at };
+        let (place, since, batches, cut_at) = (self.serial, cx.now, Vec::new(), Time::NEVER);
+        let request = Request { work, link: id, place, since, bytes, leases, channel: None, batches, error, cut_at };
         cx.trace(|| request.posted());
         self.requests.insert(key, request);
         self.review(key, mover, cx);
@@ -86,6 +92,20 @@ impl Initiator {
         let error = self.requests.get(&key).filter(|request| request.has_more_to_start()).map(|_| Error::cancelled());
         self.wind_down(key, error, cx);
         self.review(key, mover, cx);
+    }
+
+    pub(super) fn settle(&mut self, done: Promise<()>) {
+        if self.promised == 0 { done.keep(()) } else { self.settlers.push(done) }
+    }
+
+    fn end_promised(&mut self, error: Option<&Error>) {
+        self.promised -= 1;
+        for settler in &self.settlers {
+            error.inspect(|&error| settler.split().fail(error.clone()));
+        }
+        if self.promised == 0 {
+            self.settlers.drain(..).for_each(|settler| settler.keep(()));
+        }
     }
 
     /// Gives the batches that are in flight a little time.
@@ -135,12 +155,16 @@ impl Initiator {
         let (id, is_idle) = (request.link, request.batches.is_empty());
         let link = self.links.get_mut(&id).expect("a link outlasts its requests");
         if is_idle && (request.error.is_some() || !request.has_more_to_start()) {
-            let Request { work, leases, channel, error, .. } = self.requests.remove(&key).expect("it was just found");
-            link.forget(key, channel.is_none());
+            let Request { work, place, leases, channel, error, .. } =
+                self.requests.remove(&key).expect("it was just found");
+            link.forget(key, place);
             channel.into_iter().for_each(|stream| self.vacate(stream, cx));
             cx.trace(|| survey::finished(key, error.is_none()));
-            let Transaction { runs, hold, done, .. } = work;
+            let Transaction { runs, hold, is_promised, done, .. } = work;
             drop((runs, leases, hold));
+            if is_promised {
+                self.end_promised(error.as_ref());
+            }
             done.answer(error.map_or(Ok(()), Err));
         } else if is_idle && request.channel.is_some() && request.work.runs.is_empty() && !link.notifying.contains(&key)
         {
