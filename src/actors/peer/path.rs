@@ -21,7 +21,7 @@ const ROUND_TRIP_MAX: Duration = Duration::from_secs(4);
 
 /// The least pause between quick pings, and what each path that is watched adds to it at least. So a device
 /// sends no more than a thousand a second.
-const QUICK_MIN: Duration = Duration::from_millis(5);
+const QUICK_MIN: Duration = Duration::from_millis(4);
 const QUICK_PER_PATH: Duration = Duration::from_millis(1);
 /// Whoever sets a longer path timeout than this default asks for patience, and gets no quick verdicts.
 const QUICK_TIMEOUT_MAX: Duration = Duration::from_millis(200);

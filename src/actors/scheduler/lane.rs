@@ -16,7 +16,7 @@ const GUESS_WEIGHT_AFTER_FAULT: Duration = Duration::from_micros(2);
 const MEMORY: Duration = Duration::from_millis(60);
 /// A path is given no more than it can carry in this time. That bounds the delay of its pings,
 /// what a fault puts in doubt, and how long another path's stripes wait when they move here.
-const HORIZON: Duration = Duration::from_millis(15);
+const HORIZON: Duration = Duration::from_millis(12);
 /// A path keeps up with its backlog if it confirms something this often. It loses its trust at twice this.
 const PROMPT: Duration = Duration::from_millis(25);
 /// An unused path gets a stripe at least this often, or it would never be found to have sped up.
