@@ -1,5 +1,6 @@
-/* MPI_Bsend_init. When the cm PML starts such a request it forgets the user's buffer, so every later start
- * sends the bytes of the first. An MTL never learns of that buffer, so this takes the call over from the PML. */
+/* Takes buffered sends over from the cm PML, for two reasons. It looks for room in the attached buffer before it frees
+ * that of sends that are over. And when it starts a request of MPI_Bsend_init it forgets the user's buffer, so every
+ * later start sends the bytes of the first. */
 #include "shim.h"
 
 #include "ompi/datatype/ompi_datatype.h"
@@ -17,6 +18,28 @@ typedef struct {
 static OBJ_CLASS_INSTANCE(shim_buffered_send_t, ompi_request_t, NULL, NULL);
 
 static mca_pml_base_module_isend_init_fn_t init_in_pml;
+static mca_pml_base_module_isend_fn_t isend_in_pml;
+static mca_pml_base_module_send_fn_t send_in_pml;
+
+static void make_room(mca_pml_base_send_mode_t mode)
+{
+    while (mode == MCA_PML_BASE_SEND_BUFFERED && shim_progress() > 0) {
+    }
+}
+
+static int isend(const void *buffer, size_t count, ompi_datatype_t *type, int to, int tag,
+                 mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **request)
+{
+    make_room(mode);
+    return isend_in_pml(buffer, count, type, to, tag, mode, comm, request);
+}
+
+static int blocking_send(const void *buffer, size_t count, ompi_datatype_t *type, int to, int tag,
+                         mca_pml_base_send_mode_t mode, ompi_communicator_t *comm)
+{
+    make_room(mode);
+    return send_in_pml(buffer, count, type, to, tag, mode, comm);
+}
 
 /* The request stays complete throughout, since a buffered send is done with the user's buffer at once. */
 static int start(size_t count, ompi_request_t **requests)
@@ -75,5 +98,9 @@ static int init(const void *buffer, size_t count, ompi_datatype_t *type, int to,
 void shim_take_buffered_sends(void)
 {
     init_in_pml = mca_pml.pml_isend_init;
+    isend_in_pml = mca_pml.pml_isend;
+    send_in_pml = mca_pml.pml_send;
     mca_pml.pml_isend_init = init;
+    mca_pml.pml_isend = isend;
+    mca_pml.pml_send = blocking_send;
 }

@@ -1,12 +1,18 @@
 /* The component's life: selection, start and end. */
 #include "shim.h"
 
+#include <stdio.h>
+#include <string.h>
+
 #include "opal/runtime/opal_progress.h"
 
 multirail_rank_t *shim_rank;
 
-/* Below ob1's 20, so that installing the component changes no job that does not ask for it. */
-static int priority = 15;
+/* Below ob1's 20, so that naming this MTL is not enough to displace that PML. */
+#define DEFAULT_PRIORITY 15
+static int priority = DEFAULT_PRIORITY;
+
+static bool has_freed_a_comm;
 
 /* Peers are looked up at first use, so there is nothing to do as they come and go. */
 static int ignore_procs(mca_mtl_base_module_t *mtl, size_t count, ompi_proc_t **procs)
@@ -14,16 +20,20 @@ static int ignore_procs(mca_mtl_base_module_t *mtl, size_t count, ompi_proc_t **
     return OMPI_SUCCESS;
 }
 
-static int ignore_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm)
+static int del_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm)
 {
+    __atomic_store_n(&has_freed_a_comm, true, __ATOMIC_RELAXED);
     return OMPI_SUCCESS;
 }
 
-/* MPI_COMM_WORLD comes once, in MPI_Init, when the PML has been chosen. */
+/* MPI_COMM_WORLD comes once, in MPI_Init, when the PML has been chosen. Any other communicator comes before the barrier
+ * that opens it to sends, so messages that bear its id were left over by one that has been freed. */
 static int add_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm)
 {
     if (comm == MPI_COMM_WORLD) {
         shim_take_buffered_sends();
+    } else if (__atomic_load_n(&has_freed_a_comm, __ATOMIC_RELAXED)) {
+        return multirail_mpi.discard(shim_rank, COMMUNICATOR_ID(comm));
     }
     return OMPI_SUCCESS;
 }
@@ -50,7 +60,7 @@ static mca_mtl_base_module_t module = {
     .mtl_add_procs = ignore_procs,
     .mtl_del_procs = ignore_procs,
     .mtl_add_comm = add_comm,
-    .mtl_del_comm = ignore_comm,
+    .mtl_del_comm = del_comm,
     .mtl_finalize = finalize,
 };
 
@@ -76,16 +86,41 @@ static mca_mtl_base_module_t *start(INIT_PARAMETERS)
     return &module;
 }
 
+/* Whether the job names it: in the `mtl` parameter, or by giving it a priority. */
+static bool is_asked_for(void)
+{
+    const char **names = NULL;
+
+    mca_base_var_get_value(mca_base_var_find("ompi", "mtl", NULL, NULL), &names, NULL, NULL);
+    return priority != DEFAULT_PRIORITY || (names && *names && **names != '^' && strstr(*names, "multirail"));
+}
+
 static int query(mca_base_module_t **offered, int *offered_priority)
 {
+    if (!is_asked_for()) {
+        *offered = NULL;
+        return OMPI_ERR_NOT_AVAILABLE;
+    }
     shim_offer_transfers(&module);
     *offered = (mca_base_module_t *) &module;
     *offered_priority = priority;
     return OMPI_SUCCESS;
 }
 
+/* Open MPI calls this first. Nothing later is safe in another major version, whose structures differ. */
 static int register_parameters(void)
 {
+    char version[MPI_MAX_LIBRARY_VERSION_STRING];
+    int len, major = 0;
+
+    PMPI_Get_library_version(version, &len);
+    if (sscanf(version, "Open MPI v%d", &major) != 1 || major != OMPI_MAJOR_VERSION) {
+        if (is_asked_for()) {
+            fprintf(stderr, "multirail: this component was built for Open MPI %d, and the job runs on %d: build it again "
+                    "with MPICC set to this job's mpicc\n", OMPI_MAJOR_VERSION, major);
+        }
+        return OMPI_ERR_NOT_AVAILABLE;
+    }
     mca_base_component_var_register(&mca_mtl_multirail_component.mtl_version, "priority",
                                     "Priority of the multirail MTL", MCA_BASE_VAR_TYPE_INT, NULL, 0, 0,
                                     OPAL_INFO_LVL_9, MCA_BASE_VAR_SCOPE_READONLY, &priority);

@@ -47,5 +47,6 @@ extern const struct {
                  multirail_claim_t **claim);
     int (*receive_claimed)(multirail_rank_t *rank, multirail_claim_t *claim, void *start, size_t len, void *request);
     int (*cancel)(multirail_rank_t *rank, uint32_t communicator, void *request);
+    int (*discard)(multirail_rank_t *rank, uint32_t communicator);
     size_t (*poll)(multirail_rank_t *rank, multirail_outcome_t *outcomes, size_t room);
 } multirail_mpi;

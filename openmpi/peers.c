@@ -8,10 +8,13 @@
 #include <string.h>
 
 #define STRANGERS_MAX 65536
+#define PLACES (2 * STRANGERS_MAX)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static opal_process_name_t strangers[STRANGERS_MAX];
 static uint32_t stranger_count;
+/* A hash table of the strangers' numbers, in which 0 is a free place. Only a writer needs the lock. */
+static uint32_t numbers[PLACES];
 
 static uint32_t world_size(void)
 {
@@ -23,47 +26,50 @@ uint32_t shim_peers_max(void)
     return world_size() + STRANGERS_MAX;
 }
 
-static uint32_t number_stranger(opal_process_name_t name)
-{
-    uint32_t at = 0;
-
-    pthread_mutex_lock(&lock);
-    /* Open MPI drops a process with its last communicator, and may meet it again. */
-    while (at < stranger_count && (strangers[at].jobid != name.jobid || strangers[at].vpid != name.vpid)) {
-        at++;
-    }
-    if (at == stranger_count && at < STRANGERS_MAX) {
-        strangers[stranger_count++] = name;
-    }
-    pthread_mutex_unlock(&lock);
-    return at < STRANGERS_MAX ? world_size() + at : MULTIRAIL_NO_PEER;
-}
-
-int shim_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
-{
-    ompi_proc_t *proc = ompi_comm_peer_lookup(comm, rank);
-    void **cached = &proc->proc_endpoints[OMPI_PROC_ENDPOINT_TAG_MTL];
-
-    if (proc->super.proc_name.jobid == OMPI_PROC_MY_NAME->jobid) {
-        *peer = proc->super.proc_name.vpid;
-        return OMPI_SUCCESS;
-    }
-    /* A stranger's number is never 0, which is what a new process holds. */
-    *peer = (uintptr_t) __atomic_load_n(cached, __ATOMIC_ACQUIRE);
-    if (*peer == 0) {
-        *peer = number_stranger(proc->super.proc_name);
-        if (*peer == MULTIRAIL_NO_PEER) {
-            return shim_fail(MULTIRAIL_NO_PEER, "a rank can talk to at most 65536 processes of other jobs");
-        }
-        __atomic_store_n(cached, (void *) (uintptr_t) *peer, __ATOMIC_RELEASE);
-    }
-    return OMPI_SUCCESS;
-}
-
 static opal_process_name_t name_of(uint32_t peer)
 {
     opal_process_name_t in_this_job = {.jobid = OMPI_PROC_MY_NAME->jobid, .vpid = peer};
     return peer < world_size() ? in_this_job : strangers[(peer - world_size()) % STRANGERS_MAX];
+}
+
+/* Gives the stranger's number, or 0 and the place where that belongs. */
+static uint32_t find(opal_process_name_t name, uint32_t *place)
+{
+    for (*place = (name.jobid * 40503u + name.vpid) % PLACES;; *place = (*place + 1) % PLACES) {
+        uint32_t peer = __atomic_load_n(&numbers[*place], __ATOMIC_ACQUIRE);
+        if (peer == 0 || (name_of(peer).jobid == name.jobid && name_of(peer).vpid == name.vpid)) {
+            return peer;
+        }
+    }
+}
+
+/* Gives 0 if there are too many. */
+static uint32_t number_stranger(opal_process_name_t name)
+{
+    uint32_t place;
+
+    pthread_mutex_lock(&lock);
+    uint32_t peer = find(name, &place);
+    if (peer == 0 && stranger_count < STRANGERS_MAX) {
+        peer = world_size() + stranger_count;
+        strangers[stranger_count++] = name;
+        __atomic_store_n(&numbers[place], peer, __ATOMIC_RELEASE);
+    }
+    pthread_mutex_unlock(&lock);
+    return peer;
+}
+
+int shim_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
+{
+    opal_process_name_t name = ompi_comm_peer_lookup(comm, rank)->super.proc_name;
+    uint32_t place;
+
+    if (name.jobid == OMPI_PROC_MY_NAME->jobid) {
+        *peer = name.vpid;
+    } else if ((*peer = find(name, &place)) == 0 && (*peer = number_stranger(name)) == 0) {
+        return shim_fail(MULTIRAIL_NO_PEER, "a rank can talk to at most 65536 processes of other jobs");
+    }
+    return OMPI_SUCCESS;
 }
 
 size_t shim_address_of(uint32_t peer, uint8_t *address)

@@ -8,6 +8,7 @@
 #include "opal/runtime/opal_progress.h"
 
 #define OUTCOMES_PER_POLL 32
+#define UNPOLLED_MAX 1024
 
 enum kind { SEND, BLOCKING_SEND, RECEIVE };
 
@@ -22,6 +23,9 @@ typedef struct {
     int error;
     bool done;
 } request_t;
+
+/* The requests that this thread has begun since it last polled. */
+static _Thread_local unsigned unpolled;
 
 static int stage(request_t *request, opal_convertor_t *convertor, void **start)
 {
@@ -71,6 +75,12 @@ static int unpack(request_t *request, size_t len)
 static request_t *begin(mca_mtl_request_t *base, enum kind kind, ompi_communicator_t *comm, opal_convertor_t *convertor)
 {
     request_t *request = (request_t *) base;
+
+    /* A program that frees its requests and never waits would otherwise pile up the finished ones. */
+    if (++unpolled > UNPOLLED_MAX) {
+        while (shim_progress() > 0) {
+        }
+    }
     *request = (request_t){.super = *base, .kind = kind, .communicator = COMMUNICATOR_ID(comm), .convertor = convertor};
     return request;
 }
@@ -116,6 +126,7 @@ int shim_progress(void)
     multirail_outcome_t outcomes[OUTCOMES_PER_POLL];
     size_t count = multirail_mpi.poll(shim_rank, outcomes, OUTCOMES_PER_POLL);
 
+    unpolled = 0;
     for (size_t i = 0; i < count; i++) {
         complete(&outcomes[i]);
     }

@@ -96,7 +96,13 @@ impl Context {
         self.tunables.eager_limit.unwrap_or(if self.own.batches { 32 << 10 } else { 8 << 10 })
     }
 
-    /// The same for a service. Its notes all take the session's path, so they are kept short.
+    /// The same for a group. MPI programs whose ranks both send before they receive count on this much.
+    #[inline(always)]
+    pub(super) fn tagged_limit(&self) -> usize {
+        self.tunables.eager_limit.unwrap_or(16 << 10)
+    }
+
+    /// The same for a one-sided write. Notes all take the session's path, so they are kept short.
     #[inline(always)]
     pub(super) fn note_limit(&self) -> usize {
         self.tunables.eager_limit.unwrap_or(8 << 10)

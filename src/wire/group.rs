@@ -34,6 +34,8 @@ messages! {
     8 Retracted { id: u64 }
     /// Gives back this much credit.
     9 Credit { cost: u64 }
+    /// The next bytes of a `Message` or `Synchronous` that is too long for one note. That note brings the last of them.
+    10 Part {}
 }
 
 impl Note {
@@ -61,7 +63,8 @@ impl Note {
     #[inline(always)]
     pub(crate) fn read(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
         let note = Self::decode(*bytes.split_off_first()?, &mut bytes)?;
-        let carries = matches!(note, Self::Message { .. } | Self::Synchronous { .. } | Self::Payload {});
+        let carries =
+            matches!(note, Self::Message { .. } | Self::Synchronous { .. } | Self::Payload {} | Self::Part {});
         (carries || bytes.is_empty()).then_some((note, bytes))
     }
 }
@@ -84,6 +87,7 @@ mod tests {
             Note::Retract { id },
             Note::Retracted { id },
             Note::Credit { cost: id },
+            Note::Part {},
         ] {
             let mut bytes = Vec::new();
             note.encode(&mut bytes);

@@ -38,6 +38,12 @@ void truncation_is_reported(void);
 void small_messages_do_not_overtake_large_ones(void);
 void spawned_processes_are_reached(void);
 
+/* progress.c */
+void buffered_sends_alone_get_their_space_back(void);
+void freed_requests_do_not_pile_up(void);
+void leftover_messages_do_not_reach_a_new_communicator(void);
+void both_ranks_can_send_up_to_the_eager_limit_before_they_receive(void);
+
 /* threads.c */
 void threads_exchange_at_once(void);
 

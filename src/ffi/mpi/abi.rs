@@ -22,11 +22,12 @@ pub struct Table {
     probe: extern "C" fn(&Rank, &Label, &mut bool, Out<'_, Outcome>, Option<Out<'_, Box<Claim>>>) -> c_int,
     receive_claimed: unsafe extern "C" fn(&Rank, Box<Claim>, *mut u8, usize, Cookie) -> c_int,
     cancel: extern "C" fn(&Rank, u32, Cookie) -> c_int,
+    discard: extern "C" fn(&Rank, u32) -> c_int,
     poll: unsafe extern "C" fn(&Rank, *mut Outcome, usize) -> usize,
 }
 
 /// The one table.
-pub const TABLE: Table = Table { start, stop, send, receive, probe, receive_claimed, cancel, poll };
+pub const TABLE: Table = Table { start, stop, send, receive, probe, receive_claimed, cancel, discard, poll };
 
 type Out<'a, T> = &'a mut MaybeUninit<T>;
 
@@ -179,6 +180,15 @@ unsafe extern "C" fn receive_claimed(
 /// The request is reported either way. One that has been reported already is left alone.
 extern "C" fn cancel(rank: &Rank, communicator: u32, cookie: Cookie) -> c_int {
     rank.host.entry(NO_PEER, || rank.context_of(communicator).cancel(cookie))
+}
+
+/// Drops the messages that have come for a communicator, but for those of collectives.
+extern "C" fn discard(rank: &Rank, communicator: u32) -> c_int {
+    rank.host.entry(NO_PEER, || {
+        let any = Pattern { context: communicator.into(), source: None, tag: None, peer: None };
+        while rank.context_of(communicator).group.claim_now(any)?.is_some() {}
+        Ok(())
+    })
 }
 
 /// Makes progress, and gives the number of outcomes that it has written.

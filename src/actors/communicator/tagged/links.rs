@@ -9,7 +9,7 @@ use crate::actors::context::Context;
 use crate::actors::message::{DeviceMsg, Patience, Status, StreamEvent, complete};
 use crate::error::{Error, ErrorKind, Result};
 use crate::request::{Promise, Slot};
-use crate::wire::{ListenerId, Note, StreamId};
+use crate::wire::{Envelope, ListenerId, Note, StreamId};
 
 impl Group {
     pub(super) fn hear(&mut self, event: StreamEvent, cx: &mut Context) {
@@ -92,8 +92,14 @@ impl Group {
         let ((note, payload), peer) = (Note::read(bytes)?, &mut self.peers[from]);
         let inbound = peer.inbound.as_ref().is_some_and(|link| link.stream == stream);
         match (note, inbound) {
-            (Note::Message { envelope }, true) => self.take_copy(from, envelope, None, payload, cx),
-            (Note::Synchronous { envelope, id }, true) => self.take_copy(from, envelope, Some(id), payload, cx),
+            (Note::Message { envelope }, true) if peer.parts.is_empty() => {
+                self.take_copy(from, envelope, None, payload, cx)
+            }
+            (Note::Message { envelope }, true) => self.take_last_part(from, envelope, None, payload, cx),
+            (Note::Synchronous { envelope, id }, true) => self.take_last_part(from, envelope, Some(id), payload, cx),
+            (Note::Part {}, true) => {
+                (Note::cost(peer.parts.len() + payload.len()) <= Note::CREDIT).then(|| peer.parts.extend(payload))
+            }
             (Note::Offer { envelope, id, total }, true) => {
                 let body = Body::Offered { from, id, total: total.try_into().ok()? };
                 peer.probed = false;
@@ -111,6 +117,20 @@ impl Group {
         }?;
         self.peers[from].review(cx);
         Some(())
+    }
+
+    #[inline(never)]
+    fn take_last_part(
+        &mut self,
+        from: usize,
+        envelope: Envelope,
+        id: Option<u64>,
+        last: &[u8],
+        cx: &mut Context,
+    ) -> Option<()> {
+        let mut whole = std::mem::take(&mut self.peers[from].parts);
+        whole.extend(last);
+        self.take_copy(from, envelope, id, &whole, cx)
     }
 
     fn end_transfer(&mut self, token: usize, result: Result<Status>, cx: &mut Context) {

@@ -39,6 +39,8 @@ pub(super) struct Peer {
     pub(super) spent: u64,
 
     pub(super) inbound: Option<Link>,
+    /// The first bytes of its next message.
+    pub(super) parts: Vec<u8>,
     /// The places of its unexpected messages that have ids.
     pub(super) unmatched: FxHashMap<u64, usize>,
     /// Receives that wait for a `Payload`, and since when, oldest first.
@@ -144,6 +146,25 @@ impl Link {
         let mut room = session.push(&Frame::Note { stream: self.remote.stream, len: len as u32 }, len, cx.now, cx.now);
         note.encode(&mut room);
         payload.copy_to(room);
+    }
+
+    /// Like [`Self::tell_with`], for a message of any length.
+    #[inline(always)]
+    pub(super) fn tell_message(&self, note: Note, bytes: &Slice, cx: &mut Context) {
+        if bytes.len() <= self.message_max {
+            self.tell_with(note, bytes, cx)
+        } else {
+            self.tell_in_parts(note, bytes, cx)
+        }
+    }
+
+    #[inline(never)]
+    fn tell_in_parts(&self, last: Note, bytes: &Slice, cx: &mut Context) {
+        for at in (0..bytes.len()).step_by(self.message_max) {
+            let len = self.message_max.min(bytes.len() - at);
+            let note = if at + len == bytes.len() { last } else { Note::Part {} };
+            self.tell_with(note, &bytes.part(at, len).expect("it lies within the message"), cx);
+        }
     }
 
     /// Posts the jobs that there is room for. A send is posted only after its receive, and both ends

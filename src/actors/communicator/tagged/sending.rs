@@ -15,12 +15,11 @@ impl Group {
     #[inline(always)]
     pub(super) fn send_small(&mut self, who: usize, envelope: Envelope, bytes: &Slice, cx: &mut Context) -> bool {
         let (peer, len) = (&mut self.peers[who], bytes.len());
-        let Some(link) = peer.outbound.as_ref().filter(|link| len <= link.message_max && is_eager(len, peer.spent, cx))
-        else {
+        let Some(link) = peer.outbound.as_ref().filter(|_| is_eager(len, peer.spent, cx)) else {
             return false;
         };
         peer.spent += Note::cost(len);
-        link.tell_with(Note::Message { envelope }, bytes, cx);
+        link.tell_message(Note::Message { envelope }, bytes, cx);
         true
     }
 
@@ -45,11 +44,11 @@ impl Group {
         };
 
         // With no credit the envelope still goes, since a posted receive may be waiting for it.
-        let copied = len <= link.message_max && is_eager(len, peer.spent, cx);
+        let copied = is_eager(len, peer.spent, cx);
         peer.spent += if copied { Note::cost(len) } else { 0 };
         let id = peer.last_id + 1;
         match copied {
-            true => link.tell_with(Note::Synchronous { envelope, id }, &send.loan.buffer, cx),
+            true => link.tell_message(Note::Synchronous { envelope, id }, &send.loan.buffer, cx),
             false => link.tell(Note::Offer { envelope, id, total: len as u64 }, cx),
         }
         peer.last_id = id;
@@ -117,7 +116,7 @@ impl Group {
 
 #[inline(always)]
 fn is_eager(len: usize, spent: u64, cx: &Context) -> bool {
-    len <= cx.note_limit() && spent + Note::cost(len) <= Note::CREDIT
+    len <= cx.tagged_limit() && spent + Note::cost(len) <= Note::CREDIT
 }
 
 impl Outgoing {
