@@ -47,6 +47,8 @@ enum Command {
     Doctor(doctor::Options),
     /// Show the rails, peers and oldest waiting requests of running processes
     Status(status::Options),
+    /// Record the requests and stripes of a running process, for Perfetto
+    Trace(status::trace::Options),
     /// Measure latency and bandwidth with verified messages, over loopback or between two hosts
     Bench(bench::Options),
     /// Write man pages, and completions for bash, zsh and fish
@@ -62,6 +64,7 @@ fn main() -> ExitCode {
         Command::Config { file } => show_config(file),
         Command::Doctor(options) => doctor::run(&options),
         Command::Status(options) => status::run(&options),
+        Command::Trace(options) => status::trace::run(&options),
         Command::Bench(options) => bench::run(&options),
         Command::Generate { directory } => generate::run(Arguments::command(), &directory),
     };

@@ -4,9 +4,9 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::actors::message::{Job, Service};
+use crate::actors::message::{Job, PathId, Service};
 use crate::actors::time::Time;
-use crate::telemetry::report::{Description, Kind, REQUESTS_LISTED_MAX, Wait};
+use crate::telemetry::report::{Description, Kind, Message, REQUESTS_LISTED_MAX, Wait};
 use crate::wire::{PeerId, StreamId};
 
 /// How an actor knows the peer that a request waits on.
@@ -33,6 +33,11 @@ pub(super) struct Survey {
     pub(super) oldest: Vec<Waiter>,
     pub(super) counts: FxHashMap<Option<PeerId>, usize>,
     pub(super) unmatched: usize,
+    /// The first of the tagged ones among them.
+    pub(super) messages: Vec<(Message, Via)>,
+    pub(super) ranks: FxHashMap<PeerId, u32>,
+    /// Each path's capacity in bytes per second, and whether that is far behind.
+    pub(super) speeds: FxHashMap<(PeerId, PathId), (Option<f64>, bool)>,
     pub(super) stripes_landed: u64,
 }
 

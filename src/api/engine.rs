@@ -37,7 +37,7 @@ pub(super) struct Engine {
     /// Set once the actors have what it takes to stage GPU memory.
     pub(super) staging: OnceCell<()>,
     last_region: AtomicU64,
-    monitor: Arc<Monitor>,
+    pub(super) monitor: Arc<Monitor>,
     log: Logger,
 }
 

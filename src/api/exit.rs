@@ -23,6 +23,15 @@ pub(super) fn enlist(engine: &Arc<Engine>) {
     engines.push(Arc::downgrade(engine));
 }
 
+/// For a front that is about to return an error, on which its program may abort.
+#[cold]
+pub(crate) fn note_failure() {
+    if OWNER.load(Ordering::Relaxed) == std::process::id() {
+        let engines = ENGINES.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        engines.iter().filter_map(Weak::upgrade).for_each(|engine| engine.monitor.note_failure());
+    }
+}
+
 extern "C" fn at_exit() {
     if OWNER.load(Ordering::Relaxed) == std::process::id() {
         let engines = std::mem::take(&mut *ENGINES.lock().unwrap_or_else(PoisonError::into_inner));

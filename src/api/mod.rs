@@ -23,6 +23,7 @@ mod runtime;
 mod stream;
 
 pub use builder::Builder;
+pub(crate) use exit::note_failure;
 pub use grant::Grant;
 pub(crate) use grant::Permit;
 pub(crate) use group::RawRequest;

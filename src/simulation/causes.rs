@@ -32,6 +32,19 @@ fn a_rail_that_is_dead_from_the_start_is_logged_and_so_is_its_return() {
 }
 
 #[test]
+fn the_loss_of_a_peer_is_logged_with_what_led_up_to_it() {
+    let mut world = start(|_| ());
+    world.run_for(SECOND / 4);
+    world.set_cable(1..2, Cable::Cut);
+    world.run_for(SECOND / 2);
+    world.set_cable(0..1, Cable::Cut);
+    assert!(world.run(70 * SECOND, |world| world.flows[0].is_over(0)));
+    let lines = world.cluster.logged("node0: what led up to the next error: 60.");
+    let events = ["s ago, path down: rail1 to peer node1 (pid 1001)", "; 55.0 s ago, peer silent: node1 (pid 1001)"];
+    assert!(lines.len() == 1 && events.iter().all(|event| lines[0].contains(event)), "{lines:#?}");
+}
+
+#[test]
 fn a_connect_that_no_rail_has_memory_for_fails_soon_and_blames_no_peer() {
     let mut world = start(|world| run_short(world, &[0, 1]));
     assert!(world.run(2 * SECOND, |world| world.flows[0].is_over(0)));

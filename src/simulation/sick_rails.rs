@@ -26,7 +26,7 @@ fn pauses_of_either_process_fail_no_fast_rail() {
         world.cluster.nodes[node].paused_until = world.cluster.now + pause;
         world.run_for(pause + SECOND);
     }
-    assert_eq!(world.cluster.logged(" is down"), [""; 0]);
+    assert_eq!([world.cluster.logged(" is down"), world.cluster.logged(" is slow")].concat(), [""; 0]);
     world.finish_whole();
 }
 
@@ -58,6 +58,8 @@ fn a_rail_that_slows_a_hundredfold_is_left_at_once_and_used_again_when_it_recove
         world.cluster.network.lock().nics[nic].rate = RAIL;
         world.run_for(3 * SECOND);
         assert!(world.measure(SECOND).0 > 1.85);
+        let told = |what| world.cluster.logged(&format!("node0: rail{nic} to peer node1 (pid 1001) {what}")).len();
+        assert_eq!([told("is slow"), told("has caught up"), world.cluster.logged("it carries").len()], [1, 1, 2]);
         world.finish_whole();
     }
 }

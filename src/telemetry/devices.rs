@@ -72,6 +72,11 @@ impl Devices {
         entries.push(Arc::new(Entry { device, unread: Mutex::default() }));
     }
 
+    /// Has devices that are open already keep so many events, or none.
+    pub(super) fn trace(&self, capacity: usize) {
+        hold(&self.entries).iter().for_each(|entry| (entry.device.ask)(Inspection::Trace { capacity, is_late: true }));
+    }
+
     pub(super) fn report(&self) -> report::Runtime {
         // A rail that is late still looks for its place in the slot.
         let take = |slot: &mut Activity| {

@@ -11,8 +11,11 @@ use crate::wire::{Notice, PeerId, RailId};
 pub(crate) enum Inspection {
     /// The slot can be read before it is done: it then lacks only the traffic of rails that have not answered.
     Report(Promise<Activity>),
-    /// Keeps this many of the latest events from now on.
-    StartTracing(usize),
+    /// Keeps so many of the latest events from now on, or none. It `is_late` if requests may be open already.
+    Trace {
+        capacity: usize,
+        is_late: bool,
+    },
     Recording(Promise<Recording>),
 }
 
@@ -54,6 +57,8 @@ pub(crate) struct Recording {
     pub(crate) events: Vec<(Duration, Event)>,
     /// How many earlier ones have made room for them.
     pub(crate) dropped: u64,
+    /// When it began, if that was after the device had opened.
+    pub(crate) late_start: Option<Duration>,
     pub(crate) taken_at: Duration,
     pub(crate) rails: Vec<String>,
     pub(crate) peers: Vec<(PeerId, Identity)>,

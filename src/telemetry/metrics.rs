@@ -8,11 +8,10 @@ use prometheus_client::encoding::{DescriptorEncoder, text};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
 
-use super::report::{Activity, Rail, Runtime};
+use super::report::{Activity, Path, Rail, Runtime};
 
-/// The most hosts that a device names as silent, and how long they must have been so. Only these
-/// labels come from outside.
-const SILENT_HOSTS_MAX: usize = 8;
+/// The most hosts that a device names as silent, or gives the paths to. Only these labels come from outside.
+const HOSTS_MAX: usize = 8;
 const SILENCE_MIN_SECONDS: f64 = 1.0;
 
 /// A name, a type, a help text, and how to read the value.
@@ -37,6 +36,7 @@ const OF_RAIL: &[Metric<Rail>] = &[
     ("rail_up", Gauge, "Whether the rail's thread answered.", |it| f64::from(it.answered)),
     ("rail_paths_up", Gauge, "Paths from the rail that are in use.", |it| it.paths_up as f64),
     ("rail_paths_down", Gauge, "Paths from the rail that have failed and not come back.", |it| it.paths_down as f64),
+    ("rail_paths_slow", Gauge, "Paths in use that are far behind the others to their peer.", |it| it.paths_slow as f64),
     ("rail_failovers", Counter, "Failures of a path from the rail.", |it| it.failovers as f64),
     ("rail_fences", Counter, "Replacements of the rail's inbound endpoint.", |it| it.fences as f64),
     ("rail_stripe_sent_bytes", Counter, "Bytes of large messages delivered.", |it| it.stripe_bytes_sent as f64),
@@ -48,6 +48,13 @@ const OF_ANSWERING_RAIL: &[Metric<Rail>] = &[
     ("rail_stripes_received", Counter, "Stripes that have landed.", |it| it.stripes_received as f64),
     ("rail_packet_sent_bytes", Counter, "Bytes of packets sent, small messages included.", |it| it.packet_bytes_sent as f64),
     ("rail_packet_received_bytes", Counter, "Bytes of packets received.", |it| it.packet_bytes_received as f64),
+];
+
+#[rustfmt::skip]
+const OF_PATH: &[Metric<Path>] = &[
+    ("path_capacity_bytes_per_second", Gauge, "What the path has lately delivered while busy, or 0.", |it| it.capacity_bytes_per_second.unwrap_or(0.0)),
+    ("path_round_trip_seconds", Gauge, "That of its last ping, or 0.", |it| it.round_trip_seconds.unwrap_or(0.0)),
+    ("path_failures", Counter, "How often it has failed.", |it| it.failures.into()),
 ];
 
 type Labels = Vec<(&'static str, String)>;
@@ -106,10 +113,30 @@ impl Families {
             self.add_table(OF_RAIL, &labels, rail);
             self.add_table(if rail.answered { OF_ANSWERING_RAIL } else { &[] }, &labels, rail);
         }
+        self.add_silences(activity, device);
+        self.add_paths(activity, device);
+    }
+
+    /// To the first peer on each host. Those in trouble come first.
+    fn add_paths(&mut self, activity: &Activity, device: &Labels) {
+        let mut named = Vec::new();
+        for peer in &activity.peers {
+            let labels = with(device, "host", &peer.identity.host);
+            if named.len() < HOSTS_MAX && !named.contains(&labels) {
+                for path in &peer.paths {
+                    let labels = with(&with(&labels, "rail", &path.rail), "remote_rail", &path.remote_rail.to_string());
+                    self.add_table(OF_PATH, &labels, path);
+                }
+                named.push(labels);
+            }
+        }
+    }
+
+    fn add_silences(&mut self, activity: &Activity, device: &Labels) {
         let mut named = Vec::new();
         for peer in activity.peers.iter().filter(|peer| peer.silence_seconds >= SILENCE_MIN_SECONDS) {
             let labels = with(device, "host", &peer.identity.host);
-            if named.len() < SILENT_HOSTS_MAX && !named.contains(&labels) {
+            if named.len() < HOSTS_MAX && !named.contains(&labels) {
                 let help = "How long a peer on this host has been silent while it was waited on.";
                 self.add("peer_silence_seconds", Gauge, help, &labels, peer.silence_seconds);
                 named.push(labels);

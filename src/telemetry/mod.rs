@@ -20,6 +20,7 @@ pub(crate) use text_drain::TextDrain;
 
 /// What `multirail status` needs.
 pub mod monitoring {
+    pub use super::monitor::launcher_rank;
     pub use super::report;
     pub use super::socket::{Question, ask, find};
     pub use super::trace::document as trace_document;

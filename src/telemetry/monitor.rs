@@ -3,10 +3,11 @@
 //! Each has a thread of its own, so that a file system that hangs does not take the status with
 //! it. None of them can fail the job: what cannot be set up is a warning.
 
+use std::cell::Cell;
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, Once, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -20,12 +21,16 @@ use super::socket::{self, Question};
 use super::textfile::Textfile;
 use super::{http, metrics, report, trace};
 use crate::config::Monitoring;
-use crate::wire::Process;
 
 /// How long the end of a runtime waits for these threads. Only a file system that hangs uses it up.
 const STOP_PATIENCE: Duration = Duration::from_secs(20);
 /// Where launchers put the rank. The innermost launcher comes first.
 const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+
+/// The rank of a process that has these variables.
+pub fn launcher_rank(variable: impl Fn(&str) -> Option<String>) -> Option<u32> {
+    RANK_VARIABLES.iter().find_map(|name| variable(name)?.parse().ok())
+}
 
 static RUNTIMES: AtomicU32 = AtomicU32::new(0);
 
@@ -35,9 +40,18 @@ pub(crate) struct Monitor {
     /// The process that started it, or 0. A forked child must not even take the lock.
     owner: AtomicU32,
     running: Mutex<Option<Running>>,
+    failure: Once,
+}
+
+#[derive(Clone, Copy)]
+enum Tracing {
+    Off,
+    OnDemand,
+    Always,
 }
 
 struct Running {
+    number: u32,
     devices: Arc<Devices>,
     stop: Arc<Stop>,
     threads: Vec<JoinHandle<()>>,
@@ -47,7 +61,7 @@ struct Running {
 
 impl Monitor {
     pub(crate) fn new(settings: Monitoring, log: Logger) -> Self {
-        Self { settings, log, owner: AtomicU32::new(0), running: Mutex::new(None) }
+        Self { settings, log, owner: AtomicU32::new(0), running: Mutex::new(None), failure: Once::new() }
     }
 
     /// Starts what the settings ask for, the first time. Call it before a device is opened.
@@ -65,7 +79,7 @@ impl Monitor {
     pub(crate) fn watch(&self, device: Watched) {
         if let Some(running) = self.is_ours().then(|| hold(&self.running)).as_deref().and_then(Option::as_ref) {
             if self.settings.trace_dir.is_some() {
-                (device.ask)(Inspection::StartTracing(self.settings.trace_events));
+                (device.ask)(Inspection::Trace { capacity: self.settings.trace_events, is_late: false });
             }
             running.devices.add(device);
         }
@@ -85,12 +99,21 @@ impl Monitor {
         }
     }
 
+    /// Writes the trace at the first failure, which may end the process with no exit handlers.
+    pub(crate) fn note_failure(&self) {
+        let Some(folder) = self.settings.trace_dir.as_ref().filter(|_| self.is_ours()) else { return };
+        self.failure.call_once(|| {
+            let running = hold(&self.running).as_ref().map(|it| (it.number, it.devices.clone()));
+            running.inspect(|(number, devices)| save_trace(folder, *number, devices, &self.log));
+        });
+    }
+
     fn is_ours(&self) -> bool {
         self.owner.load(Ordering::Acquire) == std::process::id()
     }
 
     fn launch(&self) -> io::Result<Running> {
-        let (Monitoring { status, metrics_dir, metrics_address, metrics_interval, trace_dir, .. }, log) =
+        let (Monitoring { status, metrics_dir, metrics_address, metrics_interval, trace_dir, trace_events, .. }, log) =
             (self.settings.clone(), &self.log);
         let stop = Arc::new(Stop::new()?);
         let web = metrics_address.and_then(|first| {
@@ -103,17 +126,19 @@ impl Monitor {
         let devices = Arc::new(Devices::new(report::Runtime {
             number,
             version: env!("CARGO_PKG_VERSION").into(),
-            rank: RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok()),
+            identity: Some(report::Identity::own()),
+            rank: launcher_rank(|name| std::env::var(name).ok()),
             metrics_address: web.as_ref().map(|(_, address, _)| address.to_string()),
             ..report::Runtime::default()
         }));
-        let mut running = Running { devices, stop, threads: Vec::new(), ended: mpsc::channel() };
+        let mut running = Running { number, devices, stop, threads: Vec::new(), ended: mpsc::channel() };
 
-        let traced = trace_dir.is_some();
+        let tracing = if trace_dir.is_some() { Tracing::Always } else { Tracing::Off };
         match status.then(socket::Listener::open) {
             Some(Ok(listener)) => running.spawn("status", log, move |devices, stop, _| {
-                let listener = listener;
-                let answer = |line: &[u8]| socket::answer(line, |question| body(question, devices, traced));
+                let (listener, tracing) = (listener, Cell::new(tracing));
+                let answer =
+                    |line: &[u8]| socket::answer(line, |question| body(question, devices, &tracing, trace_events));
                 serve(&listener.socket, stop, is_own_user, answer);
             }),
             Some(Err(error)) => {
@@ -136,8 +161,7 @@ impl Monitor {
             running.spawn("trace", log, move |devices, stop, log| {
                 _ = std::fs::create_dir_all(&folder).inspect_err(|error| warn!(log, "cannot make {folder}: {error}"));
                 while !stop.wait(None) {}
-                _ = write_trace(Path::new(&folder), number, devices, log)
-                    .inspect_err(|error| warn!(log, "cannot write the trace in {folder}: {error}"));
+                save_trace(&folder, number, devices, log);
             });
         }
         Ok(running)
@@ -165,12 +189,20 @@ impl Running {
     }
 }
 
-fn body(question: Question, devices: &Devices, traced: bool) -> Result<Vec<u8>, String> {
-    match question {
-        Question::Status => serde_json::to_vec(&devices.report()).map_err(|error| error.to_string()),
-        Question::Trace if traced => trace::events(devices),
-        Question::Trace => Err("it records no trace; start it with MULTIRAIL_TRACE_DIR set".into()),
-    }
+fn body(question: Question, devices: &Devices, tracing: &Cell<Tracing>, capacity: usize) -> Result<Vec<u8>, String> {
+    let (next, capacity) = match (question, tracing.get()) {
+        (Question::Status, _) => return serde_json::to_vec(&devices.report()).map_err(|error| error.to_string()),
+        (Question::Trace, Tracing::Off) => {
+            return Err("it records no trace; use `multirail trace`, or start it with MULTIRAIL_TRACE_DIR set".into());
+        }
+        (Question::Trace, _) => return trace::events(devices),
+        (Question::Record, Tracing::Off) => (Tracing::OnDemand, capacity),
+        (Question::Rest, Tracing::OnDemand) => (Tracing::Off, 0),
+        (Question::Record | Question::Rest, _) => return Ok(Vec::new()),
+    };
+    tracing.set(next);
+    devices.trace(capacity);
+    Ok(Vec::new())
 }
 
 fn write_metrics(folder: &Path, interval: Duration, devices: &Devices, stop: &Stop, log: &Logger) {
@@ -187,9 +219,15 @@ fn write_metrics(folder: &Path, interval: Duration, devices: &Devices, stop: &St
     }
 }
 
+fn save_trace(folder: &str, runtime: u32, devices: &Devices, log: &Logger) {
+    if let Err(error) = write_trace(Path::new(folder), runtime, devices, log) {
+        warn!(log, "cannot write the trace in {folder}: {error}");
+    }
+}
+
 fn write_trace(folder: &Path, runtime: u32, devices: &Devices, log: &Logger) -> io::Result<()> {
     let document = trace::document(&trace::events(devices).map_err(io::Error::other)?);
-    let Process { host, pid } = Process::new(rustix::system::uname().nodename().to_bytes(), std::process::id());
+    let report::Identity { host, pid } = report::Identity::own();
     // Containers repeat pids, and an earlier trace must not be lost.
     let mut names =
         (runtime..).map(|number| folder.join(format!("multirail-{}-{pid}-{number}.json", host.replace('/', "_"))));

@@ -5,16 +5,22 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::wire::Process;
+
 /// The most peers that a report lists.
 pub(crate) const PEERS_LISTED_MAX: usize = 256;
 /// The most requests that a report lists.
 pub(crate) const REQUESTS_LISTED_MAX: usize = 64;
+/// The most unmatched messages that a report lists.
+pub(crate) const MESSAGES_LISTED_MAX: usize = 16;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Runtime {
     /// Counts from 0 within its process.
     pub number: u32,
     pub version: String,
+    /// As its peers know it.
+    pub identity: Option<Identity>,
     /// As the launcher's variables give it.
     pub rank: Option<u32>,
     pub uptime_seconds: f64,
@@ -36,12 +42,17 @@ pub struct Device {
 
 /// What a device's actors have now.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Activity {
     pub rails: Vec<Rail>,
     /// Those in trouble come first, then those that are waited on.
     pub peers: Vec<Peer>,
     /// Oldest first.
     pub requests: Vec<Request>,
+    /// Tagged messages that no receive has matched, oldest first within each group.
+    pub unmatched: Vec<Message>,
+    /// Oldest first.
+    pub history: Vec<Incident>,
     /// These three count what is not listed too.
     pub peer_count: usize,
     pub request_count: usize,
@@ -60,10 +71,13 @@ pub struct Activity {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Rail {
     pub name: String,
     pub paths_up: usize,
     pub paths_down: usize,
+    /// These are among those that are up.
+    pub paths_slow: usize,
     pub failovers: u64,
     pub fences: u64,
     pub stripe_bytes_sent: u64,
@@ -77,10 +91,18 @@ pub struct Rail {
     pub bytes_received_per_second: Option<f64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
     pub host: String,
     pub pid: u32,
+}
+
+impl Identity {
+    /// This process.
+    pub fn own() -> Self {
+        let Process { host, pid } = Process::new(rustix::system::uname().nodename().to_bytes(), std::process::id());
+        Self { host, pid }
+    }
 }
 
 impl fmt::Display for Identity {
@@ -93,6 +115,8 @@ impl fmt::Display for Identity {
 pub struct Peer {
     #[serde(flatten)]
     pub identity: Identity,
+    /// In a group, if a request has named it.
+    pub rank: Option<u32>,
     /// It has answered at least once.
     pub reached: bool,
     pub silence_seconds: f64,
@@ -109,6 +133,32 @@ pub struct Path {
     pub remote_rail: usize,
     pub health: Health,
     pub silence_seconds: f64,
+    /// What it has lately delivered while it had stripes to carry.
+    pub capacity_bytes_per_second: Option<f64>,
+    pub round_trip_seconds: Option<f64>,
+    #[serde(default)]
+    pub failures: u32,
+    /// It is far behind the other paths to the peer.
+    #[serde(default)]
+    pub slow: bool,
+}
+
+/// A tagged message that has come.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Message {
+    /// The sender's rank in the communicator.
+    pub source: u32,
+    pub tag: i32,
+    pub communicator: u64,
+    pub bytes: u64,
+    pub peer: Option<Identity>,
+}
+
+/// A rare event, such as the loss of a path.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Incident {
+    pub age_seconds: f64,
+    pub what: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,6 +187,14 @@ pub struct Description {
     pub tag: Option<i64>,
     /// The other end's rank in a group.
     pub rank: Option<u32>,
+    /// That of a tagged request which is not matched yet.
+    pub communicator: Option<u64>,
+}
+
+impl Description {
+    pub(crate) fn new(kind: Kind, bytes: Option<u64>) -> Self {
+        Self { kind, bytes, tag: None, rank: None, communicator: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -188,4 +246,13 @@ pub enum Wait {
     Data,
     /// It has failed, and the fabric can still touch its buffer.
     Fence,
+}
+
+/// As people speak of links: `9.4 Gbit/s`.
+pub fn format_rate(bytes_per_second: f64) -> String {
+    match bytes_per_second * 8.0 {
+        bits @ 1e9.. => format!("{:.1} Gbit/s", bits / 1e9),
+        bits @ 1e6.. => format!("{:.1} Mbit/s", bits / 1e6),
+        bits => format!("{:.1} kbit/s", bits / 1e3),
+    }
 }

@@ -31,6 +31,10 @@ pub enum Question {
     Status,
     /// Events for [`super::trace::document`].
     Trace,
+    /// Begins a trace, unless the process records one anyway.
+    Record,
+    /// Ends such a trace, and frees its memory.
+    Rest,
 }
 
 impl Question {
@@ -38,6 +42,8 @@ impl Question {
         match self {
             Self::Status => b"status 1\n",
             Self::Trace => b"trace 1\n",
+            Self::Record => b"record 1\n",
+            Self::Rest => b"rest 1\n",
         }
     }
 }
@@ -80,7 +86,9 @@ fn unix_socket() -> io::Result<OwnedFd> {
 /// Returns `None` until the line is complete.
 pub(super) fn answer(line: &[u8], body: impl FnOnce(Question) -> Result<Vec<u8>, String>) -> Option<Vec<u8>> {
     line.contains(&b'\n').then_some(())?;
-    let question = [Question::Status, Question::Trace].into_iter().find(|question| question.line() == line);
+    let question = [Question::Status, Question::Trace, Question::Record, Question::Rest]
+        .into_iter()
+        .find(|question| question.line() == line);
     let unknown = || format!("it runs multirail {}; ask with that version's command", env!("CARGO_PKG_VERSION"));
     Some(match question.ok_or_else(unknown).and_then(body) {
         Ok(body) => [format!("ok {}\n", body.len()).as_bytes(), &body].concat(),

@@ -71,8 +71,11 @@ impl Writer<'_> {
         });
         let peers: HashMap<_, _> = recording.peers.iter().map(|(id, identity)| (*id, identity)).chain(gone).collect();
         let name = |peer: &PeerId| peers.get(peer).map(ToString::to_string);
-        if let Some(&(first, _)) = recording.events.first().filter(|_| recording.dropped > 0) {
+        let oldest_kept = recording.events.first().filter(|_| recording.dropped > 0).map(|&(at, _)| at);
+        if let Some(first) = oldest_kept {
             self.instant(first, "earlier events were dropped", json!({ "count": recording.dropped }));
+        }
+        if let Some(first) = oldest_kept.or(recording.late_start) {
             // What has waited longest matters most, and is the first to have been dropped.
             for request in waiting {
                 let began = recording.taken_at.saturating_sub(Duration::from_secs_f64(request.age_seconds));

@@ -44,6 +44,10 @@ void freed_requests_do_not_pile_up(void);
 void leftover_messages_do_not_reach_a_new_communicator(void);
 void both_ranks_can_send_up_to_the_eager_limit_before_they_receive(void);
 
+/* stuck.c */
+void a_token_circles_for_ever(void);
+void rank_1_waits_for_the_wrong_tag(void);
+
 /* threads.c */
 void threads_exchange_at_once(void);
 

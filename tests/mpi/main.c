@@ -22,6 +22,8 @@ static const struct {
     CASE(freed_requests_do_not_pile_up),
     CASE(leftover_messages_do_not_reach_a_new_communicator),
     CASE(both_ranks_can_send_up_to_the_eager_limit_before_they_receive),
+    CASE(a_token_circles_for_ever),
+    CASE(rank_1_waits_for_the_wrong_tag),
     CASE(threads_exchange_at_once),
     CASE(killed_peer_is_named),
     CASE(frozen_peer_is_named),

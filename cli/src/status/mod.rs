@@ -1,15 +1,18 @@
 //! `multirail status`: what running processes are waiting for.
 
+mod lines;
+mod merge;
 mod process;
 mod rates;
 mod text;
+pub(crate) mod trace;
 
 use std::io::{IsTerminal, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use multirail::monitoring::{self, Question, report};
-use serde::Serialize;
+use multirail::monitoring::{Question, report};
+use serde::{Deserialize, Serialize};
 
 use self::process::Process;
 use crate::Result;
@@ -20,7 +23,6 @@ const RATE_SPAN: Duration = Duration::from_millis(250);
 const WATCH_PAUSE: Duration = Duration::from_secs(1);
 /// A runtime gives its actors 2 s, so this is used up only if the whole process does not run.
 const STATUS_PATIENCE: Duration = Duration::from_secs(5);
-const TRACE_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -36,12 +38,24 @@ pub(crate) struct Options {
     /// Save what has been traced so far, for Perfetto. The job needs MULTIRAIL_TRACE_DIR
     #[arg(long, value_name = "FILE.json", conflicts_with_all = ["watch", "json"])]
     trace: Option<PathBuf>,
+    /// Read the --json of many hosts from stdin, and name the rank, rail or cycle that the job waits for
+    #[arg(long, conflicts_with_all = ["pid", "watch", "json", "trace"])]
+    merge: bool,
+}
+
+/// What `--json` prints.
+#[derive(Serialize, Deserialize)]
+struct Listing<P = Vec<Seen>> {
+    host: String,
+    processes: P,
 }
 
 /// What one process has said.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 struct Seen {
     pid: u32,
+    inner_pid: u32,
+    rank: Option<u32>,
     command: String,
     /// Why some or all of its runtimes are missing.
     error: Option<String>,
@@ -60,7 +74,8 @@ impl Seen {
             }
         }
         runtimes.sort_by_key(|runtime| runtime.number);
-        Self { pid: process.pid, command: process.command.clone(), error, runtimes }
+        let rank = runtimes.iter().find_map(|runtime| runtime.rank).or_else(|| process.rank());
+        Self { pid: process.pid, inner_pid: process.inner_pid, rank, command: process.command.clone(), error, runtimes }
     }
 
     fn is_whole(&self) -> bool {
@@ -71,9 +86,14 @@ impl Seen {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let processes = process::find(options.pid)?;
+    if options.merge {
+        return merge::run();
+    }
+    // A merge must be able to tell a host whose ranks are gone from one that did not answer.
+    let processes = process::find(options.pid)
+        .inspect_err(|_| _ = (options.json && options.pid.is_none()).then(|| show(&[], options)))?;
     if let Some(file) = &options.trace {
-        return save_trace(&processes, file);
+        return trace::save(&processes, file);
     }
     // One that is slow to answer is not asked twice before something is shown.
     let mut seen = at_once(&processes, |process| {
@@ -112,14 +132,12 @@ fn at_once<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<
 
 /// Returns whether the output still has a reader.
 fn show(processes: &[Seen], options: &Options) -> Result<bool> {
-    #[derive(Serialize)]
-    struct Listing<'a> {
-        processes: &'a [Seen],
-    }
+    let listing = Listing { host: report::Identity::own().host, processes };
     let (mut stdout, words) = (std::io::stdout(), || console::harmless(&text::describe(processes)));
     let text = match (options.json, options.watch) {
-        (true, true) => serde_json::to_string(&Listing { processes })? + "\n",
-        (true, false) => serde_json::to_string_pretty(&Listing { processes })? + "\n",
+        (true, true) => serde_json::to_string(&listing)? + "\n",
+        (true, false) if stdout.is_terminal() => serde_json::to_string_pretty(&listing)? + "\n",
+        (true, false) => lines::pack(&listing)?,
         (false, true) if stdout.is_terminal() => format!("\x1b[H\x1b[2J{}", words()),
         (false, true) => words() + "\n",
         (false, false) => words(),
@@ -128,23 +146,4 @@ fn show(processes: &[Seen], options: &Options) -> Result<bool> {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
         outcome => outcome.map(|()| true).map_err(|error| format!("cannot write the output: {error}").into()),
     }
-}
-
-/// Saves what there is even if some have not answered, since that is when a trace is wanted.
-fn save_trace(processes: &[Process], file: &Path) -> Result<()> {
-    let (mut events, mut failures) = (Vec::new(), Vec::new());
-    for (process, answers) in processes.iter().zip(at_once(processes, |it| it.ask(Question::Trace, TRACE_PATIENCE))) {
-        for answer in answers {
-            match answer {
-                Ok(bytes) => events.extend(bytes),
-                Err(cause) => failures.push(format!("process {} {cause}", process.pid)),
-            }
-        }
-    }
-    if !events.is_empty() {
-        let failed = |error| format!("cannot write {}: {error}", file.display());
-        std::fs::write(file, monitoring::trace_document(&events)).map_err(failed)?;
-        console::note(format_args!("the trace is in {}", file.display()));
-    }
-    if failures.is_empty() { Ok(()) } else { Err(failures.join("\n").into()) }
 }

@@ -12,6 +12,8 @@ const CAUSES: &str = "a process shows up once it has opened a device, unless it 
 
 pub(super) struct Process {
     pub(super) pid: u32,
+    /// Its pid in its own namespace, by which its peers know it.
+    pub(super) inner_pid: u32,
     pub(super) command: String,
     /// The letter that `ps` shows.
     state: String,
@@ -51,7 +53,22 @@ impl Process {
         if sockets.is_empty() {
             return Err(format!("has no multirail status socket; {CAUSES}"));
         }
-        Ok(Self { pid, command: field("Name:").into(), state: field("State:").chars().take(1).collect(), sockets })
+        Ok(Self {
+            pid,
+            inner_pid,
+            command: field("Name:").into(),
+            state: field("State:").chars().take(1).collect(),
+            sockets,
+        })
+    }
+
+    /// From the variables that it was started with, since one that is stopped cannot say.
+    pub(super) fn rank(&self) -> Option<u32> {
+        let variables = std::fs::read(format!("/proc/{}/environ", self.pid)).ok()?;
+        let variables = String::from_utf8_lossy(&variables);
+        monitoring::launcher_rank(|name| {
+            variables.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')).map(String::from)
+        })
     }
 
     /// Each runtime's answer. An error follows the words "process PID".

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::command::eventually;
+use crate::command::{eventually, multirail};
 use crate::puppet::Puppet;
 use crate::{can_unshare, has_line, is_silent, lacks};
 
@@ -175,6 +175,24 @@ fn a_running_process_gives_a_bounded_trace_that_keeps_what_is_stuck() {
     assert!(
         spans.iter().any(|(name, args, outcome)| name == "lo: tagged receive" && args["tag"] == 7 && outcome.is_null())
     );
+}
+
+#[test]
+fn a_process_that_was_not_tracing_is_recorded_on_demand_and_then_left_as_it_was() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("now.json");
+    let mut puppet = Puppet::start(&[]);
+    puppet.hear_itself();
+    let offer = puppet.say("offer");
+    puppet.say(&format!("join {offer}"));
+    let mut trace = multirail(&["trace", &puppet.pid().to_string(), "--time", "1s", "--output"]);
+    let mut trace = trace.arg(&file).spawn().unwrap();
+    let status = eventually(|| (puppet.say("loop 1 77"), trace.try_wait().unwrap()).1);
+    assert!(status.unwrap().success());
+    let spans = spans(&file);
+    assert!(spans.iter().any(|(name, args, outcome)| name == "lo: send" && args["bytes"] == 77 && outcome == "done"));
+    assert!(spans.iter().any(|(_, args, outcome)| args["tag"] == 7 && outcome.is_null()), "{spans:#?}");
+    puppet.status(&["--trace", file.to_str().unwrap()]).assert_failure("it records no trace");
 }
 
 #[test]

@@ -4,6 +4,7 @@
 #[allow(dead_code, reason = "other test binaries use the rest")]
 mod command;
 mod exports;
+mod merge;
 mod puppet;
 mod socket;
 
@@ -83,6 +84,7 @@ fn each_kind_of_request_says_what_it_waits_for() {
         assert!(listed.contains(&expected), "{expected} is not in {listed:#?}");
     }
     assert!(has_line(own.status(&[]).success(), &["tagged receive", "300B", "rank 1 on", "to send"]));
+    assert_eq!(report["devices"][0]["activity"]["peers"][0]["rank"], 1);
 }
 
 #[test]
@@ -115,6 +117,8 @@ fn rails_count_what_moves_in_every_placement_and_protocol() {
         let count = |name| activity["rails"][0][name].as_u64().unwrap();
         assert_eq!((count("stripe_bytes_sent"), count("stripes_received")), (3 << 20, 48), "{activity:#}");
         assert_eq!(activity["stripe_bytes_received"], 3 << 20);
+        let path = &activity["peers"][0]["paths"][0];
+        assert!(["capacity_bytes_per_second", "round_trip_seconds"].iter().all(|it| path[it].as_f64() > Some(0.0)));
         assert!(
             [count("packet_bytes_sent"), count("packet_bytes_received")]
                 .iter()

@@ -45,6 +45,7 @@ impl Device {
             inbound.resetting = true;
             self.counters.rails[rail.index()].fences += 1;
             cx.trace(|| Event::Fence(rail));
+            cx.journal.remember(format!("fence: {}", cx.own.rails[rail.index()].name));
             cx.tell_rail(rail, RailMsg::Reset);
         }
     }

@@ -145,10 +145,12 @@ impl Device {
     }
 
     pub(super) fn give_up(&mut self, id: PeerId, error: &Error, missed: bool, cx: &mut Context) {
-        if self.peers.all.get(id).is_some() {
+        if let Some(peer) = self.peers.all.get(id) {
             if missed {
+                cx.journal.untold().inspect(|history| warn!(cx.log, "what led up to the next error: {history}"));
                 warn!(cx.log, "{error}; giving up");
             }
+            cx.journal.remember_told(format!("peer lost: {}", peer.process), missed);
             self.counters.peers_lost += 1;
             self.lose(id, error, cx);
         }

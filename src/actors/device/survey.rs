@@ -7,11 +7,11 @@ use crate::actors::message::Stats;
 use crate::actors::survey::{Survey, Via};
 use crate::telemetry::events::Recording;
 use crate::telemetry::report::{self, Activity, Description, Kind, Wait};
-use crate::wire::StreamId;
+use crate::wire::{PeerId, StreamId};
 
 impl Device {
     pub(in crate::actors) fn survey(&self, survey: &mut Survey) {
-        let plain = |kind| Description { kind, bytes: None, tag: None, rank: None };
+        let plain = |kind| Description::new(kind, None);
         for (id, end) in &self.ends {
             let (Some(peer), stream) = (end.peer, Via::Stream(StreamId(id as u16))) else { continue };
             survey.peers.insert(stream, peer);
@@ -46,16 +46,23 @@ impl Device {
             stripes_received,
             ..report::Rail::default()
         });
+        let identity = |id: Option<PeerId>| Some(self.peers.all.get(id?)?.identity());
         let requests = survey.oldest.iter().map(|waiter| report::Request {
             what: waiter.what,
             waits_for: waiter.wait,
             age_seconds: cx.now.since(waiter.since).as_secs_f64(),
-            peer: waiter.peer.and_then(|id| self.peers.all.get(id)).map(|peer| peer.identity()),
+            peer: identity(waiter.peer),
         });
+        let unmatched = survey
+            .messages
+            .iter()
+            .map(|(it, via)| report::Message { peer: identity(survey.peers.get(via).copied()), ..it.clone() });
         Activity {
             rails: rails.collect(),
             peers: self.peers.report(&survey, cx),
             requests: requests.collect(),
+            unmatched: unmatched.collect(),
+            history: cx.journal.history(),
             peer_count: stats.peers,
             request_count: survey.counts.values().sum(),
             longest_silence_seconds: self.peers.longest_silence().as_secs_f64(),

@@ -156,6 +156,8 @@ pub(crate) enum DeviceMsg {
 /// What a peer's state machine can be told, apart from its packets.
 #[derive(Debug)]
 pub(crate) enum PeerMsg {
+    /// From the scheduler: the path has fallen far behind the `best` other, or has caught up. Both are bytes per second.
+    Speed { path: PathId, is_slow: bool, own: f64, best: f64 },
     /// The peer broke the protocol in this way.
     Breach(&'static str),
     /// The peer answers pings but no stripe reaches it: for this long before, and by now.

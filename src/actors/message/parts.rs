@@ -10,7 +10,7 @@ use crate::wire::{
 pub(in crate::actors) const REGIONS_MAX: usize = 1 << 20;
 
 /// A local rail and a rail of the peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct PathId {
     pub(crate) local: RailId,
     pub(crate) remote: RailId,

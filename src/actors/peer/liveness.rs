@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use slog::{info, warn};
+use slog::warn;
 
 use super::Peer;
 use super::path::{Health, Pace, Path};
@@ -112,6 +112,7 @@ impl Peer {
             None if warning_due => {
                 let waiting = self.describe_waiting(cx);
                 warn!(cx.log, "peer {} {what}; {waiting}", self.process);
+                cx.journal.remember(format!("peer silent: {}", self.process));
             }
             _ => {}
         }
@@ -178,12 +179,15 @@ impl Peer {
             let is_expected = was_up || (path.health == Health::Untried && path.preferred);
             let state = if is_expected && answering && path.miss(span, is_quick, pace, cx.now) {
                 path.health = Health::Down;
+                path.failures = path.failures.saturating_add(1);
                 failures[id.local.index()] += 1;
                 let why = match was_up {
                     true => "it has stopped answering, so traffic moves to the other rails",
                     false => "it has never answered, so traffic stays on the other rails",
                 };
-                warn!(cx.log, "{} is down: {why}", self.describe_path(&cx.own, id));
+                let name = self.describe_path(&cx.own, id);
+                warn!(cx.log, "{name} is down: {why}");
+                cx.journal.remember(format!("path down: {name}"));
                 PathState::Down
             } else if was_up && !path.preferred && !self.needs(at, pace, cx.now) {
                 self.paths[at].health = Health::Untried;
@@ -257,7 +261,8 @@ impl Peer {
         let stuck = cx.session(self.id).note_unacked(span);
         self.doubted = false;
         if std::mem::take(&mut self.silent_for) >= WARN_AFTER {
-            info!(cx.log, "peer {} is answering again", self.process);
+            warn!(cx.log, "peer {} is answering again", self.process);
+            cx.journal.remember(format!("peer back: {}", self.process));
         }
         if works {
             self.test_size(at, ping, cx);
@@ -268,7 +273,9 @@ impl Peer {
             self.paths[at].health = Health::Up;
             cx.tell_scheduler(SchedulerMsg::Path(self.id, path, PathState::Up));
             if health == Health::Down {
-                info!(cx.log, "{} is up again", self.describe_path(&cx.own, path));
+                let name = self.describe_path(&cx.own, path);
+                warn!(cx.log, "{name} is up again");
+                cx.journal.remember(format!("path up: {name}"));
             }
         }
         // A packet that a later ping has overtaken by this much is lost or stuck. Waiting for such

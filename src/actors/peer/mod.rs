@@ -79,6 +79,7 @@ impl Peer {
                 cx.session(self.id).used_at = cx.now;
                 self.judge_stuck(span, cx);
             }
+            PeerMsg::Speed { path, is_slow, own, best } => self.tell_speed(path, is_slow, [own, best], cx),
             PeerMsg::Refused(path) => self.take_refusal(path, cx),
             PeerMsg::Doubt(id) => self.paths.iter_mut().filter(|path| path.id == id).for_each(Path::doubt),
             PeerMsg::Send(frame) => cx.tell_peer(self.id, frame),

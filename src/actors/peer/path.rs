@@ -95,6 +95,7 @@ pub(super) struct Path {
     pub(super) refused_at: Option<Time>,
     /// That of the last pong, with any queue on the way.
     pub(super) round_trip: Duration,
+    pub(super) failures: u32,
     pub(super) doubt: Option<Doubt>,
     probes: [Probe; 2],
     laps: Laps,
@@ -115,6 +116,7 @@ impl Path {
             address_given,
             refused_at,
             round_trip,
+            failures: 0,
             doubt,
             probes,
             laps,

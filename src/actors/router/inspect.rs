@@ -19,7 +19,7 @@ impl Router {
                 RailId::first(activity.rails.len()).for_each(|id| cx.tell_rail(id, RailMsg::Report(promise.split())));
                 promise.keep(activity);
             }
-            Inspection::StartTracing(capacity) => cx.journal.start_tracing(capacity),
+            Inspection::Trace { capacity, is_late } => cx.journal.start_tracing(capacity, is_late),
             Inspection::Recording(promise) => promise.keep(self.device.with_names(cx.journal.recording())),
         }
     }

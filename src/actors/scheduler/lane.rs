@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::gauge::Gauge;
 use super::strikes::Strikes;
 use crate::actors::message::PathId;
 use crate::actors::time::Time;
@@ -70,6 +71,7 @@ pub(super) struct Lane {
     failed: bool,
     connecting_until: Time,
     strikes: Strikes,
+    pub(super) gauge: Gauge,
 }
 
 impl Lane {
@@ -97,6 +99,7 @@ impl Lane {
             failed: false,
             connecting_until: now,
             strikes: Strikes::default(),
+            gauge: Gauge::default(),
         }
     }
 
@@ -109,6 +112,10 @@ impl Lane {
     #[inline(always)]
     fn busy(&self, now: Time) -> f64 {
         self.unconfirmed_for + if self.backlog > 0 { now.seconds_since(self.counted_until) } else { 0.0 }
+    }
+
+    pub(super) fn is_slow(&self) -> bool {
+        self.up && self.gauge.is_slow
     }
 
     pub(super) fn has_backlog(&self) -> bool {
@@ -178,6 +185,7 @@ impl Lane {
                 (self.bytes, self.seconds) = (self.bytes * fade, (self.seconds * fade).max(1e-9));
             }
             (self.bytes, self.seconds) = (self.bytes + len as i64 as f64, self.seconds + busy);
+            self.gauge.add(len, busy);
             let is_in_time = busy <= 2.0 * PROMPT.as_secs_f64() + self.flight;
             self.is_trusted = is_in_time && (self.is_trusted || self.bytes as usize >= TRUST_STRIPES * stripe_min);
         }
@@ -254,6 +262,7 @@ impl Lane {
     /// For a path that lags. It is held for long enough to be tested with full-size pings.
     pub(super) fn set_aside(&mut self, now: Time) {
         self.strikes.add_with_hold(now);
+        self.gauge.add(0, self.busy(now));
         self.forget_rate();
         self.round_age = Duration::ZERO;
     }

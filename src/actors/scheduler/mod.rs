@@ -6,6 +6,7 @@
 //! which proves that it has not landed and never will. Only one that was never posted needs no proof.
 
 mod choice;
+mod gauge;
 mod lane;
 mod link;
 mod recovery;

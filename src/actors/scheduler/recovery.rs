@@ -118,6 +118,7 @@ impl Scheduler {
         if link.stuck_for > before {
             cx.send(Msg::Peer(peer, PeerMsg::Stuck(before..link.stuck_for)));
         }
+        self.judge_speeds(peer, cx);
         // A hold may have run out.
         self.wake(peer);
     }

@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::api::Handle;
+use crate::api::{Handle, note_failure};
 use crate::error::{Error, ErrorKind, Result};
 
 /// In place of a peer's number: any source, or a failure that is no peer's.
@@ -39,6 +39,7 @@ impl Host {
 
     #[cold]
     pub(super) fn fail(&self, peer: u32, text: &str) -> c_int {
+        note_failure();
         // The group names a peer by our number for it, which the shim can put in MPI's terms.
         let named = text.strip_prefix("rank ").and_then(|rest| rest.split_once(": "));
         let (peer, text) = named.and_then(|(number, rest)| Some((number.parse().ok()?, rest))).unwrap_or((peer, text));

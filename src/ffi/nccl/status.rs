@@ -119,6 +119,7 @@ fn run(body: impl FnOnce() -> Outcome) -> Outcome {
 fn report_or_abort(name: &str, failure: Failure, failed: impl FnOnce(&str)) -> Status {
     let cause = format!("{name} failed: {}", failure.0.message.as_deref().unwrap_or("as before"));
     let status = report(name, failure);
+    crate::api::note_failure();
     abort::abort_if_asked(&cause);
     failed(&cause);
     status

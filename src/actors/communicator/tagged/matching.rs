@@ -110,6 +110,13 @@ impl<T: Keyed<N>, const N: usize> Lists<T, N> {
         self.nodes.iter().map(|(_, node)| &node.item)
     }
 
+    /// The first `count` in the order of their coming. It scans them all.
+    pub(super) fn oldest(&self, count: usize) -> impl Iterator<Item = &T> {
+        let mut nodes = Vec::from_iter(self.nodes.iter().map(|(_, node)| node));
+        nodes.sort_unstable_by_key(|node| node.age);
+        nodes.into_iter().take(count).map(|node| &node.item)
+    }
+
     /// The place that the next item will get.
     #[inline(always)]
     pub(super) fn next_place(&self) -> usize {

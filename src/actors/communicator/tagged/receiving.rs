@@ -51,7 +51,7 @@ pub(super) enum Body {
 }
 
 impl Arrival {
-    fn status(&self) -> Status {
+    pub(super) fn status(&self) -> Status {
         match &self.body {
             Body::Copy { bytes, .. } | Body::OwnCopy(bytes) => Status::whole(self.envelope, bytes.len()),
             Body::Offered { total, .. } | Body::Returned { total, .. } => Status::whole(self.envelope, *total),

@@ -6,11 +6,13 @@ use super::{Group, Groups, Place};
 use crate::actors::message::{Incoming, Loan, Outgoing, Pattern, Status};
 use crate::actors::survey::{Survey, Via};
 use crate::telemetry::events::Event;
-use crate::telemetry::report::{Description, Kind, Wait};
+use crate::telemetry::report::{Description, Kind, MESSAGES_LISTED_MAX, Message, Wait};
+use crate::wire::Envelope;
 
 impl Outgoing {
     fn describe(&self) -> Description {
-        describe(Kind::TaggedSend, self.status(), Some(self.to))
+        let communicator = Some(self.envelope.context);
+        Description { communicator, ..describe(Kind::TaggedSend, self.status(), Some(self.to)) }
     }
 
     pub(super) fn posted(&self) -> Event {
@@ -26,17 +28,19 @@ impl Incoming {
 
 fn describe_receive(pattern: &Pattern, loan: &Loan) -> Description {
     let (bytes, tag) = (Some(loan.buffer.len() as u64), pattern.tag.map(i64::from));
-    Description { kind: Kind::TaggedReceive, bytes, tag, rank: pattern.peer }
+    Description { kind: Kind::TaggedReceive, bytes, tag, rank: pattern.peer, communicator: Some(pattern.context) }
 }
 
 fn describe(kind: Kind, status: Status, rank: Option<u32>) -> Description {
-    Description { kind, bytes: Some(status.len as u64), tag: Some(status.tag.into()), rank }
+    Description { kind, bytes: Some(status.len as u64), tag: Some(status.tag.into()), rank, communicator: None }
 }
 
 impl Groups {
     pub(in crate::actors) fn survey(&self, survey: &mut Survey) {
         for group in self.0.values() {
             survey.unmatched += group.unexpected.len();
+            group.survey_ranks(survey);
+            group.survey_messages(survey);
             group.survey_unmatched(survey);
             group.survey_matched(survey);
         }
@@ -48,6 +52,23 @@ impl Group {
         let peer = &self.peers[who];
         let link = peer.inbound.as_ref().or(peer.outbound.as_ref());
         link.map_or(Via::Dial(self.service(), who as u64), |link| Via::Stream(link.stream))
+    }
+
+    fn survey_ranks(&self, survey: &mut Survey) {
+        for (who, peer) in self.peers.iter().enumerate() {
+            survey.ranks.extend(survey.peers.get(&self.via(who)).copied().zip(peer.rank));
+        }
+    }
+
+    fn survey_messages(&self, survey: &mut Survey) {
+        for arrival in self.unexpected.oldest(MESSAGES_LISTED_MAX - survey.messages.len()) {
+            let (Envelope { context, source, tag }, bytes) = (arrival.envelope, arrival.status().total as u64);
+            let via = match arrival.body {
+                Body::Copy { from, .. } | Body::Offered { from, .. } => self.via(from),
+                _ => Via::Nobody,
+            };
+            survey.messages.push((Message { source, tag, communicator: context, bytes, peer: None }, via));
+        }
     }
 
     fn survey_unmatched(&self, survey: &mut Survey) {

@@ -12,7 +12,7 @@ use crate::telemetry::report::{Description, Kind, Wait};
 impl Request {
     fn describe(&self) -> Description {
         let kind = if self.work.verb == Verb::Read { Kind::Read } else { Kind::Write };
-        Description { kind, bytes: Some(self.bytes), tag: None, rank: None }
+        Description::new(kind, Some(self.bytes))
     }
 
     pub(super) fn posted(&self) -> Event {

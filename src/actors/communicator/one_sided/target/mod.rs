@@ -295,7 +295,7 @@ impl Target {
 
     pub(super) fn survey(&self, survey: &mut Survey) {
         for (_, errand) in &self.errands {
-            let what = Description { kind: Kind::Page, bytes: Some(errand.bytes), tag: None, rank: None };
+            let what = Description::new(Kind::Page, Some(errand.bytes));
             let (wait, via) = errand.visitor.map_or((Wait::Fence, Via::Nobody), |it| (Wait::Data, Via::Stream(it)));
             survey.add(what, wait, errand.since, via);
         }
