@@ -3,8 +3,10 @@
 mod bench;
 mod console;
 mod doctor;
+mod env;
 mod generate;
 mod info;
+mod installation;
 mod meeting;
 mod pattern;
 mod status;
@@ -43,6 +45,8 @@ enum Command {
         /// Read this file in place of the one that MULTIRAIL_CONFIG names
         file: Option<PathBuf>,
     },
+    /// Print the variables that let NCCL, NIXL and Open MPI find multirail, for `eval "$(multirail env)"`
+    Env(env::Options),
     /// Check this host, and the paths to another, for what would stop or slow a job
     Doctor(doctor::Options),
     /// Show the rails, peers and oldest waiting requests of running processes
@@ -60,6 +64,7 @@ fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Info { json, topology } => info::run(json, topology.as_deref()),
         Command::Config { file } => show_config(file),
+        Command::Env(options) => env::run(&options),
         Command::Doctor(options) => doctor::run(&options),
         Command::Status(options) => status::run(&options),
         Command::Bench(options) => bench::run(&options),

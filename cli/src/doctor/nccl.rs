@@ -124,7 +124,7 @@ fn cure() -> String {
     let multiarch = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
     let beside = |program: std::path::PathBuf| {
         let prefix = program.parent()?.parent()?;
-        let folders = ["lib", "lib64", &multiarch].map(|lib| prefix.join(lib));
+        let folders = ["lib/multirail", "lib", "lib64", &multiarch].map(|lib| prefix.join(lib));
         folders.into_iter().find(|folder| folder.join("libnccl-net-multirail.so").is_file())
     };
     let found = std::env::current_exe().ok().and_then(beside);

@@ -6,7 +6,7 @@ use std::{env, fs};
 use tempfile::TempDir;
 
 use super::{RECENT, RELEASES};
-use crate::harness::{Case, Job, plugin};
+use crate::harness::{Case, Job, multirail_command, plugin};
 
 /// These take no path in `NCCL_NET_PLUGIN`. The stand-in gets them through init, but cannot run their kernels.
 const INIT_ONLY: [&str; 2] = ["2.18.3", "2.20.5"];
@@ -26,19 +26,20 @@ pub(super) fn cases() -> Vec<Case> {
 /// A home folder as `make install PREFIX=$HOME/.local` leaves it, as far as NCCL cares.
 fn home_with_plugin() -> TempDir {
     let home = tempfile::tempdir().unwrap();
-    let folder = home.path().join(".local/lib");
+    let folder = home.path().join(".local/lib/multirail");
     fs::create_dir_all(&folder).unwrap();
     std::os::unix::fs::symlink(plugin().unwrap(), folder.join("libnccl-net-multirail.so")).unwrap();
     home
 }
 
 fn the_readmes_variables_load_the_plugin(job: Job) {
-    let (_, section) = include_str!("../../../README.md").split_once("\n## NCCL\n").unwrap();
-    let first_example = section.split("```").nth(1).unwrap();
-    let exports = Vec::from_iter(first_example.lines().filter(|line| line.starts_with("export "))).join("\n");
+    let line = include_str!("../../../README.md").lines().find(|line| line.starts_with("eval ")).unwrap();
     let home = home_with_plugin();
-    let mut shell = Command::new("bash");
-    shell.arg("-ec").arg(format!("{exports}\n/usr/bin/env")).env_clear().env("HOME", home.path());
+    let bin = home.path().join(".local/bin");
+    fs::create_dir(&bin).unwrap();
+    fs::copy(multirail_command().unwrap(), bin.join("multirail")).unwrap();
+    let mut shell = Command::new("/bin/sh");
+    shell.arg("-ec").arg(format!("{line}\n/usr/bin/env")).env_clear().env("PATH", &bin);
     let variables = String::from_utf8(shell.output().unwrap().stdout).unwrap();
 
     let mut job = job.without("NCCL_NET_PLUGIN").without("NCCL_NET");
@@ -56,6 +57,6 @@ fn a_plugin_named_by_path_is_found_again(job: Job) {
 
 fn a_plugin_named_by_suffix_is_found_again(job: Job) {
     let home = home_with_plugin();
-    let job = job.libraries([home.path().join(".local/lib")]).variable("NCCL_NET_PLUGIN", "multirail");
+    let job = job.libraries([home.path().join(".local/lib/multirail")]).variable("NCCL_NET_PLUGIN", "multirail");
     job.without("NCCL_NET").run(TWO_LIVES);
 }

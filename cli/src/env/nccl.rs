@@ -1,0 +1,34 @@
+//! What NCCL needs. Releases before 2.21 take no path in `NCCL_NET_PLUGIN`, so the loader has to find the plugin.
+
+use std::path::Path;
+
+use super::shell::{Exports, variable};
+use crate::{Result, console};
+
+const OURS: &str = "multirail";
+/// The values of `NCCL_NET` that the plugin answers to. All but the first are those of aws-ofi-nccl.
+const NETWORK_NAMES: [&str; 4] = [OURS, "Libfabric", "AWS Libfabric", "OFI"];
+
+pub(super) fn export(directory: &Path, exports: &mut Exports) -> Result<()> {
+    exports.put_first("LD_LIBRARY_PATH", directory, variable("LD_LIBRARY_PATH")?.as_deref())?;
+
+    // The two must agree: NCCL does not start if no plugin answers to `NCCL_NET`. So if the user has pointed
+    // either elsewhere, the other is left alone too.
+    let (plugin, network) = (variable("NCCL_NET_PLUGIN")?, variable("NCCL_NET")?);
+    let is_our_network = |network: &str| NETWORK_NAMES.iter().any(|name| name.eq_ignore_ascii_case(network));
+    match (plugin.as_deref(), network.as_deref()) {
+        (Some(plugin), _) if !plugin.contains(OURS) => note_kept("NCCL_NET_PLUGIN", plugin),
+        (_, Some(network)) if !is_our_network(network) => note_kept("NCCL_NET", network),
+        (plugin, network) => {
+            exports.set("NCCL_NET_PLUGIN", plugin.unwrap_or(OURS));
+            exports.set("NCCL_NET", network.unwrap_or(OURS));
+        }
+    }
+    Ok(())
+}
+
+fn note_kept(name: &str, value: &str) {
+    console::note(format_args!(
+        "warning: kept your {name}={value}, so NCCL may not use multirail; to use it, `unset {name}` and run this again"
+    ));
+}
