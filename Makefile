@@ -1,15 +1,18 @@
 # Each target first installs the tools that it lacks; see scripts/with-tools.
 
-.PHONY: build all nixl demo install uninstall deb test test-long loom memcheck
+.PHONY: build all nixl demo install uninstall deb wheel test test-long loom memcheck
 
 # docs/install.md describes these, and PREFIX, DESTDIR, LIBDIR, OPENMPI_DIR and ALIASES.
 PROFILE := release
 BUILD := yes
 NIXL := yes
+PORTABLE := yes
 MPICC ?= mpicc
 OPENMPI = $(shell $(MPICC) -E -include openmpi/shim.h -x c /dev/null >/dev/null 2>&1 && echo yes || echo no)
 
-built := $(or $(CARGO_TARGET_DIR),target)/$(PROFILE:dev=debug)
+target := $(or $(CARGO_TARGET_DIR),target)
+WHEEL_DIR := $(target)/wheels
+built := $(target)/$(PROFILE:dev=debug)
 products = BUILT='$(built)' NIXL='$(NIXL)' OPENMPI='$(OPENMPI)' MPICC='$(MPICC)'
 
 build:
@@ -27,6 +30,15 @@ demo: build
 
 install deb: $(if $(filter no,$(BUILD)),,all)
 	$(products) scripts/$@
+
+ifeq ($(PORTABLE),yes)
+wheel:
+	$(if $(filter no,$(BUILD)),,scripts/build-portable)
+	scripts/pack_wheel.py --manylinux '$(target)/portable/release' '$(WHEEL_DIR)'
+else
+wheel: $(if $(filter no,$(BUILD)),,build nixl)
+	scripts/pack_wheel.py '$(built)' '$(WHEEL_DIR)'
+endif
 
 uninstall:
 	scripts/install --remove
