@@ -155,7 +155,7 @@ impl Config {
         Ok(())
     }
 
-    /// Like [`Config::load`], less the `OFI_NCCL_*` variables: in an MPI job those are meant for NCCL alone.
+    /// Like [`Config::load`], less the `OFI_NCCL_*` variables: in an MPI job or a NIXL agent those are meant for NCCL alone.
     pub(crate) fn load_own() -> Result<Self> {
         let own = std::env::vars_os().filter(|(name, _)| !name.to_string_lossy().starts_with(aws_ofi_nccl::PREFIX));
         Self::layered(None, &Environment::new(own))

@@ -5,6 +5,7 @@ mod credentials;
 mod devices;
 pub(crate) mod events;
 mod http;
+mod janitor;
 mod metrics;
 mod monitor;
 pub mod report;

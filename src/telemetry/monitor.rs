@@ -16,6 +16,7 @@ use slog::{Logger, info, warn};
 use super::credentials::is_own_user;
 use super::devices::{Devices, Watched, hold};
 use super::events::Inspection;
+use super::janitor::Janitor;
 use super::server::{Stop, serve};
 use super::socket::{self, Question};
 use super::textfile::Textfile;
@@ -206,7 +207,10 @@ fn body(question: Question, devices: &Devices, tracing: &Cell<Tracing>, capacity
 }
 
 fn write_metrics(folder: &Path, interval: Duration, devices: &Devices, stop: &Stop, log: &Logger) {
-    let (mut file, mut failing) = (Textfile::new(folder.into()), false);
+    let refused =
+        |error: &_| warn!(log, "if this process is killed its metrics will stay, since bash cannot run: {error}");
+    let janitor = Janitor::start(folder).inspect_err(refused).ok();
+    let (mut file, mut failing) = (Textfile::new(folder.into(), janitor), false);
     loop {
         let outcome = file.write(|slot| metrics::encode(&devices.report(), slot));
         if let (Err(error), false) = (&outcome, failing) {

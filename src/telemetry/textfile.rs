@@ -2,7 +2,7 @@
 //!
 //! Each runtime takes the lowest free slot, `multirail-SLOT.prom`, so that series carry on from job
 //! to job and do not multiply. It holds a lock on that file. One that nobody holds was left by a
-//! killed process, and whoever sees it removes it.
+//! killed process, and whoever sees it removes it, if its janitor has not.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
@@ -11,6 +11,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{FlockOperation, flock};
 
+use super::janitor::Janitor;
+
 /// The most runtimes that can write to one folder.
 const SLOTS: usize = 256;
 
@@ -18,11 +20,12 @@ const SLOTS: usize = 256;
 pub(super) struct Textfile {
     folder: PathBuf,
     held: Option<(usize, File)>,
+    janitor: Option<Janitor>,
 }
 
 impl Textfile {
-    pub(super) fn new(folder: PathBuf) -> Self {
-        Self { folder, held: None }
+    pub(super) fn new(folder: PathBuf, janitor: Option<Janitor>) -> Self {
+        Self { folder, held: None, janitor }
     }
 
     /// Replaces the file in one step with the text for its slot.
@@ -31,7 +34,7 @@ impl Textfile {
         self.sweep()?;
         let slot = match self.slot() {
             Some(slot) => slot,
-            None => self.claim()?,
+            None => self.claim().inspect(|&slot| self.tell_janitor(Some(slot)))?,
         };
         let (path, draft) = self.paths(slot);
         _ = fs::remove_file(&draft);
@@ -42,6 +45,10 @@ impl Textfile {
             .inspect_err(|_| _ = fs::remove_file(&draft))?;
         self.held = Some((slot, file));
         Ok(())
+    }
+
+    fn tell_janitor(&mut self, slot: Option<usize>) {
+        self.janitor.iter_mut().for_each(|janitor| janitor.watch(slot));
     }
 
     /// node_exporter reads only the first.
@@ -88,6 +95,7 @@ impl Textfile {
 impl Drop for Textfile {
     fn drop(&mut self) {
         self.slot().map(|slot| fs::remove_file(self.paths(slot).0));
+        self.tell_janitor(None);
     }
 }
 

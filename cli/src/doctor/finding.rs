@@ -18,6 +18,8 @@ pub(super) enum Check {
     Memlock,
     Descriptors,
     Nccl,
+    Nixl,
+    Mpi,
     Rail,
     Path,
     /// A check could not be brought to its end.

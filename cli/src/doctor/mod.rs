@@ -8,8 +8,10 @@ mod finding;
 mod gpu;
 mod host;
 mod limits;
+mod mpi;
 mod nccl;
 mod nccl_conf;
+mod nixl;
 mod paths;
 mod probe;
 mod progress;
@@ -95,6 +97,8 @@ fn examine(options: &Options) -> Result<()> {
     let host = fabric::check(config.as_ref(), &progress);
     limits::check(config.as_ref(), host.as_ref(), &progress);
     nccl::check(&wishes, &progress);
+    nixl::check(&progress);
+    mpi::check(&progress);
     if let Some(host) = &host {
         gpu::check(host, &progress);
         probe::check_rails(host, &progress);

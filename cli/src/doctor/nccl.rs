@@ -8,6 +8,7 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use super::finding::{Check, Finding, Level};
 use super::progress::Progress;
 use super::settings::variable;
+use crate::installation::Installation;
 
 const OURS: &str = "multirail";
 /// aws-ofi-nccl's names. It answers to them all, and so does multirail.
@@ -121,13 +122,10 @@ fn is_among(name: &str, names: &[&str]) -> bool {
 
 /// Names the plugin in the one way that every release of NCCL understands.
 fn cure() -> String {
-    let multiarch = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
-    let beside = |program: std::path::PathBuf| {
-        let prefix = program.parent()?.parent()?;
-        let folders = ["lib/multirail", "lib", "lib64", &multiarch].map(|lib| prefix.join(lib));
-        folders.into_iter().find(|folder| folder.join("libnccl-net-multirail.so").is_file())
-    };
-    let found = std::env::current_exe().ok().and_then(beside);
+    let found = Installation::find().ok().and_then(|installation| match installation {
+        Installation::Libdir(_) => installation.nccl_directory().ok(),
+        Installation::Checkout(_) => None,
+    });
     let folder = found.map_or("<the lib folder of `make install`>".into(), |folder| folder.display().to_string());
     format!("export LD_LIBRARY_PATH={folder}:$LD_LIBRARY_PATH NCCL_NET_PLUGIN={OURS} NCCL_NET={OURS}")
 }

@@ -1,8 +1,8 @@
 //! `multirail env`: the variables through which NCCL, NIXL and Open MPI find multirail.
 
 mod nccl;
-mod nixl;
-mod open_mpi;
+pub(crate) mod nixl;
+pub(crate) mod open_mpi;
 mod shell;
 
 use std::path::PathBuf;

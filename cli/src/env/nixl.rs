@@ -7,7 +7,7 @@ use super::shell::{Exports, quoted, text, variable};
 use crate::installation::{NIXL_BACKEND, command_directory};
 use crate::{Result, console};
 
-const VARIABLE: &str = "NIXL_PLUGIN_DIR";
+pub(crate) const VARIABLE: &str = "NIXL_PLUGIN_DIR";
 
 /// Prints the `plugins` directory of each NIXL wheel on Python's path, with a NUL after each.
 const LIST_PLUGIN_DIRECTORIES: &str = "
@@ -52,7 +52,7 @@ pub(super) fn export(directory: &Path, exports: &mut Exports) -> Result<()> {
 
 /// Asks the Python of the virtual environment that this command is in, or else the one on `PATH`.
 /// With no Python there is no wheel of NIXL, and the list is empty.
-fn own_plugin_directories() -> Vec<PathBuf> {
+pub(crate) fn own_plugin_directories() -> Vec<PathBuf> {
     let beside = command_directory().ok().filter(|bin| bin.with_file_name("pyvenv.cfg").is_file());
     let python = beside.unwrap_or_default().join("python3");
     let listed = Command::new(python).args(["-c", LIST_PLUGIN_DIRECTORIES]).output();

@@ -28,7 +28,7 @@ pub(super) fn require_on_search_path() -> Result<()> {
 }
 
 /// Where Open MPI looks for components now. `ompi_info` heeds the user's parameter files.
-fn search_path() -> Result<Option<String>> {
+pub(crate) fn search_path() -> Result<Option<String>> {
     let ask_open_mpi = || {
         let arguments = ["--parsable", "--level", "9", "--param", "mca", "base"];
         let report = String::from_utf8(Command::new("ompi_info").args(arguments).output().ok()?.stdout).ok()?;

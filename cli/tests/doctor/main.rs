@@ -10,6 +10,7 @@ mod command;
 mod hardware;
 mod host;
 mod nccl;
+mod others;
 mod paths;
 #[path = "../../../tests/provider/mod.rs"]
 mod provider;

@@ -99,6 +99,16 @@ fn eight_ranks_share_one_folder_and_one_address_setting() {
 }
 
 #[test]
+fn the_last_rank_of_a_host_leaves_no_metrics_when_it_is_killed() {
+    let folder = tempfile::Builder::new().prefix("it's $odd ").tempdir().unwrap();
+    let puppet = Puppet::start(&[("MULTIRAIL_METRICS_DIR", folder.path().to_str().unwrap())]);
+    let file = folder.path().join("multirail-0.prom");
+    eventually(|| fs::read_to_string(&file).ok().filter(|text| text.contains("multirail_pid"))).unwrap();
+    drop(puppet);
+    eventually(|| names_in(folder.path()).is_empty().then_some(())).unwrap();
+}
+
+#[test]
 fn what_cannot_be_set_up_is_a_warning_and_the_job_runs() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let (folder, last_port) = (format!("{}/within", file.path().display()), TcpListener::bind("127.0.0.1:65535"));

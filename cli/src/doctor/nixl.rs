@@ -1,0 +1,29 @@
+//! Whether NIXL would find the back end.
+
+use std::path::PathBuf;
+
+use super::finding::Check;
+use super::progress::Progress;
+use super::settings::variable;
+use crate::env::nixl::{VARIABLE, own_plugin_directories};
+use crate::installation::NIXL_BACKEND;
+
+const CURE: &str = "for vLLM or SGLang, run eval \"$(multirail env nixl)\"";
+
+pub(super) fn check(progress: &Progress) {
+    progress.begin("asking python3 for NIXL's plugin directories");
+    let chosen = variable(VARIABLE).filter(|directory| !directory.is_empty()).map(PathBuf::from);
+    let directories = chosen.map_or_else(own_plugin_directories, |directory| vec![directory]);
+    if directories.is_empty() {
+        progress.add(Check::Nixl.note(format!("python3 has no NIXL wheel, and {VARIABLE} is not set"), CURE));
+    }
+    for directory in directories {
+        let file = directory.join(NIXL_BACKEND);
+        progress.add(match file.is_file() {
+            true => Check::Nixl.ok(format!("NIXL would find {}", file.display())),
+            false => {
+                Check::Nixl.warning(format!("NIXL searches {}, which has no {NIXL_BACKEND}", directory.display()), CURE)
+            }
+        });
+    }
+}
