@@ -146,6 +146,14 @@ fn the_users_nixl_directory_is_kept_and_the_advice_for_it_works() {
 }
 
 #[test]
+fn a_directory_that_only_our_wheel_has_made_is_not_taken_for_a_nixl() {
+    let prefix = Prefix::with(&[PLUGIN, BACKEND, "site/.nixl_cu12.mesonpy.libs/plugins/libplugin_MULTIRAIL.so"]);
+    let (path, site) = (std::env::var("PATH").unwrap(), prefix.at("site"));
+    let (changed, warnings) = prefix.evaluate("nixl", &[("PATH", &path), ("PYTHONPATH", &site)]);
+    assert_eq!((&*changed["NIXL_PLUGIN_DIR"], &*warnings), (&*prefix.at("lib/multirail/nixl"), ""));
+}
+
+#[test]
 fn the_back_ends_of_a_nixl_wheel_are_hidden_only_with_a_warning_whose_advice_works() {
     let prefix = Prefix::with(&[PLUGIN, BACKEND, "site/.nixl_cu12.mesonpy.libs/plugins/libplugin_UCX.so"]);
     let path = std::env::var("PATH").unwrap();

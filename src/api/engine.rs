@@ -7,7 +7,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use once_cell::sync::OnceCell;
-use slog::{Logger, info, warn};
+use slog::info;
 
 use super::region::Registration;
 use super::{exit, reach};
@@ -38,7 +38,6 @@ pub(super) struct Engine {
     pub(super) staging: OnceCell<()>,
     last_region: AtomicU64,
     pub(super) monitor: Arc<Monitor>,
-    log: Logger,
 }
 
 impl Engine {
@@ -69,7 +68,6 @@ impl Engine {
             staging: OnceCell::new(),
             last_region: AtomicU64::new(0),
             monitor: monitor.clone(),
-            log: around.log.clone(),
         });
         exit::enlist(&engine);
         let weak = Arc::downgrade(&engine);
@@ -215,10 +213,6 @@ impl Engine {
         let slot = Slot::new();
         self.executor.send(Msg::Access(AccessMsg::Settle(slot.promise())));
         self.wait_while_running(&slot);
-        let failure = slot.is_done().then(|| slot.read(|()| ()).err()).flatten();
-        if let Some(error) = failure.filter(|error| error.kind() != ErrorKind::Stopped) {
-            warn!(self.log, "a notice was not delivered: {error}");
-        }
     }
 
     /// `join` is for a caller who will go on running, rather than exit.

@@ -117,13 +117,14 @@ impl Families {
         self.add_paths(activity, device);
     }
 
-    /// To the first peer on each host. Those in trouble come first.
+    /// To one peer on each host, always the same so that its counters never fall. Hosts in trouble come first.
     fn add_paths(&mut self, activity: &Activity, device: &Labels) {
         let mut named = Vec::new();
         for peer in &activity.peers {
             let labels = with(device, "host", &peer.identity.host);
             if named.len() < HOSTS_MAX && !named.contains(&labels) {
-                for path in &peer.paths {
+                let neighbours = activity.peers.iter().filter(|other| other.identity.host == peer.identity.host);
+                for path in &neighbours.min_by_key(|other| other.identity.pid).unwrap_or(peer).paths {
                     let labels = with(&with(&labels, "rail", &path.rail), "remote_rail", &path.remote_rail.to_string());
                     self.add_table(OF_PATH, &labels, path);
                 }

@@ -105,7 +105,15 @@ impl Monitor {
         let Some(folder) = self.settings.trace_dir.as_ref().filter(|_| self.is_ours()) else { return };
         self.failure.call_once(|| {
             let running = hold(&self.running).as_ref().map(|it| (it.number, it.devices.clone()));
-            running.inspect(|(number, devices)| save_trace(folder, *number, devices, &self.log));
+            let Some((number, devices)) = running else { return };
+            let ((ended, wait), folder, log) = (mpsc::channel::<()>(), folder.clone(), self.log.clone());
+            // On a thread, since the fault may have hung the file system too.
+            _ = thread::Builder::new().name("multirail-trace".into()).spawn(move || {
+                let _ended = ended;
+                crate::executor::block_signals();
+                save_trace(&folder, number, &devices, &log);
+            });
+            _ = wait.recv_timeout(STOP_PATIENCE);
         });
     }
 

@@ -136,6 +136,14 @@ class Faults(Case):
         self.assertTrue(self.far.contents(self.there) == pattern(2, SIZE).tobytes())
         self.assertTrue(self.near.contents(self.here) == pattern(1, SIZE).tobytes())
 
+    def test_a_notice_that_fails_after_its_call_has_returned_is_logged(self):
+        self.pair()
+        self.near.run(self.shuffled("WRITE"))
+        self.far.child.send_signal(signal.SIGSTOP)
+        self.near.call("send_notif", self.far.name, b"last")
+        self.far.child.kill()
+        self.await_output(self.near, "a notice was not delivered")
+
     def test_a_release_frees_the_memory_while_the_peer_is_stopped_and_spares_other_transfers(self):
         self.pair(size=4 * SIZE)
         spare = self.near.allocate(PAGE, 9)

@@ -10,13 +10,15 @@ use crate::{Result, console};
 pub(crate) const VARIABLE: &str = "NIXL_PLUGIN_DIR";
 
 /// Prints the `plugins` directory of each NIXL wheel on Python's path, with a NUL after each.
+/// One that holds only our back end was made by our own wheel, and belongs to no NIXL.
 const LIST_PLUGIN_DIRECTORIES: &str = "
 import sys
 sys.path = [entry for entry in sys.path if entry]
-import glob
+import glob, os
 for entry in sys.path:
     for found in sorted(glob.glob(glob.escape(entry) + '/.nixl*.mesonpy.libs/plugins')):
-        print(found, end='\\0')
+        if any('MULTIRAIL' not in name for name in os.listdir(found)):
+            print(found, end='\\0')
 ";
 
 pub(super) fn export(directory: &Path, exports: &mut Exports) -> Result<()> {

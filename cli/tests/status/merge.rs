@@ -84,6 +84,28 @@ fn a_host_that_did_not_answer_is_told_from_a_rank_that_has_ended() {
 }
 
 #[test]
+fn a_sick_rail_of_a_host_that_did_not_answer_is_blamed_on_that_host() {
+    let mut job = ring(32);
+    for rank in [0, 16, 24] {
+        let peer = &mut activity(&mut job[rank])["peers"][0];
+        (peer["host"], peer["paths"][0]["health"]) = (json!("gpu-1"), json!("down"));
+    }
+    let outcome = merge(&job, Some(1));
+    assert!(outcome.stdout.contains("\nrail #0 of gpu-1 is down on 3 paths to 3 hosts\n"), "{outcome:#?}");
+}
+
+#[test]
+fn ranks_that_share_a_name_are_all_counted_with_a_warning() {
+    let mut job = ring(3);
+    (job[2]["pid"], job[2]["runtimes"][0]["identity"]) = (json!(7), identity(1));
+    let outcome = merge(&job, None);
+    assert!(
+        outcome.success().starts_with("3 ranks") && outcome.stderr.contains("go by gpu-0 (pid 101)"),
+        "{outcome:#?}"
+    );
+}
+
+#[test]
 fn text_from_a_report_cannot_steer_the_terminal_or_add_a_line() {
     let mut job = ring(2);
     job[1]["error"] = json!("is\n\u{1b}[2J stopped");

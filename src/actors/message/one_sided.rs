@@ -23,7 +23,7 @@ pub(crate) enum AccessMsg {
     Start(LinkId, Box<Transaction>),
     /// Ends the request soon, whatever the peer does.
     Abort(Slot<()>),
-    /// Answered once no promised request is open. It fails if one of them does.
+    /// Answered once no promised request is open.
     Settle(Promise<()>),
 
     // From a caller who owns memory.

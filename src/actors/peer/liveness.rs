@@ -112,6 +112,7 @@ impl Peer {
             None if warning_due => {
                 let waiting = self.describe_waiting(cx);
                 warn!(cx.log, "peer {} {what}; {waiting}", self.process);
+                self.is_reported = true;
                 cx.journal.remember(format!("peer silent: {}", self.process));
             }
             _ => {}
@@ -260,7 +261,8 @@ impl Peer {
         let span = self.answered_at.replace(cx.now).map_or(Duration::ZERO, |at| cx.now.since(at).min(STUCK_STEP_MAX));
         let stuck = cx.session(self.id).note_unacked(span);
         self.doubted = false;
-        if std::mem::take(&mut self.silent_for) >= WARN_AFTER {
+        self.silent_for = Duration::ZERO;
+        if std::mem::take(&mut self.is_reported) {
             warn!(cx.log, "peer {} is answering again", self.process);
             cx.journal.remember(format!("peer back: {}", self.process));
         }

@@ -47,6 +47,8 @@ pub(super) struct Peer {
     answered_at: Option<Time>,
     /// How long it has left every ping unanswered while something depended on it.
     silent_for: Duration,
+    /// Its present silence has had a warning.
+    is_reported: bool,
 }
 
 impl Peer {
@@ -68,6 +70,7 @@ impl Peer {
             control,
             answered_at,
             silent_for,
+            is_reported: false,
         }
     }
 

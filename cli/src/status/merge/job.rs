@@ -1,6 +1,6 @@
 //! The ranks of a job, with as much of each report as a merge needs.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use multirail::monitoring::report::{Health, Identity, Message, Peer, Request};
 
@@ -15,6 +15,10 @@ const AGE_MIN_SECONDS: f64 = 1.0;
 pub(super) struct Job {
     pub(super) ranks: Vec<Rank>,
     places: HashMap<Identity, usize>,
+    /// Each process, as its host's report has it.
+    added: HashSet<(String, u32, Identity)>,
+    /// A name that several processes go by.
+    pub(super) ambiguous: Option<Identity>,
     /// Those that have reported.
     pub(super) hosts: BTreeSet<String>,
     /// Those that any rank has a peer on.
@@ -46,8 +50,13 @@ impl Job {
         let told = seen.runtimes.iter().find_map(|runtime| runtime.identity.clone());
         let identity = told.unwrap_or_else(|| Identity { host: host.into(), pid: seen.inner_pid });
         // A launcher may run the command once for each rank of a host.
-        if *self.places.entry(identity.clone()).or_insert(self.ranks.len()) < self.ranks.len() {
+        if !self.added.insert((host.into(), seen.pid, identity.clone())) {
             return;
+        }
+        let place = self.places.entry(identity.clone()).or_insert(self.ranks.len());
+        if *place < self.ranks.len() {
+            self.ambiguous = Some(identity.clone());
+            *place = if seen.error.is_some() { self.ranks.len() } else { *place };
         }
         self.hosts.insert(identity.host.clone());
         let (waits, unmatched, sick_peers, rails) = Default::default();

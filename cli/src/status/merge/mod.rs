@@ -26,6 +26,12 @@ pub(super) fn run() -> Result<()> {
     if job.hosts.is_empty() {
         return Err(format!("the input holds no report; {USAGE}").into());
     }
+    if let Some(name) = &job.ambiguous {
+        let cure = "give each container a host name of its own";
+        console::note(format_args!(
+            "warning: several ranks go by {name}, so waits may be blamed on the wrong one; {cure}"
+        ));
+    }
     let silent = job.silent_hosts();
     let mut lines = vec![job.summary()];
     lines.extend(waits::roots(&job));

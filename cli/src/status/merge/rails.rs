@@ -11,9 +11,11 @@ use super::job::{Job, Rank};
 /// A host, and the name of its rail.
 type End<'a> = (&'a str, &'a str);
 
+/// For a far end whose own report does not tell which of its devices is meant.
+const UNNAMED: [&str; 8] = ["rail #0", "rail #1", "rail #2", "rail #3", "rail #4", "rail #5", "rail #6", "rail #7"];
+
 struct Sick<'a> {
     near: End<'a>,
-    /// The rail's name is empty if the peer's report does not give it.
     far: End<'a>,
     path: &'a Path,
     peer: &'a Peer,
@@ -26,7 +28,8 @@ pub(super) fn sick(job: &Job) -> Vec<String> {
     all.iter().flat_map(|sick| [sick.near, sick.far]).for_each(|end| *counts.entry(end).or_default() += 1);
     let mut blamed = BTreeMap::<End<'_>, Vec<&Sick<'_>>>::new();
     for sick in &all {
-        let end = std::cmp::max_by_key(sick.near, sick.far, |end| (!end.1.is_empty(), counts[end], Reverse(*end)));
+        let end =
+            std::cmp::max_by_key(sick.near, sick.far, |end| (counts[end], !UNNAMED.contains(&end.1), Reverse(*end)));
         blamed.entry(end).or_default().push(sick);
     }
     let mut blamed = Vec::from_iter(blamed);
@@ -39,7 +42,8 @@ fn paths_of<'a>(job: &'a Job, rank: &'a Rank) -> impl Iterator<Item = Sick<'a>> 
         let devices = job.find(&peer.identity).map(|far| &far.rails);
         let rails = devices.and_then(|all| all.first().filter(|&first| all.iter().all(|other| other == first)));
         peer.paths.iter().filter(|path| path.slow || path.health == Health::Down).map(move |path| {
-            let far_rail = rails.and_then(|rails| rails.get(path.remote_rail)).map_or("", String::as_str);
+            let far_rail = rails.and_then(|rails| rails.get(path.remote_rail)).map(String::as_str);
+            let far_rail = far_rail.or(UNNAMED.get(path.remote_rail).copied()).unwrap_or("a rail");
             Sick { near: (&rank.identity.host, &path.rail), far: (&peer.identity.host, far_rail), path, peer }
         })
     })

@@ -116,7 +116,7 @@ fn describe_wait(job: &Job, rank: &Rank, request: &Request) -> Vec<String> {
 
     let from_there = rank.unmatched.iter().find(|message| request.peer.is_none() || message.peer == request.peer);
     if let Some(message) = from_there.filter(|_| request.what.kind == Kind::TaggedReceive) {
-        let from = message.peer.as_ref().map_or("itself".into(), |peer| job.name(peer));
+        let from = message.peer.as_ref().map_or_else(|| format!("source {}", message.source), |peer| job.name(peer));
         let (tag, communicator) = (message.tag, message.communicator);
         lines.push(format!("  it holds an unmatched message from {from} with tag {tag}, communicator {communicator}"));
     }

@@ -21,6 +21,8 @@ pub(super) struct Link {
     pub(super) requests: usize,
     /// The peer is known to be dead. A new holder may try again.
     pub(super) gone: Option<Error>,
+    /// The last promised request failed. A run of such failures gets one warning.
+    pub(super) has_lost_a_notice: bool,
     /// The requests that wait for a channel, by their `place`.
     pub(super) waiting: BTreeMap<u64, RequestId>,
     pub(super) moving: Turns,
@@ -88,8 +90,21 @@ impl Initiator {
     pub(in super::super) fn link(&mut self, id: LinkId, to: Callee) {
         let (holders, requests, gone, waiting, moving, notifying, load, channels, idle, dials, closing) =
             Default::default();
-        let new =
-            Link { to, holders, requests, gone, waiting, moving, notifying, load, channels, idle, dials, closing };
+        let new = Link {
+            to,
+            holders,
+            requests,
+            gone,
+            has_lost_a_notice: false,
+            waiting,
+            moving,
+            notifying,
+            load,
+            channels,
+            idle,
+            dials,
+            closing,
+        };
         let link = self.links.entry(id).or_insert(new);
         (link.holders, link.gone) = (link.holders + 1, None);
     }

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use slog::warn;
 
 use self::batches::Batch;
 use self::links::{Channel, Link};
@@ -98,11 +99,8 @@ impl Initiator {
         if self.promised == 0 { done.keep(()) } else { self.settlers.push(done) }
     }
 
-    fn end_promised(&mut self, error: Option<&Error>) {
+    fn end_promised(&mut self) {
         self.promised -= 1;
-        for settler in &self.settlers {
-            error.inspect(|&error| settler.split().fail(error.clone()));
-        }
         if self.promised == 0 {
             self.settlers.drain(..).for_each(|settler| settler.keep(()));
         }
@@ -158,12 +156,16 @@ impl Initiator {
             let Request { work, place, leases, channel, error, .. } =
                 self.requests.remove(&key).expect("it was just found");
             link.forget(key, place);
+            if let Some(error) = error.as_ref().filter(|_| work.is_promised && !link.has_lost_a_notice) {
+                warn!(cx.log, "a notice was not delivered: {error}");
+            }
+            link.has_lost_a_notice = if work.is_promised { error.is_some() } else { link.has_lost_a_notice };
             channel.into_iter().for_each(|stream| self.vacate(stream, cx));
             cx.trace(|| survey::finished(key, error.is_none()));
             let Transaction { runs, hold, is_promised, done, .. } = work;
             drop((runs, leases, hold));
             if is_promised {
-                self.end_promised(error.as_ref());
+                self.end_promised();
             }
             done.answer(error.map_or(Ok(()), Err));
         } else if is_idle && request.channel.is_some() && request.work.runs.is_empty() && !link.notifying.contains(&key)
