@@ -4,6 +4,7 @@ use super::World;
 use super::flow::{Flow, Message};
 use super::tests::{MESSAGE, RAIL, SECOND, spec};
 use crate::ErrorKind;
+use crate::actors::DeviceMsg;
 use crate::fabric::sim::Cable;
 
 /// Two nodes of two rails. Once `prepare` has run, node 0 connects and starts a stream of about 2 s on one rail.
@@ -42,6 +43,16 @@ fn the_loss_of_a_peer_is_logged_with_what_led_up_to_it() {
     let lines = world.cluster.logged("node0: what led up to the next error: 60.");
     let events = ["s ago, path down: rail1 to peer node1 (pid 1001)", "; 55.0 s ago, peer silent: node1 (pid 1001)"];
     assert!(lines.len() == 1 && events.iter().all(|event| lines[0].contains(event)), "{lines:#?}");
+}
+
+#[test]
+fn a_device_that_is_closing_does_not_blame_the_peer_for_ending_the_session() {
+    let mut world = start(|_| ());
+    world.run_for(SECOND / 4);
+    world.cluster.call(1, DeviceMsg::Farewell);
+    world.run_for(SECOND / 4);
+    let errors = world.flows[0].sides.each_ref().map(|side| side.error.as_ref().map(ToString::to_string));
+    assert_eq!(errors, [Some("peer node1 (pid 1001) has exited".into()), None]);
 }
 
 #[test]

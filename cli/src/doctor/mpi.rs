@@ -17,7 +17,7 @@ pub(super) fn check(progress: &Progress) {
     progress.add(match found.as_ref().map(|file| file.display()) {
         None => Check::Mpi.note(
             format!("Open MPI would not find {OPEN_MPI_COMPONENT} in {path}"),
-            "for MPI jobs, run `make install OPENMPI=yes` and eval \"$(multirail env mpi)\"",
+            "for MPI jobs, run `make install PREFIX=$HOME/.local OPENMPI=yes OPENMPI_DIR=$HOME/.openmpi/components`",
         ),
         Some(file) if is_loaded() => {
             Check::Mpi.ok(format!("Open MPI would load {file}, given --mca pml cm --mca mtl multirail"))

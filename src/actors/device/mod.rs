@@ -38,6 +38,8 @@ pub(super) struct Device {
 
     pub(super) peers: Peers,
     sweep_at: Time,
+    /// It has told its peers that it is closing.
+    has_left: bool,
 
     listeners: FxHashMap<ListenerId, Listener>,
     ends: Slab<End>,
@@ -63,6 +65,7 @@ impl Device {
             wrote: [0; RAILS_MAX],
             peers: Peers::default(),
             sweep_at: Time::NEVER,
+            has_left: false,
             listeners: FxHashMap::default(),
             ends: Slab::new(),
             offers: FxHashMap::default(),

@@ -92,7 +92,9 @@ impl Device {
 
     pub(in crate::actors) fn take_parting(&mut self, header: &Header, cx: &mut Context) -> Option<()> {
         let id = self.peers.take_ack(header, cx)?;
-        if header.kind == Kind::Forgotten {
+        if self.has_left {
+            // The peer is only answering our own farewell, and is not to blame for the requests that now fail.
+        } else if header.kind == Kind::Forgotten {
             self.renew(id, None, cx);
         } else {
             self.lose(id, &self.peers.all[id].error(&cx.own, "has exited").into_final(), cx);
@@ -194,6 +196,7 @@ impl Device {
     }
 
     pub(super) fn bid_farewell(&mut self, done: Promise<()>, cx: &mut Context) {
+        self.has_left = true;
         self.peers.all.values_mut().for_each(|peer| peer.bid_farewell(cx));
         cx.own.rail_ids().for_each(|rail| cx.tell_rail(rail, RailMsg::Sync(done.split())));
         done.keep(());

@@ -72,7 +72,7 @@ fn graph_of(job: &Job) -> Graph<'_> {
 fn describe_rank(job: &Job, identity: &Identity) -> Vec<String> {
     let name = job.name(identity);
     let state = match job.find(identity) {
-        None if job.hosts.contains(&identity.host) => "is not in its host's report: it has ended, or cannot be asked",
+        None if job.hosts.contains(&identity.host) => "is not in its host's report: it has ended, or was not asked",
         None => "is on a host that did not answer",
         Some(Rank { trouble: Some(trouble), .. }) => trouble,
         Some(rank) => match rank.waits.first() {
