@@ -149,7 +149,9 @@ impl PeerMemory {
 
     fn start(&self, verb: Verb, buffer: Slice, address: usize, key: u64) -> Request<Result<()>> {
         let pages = [Page::new(0, address, buffer.len())];
-        let order = check_pages(&pages, buffer.len(), usize::MAX).and_then(|()| {
+        // No grant reaches past the last address, so this is the answer that the peer would give.
+        let checked = check_pages(&pages, buffer.len(), usize::MAX).map_err(|error| error.with_kind(ErrorKind::Denied));
+        let order = checked.and_then(|()| {
             Order::new(verb, vec![Run::new(verb, buffer, GrantId(key.to_le_bytes()), pages.into_iter())], None)
         });
         self.0.start(order, |result| result)
