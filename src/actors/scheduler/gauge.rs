@@ -2,12 +2,19 @@
 //!
 //! The rate that places stripes is forgotten at each fault, and follows every burst. This one is slower and steadier.
 
+use std::time::Duration;
+
+use crate::actors::time::Time;
+
 /// The seconds of work that make one measurement.
 const SPAN: f64 = 0.1;
-/// A path is slow once it is this many times behind the best in two measurements in a row.
+/// A path is slow once it is this many times behind the best, in so many measurements in a row, over so long a time.
+/// A thread that gets no CPU for a while makes its path look as bad for less.
 const FAR_BEHIND: f64 = 8.0;
-/// It has caught up once it is within this many times in two.
+const SLOW_AFTER: (u32, Duration) = (5, Duration::from_secs(5));
+/// It has caught up once it is within this many times.
 const CAUGHT_UP: f64 = 3.0;
+const CAUGHT_UP_AFTER: (u32, Duration) = (2, Duration::ZERO);
 
 #[derive(Default)]
 pub(super) struct Gauge {
@@ -20,8 +27,8 @@ pub(super) struct Gauge {
     /// Bytes per second, in the last measurement.
     measured: Option<f64>,
     pub(super) is_slow: bool,
-    /// The last measurement spoke against that verdict.
-    is_wavering: bool,
+    /// How many measurements in a row have spoken against that verdict, and when the first did.
+    dissent: Option<(u32, Time)>,
 }
 
 impl Gauge {
@@ -45,7 +52,7 @@ impl Gauge {
 
     /// Ends a measurement, and returns whether the verdict has changed. `best` is the capacity of the best other path,
     /// and `others` what the average one has carried.
-    pub(super) fn judge(&mut self, best: Option<f64>, others: u64) -> bool {
+    pub(super) fn judge(&mut self, best: Option<f64>, others: u64, now: Time) -> bool {
         // The path that small messages favour measures their latency, while the idle ones keep their old figures.
         let is_shunned = 2 * self.bytes < others.saturating_sub(self.others_before);
         (self.own_before, self.others_before) = (self.carried(), others);
@@ -54,8 +61,10 @@ impl Gauge {
             true => own * CAUGHT_UP >= best,
             false => own * FAR_BEHIND < best && is_shunned,
         });
-        let changes = disagrees && self.is_wavering;
-        (self.is_slow, self.is_wavering) = (self.is_slow != changes, disagrees && !changes);
+        let (count, since) = self.dissent.map_or((1, now), |(count, since)| (count + 1, since));
+        let (count_needed, time_needed) = if self.is_slow { CAUGHT_UP_AFTER } else { SLOW_AFTER };
+        let changes = disagrees && count >= count_needed && now.since(since) >= time_needed;
+        (self.is_slow, self.dissent) = (self.is_slow != changes, (disagrees && !changes).then_some((count, since)));
         changes
     }
 }
@@ -64,24 +73,26 @@ impl Gauge {
 mod tests {
     use super::*;
 
-    #[test]
-    fn it_takes_two_measurements_in_a_row_to_change_the_verdict_and_more_to_clear_than_to_keep_clear() {
-        let (mut gauge, mut others) = (Gauge::default(), 0);
-        let verdicts = [1, 50, 1, 20, 1, 1, 1, 20, 20, 50, 1, 50, 50].map(|rate| {
+    /// The verdict after each measurement, beside a best path of 100 bytes per second that carries `theirs` each time.
+    fn verdicts(rates: &[usize], pause_ms: u64, theirs: u64) -> String {
+        let (mut gauge, mut now) = (Gauge::default(), Time::default());
+        let judge = |(&rate, turn): (&usize, u64)| {
+            now = now + Duration::from_millis(pause_ms);
             gauge.add(rate, 1.0);
-            others += 100;
-            gauge.judge(Some(100.0), others);
-            u8::from(gauge.is_slow)
-        });
-        assert_eq!(verdicts, [0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 0]);
+            gauge.judge(Some(100.0), turn * theirs, now);
+            if gauge.is_slow { 'S' } else { '.' }
+        };
+        rates.iter().zip(1..).map(judge).collect()
+    }
+
+    #[test]
+    fn a_path_is_slow_only_after_a_long_run_of_bad_measurements_and_clear_after_two_good_ones() {
+        assert_eq!(verdicts(&[1, 1, 1, 1, 20, 1, 1, 1, 1, 1, 20, 20, 50, 1, 50, 50], 2000, 100), ".........SSSSSS.");
+        assert_eq!(verdicts(&[1; 12], 500, 100), "..........SS");
     }
 
     #[test]
     fn a_path_that_carries_nearly_everything_is_not_slow_beside_the_old_figures_of_idle_ones() {
-        let mut gauge = Gauge::default();
-        for others in 1000..1010 {
-            gauge.add(5, 1.0);
-            assert!(!gauge.judge(Some(100.0), others));
-        }
+        assert_eq!(verdicts(&[5; 8], 2000, 1), "........");
     }
 }

@@ -45,7 +45,7 @@ impl Scheduler {
             let carried = lanes.iter().map(|lane| lane.gauge.carried()).sum::<u64>() - lanes[at].gauge.carried();
             let average = carried / (lanes.len() as u64 - 1).max(1);
             let best = others.filter_map(|other| other.gauge.capacity()).reduce(f64::max).filter(|_| lanes[at].up);
-            let has_changed = lanes[at].gauge.judge(best, average);
+            let has_changed = lanes[at].gauge.judge(best, average, cx.now);
             let (is_slow, own) = (lanes[at].gauge.is_slow, lanes[at].gauge.capacity());
             let on_rail = || self.slow_lanes().filter(|lane| lane.path.local == path.local).count();
             if has_changed && on_rail() == usize::from(is_slow) {
