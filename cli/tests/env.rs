@@ -146,7 +146,7 @@ fn the_users_nixl_directory_is_kept_and_the_advice_for_it_works() {
 }
 
 #[test]
-fn a_directory_that_only_our_wheel_has_made_is_not_taken_for_a_nixl() {
+fn naming_nixl_sets_its_variable_where_only_our_wheel_has_made_a_plugin_directory() {
     let prefix = Prefix::with(&[PLUGIN, BACKEND, "site/.nixl_cu12.mesonpy.libs/plugins/libplugin_MULTIRAIL.so"]);
     let (path, site) = (std::env::var("PATH").unwrap(), prefix.at("site"));
     let (changed, warnings) = prefix.evaluate("nixl", &[("PATH", &path), ("PYTHONPATH", &site)]);

@@ -40,7 +40,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         nccl::export(&installation.nccl_directory()?, &mut exports)?;
     }
     match installation.nixl_directory() {
-        Some(directory) if wanted(Library::Nixl) => nixl::export(&directory, &mut exports)?,
+        Some(directory) if wanted(Library::Nixl) => nixl::export(&directory, named(Library::Nixl), &mut exports)?,
         None if named(Library::Nixl) => {
             return Err("the NIXL back end is not installed with this command; see `make install NIXL=yes`".into());
         }

@@ -10,18 +10,17 @@ use crate::{Result, console};
 pub(crate) const VARIABLE: &str = "NIXL_PLUGIN_DIR";
 
 /// Prints the `plugins` directory of each NIXL wheel on Python's path, with a NUL after each.
-/// One that holds only our back end was made by our own wheel, and belongs to no NIXL.
 const LIST_PLUGIN_DIRECTORIES: &str = "
 import sys
 sys.path = [entry for entry in sys.path if entry]
-import glob, os
+import glob
 for entry in sys.path:
     for found in sorted(glob.glob(glob.escape(entry) + '/.nixl*.mesonpy.libs/plugins')):
-        if any('MULTIRAIL' not in name for name in os.listdir(found)):
-            print(found, end='\\0')
+        print(found, end='\\0')
 ";
 
-pub(super) fn export(directory: &Path, exports: &mut Exports) -> Result<()> {
+/// `is_named` if the user has asked for NIXL in particular.
+pub(super) fn export(directory: &Path, is_named: bool, exports: &mut Exports) -> Result<()> {
     let has_backend = |directory: &Path| directory.join(NIXL_BACKEND).is_file();
     let backend = directory.join(NIXL_BACKEND);
     let link_into =
@@ -39,7 +38,9 @@ pub(super) fn export(directory: &Path, exports: &mut Exports) -> Result<()> {
     }
 
     // The wheel of multirail puts the back end among NIXL's own, whichever of the two is installed first.
-    let own_directories = own_plugin_directories();
+    // With no NIXL wheel yet, the variable would hide the back ends of one that comes later.
+    let mut own_directories = plugin_directories();
+    own_directories.retain(|own| !is_named || has_nixl(own));
     match own_directories.iter().find(|own| !has_backend(own)) {
         None if !own_directories.is_empty() => return Ok(()),
         None => {}
@@ -52,9 +53,14 @@ pub(super) fn export(directory: &Path, exports: &mut Exports) -> Result<()> {
     Ok(())
 }
 
+/// False for a directory that only our own wheel has made.
+pub(crate) fn has_nixl(plugin_directory: &Path) -> bool {
+    plugin_directory.read_dir().into_iter().flatten().flatten().any(|entry| entry.file_name() != NIXL_BACKEND)
+}
+
 /// Asks the Python of the virtual environment that this command is in, or else the one on `PATH`.
 /// With no Python there is no wheel of NIXL, and the list is empty.
-pub(crate) fn own_plugin_directories() -> Vec<PathBuf> {
+pub(crate) fn plugin_directories() -> Vec<PathBuf> {
     let beside = command_directory().ok().filter(|bin| bin.with_file_name("pyvenv.cfg").is_file());
     let python = beside.unwrap_or_default().join("python3");
     let listed = Command::new(python).args(["-c", LIST_PLUGIN_DIRECTORIES]).output();
