@@ -8,11 +8,9 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use super::finding::{Check, Finding, Level};
 use super::progress::Progress;
 use super::settings::variable;
+use crate::env::nccl::{LIBFABRIC_NAMES, OURS, is_among};
 use crate::installation::Installation;
 
-const OURS: &str = "multirail";
-/// aws-ofi-nccl's names. It answers to them all, and so does multirail.
-const LIBFABRIC_NAMES: [&str; 3] = ["Libfabric", "AWS Libfabric", "OFI"];
 const BUILT_IN: [&str; 2] = ["IB", "Socket"];
 const PLUGINS_MAX: usize = 14;
 const NAME_BYTES_MAX: usize = 254;
@@ -114,10 +112,6 @@ fn judge(wishes: &Wishes, chosen: Option<Plugin>, obstacles: &[String]) -> Findi
             Check::Nccl.finding(level, format!("NCCL would fall back to its own transports: {why}"), cure())
         }
     }
-}
-
-fn is_among(name: &str, names: &[&str]) -> bool {
-    names.iter().any(|known| known.eq_ignore_ascii_case(name))
 }
 
 /// Names the plugin in the one way that every release of NCCL understands.

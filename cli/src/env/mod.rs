@@ -1,6 +1,6 @@
 //! `multirail env`: the variables through which NCCL, NIXL and Open MPI find multirail.
 
-mod nccl;
+pub(crate) mod nccl;
 pub(crate) mod nixl;
 pub(crate) mod open_mpi;
 mod shell;

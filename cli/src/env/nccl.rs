@@ -5,9 +5,13 @@ use std::path::Path;
 use super::shell::{Exports, variable};
 use crate::{Result, console};
 
-const OURS: &str = "multirail";
-/// The values of `NCCL_NET` that the plugin answers to. All but the first are those of aws-ofi-nccl.
-const NETWORK_NAMES: [&str; 4] = [OURS, "Libfabric", "AWS Libfabric", "OFI"];
+pub(crate) const OURS: &str = "multirail";
+/// aws-ofi-nccl's names. It answers to them all, and so does multirail.
+pub(crate) const LIBFABRIC_NAMES: [&str; 3] = ["Libfabric", "AWS Libfabric", "OFI"];
+
+pub(crate) fn is_among(name: &str, names: &[&str]) -> bool {
+    names.iter().any(|known| known.eq_ignore_ascii_case(name))
+}
 
 pub(super) fn export(directory: &Path, exports: &mut Exports) -> Result<()> {
     exports.put_first("LD_LIBRARY_PATH", directory, variable("LD_LIBRARY_PATH")?.as_deref())?;
@@ -15,7 +19,7 @@ pub(super) fn export(directory: &Path, exports: &mut Exports) -> Result<()> {
     // The two must agree: NCCL does not start if no plugin answers to `NCCL_NET`. So if the user has pointed
     // either elsewhere, the other is left alone too.
     let (plugin, network) = (variable("NCCL_NET_PLUGIN")?, variable("NCCL_NET")?);
-    let is_our_network = |network: &str| NETWORK_NAMES.iter().any(|name| name.eq_ignore_ascii_case(network));
+    let is_our_network = |network: &str| network.eq_ignore_ascii_case(OURS) || is_among(network, &LIBFABRIC_NAMES);
     match (plugin.as_deref(), network.as_deref()) {
         (Some(plugin), _) if !plugin.contains(OURS) => note_kept("NCCL_NET_PLUGIN", plugin),
         (_, Some(network)) if !is_our_network(network) => note_kept("NCCL_NET", network),
