@@ -5,38 +5,63 @@ use std::sync::Arc;
 
 pub(crate) type Buffer = Arc<Vec<u8>>;
 
-/// Buffers that are free, or soon will be, oldest first.
+/// Every buffer gets room for the largest body so far, and their number doubles when they run out. So steady traffic
+/// soon stops allocating, even on a busy machine whose stalls set new records.
 #[derive(Default)]
-pub(super) struct Pool(VecDeque<Buffer>);
+pub(super) struct Pool {
+    /// Those that are free, or soon will be, oldest first.
+    buffers: VecDeque<Buffer>,
+    capacity: usize,
+}
 
 impl Pool {
     const BUFFERS_MAX: usize = 128;
-    /// Enough for the frames of a few requests.
-    const CAPACITY_MIN: usize = 512;
 
-    /// `buffer` is used again once its other holders have dropped it.
-    fn give(&mut self, buffer: Buffer) {
-        if self.0.len() == Self::BUFFERS_MAX {
-            self.0.pop_front();
+    /// A buffer for a single use. The pool takes it back once its other holders have dropped it.
+    pub(super) fn filled(&mut self, fill: impl FnOnce(&mut Vec<u8>)) -> Buffer {
+        if self.buffers.front_mut().and_then(Arc::get_mut).is_none() {
+            self.grow();
         }
-        self.0.push_back(buffer);
+        let mut buffer = self.buffers.pop_front().unwrap_or_default();
+        let bytes = Arc::make_mut(&mut buffer);
+        bytes.clear();
+        bytes.reserve_exact(self.capacity);
+        fill(bytes);
+        self.capacity = self.capacity.max(bytes.len().next_power_of_two());
+        self.buffers.push_back(buffer.clone());
+        buffer
     }
 
-    /// A buffer for a single use.
-    pub(super) fn filled(&mut self, fill: impl FnOnce(&mut Vec<u8>)) -> Buffer {
-        let buffer = match self.0.front_mut().and_then(Arc::get_mut) {
-            Some(bytes) => {
-                bytes.clear();
-                fill(bytes);
-                self.0.pop_front().unwrap_or_default()
-            }
-            None => {
-                let mut bytes = Vec::with_capacity(Self::CAPACITY_MIN);
-                fill(&mut bytes);
-                Arc::new(bytes)
-            }
-        };
-        self.give(buffer.clone());
-        buffer
+    /// Puts a free buffer first.
+    #[cold]
+    fn grow(&mut self) {
+        if self.buffers.len() == Self::BUFFERS_MAX {
+            self.buffers.pop_front();
+        }
+        for _ in 0..self.buffers.len().clamp(1, Self::BUFFERS_MAX - self.buffers.len()) {
+            self.buffers.push_front(Arc::new(Vec::with_capacity(self.capacity)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_that_is_still_held_is_never_refilled() {
+        let mut pool = Pool::default();
+        let held = Vec::from_iter((0..300_u32).map(|number| pool.filled(|it| it.extend(number.to_le_bytes()))));
+        assert!(held.iter().zip(0_u32..).all(|(buffer, number)| **buffer == number.to_le_bytes()));
+        assert_eq!(pool.buffers.len(), Pool::BUFFERS_MAX);
+    }
+
+    #[test]
+    fn one_lap_after_a_large_body_every_buffer_has_room_for_it() {
+        let mut pool = Pool::default();
+        drop(Vec::from_iter((0..5).map(|_| pool.filled(|it| it.push(1)))));
+        pool.filled(|it| it.resize(9000, 0));
+        (0..pool.buffers.len()).for_each(|_| drop(pool.filled(|it| it.push(1))));
+        assert!(pool.buffers.len() == 8 && pool.buffers.iter().all(|buffer| buffer.capacity() >= 9000));
     }
 }

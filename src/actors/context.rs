@@ -15,6 +15,9 @@ use crate::actors::time::Time;
 use crate::config::Tunables;
 use crate::wire::{Frame, PeerId, RailId};
 
+/// Room for the messages that a stalled thread usually finds waiting, so that the queues seldom grow.
+const QUEUE_START: usize = 64;
+
 /// What the actors of one thread share.
 pub(super) struct Context {
     /// When the last turn began. A caller's direct call comes at most a few milliseconds after that.
@@ -53,7 +56,9 @@ impl RailQueue {
 
 impl Context {
     pub(super) fn new(own: Identity, tunables: Tunables, log: Logger) -> Self {
-        let (now, heard, outbox, to_rails, sessions, shortages, spares, journal) = Default::default();
+        let (now, heard, pool, sessions, shortages, spares, journal) = Default::default();
+        let outbox = VecDeque::with_capacity(QUEUE_START);
+        let to_rails = RailQueue { messages: VecDeque::with_capacity(QUEUE_START), pool };
         let deadline = Time::NEVER;
         Self { now, deadline, heard, own, tunables, log, outbox, to_rails, sessions, shortages, spares, journal }
     }

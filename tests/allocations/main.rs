@@ -17,6 +17,8 @@ const CHILD: &str = "MULTIRAIL_TEST_ALLOCATIONS";
 const ROUNDS_MIN: usize = 24;
 const TIME_MIN: Duration = Duration::from_millis(500);
 const STRETCHES_MAX: usize = 6;
+/// More allocations than it takes to fill the pools.
+const RECORD_MAX: usize = 1000;
 
 /// Pools grow to the most that was ever in flight, and a busy machine can set a new record late. So traffic goes on
 /// until a stretch is clean. Each is as long as all before it, so that nothing passes by growing ever more rarely.
@@ -37,8 +39,8 @@ fn steady_state_is_reached() {
             return;
         }
         eprintln!("{rounds} rounds: {count:?}");
-        // More than one in each round is no record.
-        if count.allocations.max(count.lines) > rounds && rounds > 2 * ROUNDS_MIN {
+        // This only saves time: one record can double a pool, but none explains this many.
+        if count.allocations.max(count.lines) > rounds.max(RECORD_MAX) {
             break;
         }
         rounds *= 2;

@@ -55,14 +55,12 @@ impl Peer {
         if ping.renew {
             cx.tell_rail(local, RailMsg::RenewSpare);
         }
-        let mut packet = cx.to_rails.pool.filled(|bytes| {
+        let padded = if ping.full { cx.session(self.id).packet_max() } else { 0 };
+        let packet = cx.to_rails.pool.filled(|bytes| {
             bytes.extend(header.to_bytes());
             ping.encode(&cx.own.profile, bytes);
+            bytes.resize(padded.max(bytes.len()), 0);
         });
-        if ping.full {
-            // This pads a copy, so that the pool's buffers stay small.
-            std::sync::Arc::make_mut(&mut packet).resize(cx.session(self.id).packet_max(), 0);
-        }
         let to = self.target(path, route_of(ping), &mut cx.to_rails);
         cx.tell_rail(local, RailMsg::Packet(to, packet));
     }

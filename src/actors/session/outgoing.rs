@@ -1,18 +1,63 @@
 //! The packets of a session that are not acked yet. Each is built once, in the buffer that it leaves from.
 
 use crate::actors::time::Time;
-use crate::wire::Header;
+use crate::wire::{Header, PACKET_MAX};
 
-/// The most buffers that a device keeps for its sessions to share.
+/// The most buffers of each size that a device keeps for its sessions to share.
 const SPARES_MAX: usize = 128;
 /// Enough for the frames of a few requests.
-const BUFFER_MIN: usize = 512;
+const SMALL: usize = 512;
+/// How many buffers of a size are made first.
+const BATCH_MIN: usize = 8;
 /// A ring that has grown beyond this is freed when it empties.
 const PLACES_KEPT_MAX: usize = 128;
 
-/// Buffers that no session holds. The last one in is the first one out, since it may still be in the cache.
+/// Buffers that no session holds.
+///
+/// They come in two sizes, so that none ever has to grow, and their number doubles when they run out. So steady
+/// traffic soon stops allocating, even on a busy machine whose stalls set new records.
 #[derive(Default)]
-pub(in crate::actors) struct SpareBuffers(Vec<Vec<u8>>);
+pub(in crate::actors) struct SpareBuffers {
+    small: Stock<SMALL>,
+    /// Only the pages that a packet has used take memory.
+    large: Stock<PACKET_MAX>,
+}
+
+impl SpareBuffers {
+    fn take(&mut self, len: usize) -> Vec<u8> {
+        if len <= SMALL { self.small.take() } else { self.large.take() }
+    }
+
+    fn give(&mut self, buffer: Vec<u8>) {
+        let free = match buffer.capacity() {
+            0 => return,
+            ..=SMALL => &mut self.small.free,
+            _ => &mut self.large.free,
+        };
+        if free.len() < SPARES_MAX {
+            free.push(buffer);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Stock<const CAPACITY: usize> {
+    /// The last one in is the first one out, since it may still be in the cache.
+    free: Vec<Vec<u8>>,
+    made: usize,
+}
+
+impl<const CAPACITY: usize> Stock<CAPACITY> {
+    fn take(&mut self) -> Vec<u8> {
+        if self.free.is_empty() {
+            let count = self.made.clamp(BATCH_MIN, SPARES_MAX);
+            self.free.reserve(SPARES_MAX);
+            self.free.resize_with(count, || Vec::with_capacity(CAPACITY));
+            self.made += count;
+        }
+        self.free.pop().unwrap_or_default()
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Packet {
@@ -47,12 +92,15 @@ impl Packet {
 
     #[cold]
     fn make_room(&mut self, len: usize, spares: &mut SpareBuffers) {
-        if self.buffer.is_empty() {
-            self.buffer = spares.0.pop().unwrap_or_default();
+        let usable = |buffer: &Vec<u8>| (2 * len).max(SMALL).min(buffer.capacity()).max(len).max(buffer.len());
+        if self.buffer.capacity() < len {
+            let old = std::mem::replace(&mut self.buffer, spares.take(len));
+            self.buffer.resize(usable(&self.buffer), 0);
+            let used = self.len.min(old.len());
+            self.buffer[..used].copy_from_slice(&old[..used]);
+            spares.give(old);
         }
-        if self.buffer.len() < len {
-            self.buffer.resize((len + len / 4).max(BUFFER_MIN), 0);
-        }
+        self.buffer.resize(usable(&self.buffer), 0);
     }
 }
 
@@ -115,10 +163,7 @@ impl Outgoing {
     /// Gives up the buffers that hold no packet.
     pub(super) fn trim(&mut self, spares: &mut SpareBuffers) {
         for index in (self.len..self.places.len()).rev() {
-            let bytes = std::mem::take(&mut self.get(index).buffer);
-            if !bytes.is_empty() && spares.0.len() < SPARES_MAX {
-                spares.0.push(bytes);
-            }
+            spares.give(std::mem::take(&mut self.get(index).buffer));
         }
         if self.len == 0 && self.places.len() > PLACES_KEPT_MAX {
             self.places = Vec::new();
@@ -141,15 +186,18 @@ mod tests {
                 0 => ring.trim(spares),
                 1..4 => ring.drop_oldest(model.drain(..random.usize(..=model.len())).count()),
                 _ => {
-                    ring.begin().extend(4, spares).copy_from_slice(&number.to_le_bytes());
+                    let packet = ring.begin();
+                    packet.extend(4, spares).copy_from_slice(&number.to_le_bytes());
+                    packet.extend(random.usize(..2 * SMALL), spares).fill(0xff);
                     model.push_back(number);
                 }
             }
             assert_eq!(ring.len(), model.len());
-            assert!((0..model.len()).all(|at| ring.get(at).bytes()[Header::LEN..] == model[at].to_le_bytes()));
+            assert!((0..model.len()).all(|at| ring.get(at).bytes()[Header::LEN..][..4] == model[at].to_le_bytes()));
         }
         ring.drop_oldest(ring.len());
         ring.trim(spares);
-        assert!(ring.places.iter().all(|place| place.buffer.capacity() == 0) && spares.0.len() <= SPARES_MAX);
+        assert!(ring.places.iter().all(|place| place.buffer.capacity() == 0));
+        assert!(spares.small.free.len().max(spares.large.free.len()) <= SPARES_MAX);
     }
 }
