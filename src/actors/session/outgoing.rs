@@ -1,61 +1,50 @@
 //! The packets of a session that are not acked yet. Each is built once, in the buffer that it leaves from.
 
 use crate::actors::time::Time;
-use crate::wire::{Header, PACKET_MAX};
+use crate::wire::{Header, PACKET_MAX, PACKET_MEDIUM};
 
 /// The most buffers of each size that a device keeps for its sessions to share.
 const SPARES_MAX: usize = 128;
 /// Enough for the frames of a few requests.
 const SMALL: usize = 512;
+/// The capacities of buffers. Only the pages that a packet has used take memory.
+const SIZES: [usize; 3] = [SMALL, PACKET_MEDIUM, PACKET_MAX];
 /// How many buffers of a size are made first.
-const BATCH_MIN: usize = 8;
+const BATCH_MIN: usize = 4;
 /// A ring that has grown beyond this is freed when it empties.
 const PLACES_KEPT_MAX: usize = 128;
 
 /// Buffers that no session holds.
 ///
-/// They come in two sizes, so that none ever has to grow, and their number doubles when they run out. So steady
+/// They come in fixed sizes, so that none ever has to grow, and their number doubles when they run out. So steady
 /// traffic soon stops allocating, even on a busy machine whose stalls set new records.
 #[derive(Default)]
-pub(in crate::actors) struct SpareBuffers {
-    small: Stock<SMALL>,
-    /// Only the pages that a packet has used take memory.
-    large: Stock<PACKET_MAX>,
-}
-
-impl SpareBuffers {
-    fn take(&mut self, len: usize) -> Vec<u8> {
-        if len <= SMALL { self.small.take() } else { self.large.take() }
-    }
-
-    fn give(&mut self, buffer: Vec<u8>) {
-        let free = match buffer.capacity() {
-            0 => return,
-            ..=SMALL => &mut self.small.free,
-            _ => &mut self.large.free,
-        };
-        if free.len() < SPARES_MAX {
-            free.push(buffer);
-        }
-    }
-}
+pub(in crate::actors) struct SpareBuffers([Stock; SIZES.len()]);
 
 #[derive(Default)]
-struct Stock<const CAPACITY: usize> {
+struct Stock {
     /// The last one in is the first one out, since it may still be in the cache.
     free: Vec<Vec<u8>>,
     made: usize,
 }
 
-impl<const CAPACITY: usize> Stock<CAPACITY> {
-    fn take(&mut self) -> Vec<u8> {
-        if self.free.is_empty() {
-            let count = self.made.clamp(BATCH_MIN, SPARES_MAX);
-            self.free.reserve(SPARES_MAX);
-            self.free.resize_with(count, || Vec::with_capacity(CAPACITY));
-            self.made += count;
+impl SpareBuffers {
+    fn take(&mut self, len: usize) -> Vec<u8> {
+        let size = SIZES.partition_point(|&size| size < len);
+        let Stock { free, made } = &mut self.0[size];
+        if free.is_empty() {
+            free.reserve(SPARES_MAX);
+            free.resize_with((*made).clamp(BATCH_MIN, SPARES_MAX), || Vec::with_capacity(SIZES[size]));
+            *made += free.len();
         }
-        self.free.pop().unwrap_or_default()
+        free.pop().unwrap_or_default()
+    }
+
+    fn give(&mut self, buffer: Vec<u8>) {
+        let free = SIZES.iter().position(|&size| size == buffer.capacity()).map(|size| &mut self.0[size].free);
+        if let Some(free) = free.filter(|free| free.len() < SPARES_MAX) {
+            free.push(buffer);
+        }
     }
 }
 
@@ -198,6 +187,6 @@ mod tests {
         ring.drop_oldest(ring.len());
         ring.trim(spares);
         assert!(ring.places.iter().all(|place| place.buffer.capacity() == 0));
-        assert!(spares.small.free.len().max(spares.large.free.len()) <= SPARES_MAX);
+        assert!(spares.0.iter().all(|stock| stock.free.len() <= SPARES_MAX));
     }
 }
