@@ -55,16 +55,32 @@ struct Details {
     rails: Vec<String>,
     /// The peer is known to be gone, and has not merely been silent.
     is_final: bool,
+    /// The peer has said that it was exiting.
+    is_exit: bool,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), peer: None, rails: Vec::new(), is_final: false }))
+        Self(Arc::new(Details {
+            kind,
+            message: message.into(),
+            peer: None,
+            rails: Vec::new(),
+            is_final: false,
+            is_exit: false,
+        }))
     }
 
     /// An [`ErrorKind::PeerLost`] that names its peer and the local rails that were tried.
     pub(crate) fn of_peer(peer: String, rails: Vec<String>, message: String) -> Self {
-        Self(Arc::new(Details { kind: ErrorKind::PeerLost, message, peer: Some(peer), rails, is_final: false }))
+        Self(Arc::new(Details {
+            kind: ErrorKind::PeerLost,
+            message,
+            peer: Some(peer),
+            rails,
+            is_final: false,
+            is_exit: false,
+        }))
     }
 
     pub(crate) fn cancelled() -> Self {
@@ -81,9 +97,25 @@ impl Error {
     }
 
     /// For a peer that is known to be gone.
+    /// Puts the caller's name for the peer, such as a rank, before the message.
+    pub(crate) fn about(mut self, name: &str) -> Self {
+        Arc::make_mut(&mut self.0).message.insert_str(0, &format!("{name}: "));
+        self
+    }
+
     pub(crate) fn into_final(mut self) -> Self {
         Arc::make_mut(&mut self.0).is_final = true;
         self
+    }
+
+    pub(crate) fn into_exit(mut self) -> Self {
+        Arc::make_mut(&mut self.0).is_exit = true;
+        self.into_final()
+    }
+
+    /// Whether the peer has closed its end or exited, as it may when its work is done.
+    pub(crate) fn is_orderly(&self) -> bool {
+        self.0.is_exit || self.0.kind == ErrorKind::Closed
     }
 
     pub(crate) fn is_final(&self) -> bool {

@@ -24,6 +24,7 @@ mod exchange;
 mod handoff;
 mod nccl;
 mod processes;
+mod puts;
 mod raw;
 mod rows;
 mod session;
@@ -40,7 +41,8 @@ use crate::rows::Row;
 /// A failure is only ever shown, so its message is all there is to it.
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const SMOKE_RUN: [&str; 3] = ["--pairs=1", "--time=1ms", "--rows=lat-8,lat-8-in-128k,rate-8,bw-128k,bw-1m,handoff-8"];
+const SMOKE_RUN: [&str; 3] =
+    ["--pairs=1", "--time=1ms", "--rows=lat-8,lat-8-in-128k,rate-8,bw-128k,bw-1m,put-8,puts-7k,handoff-8"];
 
 /// Measures multirail beside raw libfabric, between two processes.
 #[derive(Parser)]

@@ -5,6 +5,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 
 use crate::exchange::{Exchange, Shape};
+use crate::puts::{TOKEN_BYTES, TOKENS};
 use crate::raw::Verb;
 
 pub(crate) const HEADING: &str =
@@ -24,6 +25,20 @@ pub(crate) enum Row {
     Bandwidth1M,
     #[value(name = "bw-16m")]
     Bandwidth16M,
+    #[value(name = "put-8")]
+    Put8,
+    #[value(name = "put-4k")]
+    Put4K,
+    #[value(name = "put-16k")]
+    Put16K,
+    #[value(name = "put-64k")]
+    Put64K,
+    #[value(name = "put-128k")]
+    Put128K,
+    #[value(name = "put-1m")]
+    Put1M,
+    #[value(name = "puts-7k")]
+    Tokens,
     #[value(name = "handoff-8")]
     Handoff,
 }
@@ -35,6 +50,23 @@ pub(crate) enum Measure {
     Bandwidth,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) enum Contender {
+    Stream,
+    Puts,
+    Raw(Verb),
+}
+
+impl Contender {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Stream => "stream",
+            Self::Puts => "puts",
+            Self::Raw(verb) => verb.name(),
+        }
+    }
+}
+
 impl Row {
     pub(crate) fn name(self) -> String {
         self.to_possible_value().expect("no row is hidden").get_name().into()
@@ -43,10 +75,14 @@ impl Row {
     pub(crate) fn shape(self) -> Shape {
         let filling = |size| Shape { size, room: size };
         match self {
-            Self::Latency | Self::Rate | Self::Handoff => filling(8),
+            Self::Latency | Self::Rate | Self::Handoff | Self::Put8 => filling(8),
+            Self::Put4K => filling(4 << 10),
+            Self::Put16K => filling(16 << 10),
+            Self::Put64K => filling(64 << 10),
+            Self::Tokens => filling(TOKENS * TOKEN_BYTES),
             Self::LatencyInLargeReceives => Shape { size: 8, room: 128 << 10 },
-            Self::Bandwidth128K => filling(128 << 10),
-            Self::Bandwidth1M => filling(1 << 20),
+            Self::Bandwidth128K | Self::Put128K => filling(128 << 10),
+            Self::Bandwidth1M | Self::Put1M => filling(1 << 20),
             Self::Bandwidth16M => filling(16 << 20),
         }
     }
@@ -54,8 +90,9 @@ impl Row {
     pub(crate) fn measure(self) -> Measure {
         match self {
             Self::Latency | Self::LatencyInLargeReceives | Self::Handoff => Measure::Latency,
+            Self::Put8 | Self::Put4K | Self::Put16K | Self::Put64K | Self::Put128K | Self::Put1M => Measure::Latency,
             Self::Rate => Measure::Rate,
-            Self::Bandwidth128K | Self::Bandwidth1M | Self::Bandwidth16M => Measure::Bandwidth,
+            Self::Bandwidth128K | Self::Bandwidth1M | Self::Bandwidth16M | Self::Tokens => Measure::Bandwidth,
         }
     }
 
@@ -63,8 +100,13 @@ impl Row {
         if self.measure() == Measure::Latency { Exchange::PingPong } else { Exchange::Stream }
     }
 
-    pub(crate) fn baselines(self) -> &'static [Verb] {
-        if self.measure() == Measure::Bandwidth { &[Verb::Tagged, Verb::Writedata] } else { &[Verb::Tagged] }
+    /// What it measures, and against what.
+    pub(crate) fn contenders(self) -> (Contender, &'static [Contender]) {
+        match self.measure() {
+            _ if self.name().starts_with("put") => (Contender::Puts, &[Contender::Stream]),
+            Measure::Bandwidth => (Contender::Stream, &[Contender::Raw(Verb::Tagged), Contender::Raw(Verb::Writedata)]),
+            _ => (Contender::Stream, &[Contender::Raw(Verb::Tagged)]),
+        }
     }
 
     /// The result of a run of `count` messages, in the row's unit.

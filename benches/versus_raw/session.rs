@@ -9,34 +9,22 @@ use multirail::{Config, DeviceInfo, Runtime};
 use crate::exchange::{Link, Traffic, WINDOW, calibrate};
 use crate::nccl::Nccl;
 use crate::processes::{Channel, Side};
-use crate::raw::{Raw, Verb};
-use crate::rows::{HEADING, Measure, Row};
+use crate::puts::Puts;
+use crate::raw::Raw;
+use crate::rows::{Contender, HEADING, Measure, Row};
 use crate::watchdog::Watchdog;
 use crate::{Options, Result, console, pattern};
 
 /// How much longer than planned one run may take.
 pub(crate) const OVERRUN_MAX: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy)]
-enum Contender {
-    Multirail,
-    Raw(Verb),
-}
-
-impl Contender {
-    fn name(self) -> String {
-        match self {
-            Self::Multirail => "multirail".into(),
-            Self::Raw(verb) => format!("raw {}", verb.name()),
-        }
-    }
-}
-
 struct Session {
     side: Side,
     channel: Channel,
     watchdog: Watchdog,
     nccl: Nccl,
+    /// Only if a row needs it, since a host with a GPU may not offer it.
+    puts: Option<Puts>,
     raw: Raw,
     runs: u64,
 }
@@ -54,7 +42,9 @@ pub(crate) fn run(options: &Options, side: Side) -> Result<()> {
     let nccl = Nccl::connect(side.name(), room, |handle| channel.trade(&handle, || Ok(())))?;
     side.pin()?;
     let raw = Raw::connect(&channel, &device, &nccl.outbound.arena, &nccl.inbound.arena)?;
-    let mut session = Session { side, channel, watchdog, nccl, raw, runs: 0 };
+    let has_puts = rows.iter().any(|row| matches!(row.contenders().0, Contender::Puts));
+    let puts = has_puts.then(|| Puts::join(side, &channel, &nccl.outbound.arena, &nccl.inbound.arena)).transpose()?;
+    let mut session = Session { side, channel, watchdog, nccl, puts, raw, runs: 0 };
 
     let print = |text: &str| if side == Side::First { console::deliver(stdout(), text) } else { Ok(()) };
     print(&preamble(options, &device)?)?;
@@ -63,6 +53,7 @@ pub(crate) fn run(options: &Options, side: Side) -> Result<()> {
     }
     session.watchdog.begin("closing");
     session.raw.close()?;
+    session.puts.map(Puts::close).transpose()?;
     session.nccl.close()
 }
 
@@ -83,9 +74,9 @@ fn preamble(options: &Options, device: &DeviceInfo) -> Result<String> {
 impl Session {
     /// The lines of the table for `row`.
     fn compare(&mut self, row: Row, options: &Options) -> Result<String> {
-        let baselines = row.baselines().iter().map(|&verb| Contender::Raw(verb));
+        let (ours, baselines) = row.contenders();
         let mut entries = Vec::new();
-        for contender in baselines.chain([Contender::Multirail]) {
+        for contender in baselines.iter().copied().chain([ours]) {
             entries.push((
                 contender,
                 calibrate(options.time, |count| self.checked_run(row, contender, count))?,
@@ -104,7 +95,7 @@ impl Session {
             order.reverse();
         }
         let lines =
-            row.baselines().iter().zip(&entries).map(|(&verb, raw)| row.line(verb.name(), &entries[last].2, &raw.2));
+            entries[..last].iter().map(|(baseline, _, theirs)| row.line(baseline.name(), &entries[last].2, theirs));
         Ok(lines.collect())
     }
 
@@ -128,7 +119,8 @@ impl Session {
             pattern::spoil(&mut room[..inbound.shape.size], message);
         }
         let elapsed = match contender {
-            Contender::Multirail => timed(&mut self.nccl, row, forth, self.side, &self.channel),
+            Contender::Stream => timed(&mut self.nccl, row, forth, self.side, &self.channel),
+            Contender::Puts => timed(self.puts.as_mut().expect("a row has puts"), row, forth, self.side, &self.channel),
             Contender::Raw(verb) => {
                 // Small messages gain nothing from more rails, and polling those would slow the baseline.
                 let rails_max = if row.measure() == Measure::Bandwidth { usize::MAX } else { 1 };

@@ -39,8 +39,9 @@ pub(crate) use self::device::STREAMS_MAX;
 pub(crate) use self::identity::Identity;
 pub(crate) use self::message::{
     AccessMsg, Backing, Call, Callee, Claim, Condition, DeviceMsg, Dropped, Gate, Granted, GroupMsg, Incoming, Job,
-    JobPromise, JobSlot, LinkId, Loan, LoopbackMsg, Msg, OfferId, Outgoing, Patience, Pattern, ReceiverMsg, Reply, Run,
-    SenderMsg, Sizing, StagedCopy, Staging, Transaction, Verb,
+    JobPromise, JobSlot, LinkId, Loan, LoopbackMsg, Msg, OfferId, Outgoing, Patience, Pattern, Put, PutData, QueueId,
+    QueueMsg, ReceiverMsg, Reply, Run, SenderMsg, Signal, Sizing, StagedCopy, Staging, StripeEvent, StripeWatch,
+    Transaction, Verb, WindowTerms,
 };
 pub use self::message::{Notice, Page, PeerName, RailStats, Rights, Stats, Status};
 #[cfg(all(test, not(multirail_loom)))]

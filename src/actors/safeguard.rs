@@ -5,6 +5,7 @@
 pub(crate) enum Safeguard {
     Fence,
     DuplicateCheck,
+    SignalOrder,
 }
 
 impl Safeguard {

@@ -17,7 +17,7 @@ use crate::config::Tunables;
 use crate::executor::{Actors, Rest};
 use crate::fabric::Fabric;
 use crate::memory::Slice;
-use crate::wire::{ACCESS_LISTENER, Envelope, RETURN_LISTENER, StreamId, Tag};
+use crate::wire::{ACCESS_LISTENER, Envelope, PUT_LISTENER, RETURN_LISTENER, StreamId, Tag};
 
 /// How long a stream of posted messages may keep the rails from being read.
 const POLL_DELAY_MAX: Duration = Duration::from_micros(20);
@@ -75,6 +75,7 @@ impl ActorSet {
             set(if apart { Vec::new() } else { rails.by_ref().collect() }, Some(Box::new(Router::new(own))));
         first.post(Msg::Device(DeviceMsg::Serve(ACCESS_LISTENER, Service::Target)));
         first.post(Msg::Device(DeviceMsg::Serve(RETURN_LISTENER, Service::Initiator)));
+        first.post(Msg::Device(DeviceMsg::Serve(PUT_LISTENER, Service::PutSink)));
         [first].into_iter().chain(rails.map(|rail| set(vec![rail], None))).collect()
     }
 

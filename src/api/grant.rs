@@ -60,7 +60,7 @@ impl Drop for Permit {
 impl Device {
     /// Lets peers read and write memory of a C front. They call its first byte `base`.
     pub(crate) fn expose(&self, region: Slice, base: usize) -> Result<Permit> {
-        Permit::new(self.engine()?, Granted { region, rights: Rights::ReadWrite, base, holds: None })
+        Permit::new(self.engine()?, Granted { window: None, region, rights: Rights::ReadWrite, base, holds: None })
     }
 }
 
@@ -82,8 +82,9 @@ impl Region {
         let start = self.as_mut_ptr().expose_provenance();
         // SAFETY: the grant keeps the region until it is revoked, and shows it only if it is read-only.
         let slice = unsafe { self.lend(self.engine(), ..) };
-        let permit =
-            slice.and_then(|region| Permit::new(self.engine(), Granted { region, rights, base: 0, holds: None }));
+        let permit = slice.and_then(|region| {
+            Permit::new(self.engine(), Granted { window: None, region, rights, base: 0, holds: None })
+        });
         Failure::attach(permit, self).map(|(region, permit)| Grant { permit, region, rights, start })
     }
 }

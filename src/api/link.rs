@@ -8,7 +8,7 @@ use super::engine::Engine;
 use super::request::Stop;
 use super::stream::{End, read_only};
 use super::{Device, Page, Receiver, Remote, Request, Sender, Token};
-use crate::actors::{AccessMsg, Callee, LinkId, Msg, Run, Transaction, Verb};
+use crate::actors::{AccessMsg, Backing, Callee, LinkId, Msg, Run, Transaction, Verb};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Hold, Slice};
 use crate::request::Slot;
@@ -33,6 +33,7 @@ pub(crate) struct Order {
     pub(super) ends_on_drop: bool,
     /// The application will be told at once that it is done, so exit waits for it.
     pub(crate) is_promised: bool,
+    pub(super) landing: Backing,
 }
 
 impl Order {
@@ -46,7 +47,15 @@ impl Order {
         }
         runs.reverse();
         let notice = notice.map(|(grant, bytes)| (grant, Bytes::copy_from_slice(bytes)));
-        Ok(Self { verb, runs, notice, hold: None, ends_on_drop: false, is_promised: false })
+        Ok(Self {
+            verb,
+            runs,
+            notice,
+            hold: None,
+            ends_on_drop: false,
+            is_promised: false,
+            landing: Backing::Registered,
+        })
     }
 }
 
@@ -72,7 +81,11 @@ pub(crate) fn check_pages(pages: &[Page], local_len: usize, remote_len: usize) -
 impl Device {
     /// To the owner of `token`.
     pub(crate) fn link(&self, token: &Token) -> Result<Link> {
-        let (engine, device) = (self.engine()?, &token.0.device);
+        self.link_to(&token.0.device)
+    }
+
+    pub(super) fn link_to(&self, device: &Invitation) -> Result<Link> {
+        let engine = self.engine()?;
         engine.check_provider(device)?;
         let to = Callee::Invited(Box::new(Invitation { listener: ACCESS_LISTENER, ..device.clone() }));
         Ok(Link::new(engine, LinkId::Device(device.incarnation), to))
@@ -99,12 +112,12 @@ impl Link {
         order: Result<Order>,
         finish: impl FnOnce(Result<()>) -> T + Send + Sync + 'static,
     ) -> Request<T> {
-        let Order { verb, runs, notice, hold, ends_on_drop, is_promised } = match order {
+        let Order { verb, runs, notice, hold, ends_on_drop, is_promised, landing } = match order {
             Ok(order) => order,
             Err(error) => return Request::over(finish(Err(error))),
         };
         let slot = Slot::new();
-        let work = Box::new(Transaction { verb, runs, notice, hold, is_promised, done: slot.promise() });
+        let work = Box::new(Transaction { verb, runs, notice, hold, is_promised, landing, done: slot.promise() });
         self.engine.executor.send(Msg::Access(AccessMsg::Start(self.id, work)));
         let (abort, asked) = (|slot| Msg::Access(AccessMsg::Abort(slot)), slot.clone());
         let ask = Box::new(move |_| abort(asked.clone()));

@@ -48,6 +48,10 @@ pub struct Listener {
 }
 
 impl Listener {
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// What others need to connect. It serves any number of them.
     pub fn handle(&self) -> Handle {
         Handle(self.engine.identity.invitation(self.id, self.engine.family))

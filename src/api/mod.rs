@@ -21,6 +21,7 @@ mod rendezvous;
 mod request;
 mod runtime;
 mod stream;
+mod window;
 
 pub use builder::Builder;
 pub(crate) use exit::note_failure;
@@ -41,9 +42,10 @@ pub use request::{Failure, Request};
 pub use runtime::{Device, Runtime};
 pub(crate) use stream::JOBS_MAX;
 pub use stream::{Receiver, Sender};
+pub(crate) use window::{Span, Window, WindowKey, WindowPeer};
 
 pub(crate) use crate::actors::Pattern;
 pub use crate::actors::Status;
-pub(crate) use crate::actors::{Condition, Run, STREAMS_MAX, Verb};
+pub(crate) use crate::actors::{Condition, Run, STREAMS_MAX, StripeEvent, StripeWatch, Verb};
 pub use crate::actors::{Notice, Page, PeerName, RailStats, Rights, Stats};
 pub(crate) use crate::wire::Envelope;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::engine::{Engine, forked};
 use super::stream::End;
 use super::{Device, Receiver, Sender};
-use crate::actors::{Backing, Job, JobPromise, JobSlot, LoopbackMsg, Msg, Patience, Reply};
+use crate::actors::{Backing, Job, JobPromise, JobSlot, LoopbackMsg, Msg, Patience, Reply, StripeWatch};
 use crate::error::Result;
 use crate::memory::Slice;
 use crate::request::Slot;
@@ -43,6 +43,12 @@ impl Sender {
     #[inline(always)]
     pub(crate) fn post(&self, pending: &mut Pending, source: Slice, tag: u32) {
         self.0.engine.send(self.0.id, job(source, tag, pending.start()));
+    }
+
+    /// The same, and `watch` hears of each stripe.
+    pub(crate) fn post_watched(&self, pending: &mut Pending, source: Slice, tag: u32, watch: Arc<StripeWatch>) {
+        let reply = Reply::Profiled(watch, pending.start());
+        self.0.engine.send(self.0.id, Job { buffer: source, tag: Tag(tag), backing: Backing::Registered, reply });
     }
 
     /// Fails what is in flight, and waits for the peer's ack while that answers. Post nothing after it.

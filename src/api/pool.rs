@@ -95,7 +95,8 @@ impl Pool {
     /// Opens the pool to peers. It stays in use here too, and may have several grants.
     pub fn grant(&self, rights: Rights) -> Result<PoolGrant> {
         let holds = (!self.bytes.is_on_accelerator()).then(|| self.holds.clone());
-        Permit::new(&self.engine, Granted { region: self.bytes.clone(), rights, base: 0, holds }).map(PoolGrant)
+        Permit::new(&self.engine, Granted { window: None, region: self.bytes.clone(), rights, base: 0, holds })
+            .map(PoolGrant)
     }
 
     /// All of it, for a request on `engine` that [holds](Self::hold) the parts that it uses.

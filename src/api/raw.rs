@@ -76,6 +76,10 @@ impl RawRegion {
         slice.ok_or_else(|| self.lacks(start, len))
     }
 
+    pub(super) fn whole(&self) -> Slice {
+        self.lease.clone().whole()
+    }
+
     pub(crate) fn downgrade(&self) -> Weak<Lease> {
         Arc::downgrade(&self.lease)
     }

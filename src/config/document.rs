@@ -8,7 +8,7 @@ use toml::de::{DeTable, DeValue};
 use super::nesting::excess;
 use super::settings::{SETTINGS, Setting, Shape};
 use super::wording::{closest, closest_setting, echo, list, printable};
-use super::{Config, Source, invalid};
+use super::{Config, Rule, Rules, Source, invalid};
 use crate::{Error, Result};
 
 /// Lays the settings of `text` over `config`. `name` stands for the file in messages.
@@ -77,6 +77,8 @@ impl<'a> Document<'a> {
                     let groups = items.iter().map(|item| group(item.get_ref())).collect::<Option<Vec<_>>>();
                     groups.map(|groups| groups.join(",")).ok_or("a list of devices, each like \"eth0+eth1\"")
                 }
+                DeValue::Array(items) if setting.shape == Shape::Rules => Ok(self.rules(items)?.to_string()),
+                DeValue::Table(_) if setting.shape == Shape::Rules => Ok(self.rules([value])?.to_string()),
                 value => scalar(value).ok_or("a single value"),
             };
             let text = text.map_err(|wanted| {
@@ -86,6 +88,22 @@ impl<'a> Document<'a> {
             config.assign(setting, &text, self.source(span.start))?;
         }
         Ok(())
+    }
+
+    /// A fault is reported at its own line.
+    fn rules<'t, 'i: 't>(&self, items: impl IntoIterator<Item = &'t Spanned<DeValue<'i>>>) -> Result<Rules> {
+        let rule = |item: &Spanned<DeValue<'_>>| {
+            let (table, mut rule) = (item.get_ref().as_table(), Rule::default());
+            let table =
+                table.ok_or_else(|| self.error(item.span(), "a rule is a table; write [[nccl.rules]]".into()))?;
+            for (key, span, value) in in_file_order(table) {
+                let text =
+                    scalar(value.get_ref()).ok_or_else(|| format!("a rule's {} takes a single value", echo(key)));
+                text.and_then(|text| rule.set(key, &text)).map_err(|fault| self.error(span, fault))?;
+            }
+            rule.checked().map_err(|fault| self.error(item.span(), fault))
+        };
+        items.into_iter().map(rule).collect::<Result<_>>().map(Rules)
     }
 
     fn line_number(&self, offset: usize) -> usize {

@@ -30,29 +30,6 @@ impl Flush {
     pub(super) const NAMES: &[(&str, Self)] = &[("read", Self::Read), ("cuda", Self::Cuda), ("off", Self::Off)];
 }
 
-/// When an error in the NCCL plugin ends the process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum AbortOnError {
-    /// Only if NCCL would keep it from the program.
-    Auto,
-    Always,
-    Never,
-}
-
-impl AbortOnError {
-    pub(super) const NAMES: &[(&str, Self)] = &[
-        ("auto", Self::Auto),
-        ("true", Self::Always),
-        ("false", Self::Never),
-        ("yes", Self::Always),
-        ("no", Self::Never),
-        ("on", Self::Always),
-        ("off", Self::Never),
-        ("1", Self::Always),
-        ("0", Self::Never),
-    ];
-}
-
 /// Which EC2 instance type's advice applies.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) enum InstanceType {

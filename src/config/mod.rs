@@ -9,6 +9,7 @@ mod file;
 mod gpu;
 mod interfaces;
 mod monitoring;
+mod nccl;
 mod nesting;
 mod schema;
 mod settings;
@@ -24,9 +25,10 @@ use std::path::Path;
 
 use environment::Environment;
 pub(crate) use file::read as read_text;
-pub(crate) use gpu::{AbortOnError, Flush, GpuOptions, InstanceType};
+pub(crate) use gpu::{Flush, GpuOptions, InstanceType};
 pub(crate) use interfaces::Interfaces;
 pub(crate) use monitoring::Monitoring;
+pub(crate) use nccl::{AbortOnError, COLLECTIVES, NcclOptions, PROTOCOLS, Rule, Rules};
 pub(crate) use schema::{AvType, FabricOptions, Placement, Progress, Protocol, Tunables};
 use settings::{LOG_LEVEL, SETTINGS, STRIPE_MAX, STRIPE_MIN, Setting};
 pub(crate) use topology::TopologyOptions;
@@ -63,7 +65,7 @@ pub struct Config {
     pub(crate) gpu: GpuOptions,
     pub(crate) monitoring: Monitoring,
     pub(crate) instance_type: InstanceType,
-    pub(crate) abort_on_error: AbortOnError,
+    pub(crate) nccl: NcclOptions,
     /// Not a setting: the vendors whose memory this process's front can be given, best first.
     pub(crate) vendors: &'static [Vendor],
     /// How many times the Open MPI component opens its device.
@@ -107,7 +109,7 @@ impl Default for Config {
             gpu: GpuOptions::default(),
             monitoring: Monitoring::default(),
             instance_type: InstanceType::default(),
-            abort_on_error: AbortOnError::Auto,
+            nccl: NcclOptions::default(),
             vendors: &[],
             mpi_contexts: 1,
             is_mpi_rank: false,

@@ -30,6 +30,8 @@ pub(super) enum Shape {
     List,
     /// A list whose items may be lists.
     Groups,
+    /// A list of tables.
+    Rules,
     /// A boolean or a number, which needs no quotes.
     Bare,
 }
@@ -211,8 +213,22 @@ pub(super) const SETTINGS: &[Setting] = &[
         key: "nccl.abort_on_error",
         variable: "MULTIRAIL_ABORT_ON_ERROR",
         shape: Shape::Text,
-        read: |config, text| choice(text, AbortOnError::NAMES).map(|value| config.abort_on_error = value),
-        show: |config| name_of(AbortOnError::NAMES, &config.abort_on_error).into(),
+        read: |config, text| choice(text, AbortOnError::NAMES).map(|value| config.nccl.abort_on_error = value),
+        show: |config| name_of(AbortOnError::NAMES, &config.nccl.abort_on_error).into(),
+    },
+    Setting {
+        key: "nccl.rma",
+        variable: "MULTIRAIL_RMA",
+        shape: Shape::Bare,
+        read: |config, text| choice(text, BOOLEANS).map(|value| config.nccl.rma = value),
+        show: |config| config.nccl.rma.to_string(),
+    },
+    Setting {
+        key: "nccl.rules",
+        variable: "MULTIRAIL_RULES",
+        shape: Shape::Rules,
+        read: |config, text| text.parse().map(|value| config.nccl.rules = value),
+        show: |config| config.nccl.rules.to_string(),
     },
     Setting {
         key: "mpi.contexts",
@@ -307,7 +323,7 @@ fn choice<T: Copy>(text: &str, names: &[(&str, T)]) -> Result<T, String> {
     }
 }
 
-fn count(text: &str, most: usize) -> Result<usize, String> {
+pub(super) fn count(text: &str, most: usize) -> Result<usize, String> {
     let number = text.parse().ok().filter(|number| (1..=most).contains(number));
     number.ok_or_else(|| format!("expected a whole number from 1 to {most}"))
 }

@@ -57,6 +57,8 @@ fn every_variable_reaches_its_field() {
         ("MULTIRAIL_GPU_FLUSH", "CUDA"),
         ("MULTIRAIL_INSTANCE_TYPE", "P5.48xlarge"),
         ("MULTIRAIL_ABORT_ON_ERROR", "1"),
+        ("MULTIRAIL_RMA", "off"),
+        ("MULTIRAIL_RULES", "max_ranks=8,channels=2"),
         ("MULTIRAIL_MPI_CONTEXTS", "3"),
         ("MULTIRAIL_STATUS", "off"),
         ("MULTIRAIL_METRICS_DIR", "/m"),
@@ -87,7 +89,7 @@ fn every_variable_reaches_its_field() {
     assert_eq!((rails, copies, latency), (Some(4), 2, Some(Duration::from_micros(75))));
     assert_eq!(config.gpu, GpuOptions { direct: false, dmabuf: false, flush: Flush::Cuda });
     assert_eq!(config.instance_type, InstanceType::Named("p5.48xlarge".into()));
-    assert_eq!(config.mpi_contexts, 3);
+    assert_eq!((config.mpi_contexts, config.nccl.rma, config.nccl.rules.0[0].channels), (3, false, Some(2)));
     let (metrics_dir, trace_dir, metrics_address) = (Some("/m".into()), Some("/t".into()), "[::1]:9".parse().ok());
     let metrics_interval = Duration::from_secs(1);
     let expected =

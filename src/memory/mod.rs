@@ -15,6 +15,6 @@ pub(crate) use cache::Cache;
 pub(crate) use exclusive::Exclusive;
 pub(crate) use holds::{Hold, Holds};
 pub(crate) use keys::KeyPool;
-pub(crate) use kind::{DmaBuf, Kind};
+pub(crate) use kind::{DmaBuf, GpuWords, Kind};
 pub(crate) use slice::{LL128_LINE, Lease, Memory, Slice};
-pub(crate) use vendor::{Driver, Pinned, Vendor};
+pub(crate) use vendor::{Driver, GdrCopy, Pinned, Vendor};

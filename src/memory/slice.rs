@@ -222,6 +222,21 @@ impl Slice {
         self.lease.as_ref().is_some_and(|own| Arc::ptr_eq(own, lease))
     }
 
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        (self.start, self.len) == (other.start, other.len) && other.lease().is_some_and(|lease| self.is_of(lease))
+    }
+
+    /// Whether it is one aligned `u64`.
+    pub(crate) fn is_word(&self) -> bool {
+        self.len == size_of::<u64>() && self.start.is_multiple_of(size_of::<u64>())
+    }
+
+    /// Adds to the word that it is, on the host. Whoever sees the sum sees all that this thread wrote before.
+    pub(crate) fn add(&self, amount: u64) {
+        assert!(self.is_word() && !self.is_on_accelerator(), "the CPU adds only to words of host memory");
+        self.cells(self.len).1[0].fetch_add(amount, Ordering::Release);
+    }
+
     /// Returns `None` if the range does not lie within this slice.
     #[inline(always)]
     pub(crate) fn part(&self, offset: usize, len: usize) -> Option<Self> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::World;
 use super::cluster::NodeSpec;
 use super::flow::{Flow, Message};
-use crate::actors::{AccessMsg, DeviceMsg, Granted, Msg, Rights};
+use crate::actors::{AccessMsg, Backing, DeviceMsg, Granted, Msg, Rights, WindowTerms};
 use crate::config::Config;
 use crate::memory::Lease;
 use crate::request::Promise;
@@ -30,9 +30,10 @@ pub fn frames(input: &[u8]) {
     let granted = Lease::owned(RegionId(1), vec![0; 1000]).whole();
     world.cluster.network.lock().lent.entry(RegionId(1)).or_default().push(0..1000);
     granted.memory().inspect(|&memory| _ = world.cluster.ask(victim, |done| DeviceMsg::Register(memory.clone(), done)));
+    let window = Some(WindowTerms { landing: Backing::Registered, words: None });
     let grant = AccessMsg::Grant(
         GrantId([0; 8]),
-        Granted { region: granted, rights: Rights::ReadWrite, base: 0, holds: None },
+        Granted { window, region: granted, rights: Rights::ReadWrite, base: 0, holds: None },
         Promise::unheeded(),
     );
     world.cluster.send(victim, Msg::Access(grant));

@@ -26,6 +26,8 @@ mod packets;
 #[cfg(test)]
 mod profiles;
 #[cfg(test)]
+mod puts;
+#[cfg(test)]
 mod random_faults;
 #[cfg(test)]
 mod requests;

@@ -10,7 +10,7 @@ use super::requests::bytes_of;
 use super::tests::{RAIL, check_seeds, spec};
 use crate::ErrorKind;
 use crate::actors::{
-    AccessMsg, Callee, DeviceMsg, Gate, Granted, LinkId, Msg, Notice, Page, Rights, Run, StagedCopy, Staging,
+    AccessMsg, Backing, Callee, DeviceMsg, Gate, Granted, LinkId, Msg, Notice, Page, Rights, Run, StagedCopy, Staging,
     Transaction, Verb,
 };
 use crate::memory::{Holds, Kind, Memory, Slice};
@@ -68,7 +68,8 @@ impl Test {
         let (holds, notice) = (Holds::default(), Slot::new());
         // A copy may outlast its stream, so such a pool takes no holds.
         let peers_hold = (!staged[1]).then(|| holds.clone());
-        let granted = Granted { region: pools[1].clone(), rights: Rights::ReadWrite, base: 0, holds: peers_hold };
+        let granted =
+            Granted { window: None, region: pools[1].clone(), rights: Rights::ReadWrite, base: 0, holds: peers_hold };
         cluster.send(1, Msg::Access(AccessMsg::Grant(GRANT, granted, Promise::unheeded())));
         cluster.send(1, Msg::Access(AccessMsg::TakeNotice(GRANT, notice.promise())));
         let to = Callee::Invited(Box::new(cluster.nodes[1].identity.invitation(ACCESS_LISTENER, 0)));
@@ -94,7 +95,15 @@ impl Test {
         let notice = notice_len.map(|len| [&[number as u8], &bytes[..len]].concat());
         let runs = vec![Run::new(verb, self.pools[0].clone(), GRANT, pages.iter().copied())];
         let (addressed, done) = (notice.clone().map(|bytes| (GRANT, bytes.into())), slot.promise());
-        let work = Transaction { verb, runs, notice: addressed, hold: None, is_promised: false, done };
+        let work = Transaction {
+            verb,
+            runs,
+            notice: addressed,
+            hold: None,
+            is_promised: false,
+            landing: Backing::Registered,
+            done,
+        };
         self.cluster.send(0, Msg::Access(AccessMsg::Start(LINK, Box::new(work))));
         self.requests.push(Request { slot, part, pages, notice, notices_seen: 0, aborted_at: None, is_checked: false });
         number

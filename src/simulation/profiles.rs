@@ -14,6 +14,7 @@ fn run_suites(profile: Profile) {
     check_seeds(4, |seed| _ = scenario::run(seed));
     check_seeds(40, requests::cancel_at_random);
     check_seeds(40, super::one_sided::move_pages_at_random);
+    check_seeds(40, super::puts::put_at_random);
     check_seeds(100, |seed| _ = group_scenario::run(seed));
     tests::any_rail_can_fail_in_any_way_and_comes_back_despite_tcp_backoff();
     tests::a_rail_that_passes_only_pings_is_left_out();

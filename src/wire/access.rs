@@ -1,13 +1,15 @@
 //! One-sided transfers: the token that names a grant, and the notes that use one.
 
 use super::codec::{Field, fields, messages};
-use super::{GrantId, Invitation, ListenerId};
+use super::{GrantId, Invitation, ListenerId, StreamId};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Every device takes one-sided requests here.
 pub(crate) const ACCESS_LISTENER: ListenerId = ListenerId([0; 8]);
 /// And here the streams that targets open in return, for reads.
 pub(crate) const RETURN_LISTENER: ListenerId = ListenerId([0, 0, 0, 0, 0, 0, 0, 1]);
+/// And here the streams of puts.
+pub(crate) const PUT_LISTENER: ListenerId = ListenerId([0, 0, 0, 0, 0, 0, 0, 2]);
 
 /// The most bytes in the pieces of one batch, and in one notice.
 pub(crate) const BATCH_BYTES_MAX: usize = 1 << 20;
@@ -23,6 +25,11 @@ pub(crate) struct Piece {
 
 impl Piece {
     pub(crate) const LEN: usize = 24;
+
+    /// Whether `next` begins where it ends, at both ends.
+    pub(crate) fn is_followed_by(&self, next: &Self) -> bool {
+        (self.from.checked_add(self.len), self.to.checked_add(self.len)) == (Some(next.from), Some(next.to))
+    }
 
     /// Each with the offset that it has if they are laid end to end.
     pub(crate) fn packed(pieces: &[Self]) -> impl Iterator<Item = (usize, &Self)> {
@@ -91,6 +98,16 @@ messages! {
     /// The target is done with the batch, or has queued the notice.
     7 Landed { batch: u64 }
     8 Denied { batch: u64, reason: Denial }
+
+    /// Makes its stream a door to this window, for the queue that has this stream at the target. Answered by `Go`.
+    10 Door { queue: StreamId, grant: GrantId }
+    /// The rest of the note is the bytes of a put.
+    11 Store { grant: GrantId, offset: u64 }
+    /// Later notes of the queue wait until the door to this window has had so many rooms filled.
+    12 Await { grant: GrantId, rooms: u64 }
+    13 Signal { grant: GrantId, offset: u64, amount: u64 }
+    /// The notes so far hold this many puts. Answered by a `Landed` with that count, or a later one.
+    14 Mark { count: u64 }
 }
 
 impl AccessNote {

@@ -156,7 +156,6 @@ macro_rules! messages {
             }
 
             /// On the wire, without the bytes that follow it.
-            #[allow(dead_code, reason = "one-sided notes are never measured")]
             #[inline(always)]
             pub(crate) fn len(&self) -> usize {
                 let mut length = $crate::wire::codec::Length(0);

@@ -13,7 +13,7 @@ mod packet;
 mod tests;
 
 pub(crate) use access::{
-    ACCESS_LISTENER, AccessNote, BATCH_BYTES_MAX, Denial, NOTICE_MAX, Piece, RETURN_LISTENER, Voucher,
+    ACCESS_LISTENER, AccessNote, BATCH_BYTES_MAX, Denial, NOTICE_MAX, PUT_LISTENER, Piece, RETURN_LISTENER, Voucher,
 };
 pub(crate) use address::{Address, Subnet};
 pub(crate) use frame::{Advert, Frame, Refusal};

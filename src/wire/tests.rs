@@ -202,9 +202,14 @@ fn version_4_has_not_changed() {
         AccessNote::Coming { batch },
         AccessNote::Landed { batch },
         AccessNote::Denied { batch, reason: Denial::RANGE },
+        AccessNote::Door { queue: StreamId(5), grant },
+        AccessNote::Store { grant, offset: 2 },
+        AccessNote::Await { grant, rooms: 3 },
+        AccessNote::Signal { grant, offset: 8, amount: 4 },
+        AccessNote::Mark { count: 6 },
     ] {
         note.encode(&mut bytes);
     }
     bytes.extend(Voucher { device: invitation(profile.process, profile.rails), len: 300 }.encode());
-    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (4, 828, 0x1be7_ce63));
+    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (4, 907, 0x6eb7_c107));
 }

@@ -16,6 +16,7 @@ struct allocation {
     char *bus; /* Where a NIC writes. Apart from `view` under posted-writes. */
     size_t len;
     int fd, iface, device;
+    bool is_alias;
 };
 
 /* A write that has completed, and that the accelerator cannot see yet. */
@@ -50,7 +51,9 @@ void *strict_gpu_alloc(size_t len, int iface, int device)
     it->fd = memfd_create("accelerator", MFD_CLOEXEC);
     if (ftruncate(it->fd, len))
         abort();
-    it->start = mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    /* It starts a page of the GPU's. The addresses that this skips stay reserved. */
+    char *reserved = mmap(NULL, len + GPU_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    it->start = reserved + -(uintptr_t)reserved % GPU_PAGE;
     it->bus = it->view = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, it->fd, 0);
     if (option("posted-writes"))
         it->bus = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -60,17 +63,31 @@ void *strict_gpu_alloc(size_t len, int iface, int device)
     return it->start;
 }
 
+/* Gives an allocation a second address, which the caller has reserved. Freeing that leaves the first. */
+void strict_gpu_alias(void *start, void *original)
+{
+    struct allocation *it = NEW(allocation);
+    *it = *find(original);
+    it->start = start;
+    it->is_alias = true;
+    pthread_mutex_lock(&lock);
+    LIST_INSERT_HEAD(&allocations, it, in_all);
+    pthread_mutex_unlock(&lock);
+}
+
 void strict_gpu_free(void *start)
 {
     struct allocation *it = find(start);
     pthread_mutex_lock(&lock);
     LIST_REMOVE(it, in_all);
     pthread_mutex_unlock(&lock);
-    if (it->bus != it->view)
-        munmap(it->bus, it->len);
-    munmap(it->view, it->len);
-    munmap(it->start, it->len);
-    close(it->fd);
+    if (!it->is_alias) {
+        if (it->bus != it->view)
+            munmap(it->bus, it->len);
+        munmap(it->view, it->len);
+        munmap(it->start, it->len);
+        close(it->fd);
+    }
     free(it);
 }
 
@@ -100,12 +117,13 @@ void strict_gpu_flush(void)
     dma_drain(NULL);
 }
 
-/* "registrations" and "domains" count what is open, and the others what has happened so far. */
+/* "registrations", "domains" and "pinnings" count what is open, and the others what has happened so far. */
 long strict_count(const char *what)
 {
     static const char *const names[COUNTERS] = {
         [REGISTRATIONS] = "registrations", [DMABUFS] = "dmabufs", [READS] = "reads", [GPU_WRITES] = "gpu writes",
-        [ORDERED_ENDPOINTS] = "ordered endpoints", [DOMAINS] = "domains", [ADDRESSES] = "addresses"};
+        [ORDERED_ENDPOINTS] = "ordered endpoints", [DOMAINS] = "domains", [ADDRESSES] = "addresses",
+        [PINNINGS] = "pinnings"};
     for (int i = 0; i < COUNTERS; i++)
         if (!strcmp(what, names[i]))
             return counters[i];

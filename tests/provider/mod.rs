@@ -61,6 +61,7 @@ fn build() -> PathBuf {
             .output()
             .expect("this test needs a C compiler");
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        _ = std::os::unix::fs::symlink("libfabric.so.1", directory.join("libgdrapi.so.2"));
         fs::rename(draft, library).unwrap();
     }
     directory

@@ -207,8 +207,10 @@ void progress(struct cq *cq);
 void hang_up(struct ep *ep);
 
 /* accelerator.c */
-enum counter { REGISTRATIONS, DMABUFS, READS, GPU_WRITES, ORDERED_ENDPOINTS, DOMAINS, ADDRESSES, COUNTERS };
+enum { GPU_PAGE = 64 << 10 };
+enum counter { REGISTRATIONS, DMABUFS, READS, GPU_WRITES, ORDERED_ENDPOINTS, DOMAINS, ADDRESSES, PINNINGS, COUNTERS };
 extern atomic_long counters[COUNTERS];
+void *strict_gpu_view(void *address);
 int iface_of(const void *address);
 bool has_cuda_context(void);
 void check_dmabuf(const struct dmabuf *dmabuf);

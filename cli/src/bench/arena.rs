@@ -24,7 +24,7 @@ pub(super) fn slots(size: usize) -> usize {
     (ROUND_BYTES_MAX / stride(size)).clamp(1, ROUND_MESSAGES_MAX)
 }
 
-fn stride(size: usize) -> usize {
+pub(super) fn stride(size: usize) -> usize {
     size.max(1).next_multiple_of(SLOT_ALIGN)
 }
 

@@ -1,9 +1,9 @@
-//! GPU Direct, and the NCCL protocols that depend on it.
+//! GPU Direct, and what depends on it: NCCL's protocols, and its windows.
 
 use std::collections::BTreeMap;
 
 use multirail::checkup;
-use multirail::ffi::nccl::{gpu_direct, has_gpu};
+use multirail::ffi::nccl::{gpu_direct, has_gpu, rma_obstacle};
 
 use super::finding::Check;
 use super::host::Host;
@@ -29,6 +29,11 @@ pub(super) fn check(host: &Host, progress: &Progress) {
                 ),
             });
         }
+        // Most jobs have no use for them, so going without is no warning.
+        progress.add(Check::Gpu.ok(match rma_obstacle(&host.config, host.devices()) {
+            None => "NCCL gets windows, puts and signals (RMA and GIN)".into(),
+            Some(why) => format!("NCCL gets no windows, puts or signals (RMA and GIN) from multirail: {why}"),
+        }));
     } else if multirail::host::Tree::of_this_host().gpus().count() > 0 {
         progress.add(Check::Gpu.warning(
             "this host has a GPU, but neither CUDA nor ROCm finds one",

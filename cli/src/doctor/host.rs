@@ -19,7 +19,7 @@ const ALONE: [(&str, &str); 6] = [
 ];
 
 pub(super) struct Host {
-    config: Config,
+    pub(super) config: Config,
     runtime: Runtime,
 }
 

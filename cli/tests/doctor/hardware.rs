@@ -35,7 +35,8 @@ fn gpu_direct_is_described_or_its_obstacle_is_named() {
     let with = |variables: &[(&str, &str)]| {
         Report::of(doctor(&[]).env("LD_LIBRARY_PATH", &libraries).envs(variables.iter().copied()))
     };
-    with(&[]).says(&["ok gpu: GPU Direct (CUDA, with dmabuf"]);
+    with(&[]).says(&["ok gpu: GPU Direct (CUDA, with dmabuf"]).says(&["NCCL gets windows"]);
+    with(&[("STRICT_FABRIC", "no-gdrdrv")]).says(&["NCCL gets no windows", "/dev/gdrdrv"]);
     with(&[("VENDOR_QUIRKS", "no-direct")]).says(&["warning gpu: no GPU Direct", "driver says"]);
     with(&[("MULTIRAIL_GPU_DIRECT", "off")]).says(&["warning gpu: no GPU Direct", "MULTIRAIL_GPU_DIRECT"]);
     let over_tcp = Report::of(doctor(&[]).env("LD_LIBRARY_PATH", folder.path()));

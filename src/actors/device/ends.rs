@@ -14,6 +14,7 @@ use crate::actors::message::{
     AccessMsg, DeviceMsg, LoopbackMsg, Msg, Patience, Service, StreamEvent, StreamMsg, revoked,
 };
 use crate::actors::session::Need;
+use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
 use crate::request::Promise;
@@ -70,11 +71,11 @@ impl Device {
     }
 
     /// Does nothing once the stream has ended.
-    pub(super) fn send_note(&mut self, stream: StreamId, bytes: &[u8], cx: &mut Context) {
+    pub(super) fn send_note(&mut self, stream: StreamId, bytes: &[u8], flush_at: Time, cx: &mut Context) {
         if let End { peer: Some(peer), remote: Some(remote), closed: false, .. } = *self.end(stream) {
             let Some(mut session) = cx.sessions.writer(peer) else { return };
             let frame = Frame::Note { stream: remote, len: bytes.len() as u32 };
-            session.push(&frame, bytes.len(), cx.now, cx.now).copy_from_slice(bytes);
+            session.push(&frame, bytes.len(), flush_at, cx.now).copy_from_slice(bytes);
         }
     }
 

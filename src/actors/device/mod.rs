@@ -27,6 +27,7 @@ use crate::actors::context::Context;
 use crate::actors::identity::Identity;
 use crate::actors::message::{Callee, Condition, DeviceMsg, Msg, OfferId, RailStats, SchedulerMsg, Stats, StreamEvent};
 use crate::actors::peer::Peers;
+use crate::actors::session::PATIENCE;
 use crate::actors::time::Time;
 use crate::wire::{Address, Epoch, ListenerId, RAILS_MAX, RegionId, StreamId, VERSION};
 
@@ -105,7 +106,8 @@ impl Device {
                     cx.send(Msg::Service(service, StreamEvent::Refused { token, error }));
                 }
             }
-            DeviceMsg::Note(stream, bytes) => self.send_note(stream, &bytes, cx),
+            DeviceMsg::Note(stream, bytes) => self.send_note(stream, &bytes, cx.now, cx),
+            DeviceMsg::PatientNote(stream, bytes) => self.send_note(stream, &bytes, cx.now + PATIENCE, cx),
             DeviceMsg::Release(stream) => self.abandon(stream, cx),
             DeviceMsg::Cut(stream) => {
                 self.end(stream).is_cut = true;

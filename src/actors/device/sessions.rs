@@ -97,7 +97,7 @@ impl Device {
         } else if header.kind == Kind::Forgotten {
             self.renew(id, None, cx);
         } else {
-            self.lose(id, &self.peers.all[id].error(&cx.own, "has exited").into_final(), cx);
+            self.lose(id, &self.peers.all[id].error(&cx.own, "has exited").into_exit(), cx);
         }
         Some(())
     }
@@ -180,11 +180,9 @@ impl Device {
         idle.into_iter().for_each(|(id, error)| self.lose(id, &error, cx));
         // No caller holds the streams of one-sided transfers, so only a ping finds a peer that crashed.
         let mut unheld = FxHashMap::<PeerId, usize>::default();
-        for (_, end) in self
-            .ends
-            .iter()
-            .filter(|(_, end)| matches!(end.service, Some(Service::Initiator | Service::Target)) || end.closed)
-        {
+        for (_, end) in self.ends.iter().filter(|(_, end)| {
+            matches!(end.service, Some(Service::Initiator | Service::Target | Service::PutSink)) || end.closed
+        }) {
             end.peer.into_iter().for_each(|peer| *unheld.entry(peer).or_default() += 1);
         }
         for (id, count) in unheld {

@@ -12,7 +12,7 @@ use slab::Slab;
 use self::history::History;
 use crate::actors::buffer::Buffer;
 use crate::actors::context::Context;
-use crate::actors::message::{Delivery, DeviceMsg, Job, LoopbackMsg, RailMsg, revoked};
+use crate::actors::message::{Backing, Delivery, DeviceMsg, Job, LoopbackMsg, RailMsg, revoked};
 use crate::actors::survey::{Survey, Via};
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
@@ -27,6 +27,8 @@ struct Errand {
     job: Job,
     /// For a fill: what fits of the message, and its whole length.
     message: Option<(Buffer, usize)>,
+    /// For a receive that ends with its flush: the length of its message.
+    settles: Option<usize>,
     /// The rails that hold a read, and those that are to make one.
     lent: RailSet,
     todo: RailSet,
@@ -56,6 +58,17 @@ impl Loopback {
                 self.start(job, Some((bytes, total)), RailSet::of(rail), cx.tunables.peer_timeout, cx);
             }
             LoopbackMsg::Delivered(delivery, rails) => self.history.remember(delivery, rails),
+            LoopbackMsg::Settle { job, total, .. } if job.backing == Backing::FlushedByDriver => {
+                match job.buffer.flush_by_driver() {
+                    Ok(()) => job.received(total, cx),
+                    Err(error) => job.fail(&error, cx),
+                }
+            }
+            LoopbackMsg::Settle { job, total, rails } => {
+                let id = self.start(job, None, rails, cx.tunables.peer_timeout, cx);
+                self.errands[id].settles = Some(total);
+                self.finish_if_over(id, cx);
+            }
             LoopbackMsg::Flush { job, .. } if !job.buffer.is_on_accelerator() => job.sent(u64::MAX, cx),
             LoopbackMsg::Flush { job, patient } => {
                 let rails = self.history.rails_of(Delivery::to(&job.buffer, usize::MAX));
@@ -83,13 +96,15 @@ impl Loopback {
         todo: RailSet,
         limit: Option<Duration>,
         cx: &mut Context,
-    ) {
+    ) -> usize {
         let (lent, give_up_at) = (RailSet::default(), limit.map_or(Time::NEVER, |limit| cx.now + limit));
+        let (settles, fences, error) = Default::default();
         let errand =
-            Errand { job, message, lent, todo, since: cx.now, tried_at: cx.now, fences: 0, give_up_at, error: None };
+            Errand { job, message, settles, lent, todo, since: cx.now, tried_at: cx.now, fences, give_up_at, error };
         let id = self.errands.insert(errand);
         self.errands[id].lend(id, cx);
         self.check_at = self.check_at.min(cx.wake_at(cx.now + cx.tunables.path_timeout / 4));
+        id
     }
 
     fn take_back(&mut self, id: usize, rail: RailId, succeeded: bool, cx: &mut Context) {
@@ -105,6 +120,7 @@ impl Loopback {
                 errand.todo =
                     RailId::first(self.rails).cycle().nth(rail.index() + 1).map(RailSet::of).unwrap_or_default();
             }
+            (None, false) if errand.settles.is_some() && errand.job.buffer.flush_by_driver().is_ok() => {}
             (None, false) => errand.todo.insert(rail),
             (None, true) => {}
         }
@@ -116,7 +132,9 @@ impl Loopback {
         if errand.lent.is_empty() && (errand.todo.is_empty() || errand.error.is_some()) {
             match self.errands.remove(id) {
                 Errand { job, error: Some(error), todo, .. } if !todo.is_empty() => job.fail(&error, cx),
-                Errand { job, message: Some((_, total)), .. } => job.received(total, cx),
+                Errand { job, message: Some((_, total)), .. } | Errand { job, settles: Some(total), .. } => {
+                    job.received(total, cx)
+                }
                 Errand { job, .. } => job.sent(u64::MAX, cx),
             }
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, Msg, Service, StreamEvent};
+use crate::actors::message::{DeviceMsg, Msg, Service, StreamEvent, StripeEvent, StripeWatch};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Lease, Slice};
 use crate::request::{Promise, RequestId, Slot, Status};
@@ -52,6 +52,10 @@ impl Dropped {
 pub(crate) enum Backing {
     /// Its owner has registered it.
     Registered,
+    /// The same, and a receive of stripes completes only once the accelerator sees them. Each rail that wrote reads
+    /// some back, and the vendor's driver stands in for one that cannot.
+    FlushedByRails,
+    FlushedByDriver,
     /// Its whole `Memory` is this job's alone, and the stream registers that if it needs to.
     Loose,
     /// The stream has done so, and undoes it when the job ends.
@@ -66,6 +70,8 @@ pub(crate) enum Reply {
     Caller(JobPromise),
     /// The caller counts the clones of the ticket to know how many jobs its stream has.
     Counted(Arc<()>, JobPromise),
+    /// The caller hears of each stripe too.
+    Profiled(Arc<StripeWatch>, JobPromise),
     /// It gets [`StreamEvent::Done`] with this token.
     Service(Service, u64),
 }
@@ -73,13 +79,20 @@ pub(crate) enum Reply {
 impl Job {
     pub(in crate::actors) fn promise(&self) -> Option<&JobPromise> {
         match &self.reply {
-            Reply::Caller(promise) | Reply::Counted(_, promise) => Some(promise),
+            Reply::Caller(promise) | Reply::Counted(_, promise) | Reply::Profiled(_, promise) => Some(promise),
             Reply::Service(..) => None,
         }
     }
 
     pub(in crate::actors) fn is_part_of(&self, request: RequestId) -> bool {
         self.promise().is_some_and(|promise| promise.request() == request)
+    }
+
+    #[inline(always)]
+    pub(in crate::actors) fn profile(&self, event: impl FnOnce() -> StripeEvent) {
+        if let Reply::Profiled(watch, _) = &self.reply {
+            watch.tell(event());
+        }
     }
 
     /// Has loose memory registered. If that fails, the stream ends with the cause.
@@ -156,7 +169,7 @@ impl Job {
         drop(self.buffer);
         match self.reply {
             Reply::Service(service, token) => cx.send(Msg::Service(service, StreamEvent::Done { token, result })),
-            Reply::Caller(promise) => complete(promise, result, cx),
+            Reply::Caller(promise) | Reply::Profiled(_, promise) => complete(promise, result, cx),
             Reply::Counted(ticket, promise) => {
                 drop(ticket);
                 complete(promise, result, cx);

@@ -5,6 +5,8 @@ mod job;
 mod layout;
 mod one_sided;
 mod parts;
+mod profile;
+mod puts;
 mod service;
 mod stats;
 mod tagged;
@@ -21,6 +23,8 @@ pub(crate) use self::layout::Layout;
 pub(crate) use self::one_sided::{AccessMsg, Gate, Granted, LinkId, Run, Side, StagedCopy, Staging, Transaction, Verb};
 pub use self::one_sided::{Notice, Page, PeerName, Rights};
 pub(crate) use self::parts::*;
+pub(crate) use self::profile::{StripeEvent, StripeWatch};
+pub(crate) use self::puts::{Put, PutData, QueueId, QueueMsg, Signal, WindowTerms};
 pub(crate) use self::service::{Callee, Service, StreamEvent};
 pub use self::stats::{RailStats, Stats};
 pub(crate) use self::tagged::{Call, Claim, GroupMsg, Incoming, Loan, Outgoing, Pattern};
@@ -112,6 +116,8 @@ pub(crate) enum DeviceMsg {
     },
     /// At most the stream's `note_max` bytes.
     Note(StreamId, Buffer),
+    /// The same for one that can wait a moment to share a packet.
+    PatientNote(StreamId, Buffer),
     Release(StreamId),
     /// The same, answered with `AccessMsg::Freed` once no stripe of the stream can land any more.
     Cut(StreamId),
@@ -308,6 +314,8 @@ pub(crate) enum LoopbackMsg {
     Fill { job: Job, bytes: Buffer, total: usize, rail: RailId },
     /// Stripes have filled this much of a receive, over these rails.
     Delivered(Delivery, RailSet),
+    /// The same for a receive that is not complete until the accelerator sees its `total` bytes.
+    Settle { job: Job, total: usize, rails: RailSet },
     /// Completes the job once the accelerator sees all that was delivered to its buffer.
     Flush { job: Job, patient: bool },
     /// The same, for all that any rail has delivered to the accelerator that has the job's buffer.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::actors::message::Callee;
+use crate::actors::message::{Backing, Callee, QueueId, QueueMsg, WindowTerms};
 use crate::error::Result;
 use crate::memory::{Hold, Holds, Lease, Slice};
 use crate::request::{Promise, Slot};
@@ -25,10 +25,12 @@ pub(crate) enum AccessMsg {
     Abort(Slot<()>),
     /// Answered once no promised request is open.
     Settle(Promise<()>),
+    Queue(QueueId, QueueMsg),
 
     // From a caller who owns memory.
     Grant(GrantId, Granted, Promise<()>),
-    /// Answered once nothing touches the region, which is soon whatever peers do.
+    /// Answered once nothing touches the region, which is soon whatever peers do. Puts can still land in a window
+    /// after that, until its lease has no slice left.
     Revoke(GrantId, Promise<()>),
     TakeNotice(GrantId, Promise<Notice>),
     /// Undoes a `TakeNotice` whose caller has gone.
@@ -113,6 +115,8 @@ pub(crate) struct Transaction {
     pub(crate) hold: Option<Hold>,
     /// The application has been told that it is done, so exit waits for it.
     pub(crate) is_promised: bool,
+    /// That of the receives of a read, which says how they are flushed.
+    pub(crate) landing: Backing,
     pub(crate) done: Promise<()>,
 }
 
@@ -138,8 +142,7 @@ impl Run {
         pieces.retain(|piece| piece.len > 0);
         pieces.sort_unstable_by_key(|piece| piece.to);
         pieces.dedup_by(|next, last| {
-            let follows =
-                (last.from.checked_add(last.len), last.to.checked_add(last.len)) == (Some(next.from), Some(next.to));
+            let follows = last.is_followed_by(next);
             last.len += if follows { next.len } else { 0 };
             follows
         });
@@ -169,6 +172,8 @@ pub enum Rights {
 /// Memory that peers may reach.
 #[derive(Debug)]
 pub(crate) struct Granted {
+    /// It drops first, since it may map the region.
+    pub(crate) window: Option<WindowTerms>,
     pub(crate) region: Slice,
     pub(crate) rights: Rights,
     /// What peers call its first byte: 0, or its address.

@@ -23,6 +23,9 @@ pub(crate) enum Service {
     /// The two sides of one-sided transfers.
     Initiator,
     Target,
+    /// The two sides of puts.
+    PutSource,
+    PutSink,
     /// One group of tagged messaging.
     Group(u32),
 }

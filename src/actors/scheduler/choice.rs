@@ -83,8 +83,11 @@ fn choose_among(
     let (mut best, mut stand_in) = (None::<Bid>, None::<Bid>);
     for (index, lane) in usable.filter(|(_, lane)| needed <= lane.allowance(least)) {
         let len = request.len_for(lane, lane.rate(now) / total_rate, now);
-        let bid =
-            Bid { lane: index, len, finish: if lane.wants_trial(len, now) { 0.0 } else { lane.finish(len, now) } };
+        let bid = Bid {
+            lane: index,
+            len,
+            finish: if lane.wants_trial(len, least, now) { 0.0 } else { lane.finish(len, now) },
+        };
         if best.is_none_or(|best| bid.finish < best.finish) {
             best = Some(bid);
         }

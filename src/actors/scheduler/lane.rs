@@ -22,6 +22,10 @@ const HORIZON: Duration = Duration::from_millis(12);
 const PROMPT: Duration = Duration::from_millis(25);
 /// An unused path gets a stripe at least this often, or it would never be found to have sped up.
 const TRIAL_PAUSE_MIN: Duration = Duration::from_millis(100);
+/// For a short stripe the pause is this many times longer.
+const SHORT_TRIAL_DELAY: f64 = 4.0;
+/// A backlog under this share of the shortest full stripe is not measured. Its time is all distance, and says nothing of the rate.
+const TINY_SHARE: usize = 16;
 /// A stripe that took this much longer than the peer's pongs account for is not measured. The peer
 /// was stopped, which says nothing about the path, and would leave it looking too slow to try.
 const UNVOUCHED_MAX: Duration = Duration::from_millis(100);
@@ -161,11 +165,13 @@ impl Lane {
         self.flight = if self.flight == 0.0 { flight } else { self.flight.min(flight) };
     }
 
-    /// A trial takes at most a twentieth of the time, however slow the path.
+    /// A trial takes at most a twentieth of the time, however slow the path. A short stripe shows less of its rate, so it
+    /// takes the trial only if no full one has come for it.
     #[inline(always)]
-    pub(super) fn wants_trial(&self, len: usize, now: Time) -> bool {
-        let idle = now.seconds_since(self.counted_until);
-        self.backlog == 0 && idle >= TRIAL_PAUSE_MIN.as_secs_f64() && idle >= 20.0 * self.finish(len, now)
+    pub(super) fn wants_trial(&self, len: usize, stripe_min: usize, now: Time) -> bool {
+        let idle = now.seconds_since(self.counted_until) / if len < stripe_min { SHORT_TRIAL_DELAY } else { 1.0 };
+        let is_due = || idle >= 20.0 * self.finish(len.max(stripe_min), now);
+        self.backlog == 0 && idle >= TRIAL_PAUSE_MIN.as_secs_f64() && is_due()
     }
 
     /// Returns the round, which goes with the stripe until it is unloaded.
@@ -179,7 +185,9 @@ impl Lane {
     #[inline(always)]
     pub(super) fn confirm(&mut self, len: usize, round: u32, stripe_min: usize, now: Time) {
         let busy = self.busy(now);
-        if busy <= UNVOUCHED_MAX.as_secs_f64() || busy <= (4 * self.stalled + UNVOUCHED_MAX).as_secs_f64() {
+        let is_vouched =
+            || busy <= UNVOUCHED_MAX.as_secs_f64() || busy <= (4 * self.stalled + UNVOUCHED_MAX).as_secs_f64();
+        if self.backlog >= stripe_min / TINY_SHARE && is_vouched() {
             if now > self.confirmed_at {
                 let fade = (-now.seconds_since(self.confirmed_at) / (MEMORY.as_secs_f64() + self.flight)).exp();
                 (self.bytes, self.seconds) = (self.bytes * fade, (self.seconds * fade).max(1e-9));
@@ -275,5 +283,35 @@ impl Lane {
     #[inline(always)]
     pub(super) fn is_held(&self, no_other: bool, now: Time) -> bool {
         self.strikes.is_held(no_other, now) || (!no_other && self.is_connecting(now))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::RailId;
+
+    const STRIPE_MIN: usize = 64 << 10;
+
+    fn lane_after_a_fault() -> Lane {
+        let mut lane = Lane::new(PathId { local: RailId::default(), remote: RailId::default() }, Time::default());
+        lane.strike(Time::default());
+        lane
+    }
+
+    #[test]
+    fn a_tiny_stripe_does_not_make_its_path_look_slow() {
+        let (mut lane, later) = (lane_after_a_fault(), Time::default() + Duration::from_micros(100));
+        let (before, round) = (lane.rate(Time::default()), lane.load(8, Time::default()));
+        lane.confirm(8, round, STRIPE_MIN, later);
+        assert_eq!(lane.rate(later), before);
+    }
+
+    #[test]
+    fn a_full_stripe_is_offered_the_trial_of_an_idle_path_before_a_short_one() {
+        let (lane, lens) = (lane_after_a_fault(), [8, 7 << 10, STRIPE_MIN]);
+        let takers =
+            |pauses| lens.map(|len| lane.wants_trial(len, STRIPE_MIN, Time::default() + TRIAL_PAUSE_MIN * pauses));
+        assert_eq!([takers(2), takers(5)], [[false, false, true], [true; 3]]);
     }
 }

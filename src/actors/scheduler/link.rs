@@ -10,7 +10,9 @@ use super::choice::{Request, choose};
 use super::lane::Lane;
 use super::transfer::{Stripe, Transfer};
 use crate::actors::context::Context;
-use crate::actors::message::{self, Carrier, PathId, Place, RailMsg, Rails, TargetId, Terms, Ticket, WideNotice};
+use crate::actors::message::{
+    self, Carrier, PathId, Place, RailMsg, Rails, StripeEvent, TargetId, Terms, Ticket, WideNotice,
+};
 use crate::actors::time::Time;
 use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey};
@@ -98,6 +100,8 @@ impl Link {
         (stripe.place, stripe.sent_at) = (place, cx.now);
         let (peer, notice) = (self.peer, stripe.notice);
         cx.trace(move || Event::StripeSent { peer, stripe: notice, rail: path.local, len });
+        let started = || StripeEvent::Started { stripe: stripe.number, rail: path.local, len };
+        transfer.job.iter().for_each(|job| job.profile(started));
         if self.terms.mode == Modes::TAGGED {
             stripe.awaits_ready = true;
             let offset = stripe.offset;

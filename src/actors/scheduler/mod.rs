@@ -26,8 +26,8 @@ use self::link::Link;
 use self::transfer::{Stripe, Transfer};
 use crate::actors::context::Context;
 use crate::actors::message::{
-    Job, Layout, Msg, PathId, PathState, Queue, REGIONS_MAX, Rails, Room, SchedulerMsg, StreamMsg, Ticket, Transfers,
-    revoked,
+    Job, Layout, Msg, PathId, PathState, Queue, REGIONS_MAX, Rails, Room, SchedulerMsg, StreamMsg, StripeEvent, Ticket,
+    Transfers, revoked,
 };
 use crate::actors::peer_map::PeerMap;
 use crate::actors::time::Time;
@@ -268,6 +268,8 @@ impl Scheduler {
         let at = transfer.find(notice)?;
         let Stripe { place, len, sent_at, .. } = transfer.unconfirmed[at];
         let place = place?;
+        let confirmed = || StripeEvent::Confirmed { stripe: transfer.unconfirmed[at].number };
+        transfer.job.iter().for_each(|job| job.profile(confirmed));
         match at + 1 == transfer.unconfirmed.len() {
             true => transfer.unconfirmed.truncate(at),
             false => _ = transfer.unconfirmed.remove(at),

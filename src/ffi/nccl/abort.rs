@@ -1,7 +1,8 @@
 //! Ends the process where an error would otherwise leave it waiting for ever.
 //!
 //! After an error NCCL's kernel goes on spinning, and only a program that polls `ncclCommGetAsyncError` learns why.
-//! NCCL 2.26 and 2.27 drop the errors of the data path, so there even such a program learns nothing.
+//! NCCL 2.26 and 2.27 drop the errors of the data path, so there even such a program learns nothing. Every release
+//! drops those of `ncclPutSignal` and `ncclSignal`.
 
 use std::io::{self, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -21,19 +22,30 @@ const SHARED_FOR: Duration = Duration::from_secs(1);
 enum Policy {
     AtOnce,
     /// If a comm that has failed is still open after this long.
-    After(Duration),
+    After {
+        grace: Duration,
+        drops_transfers: bool,
+    },
+}
+
+/// What has failed, of those things whose errors NCCL may keep to itself.
+#[derive(Clone, Copy)]
+pub(super) enum Hidden {
+    Transfer,
+    Put,
 }
 
 static POLICY: OnceLock<Policy> = OnceLock::new();
 
 /// `version` is that of NCCL's table, if the caller is NCCL.
 pub(super) fn configure(config: &Config, version: Option<u32>) {
-    let policy = match config.abort_on_error {
+    let policy = match config.nccl.abort_on_error {
         AbortOnError::Always => Some(Policy::AtOnce),
-        AbortOnError::Auto if version == Some(DROPS_ERRORS) => {
-            config.tunables.peer_timeout.map(|timeout| Policy::After(timeout.max(GRACE_MIN)))
-        }
-        AbortOnError::Auto | AbortOnError::Never => None,
+        AbortOnError::Auto => config.tunables.peer_timeout.map(|timeout| Policy::After {
+            grace: timeout.max(GRACE_MIN),
+            drops_transfers: version == Some(DROPS_ERRORS),
+        }),
+        AbortOnError::Never => None,
     };
     policy.into_iter().for_each(|policy| _ = POLICY.set(policy));
 }
@@ -59,9 +71,13 @@ pub(super) struct Countdown {
 
 impl Countdown {
     /// For a comm that has failed. `None` where NCCL passes the error on.
-    pub(super) fn start(cause: &str) -> Option<Arc<Self>> {
+    pub(super) fn start(cause: &str, what: Hidden) -> Option<Arc<Self>> {
         static LATEST: Mutex<Weak<Countdown>> = Mutex::new(Weak::new());
-        let &Policy::After(grace) = POLICY.get()? else { return None };
+        let &Policy::After { grace, drops_transfers } = POLICY.get()? else { return None };
+        let hider = match what {
+            Hidden::Transfer => drops_transfers.then_some("NCCL 2.26 and 2.27 do")?,
+            Hidden::Put => "NCCL does",
+        };
         // Nobody waits for the lock, which a forked child may find taken for good.
         let mut latest = LATEST.try_lock().ok();
         if let Some(recent) = latest.as_ref().and_then(|it| it.upgrade()).filter(|it| it.since.elapsed() < SHARED_FOR) {
@@ -71,7 +87,7 @@ impl Countdown {
         let count = move || {
             if dropped.recv_timeout(grace) == Err(RecvTimeoutError::Timeout) {
                 let reason = format!(
-                    "NCCL 2.26 and 2.27 do not report that error, and its communicator is still open after {} s; \
+                    "{hider} not report that error, and its communicator is still open after {} s; \
                      MULTIRAIL_ABORT_ON_ERROR=false would leave the process waiting",
                     grace.as_secs()
                 );

@@ -48,7 +48,7 @@ pub(super) fn announce(devices: &[&DeviceInfo], options: &TopologyOptions, hash:
         );
     }
     match memory_file::create("multirail-topology", text.as_bytes()) {
-        Ok(path) => suggest(log, FILE_VARIABLE, &path, "so that NCCL sees each device's whole bandwidth"),
+        Ok(path) => _ = suggest(log, FILE_VARIABLE, &path, "so that NCCL sees each device's whole bandwidth"),
         Err(cause) => {
             warn!(log, "cannot make a topology file, so NCCL may see one NIC's bandwidth for a device: {cause}")
         }

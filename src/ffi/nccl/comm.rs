@@ -7,9 +7,10 @@ use std::sync::Arc;
 use once_cell::sync::OnceCell;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::abort::Countdown;
+use super::abort::{Countdown, Hidden};
 use super::flush::Flushing;
 use super::neuron::Reaching;
+use super::profiler::Profile;
 use super::status::{Failure, Outcome};
 use super::unflushed::{Span, Unflushed};
 use crate::api::{Device, GROUP_MAX, JOBS_MAX, PeerMemory, Pending, Receiver, Sender};
@@ -33,6 +34,8 @@ pub(super) struct Comm {
     /// `deregMr`, which come from another, never do.
     pool: Mutex<Pool>,
     peer_memory: OnceCell<PeerMemory>,
+    /// For an end that sends, if NCCL has a profiler.
+    pub(super) profile: Option<Mutex<Profile>>,
     /// Set by the first failure on the data path.
     countdown: OnceCell<Option<Arc<Countdown>>>,
 }
@@ -55,6 +58,8 @@ pub(super) enum Work {
     Transfer,
     /// A receive into accelerator memory.
     DirectReceive,
+    /// A send, by the number that the comm's profile has for it.
+    Profiled(u64),
     Flush(Flushing),
     OneSided(Reaching),
 }
@@ -77,6 +82,7 @@ impl Comm {
     /// `Box::from_raw` closes it.
     pub(super) fn open(end: End) -> *mut Self {
         Box::into_raw(Box::new(Self {
+            profile: matches!(end, End::Send(_)).then(Profile::if_wanted).flatten().map(Mutex::new),
             end,
             pool: Mutex::default(),
             peer_memory: OnceCell::new(),
@@ -98,7 +104,7 @@ impl Comm {
     pub(super) unsafe fn note_failure(comm: *const Self, cause: &str) {
         // SAFETY: the caller's promise.
         if let Some(comm) = unsafe { comm.as_ref() } {
-            comm.countdown.get_or_init(|| Countdown::start(cause));
+            comm.countdown.get_or_init(|| Countdown::start(cause, Hidden::Transfer));
         }
     }
 
@@ -213,13 +219,17 @@ impl Request {
         let mut sizes = [0; GROUP_MAX];
         let result = match &mut self.work {
             None => return Err(Failure::usage("the request has already been reported done")),
-            Some(Work::Transfer | Work::DirectReceive) => self.pending.test(|part, size| {
+            Some(Work::Transfer | Work::DirectReceive | Work::Profiled(_)) => self.pending.test(|part, size| {
                 sizes[part] = size;
                 report(part, size);
             }),
             Some(Work::Flush(flushing)) => flushing.test(&self.pending),
             Some(Work::OneSided(reaching)) => reaching.test().map(|result| result.map(|()| report(0, reaching.len))),
         };
+        if let (Some(profile), &Some(Work::Profiled(send))) = (&comm.profile, &self.work) {
+            // SAFETY: NCCL keeps the handles of a comm's open requests for as long as it tests any of them.
+            unsafe { profile.lock().report(result.is_some().then_some(send)) };
+        }
         match self.work.take_if(|_| matches!(result, Some(Ok(())))) {
             Some(Work::DirectReceive) => {
                 let filled = self.starts.into_iter().zip(sizes).filter(|&(start, size)| start != 0 && size > 0);

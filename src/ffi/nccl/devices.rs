@@ -56,6 +56,10 @@ impl Devices {
         self.physical.len() + self.added().counted
     }
 
+    pub(super) fn physical_count(&self) -> usize {
+        self.physical.len()
+    }
+
     pub(super) fn get(&self, index: c_int) -> Outcome<Listed> {
         let find = |index: usize| {
             self.physical.get(index).copied().or_else(|| self.added().list.get(index - self.physical.len()).copied())

@@ -51,7 +51,7 @@ pub(super) fn prepare_nccl(config: &Config, devices: &[Device]) {
     }
     if let Some(instance) = instance.filter(|_| config.vendors == GPUS) {
         let reason = format!("which suits {}", instance.name);
-        instance.variables(nccl_release()).for_each(|(name, value)| suggest(log, name, value, &reason));
+        instance.variables(nccl_release()).for_each(|(name, value)| _ = suggest(log, name, value, &reason));
     }
 }
 
@@ -60,11 +60,13 @@ pub(super) fn log_for(config: &Config) -> Logger {
     Logger::root(LOG.clone().filter(move |record| level.accepts(record.level())).ignore_res(), slog::o!())
 }
 
-/// Sets a variable that the user has not.
-pub(super) fn suggest(log: &Logger, name: &str, value: &str, reason: &str) {
-    if variables::set_default(name, value) {
+/// Sets a variable that the user has not, and says whether it did.
+pub(super) fn suggest(log: &Logger, name: &str, value: &str, reason: &str) -> bool {
+    let is_set = variables::set_default(name, value);
+    if is_set {
         info!(log, "set {name}={value}, {reason}");
     }
+    is_set
 }
 
 /// Unknown if NCCL is linked statically, or was loaded privately.

@@ -11,8 +11,10 @@ use super::devices::{Devices, Labels};
 use super::environment::{self, GPUS};
 use super::listing::{self, Namer};
 use super::logger::{self, LOG, LogFunction};
+use super::profiler::{self, Callback};
 use super::protocols::{self, Choice};
 use super::reload;
+use super::rma::rma_obstacle;
 use super::setup::{self, CHOICES, Id};
 use super::status::{Failure, Outcome, Status, entry, entry_that_may_fail, put};
 use crate::api::{Device, Runtime};
@@ -33,6 +35,7 @@ static PLUGIN: OnceCell<Plugin> = OnceCell::new();
 pub(super) struct Plugin {
     runtime: Runtime,
     pub(super) devices: Devices,
+    pub(super) config: Config,
     log: Logger,
 }
 
@@ -49,6 +52,18 @@ impl Plugin {
         self.devices.get(index).map(|(device, labels)| (device, labels))
     }
 
+    /// False once NCCL has passed on to another network, where the table has a way to say so.
+    pub(super) fn is_in_use(&self) -> bool {
+        !CHOICES.is_empty()
+    }
+
+    pub(super) fn rma_obstacle(&self) -> Option<String> {
+        match self.is_in_use() {
+            true => rma_obstacle(&self.config, self.runtime.devices()),
+            false => Some("NCCL uses another network".into()),
+        }
+    }
+
     fn start(caller: Caller) -> Outcome<Self> {
         let vendors = if let Caller::Neuron = caller { &[Vendor::Neuron] } else { GPUS };
         let config = environment::with_vendors(Config::load()?, vendors);
@@ -57,7 +72,7 @@ impl Plugin {
         environment::prepare_nccl(&config, runtime.devices());
         abort::configure(&config, if let Caller::Nccl(version) = caller { Some(version) } else { None });
         let Caller::Nccl(version) = caller else {
-            return Ok(Self { devices: Devices::new(runtime.devices(), Namer::default()), runtime, log });
+            return Ok(Self { devices: Devices::new(runtime.devices(), Namer::default()), runtime, config, log });
         };
         let namer = Namer::new(version);
         let shown = listing::arrange(runtime.devices(), version, &namer, &log);
@@ -67,7 +82,7 @@ impl Plugin {
         if let 10 | 11 = version {
             reload::take_default_names(&log);
         }
-        Ok(Self { devices: Devices::new(&shown, namer), runtime, log })
+        Ok(Self { devices: Devices::new(&shown, namer), runtime, config, log })
     }
 }
 
@@ -76,7 +91,7 @@ pub(super) fn init(log: Option<LogFunction>, caller: Caller, context: Id) -> Out
     let plugin = PLUGIN.get_or_try_init(|| Plugin::start(caller))?;
     // NCCL reads these variables for each communicator, and the program may have changed them since the last.
     protocols::restrict(plugin.runtime.devices(), &plugin.log);
-    CHOICES.insert(context, context, Choice::of_this_process());
+    CHOICES.insert(context, context, Choice::of_this_process(&plugin.config.nccl.rules));
     Ok(())
 }
 
@@ -84,7 +99,8 @@ pub(super) unsafe extern "C" fn init_v6<const VERSION: u32>(log: Option<LogFunct
     entry_that_may_fail("init", || init(log, Caller::Nccl(VERSION), Id::NONE))
 }
 
-pub(super) unsafe extern "C" fn init_v10(log: Option<LogFunction>, _profiler: *const c_void) -> Status {
+pub(super) unsafe extern "C" fn init_v10(log: Option<LogFunction>, profiler: Option<Callback>) -> Status {
+    profiler::install(profiler);
     // SAFETY: the same contract.
     unsafe { init_v6::<10>(log) }
 }
@@ -94,8 +110,9 @@ pub(super) unsafe extern "C" fn init_v11<const VERSION: u32>(
     _comm_id: u64,
     _config: *const c_void,
     log: Option<LogFunction>,
-    _profiler: *const c_void,
+    profiler: Option<Callback>,
 ) -> Status {
+    profiler::install(profiler);
     entry_that_may_fail("init", || {
         let id = Id::fresh();
         init(log, Caller::Nccl(VERSION), id)?;

@@ -145,6 +145,26 @@ fn keep_dmabuf(device: &Device, kind: Kind, fd: RawFd, offset: u64) -> Outcome<D
     }
 }
 
+/// `None` for an empty range. A `dmabuf` is an offset and a descriptor, of which -1 stands for none, as it does in NCCL.
+///
+/// # Safety
+/// The range must stay until the region is dropped, and a part must be left alone while a request has it.
+pub(super) unsafe fn region(
+    device: &Device,
+    start: *mut u8,
+    len: usize,
+    pointer: c_int,
+    (offset, fd): (u64, RawFd),
+) -> Outcome<Option<RawRegion>> {
+    if len == 0 {
+        return Ok(None);
+    }
+    let kind = locate(device, start, len, pointer)?;
+    let dmabuf = (fd != -1).then(|| keep_dmabuf(device, kind, fd, offset)).transpose()?;
+    // SAFETY: the caller's promise.
+    Ok(Some(unsafe { device.register_raw(start, len, kind, dmabuf)? }))
+}
+
 /// # Safety
 /// NCCL's contract.
 unsafe fn register(
@@ -152,7 +172,7 @@ unsafe fn register(
     start: *mut u8,
     size: impl Size,
     pointer: c_int,
-    dmabuf: Option<(RawFd, u64)>,
+    dmabuf: (u64, RawFd),
     out: *mut *const Registration,
 ) -> Outcome {
     // SAFETY: NCCL's contract.
@@ -161,15 +181,8 @@ unsafe fn register(
         Comm::from_raw(comm)?.device().clone()
     };
     let range = (start.addr(), size.bytes()?);
-    let region = match range.1 {
-        0 => None,
-        len => {
-            let kind = locate(&device, start, len, pointer)?;
-            let dmabuf = dmabuf.map(|(fd, offset)| keep_dmabuf(&device, kind, fd, offset)).transpose()?;
-            // SAFETY: NCCL keeps the range until `deregMr` returns, and leaves a part alone while a request has it.
-            Some(unsafe { device.register_raw(start, len, kind, dmabuf)? })
-        }
-    };
+    // SAFETY: NCCL keeps the range until `deregMr` returns, and leaves a part alone while a request has it.
+    let region = unsafe { region(&device, start, range.1, pointer, dmabuf)? };
     // SAFETY: `out` was written above.
     unsafe { out.write(Box::into_raw(Box::new(Registration { device, range, exposed: OnceCell::new(), region }))) };
     Ok(())
@@ -183,10 +196,9 @@ pub(super) unsafe extern "C" fn reg_mr<S: Size>(
     out: *mut *const Registration,
 ) -> Status {
     // SAFETY: the same contract.
-    entry_that_may_fail("regMr", || unsafe { register(comm, start, size, pointer, None, out) })
+    entry_that_may_fail("regMr", || unsafe { register(comm, start, size, pointer, (0, -1), out) })
 }
 
-/// A descriptor of -1 stands for none, as it does in NCCL's own transport.
 pub(super) unsafe extern "C" fn reg_mr_dma_buf(
     comm: *const Comm,
     start: *mut u8,
@@ -197,9 +209,7 @@ pub(super) unsafe extern "C" fn reg_mr_dma_buf(
     out: *mut *const Registration,
 ) -> Status {
     // SAFETY: the same contract.
-    entry_that_may_fail("regMrDmaBuf", || unsafe {
-        register(comm, start, size, pointer, (fd != -1).then_some((fd, offset)), out)
-    })
+    entry_that_may_fail("regMrDmaBuf", || unsafe { register(comm, start, size, pointer, (offset, fd), out) })
 }
 
 /// NCCL frees the memory next, even with requests in flight, so dropping the region ends all access to it.

@@ -31,9 +31,15 @@ pub(super) struct Link {
 }
 
 /// `netDeviceType` and `netDeviceVersion`. Zeros mean that the host drives the network.
-#[derive(Default)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct Offload([c_int; 2]);
+
+impl Offload {
+    const NONE: Self = Self([0, 0]);
+    /// For the RMA and GIN tables: a thread of NCCL's posts what the GPU asks for.
+    const GIN_PROXY: Self = Self([2, 0]);
+}
 
 #[repr(C)]
 pub(super) struct V6 {
@@ -99,6 +105,7 @@ pub(super) struct Facts<'a> {
     identity: Identity,
     ptr_support: c_int,
     link: Link,
+    offload: Offload,
     members: &'a [c_int],
 }
 
@@ -115,13 +122,13 @@ impl Layout for V6 {
 
 impl Layout for V7 {
     fn new(facts: Facts<'_>) -> Self {
-        Self { base: V6::new(facts), offload: Offload::default() }
+        Self { offload: facts.offload, base: V6::new(facts) }
     }
 }
 
 impl Layout for V8 {
-    fn new(Facts { identity, ptr_support, link, .. }: Facts<'_>) -> Self {
-        Self { identity, ptr_support, reg_is_global: 1, link, offload: Offload::default() }
+    fn new(Facts { identity, ptr_support, link, offload, .. }: Facts<'_>) -> Self {
+        Self { identity, ptr_support, reg_is_global: 1, link, offload }
     }
 }
 
@@ -163,6 +170,19 @@ pub(super) unsafe extern "C" fn devices(count: *mut c_int) -> Status {
 }
 
 pub(super) unsafe extern "C" fn get_properties<P: Layout>(index: c_int, properties: *mut P) -> Status {
+    // SAFETY: the same contract.
+    unsafe { describe(index, Offload::NONE, properties) }
+}
+
+/// The names and indices are those of the net table, since NCCL gives both one place in its topology.
+pub(super) unsafe extern "C" fn get_proxy_properties<P: Layout>(index: c_int, properties: *mut P) -> Status {
+    // SAFETY: the same contract.
+    unsafe { describe(index, Offload::GIN_PROXY, properties) }
+}
+
+/// # Safety
+/// NCCL's contract.
+unsafe fn describe<P: Layout>(index: c_int, offload: Offload, properties: *mut P) -> Status {
     entry("getProperties", || {
         let (device, labels) = Plugin::get()?.device(index)?;
         let info = device.info();
@@ -178,7 +198,7 @@ pub(super) unsafe extern "C" fn get_properties<P: Layout>(index: c_int, properti
             max_comms: STREAMS_MAX as c_int,
             max_recvs: GROUP_MAX as c_int,
         };
-        let facts = Facts { identity, ptr_support: pointer_kinds(device), link, members: &labels.members };
+        let facts = Facts { identity, ptr_support: pointer_kinds(device), link, offload, members: &labels.members };
         // SAFETY: NCCL's contract; each table names the layout of its version.
         unsafe { put("props", properties, P::new(facts)) }
     })

@@ -15,8 +15,8 @@ use super::protocols::Choice;
 use super::status::{Failure, Outcome};
 use crate::api::{Condition, Handle, Listener, Offer};
 
-/// Names a context, a listener or a half-made connection. It crosses the ABI as a `void*`.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// Names a context, a listener, a half-made connection, or a window or request of a group. It crosses the ABI as a `void*`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(transparent)]
 pub(super) struct Id(usize);
 
@@ -102,6 +102,10 @@ impl<T> Registry<T> {
         T: Clone,
     {
         self.lock().get(&id).map(|(_, value)| value.clone())
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.lock().is_empty()
     }
 
     pub(super) fn remove(&self, id: Id) -> Option<T> {

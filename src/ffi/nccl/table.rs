@@ -8,7 +8,7 @@ use super::{connection, devices, flush, lifecycle, memory, name, properties, tra
 /// A function whose signature depends on the version, or NULL.
 pub(super) type Entry = *const ();
 
-const ABSENT: Entry = ptr::null();
+pub(super) const ABSENT: Entry = ptr::null();
 
 /// `ncclNet_vN_t`. Versions only append, so one layout serves all: NCCL reads as far as its version goes.
 #[derive(Clone, Copy)]
@@ -101,7 +101,7 @@ pub static V9: Table = Table {
 pub static V10: Table = Table {
     init: lifecycle::init_v10 as Entry,
     connect: connection::connect_v10 as Entry,
-    isend: transfer::isend_v10 as Entry,
+    isend: transfer::isend_v10::<usize> as Entry,
     irecv: transfer::irecv_v10 as Entry,
     ..V9
 };

@@ -21,6 +21,19 @@ pub(super) unsafe extern "C" fn isend_v6<S: Size>(
     registration: *const Registration,
     out: *mut *mut Request,
 ) -> Status {
+    // SAFETY: the same contract.
+    unsafe { isend_v10(comm, start, size, tag, registration, ptr::null(), out) }
+}
+
+pub(super) unsafe extern "C" fn isend_v10<S: Size>(
+    comm: *const Comm,
+    start: *mut u8,
+    size: S,
+    tag: c_int,
+    registration: *const Registration,
+    profiler_handle: *const c_void,
+    out: *mut *mut Request,
+) -> Status {
     let body = move || {
         // SAFETY: NCCL's contract.
         let (comm, source) = unsafe {
@@ -31,7 +44,7 @@ pub(super) unsafe extern "C" fn isend_v6<S: Size>(
         let End::Send(sender) = &comm.end else { return Err(Failure::argument("the comm is one that receives")) };
         let request = match sender.send_small(&source, tag.cast_unsigned()) {
             Some(size) => Request::sent(size),
-            None => start_send(comm, sender, source, tag.cast_unsigned())?,
+            None => start_send(comm, sender, source, tag.cast_unsigned(), profiler_handle)?,
         };
         // SAFETY: `out` was written above.
         unsafe { out.write(request) };
@@ -41,11 +54,24 @@ pub(super) unsafe extern "C" fn isend_v6<S: Size>(
     entry_with("isend", body, move |cause| unsafe { Comm::note_failure(comm, cause) })
 }
 
+/// NCCL's own set-up sends with no `profiler_handle`.
 #[inline(never)]
-fn start_send(comm: &Comm, sender: &Sender, source: Slice, tag: u32) -> Outcome<*mut Request> {
+fn start_send(
+    comm: &Comm,
+    sender: &Sender,
+    source: Slice,
+    tag: u32,
+    profiler_handle: *const c_void,
+) -> Outcome<*mut Request> {
     comm.start(1, |pending, _| {
-        sender.post(pending, source, tag);
-        Ok(Work::Transfer)
+        let Some(profile) = comm.profile.as_ref().filter(|_| !profiler_handle.is_null()) else {
+            sender.post(pending, source, tag);
+            return Ok(Work::Transfer);
+        };
+        let watch = profile.lock().watch(profiler_handle);
+        let work = Work::Profiled(watch.send);
+        sender.post_watched(pending, source, tag, watch);
+        Ok(work)
     })
 }
 
@@ -188,19 +214,6 @@ unsafe extern "C" fn test_open(request: *mut Request, done: *mut c_int, sizes: *
     };
     // SAFETY: NCCL's contract.
     entry_with("test", body, move |cause| unsafe { Comm::note_failure(Request::comm(request), cause) })
-}
-
-pub(super) unsafe extern "C" fn isend_v10(
-    comm: *const Comm,
-    start: *mut u8,
-    size: usize,
-    tag: c_int,
-    registration: *const Registration,
-    _profiler_handle: *const c_void,
-    out: *mut *mut Request,
-) -> Status {
-    // SAFETY: the same contract.
-    unsafe { isend_v6(comm, start, size, tag, registration, out) }
 }
 
 pub(super) unsafe extern "C" fn irecv_v10(

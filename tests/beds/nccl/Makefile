@@ -5,7 +5,7 @@ CXXFLAGS = -std=gnu++20 -O2 -g1 -Wall -Wextra -Werror -pthread -fPIC -MMD
 
 objects = $(patsubst %.cc,$(OUT)/%.o,$(wildcard $(addsuffix /*.cc,$1)))
 
-all: $(OUT)/bin/rank $(OUT)/lib/libnvidia-ml.so.1
+all: $(OUT)/bin/rank $(OUT)/lib/libnvidia-ml.so.1 $(OUT)/lib/libplugins.so
 
 $(OUT)/%.o: %.cc Makefile
 	@mkdir -p $(@D)
@@ -14,6 +14,10 @@ $(OUT)/%.o: %.cc Makefile
 $(OUT)/lib/libcuda.so.1: $(call objects,cuda kernels)
 	@mkdir -p $(@D)
 	$(CXX) -shared -pthread -Wl,-soname,libcuda.so.1,-Bsymbolic $^ -ldl -o $@
+
+$(OUT)/lib/libplugins.so: $(call objects,plugins)
+	@mkdir -p $(@D)
+	$(CXX) -shared $^ -o $@
 
 # One library is both, so that the two agree about the GPUs. Older releases of NCCL open the driver as libcuda.so.
 $(OUT)/lib/libnvidia-ml.so.1: | $(OUT)/lib/libcuda.so.1

@@ -28,12 +28,12 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 /// One device of two rails, which NCCL uses for GPU Direct though it is nowhere near the GPU.
-fn on_two_rails(job: Job, provider: &str) -> Job {
+pub(super) fn on_two_rails(job: Job, provider: &str) -> Job {
     job.gpu_direct(provider).variable("MULTIRAIL_DEVICE_RAILS", "2").variable("NCCL_NET_GDR_LEVEL", "SYS")
 }
 
 /// NCCL asks for no flush under LL and LL128, since a GPU that polls sees the writes in the end.
-fn with_flushes_needed(job: Job) -> Job {
+pub(super) fn with_flushes_needed(job: Job) -> Job {
     job.variable("STRICT_FABRIC", "posted-writes").variable("NCCL_PROTO", "Simple")
 }
 
@@ -45,12 +45,17 @@ fn every_operation_runs_in_gpu_memory(job: Job, provider: &str) {
 
 /// The fence that follows a cut registers the memory again, long after the call of NCCL's that had a context.
 fn gpu_memory_survives_a_cut_rail(job: Job, provider: &str) {
+    through_a_cut_rail(job, provider, "init loop:allreduce+sendrecv:4194308 destroy");
+}
+
+/// Cuts and mends one of two rails while the loop in `steps` runs.
+pub(super) fn through_a_cut_rail(job: Job, provider: &str, steps: &str) {
     add_interface("rail0", 0);
     add_interface("rail1", 1);
     // With no GPU in sysfs, the two are one device.
     imitate_machine(&[]);
     let job = with_flushes_needed(job.gpu_direct(provider)).variable("NCCL_NET_GDR_LEVEL", "SYS");
-    let mut ranks = job.variable("MULTIRAIL_PLACEMENT", "shared").start("init loop:allreduce+sendrecv:4194308 destroy");
+    let mut ranks = job.variable("MULTIRAIL_PLACEMENT", "shared").start(steps);
     ranks.wait_for_laps(2);
     cut_interface(1);
     ranks.wait_for_rails_down(&[1]);

@@ -18,7 +18,9 @@ mod efa;
 mod gpu_direct;
 mod lifecycle;
 mod loading;
+mod rma;
 mod topology;
+mod tuner;
 
 use crate::harness::Case;
 
@@ -37,7 +39,15 @@ const EVERY_OPERATION: &str =
     "sendrecv:1048576 alltoall:1048576 allreduce:1048576 allgather:1048576 reducescatter:1048576 broadcast:1048576";
 
 pub(crate) fn all() -> Vec<Case> {
-    let subjects =
-        [collectives::cases, lifecycle::cases, loading::cases, topology::cases, gpu_direct::cases, efa::cases];
+    let subjects = [
+        collectives::cases,
+        lifecycle::cases,
+        loading::cases,
+        topology::cases,
+        gpu_direct::cases,
+        rma::cases,
+        tuner::cases,
+        efa::cases,
+    ];
     subjects.into_iter().flat_map(|cases| cases()).collect()
 }

@@ -43,7 +43,7 @@ pub(super) fn nccl(release: &str) -> Result<PathBuf, String> {
 }
 
 /// Where `build_stand_in` leaves `bin/rank` and the libraries in `lib`.
-pub(super) fn stand_in() -> PathBuf {
+pub(crate) fn stand_in() -> PathBuf {
     target_directory().join("nccl-bed")
 }
 

@@ -9,7 +9,7 @@ mod ranks;
 mod status;
 mod supervisor;
 
-pub(crate) use bed::plugin;
+pub(crate) use bed::{plugin, stand_in};
 pub(crate) use build::multirail_command;
 pub(crate) use job::Job;
 pub(crate) use machine::{Switch, add_interface, cut_interface, imitate_machine, mend_interfaces};

@@ -56,7 +56,7 @@ impl Ranks {
     }
 
     /// A line of any rank that has all of these words.
-    fn find_line(&self, words: &[&str]) -> Option<String> {
+    pub(crate) fn find_line(&self, words: &[&str]) -> Option<String> {
         self.logs().join("\n").lines().find(|line| words.iter().all(|word| line.contains(word))).map(String::from)
     }
 
@@ -134,6 +134,13 @@ impl Ranks {
         self.doomed = (0..self.processes.len()).collect();
         self.wait_until_all_end();
         (0..self.processes.len()).filter_map(|rank| self.status(rank)).collect()
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_for_failure(&mut self) {
+        self.doomed = (0..self.processes.len()).collect();
+        let has_failed = |ranks: &mut Self, rank| ranks.status(rank).is_some_and(|status| !status.success());
+        self.wait_until("a rank fails", |ranks| (0..ranks.processes.len()).any(|rank| has_failed(ranks, rank)));
     }
 
     /// Waits until all have ended well, and checks that none of their communicators used another network.

@@ -9,7 +9,8 @@ use std::env;
 use crate::harness::{Case, RdmaBed};
 
 /// How the names of the usual cases start. Of a case's protocols, each that the NIC can serve is run.
-const USUAL_ON_EFA: [&str; 9] = [
+const USUAL_ON_EFA: [&str; 10] = [
+    "rma::signals_follow_their_data::15::host",
     "connections::one_thread_connects_to_itself::caller",
     "transfers::mixed_sizes_cross_both_ways::dedicated",
     "transfers::a_send_larger_than_its_receive_is_truncated",
@@ -22,7 +23,8 @@ const USUAL_ON_EFA: [&str; 9] = [
 ];
 
 /// Fewer, because the guest is slow.
-const USUAL_ON_VERBS: [&str; 5] = [
+const USUAL_ON_VERBS: [&str; 6] = [
+    "rma::a_put_to_a_window_that_has_gone_fails_and_writes_nothing",
     "connections::one_thread_connects_to_itself::caller",
     "teardown::messages_sent_before_a_close_arrive_and_later_receives_fail",
     "faults::a_rail_fails_and_returns_and_nothing_is_lost::cut::0::rdma",
@@ -30,7 +32,7 @@ const USUAL_ON_VERBS: [&str; 5] = [
     "faults::a_killed_peer_shows_without_a_timeout::receiver",
 ];
 
-const SUBJECTS: [&str; 4] = ["connections::", "transfers::", "teardown::", "faults::"];
+const SUBJECTS: [&str; 5] = ["connections::", "transfers::", "teardown::", "faults::", "rma::"];
 
 /// What an EFA NIC can do.
 #[derive(Clone, Copy, PartialEq)]

@@ -29,7 +29,11 @@ fn only_the_tables_are_exported(rank: &Rank) {
     let output = Command::new("nm").args(["--dynamic", "--defined-only", "--portability"]).arg(&rank.library).output();
     let text = String::from_utf8(output.unwrap().stdout).unwrap();
     let mut symbols: Vec<_> = text.lines().map(|line| line.split(' ').take(2).collect::<Vec<_>>().join(" ")).collect();
-    let mut expected: Vec<_> = (6..=12).map(|version| format!("ncclNetPlugin_v{version} D")).collect();
+    let tables = [("Net", 6..=12), ("Tuner", 2..=6), ("Rma", 14..=15), ("Gin", 11..=11), ("Gin", 13..=13)];
+    let names = |(kind, versions): (_, std::ops::RangeInclusive<u32>)| {
+        versions.map(move |it| format!("nccl{kind}Plugin_v{it} D"))
+    };
+    let mut expected: Vec<_> = tables.into_iter().flat_map(names).collect();
     symbols.sort();
     expected.sort();
     assert_eq!(symbols, expected);

@@ -19,6 +19,7 @@ mod faults;
 mod gpu;
 mod interface;
 mod neuron;
+mod rma;
 mod startup;
 mod teardown;
 mod topology;
@@ -44,6 +45,7 @@ pub(crate) fn all() -> Vec<Case> {
         topology::cases,
         connections::cases,
         transfers::cases,
+        rma::cases,
         teardown::cases,
         faults::cases,
     ];

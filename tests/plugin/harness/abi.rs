@@ -81,8 +81,10 @@ macro_rules! call {
 }
 
 mod direct;
+mod rma;
 
 pub(crate) use direct::Place;
+pub(crate) use rma::{At, Rma};
 
 /// One version's table and, from v11, a context.
 #[derive(Clone, Copy)]

@@ -2,6 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{ptr, slice};
 
 use super::{KIB, MIB, Pointer, Vendor};
@@ -96,6 +97,14 @@ impl Arena {
 
     pub(crate) fn copy(&mut self, slot: usize, len: usize) -> Vec<u8> {
         self.bytes(self.slot(slot), len).to_vec()
+    }
+
+    /// What signals have added to one of its first words, which began blank.
+    pub(crate) fn added_to_word(&self, word: usize) -> u64 {
+        assert!(8 * word + 8 <= self.len);
+        // SAFETY: the word is in the mapping, and aligned.
+        let word = unsafe { AtomicU64::from_ptr((self.view.0 + 8 * word) as *mut u64) };
+        word.load(Ordering::Acquire).wrapping_sub(u64::from_ne_bytes([BLANK[0]; 8]))
     }
 
     pub(super) fn blank(&mut self, slot: usize, len: usize) {

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use libtest_mimic::{Arguments, Trial};
 
 pub(crate) use abi::{
-    Buffer, Code, Handle, INVALID_ARGUMENT, INVALID_USAGE, Net, Place, Pointer, REMOTE_ERROR, SYSTEM_ERROR,
+    At, Buffer, Code, Handle, INVALID_ARGUMENT, INVALID_USAGE, Net, Place, Pointer, REMOTE_ERROR, Rma, SYSTEM_ERROR,
 };
 pub(crate) use arena::Arena;
 pub(crate) use bed::Bed;

@@ -27,7 +27,7 @@ use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
 use crate::request::RequestId;
 use crate::telemetry::report::Kind;
-use crate::wire::{Advert, Frame, Notice, PeerId, RailId, RegionId, StreamId, Tag, eager_cost};
+use crate::wire::{Advert, Frame, Notice, PeerId, RailId, RailSet, RegionId, StreamId, Tag, eager_cost};
 
 /// How long frames wait for a stripe that is said to be right behind the last.
 const BATCH_PATIENCE: Duration = Duration::from_micros(500);
@@ -408,13 +408,11 @@ impl Receiver {
         let slot = &self.slots[index];
         if let Some(total) = slot.landing.whole() {
             cx.journal.stripe_bytes_received += total.min(slot.job.buffer.len() as u64);
-            if slot.job.buffer.is_on_accelerator() {
-                cx.send(Msg::Loopback(LoopbackMsg::Delivered(
-                    Delivery::to(&slot.job.buffer, total as usize),
-                    slot.landing.rails,
-                )));
-            }
             self.last_was_eager = false;
+            if slot.job.buffer.is_on_accelerator() {
+                let rails = slot.landing.rails;
+                return complete_on_accelerator(self.vacate(index), total as usize, rails, cx);
+            }
             self.vacate(index).received(total as usize, cx);
         }
     }
@@ -457,6 +455,15 @@ impl Receiver {
         self.slots.drain().for_each(|slot| slot.job.fail(error, cx));
         Some(())
     }
+}
+
+#[inline(never)]
+fn complete_on_accelerator(job: Job, total: usize, rails: RailSet, cx: &mut Context) {
+    if matches!(job.backing, Backing::FlushedByRails | Backing::FlushedByDriver) {
+        return cx.send(Msg::Loopback(LoopbackMsg::Settle { job, total, rails }));
+    }
+    cx.send(Msg::Loopback(LoopbackMsg::Delivered(Delivery::to(&job.buffer, total), rails)));
+    job.received(total, cx);
 }
 
 #[cold]

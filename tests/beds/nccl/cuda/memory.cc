@@ -14,6 +14,7 @@ namespace {
 // The functions of tests/provider/accelerator.c.
 struct StrictProvider {
     char *(*allocate)(size_t len, int iface, int gpu);
+    void (*alias)(void *start, void *original);
     void (*release)(void *start);
     char *(*view)(const void *address);
     int (*dmabuf)(const void *address);
@@ -34,6 +35,7 @@ const StrictProvider *load_strict_provider() {
     };
     auto *provider = new StrictProvider;
     load(provider->allocate, "strict_gpu_alloc");
+    load(provider->alias, "strict_gpu_alias");
     load(provider->release, "strict_gpu_free");
     load(provider->view, "strict_gpu_view");
     load(provider->dmabuf, "strict_gpu_dmabuf");
@@ -93,6 +95,16 @@ char *import_allocation(int fd, int gpu, bool is_virtual) {
     return record({.start = map(len, MAP_SHARED, fd), .len = len, .gpu = gpu, .is_virtual = is_virtual});
 }
 
+void add_alias(char *start, const Allocation &original) {
+    if (!original.from_strict_provider)
+        DIE("a window needs STANDIN_GPU_DIRECT, and one GPU on each host");
+    Allocation alias = original;
+    alias.start = start;
+    alias.is_alias = true;
+    strict()->alias(start, original.start);
+    record(alias);
+}
+
 bool release(void *address) {
     auto allocation = find_allocation(address);
     if (!allocation)
@@ -105,7 +117,7 @@ bool release(void *address) {
         strict()->release(allocation->start);
     else
         munmap(allocation->start, allocation->len);
-    if (allocation->fd >= 0)
+    if (allocation->fd >= 0 && !allocation->is_alias)
         close(allocation->fd);
     return true;
 }

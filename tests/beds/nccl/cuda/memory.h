@@ -20,6 +20,8 @@ struct Allocation {
     bool from_strict_provider = false;
     // It came from cuMemCreate, and so belongs to no context.
     bool is_virtual = false;
+    // It is a second address of other memory, within a reservation.
+    bool is_alias = false;
 };
 
 bool have_strict_memory();
@@ -28,6 +30,9 @@ bool have_strict_memory();
 char *allocate(size_t len, int gpu, bool is_virtual);
 char *allocate_pinned(size_t len);
 char *import_allocation(int fd, int gpu, bool is_virtual);
+
+// Makes memory appear at reserved addresses too, until those are released.
+void add_alias(char *start, const Allocation &original);
 
 // False if the address is in no allocation.
 bool release(void *address);

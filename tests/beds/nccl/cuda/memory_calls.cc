@@ -3,6 +3,7 @@
 #include <cstring>
 #include <fcntl.h>
 #include <string>
+#include <sys/mman.h>
 #include <unistd.h>
 #include <utility>
 
@@ -113,14 +114,30 @@ SAME_AS(cudaIpcCloseMemHandle, cudaFree)
 
 // ---- Virtual memory
 //
-// NCCL always creates or imports memory, then reserves addresses, then maps the one to the other. So the memory is
-// mapped at once, its address serves as its handle, and the thread's next reservation is given that address.
+// NCCL mostly creates or imports memory, then reserves as many addresses, then maps the one to the other. So the memory
+// is mapped at once, its address serves as its handle, and the thread's next reservation is given that address. Windows
+// are mapped again, into one large reservation.
 
-NO_EFFECT(cuMemMap)
 NO_EFFECT(cuMemSetAccess)
-NO_EFFECT(cuMemUnmap)
 NO_EFFECT(cuMemRelease)
-SAME_AS(cuMemAddressFree, cudaFree)
+
+API int cuMemMap(char *start, size_t, size_t, void *handle) {
+    if (start != handle)
+        add_alias(start, find_allocation(handle).value());
+    return SUCCESS;
+}
+
+API int cuMemUnmap(void *start) {
+    if (find_allocation(start).value_or(Allocation{}).is_alias)
+        release(start);
+    return SUCCESS;
+}
+
+// A large reservation stays, since it holds nothing.
+API int cuMemAddressFree(void *start) {
+    release(start);
+    return SUCCESS;
+}
 
 API int cuMemGetAllocationGranularity(size_t *len) {
     *len = 2 << 20;
@@ -142,9 +159,12 @@ API int cuMemExportToShareableHandle(int *fd, void *handle) {
     return export_descriptor(fd, handle);
 }
 
-API int cuMemAddressReserve(void **start) {
-    *start = std::exchange(awaiting_addresses, nullptr);
-    return *start ? SUCCESS : NOT_SUPPORTED;
+API int cuMemAddressReserve(void **start, size_t len, size_t alignment) {
+    auto waiting = find_allocation(std::exchange(awaiting_addresses, nullptr));
+    if (waiting && waiting->len == len)
+        return deliver(waiting->start, start);
+    void *reserved = mmap(nullptr, len + alignment, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return deliver(reserved == MAP_FAILED ? nullptr : (char *)round_up(long(reserved), alignment ?: 1), start);
 }
 
 API int cuMemRetainAllocationHandle(void **handle, void *address) {

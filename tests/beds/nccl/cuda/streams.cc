@@ -1,15 +1,18 @@
 // CUDA's calls about streams, events and kernel launches.
 #include "streams.h"
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <unistd.h>
 #include <vector>
 
 #include "../kernels/kernel.h"
+#include "memory.h"
 #include "support.h"
 
 struct Stream {
@@ -48,6 +51,15 @@ struct LaunchConfig {
     unsigned block[3];
     unsigned shared_memory;
     Stream *stream;
+};
+
+// CUstreamBatchMemOpParams, as the operations on 64 bits have it.
+struct WordOperation {
+    enum { WAIT = 4, WRITE = 5 } kind;
+    uint64_t *word;
+    uint64_t value;
+    enum { AT_LEAST = 0, EQUAL = 1 } flags;
+    uint64_t unused[2];
 };
 
 // Guards every stream, event and mark.
@@ -167,6 +179,23 @@ SAME_AS(cudaStreamGetCaptureInfo_v3, cudaStreamIsCapturing)
 
 API int cudaLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument) {
     enqueue(stream, [=] { function(argument); });
+    return SUCCESS;
+}
+
+// A wait flushes nothing, so whoever raises the word must have made the data visible.
+API int cuStreamBatchMemOp(Stream *stream, unsigned count, const WordOperation *operations) {
+    for (const WordOperation &it : std::vector(operations, operations + count)) {
+        if ((it.kind != WordOperation::WAIT && it.kind != WordOperation::WRITE) || it.flags > WordOperation::EQUAL)
+            DIE("the streams lack memory operation %d with flags %#x", it.kind, it.flags);
+        enqueue(stream, [it] {
+            std::atomic_ref word(*gpu_view_of(it.word));
+            if (it.kind == WordOperation::WRITE)
+                word = it.value;
+            else
+                while (it.flags == WordOperation::EQUAL ? word != it.value : word < it.value)
+                    usleep(setting("STANDIN_NAP", 0));
+        });
+    }
     return SUCCESS;
 }
 

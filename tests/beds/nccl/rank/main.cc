@@ -48,7 +48,9 @@ class Rank {
         if (name == "init")
             init();
         else if (name == "split" || name == "split-sharing")
-            split(name == "split-sharing");
+            split(0, name == "split-sharing");
+        else if (name == "split-by-host")
+            split(world_rank - atoi(getenv("LOCAL_RANK") ?: "0"), false);
         else if (name == "swap")
             std::swap(comm(), comms.at(comms.size() - 2));
         else if (name == "destroy")
@@ -59,6 +61,12 @@ class Rank {
             barrier();
         else if (name == "register")
             register_buffers();
+        else if (name == "window")
+            make_windows();
+        else if (name == "devcomm")
+            make_device_communicator();
+        else if (name == "wait-for-stop")
+            wait_for("stop");
         else if (name == "never-poll")
             gpu.polls = false;
         else if (name == "post")
@@ -109,11 +117,11 @@ class Rank {
         adopt(handle);
     }
 
-    // The new communicator has the same ranks in reverse.
-    void split(bool shares_resources) {
+    // The new communicator has the ranks of that colour, in reverse.
+    void split(int colour, bool shares_resources) {
         CommConfig config = {.split_shares_resources = shares_resources};
         Comm handle;
-        CHECK(ncclCommSplit(comm().handle, 0, -comm().rank, &handle, &config));
+        CHECK(ncclCommSplit(comm().handle, colour, -comm().rank, &handle, &config));
         adopt(handle);
     }
 
@@ -134,11 +142,36 @@ class Rank {
 
     // Through files, since a collective may end at one rank before that rank's proxy has sent what the others need.
     void barrier() {
-        std::string prefix = folder + "/barrier" + std::to_string(barriers++) + "-";
-        std::ofstream(prefix + std::to_string(world_rank)).flush();
+        std::string prefix = "barrier" + std::to_string(barriers++) + "-";
+        std::ofstream(folder + "/" + prefix + std::to_string(world_rank)).flush();
         for (int rank = 0; rank < world_ranks; rank++)
-            while (!std::ifstream(prefix + std::to_string(rank)))
-                usleep(1000);
+            wait_for(prefix + std::to_string(rank));
+    }
+
+    void wait_for(const std::string &file) {
+        while (!std::ifstream(folder + "/" + file))
+            usleep(1000);
+    }
+
+    // Both buffers move to memory that can be a window.
+    void make_windows() {
+        if (!ncclPutSignal)
+            throw std::invalid_argument("this release of NCCL has no puts");
+        for (uint32_t **buffer : {&gpu.input, &gpu.output}) {
+            CHECK(ncclMemAlloc((void **)buffer, BUFFER_LEN));
+            CHECK(ncclCommWindowRegister(comm().handle, *buffer, BUFFER_LEN, &comm().window, 0));
+            if (!comm().window)
+                throw std::runtime_error("NCCL gave a NULL window");
+        }
+    }
+
+    // With GIN, as a program does whose kernels put. No kernel here does.
+    void make_device_communicator() {
+        DeviceNeeds needs = {.version = 0};
+        std::vector<long> device_comm(1024);
+        CHECK(ncclGetVersion(&needs.version));
+        CHECK(ncclDevCommCreate(comm().handle, &needs, device_comm.data()));
+        CHECK(ncclDevCommDestroy(comm().handle, device_comm.data()));
     }
 
     void register_buffers() {

@@ -5,6 +5,7 @@
 #include <cstddef>
 
 using Comm = struct ncclComm *;
+using Window = struct ncclWindow *;
 using Stream = struct CUstream_st *;
 
 constexpr int NCCL_UINT32 = 3;
@@ -29,6 +30,31 @@ struct CommConfig {
     int split_shares_resources = INT_MIN;
 };
 
+// ncclWaitSignalDesc_t.
+struct SignalWait {
+    int count;
+    int peer;
+    int signal = 0;
+    int context = 0;
+};
+
+// The start of ncclDevCommRequirements, which NCCL completes with its defaults.
+struct DeviceNeeds {
+    size_t size = sizeof(DeviceNeeds);
+    unsigned magic = 0xcafebeef;
+    int version;
+    void *lists[2] = {};
+    bool multimem = false;
+    int barriers = 1;
+    int others[4] = {};
+    bool force_gin = false;
+    int gin_contexts = 2;
+    int gin_signals = 8;
+    int gin_counters = 8;
+    enum { FULL = 1 } gin_connections = FULL;
+    bool exclusive_contexts = false;
+};
+
 extern "C" {
 int ncclGetVersion(int *version);
 int ncclGetUniqueId(UniqueId *id);
@@ -41,6 +67,16 @@ int ncclCommUserRank(Comm comm, int *rank);
 int ncclCommGetAsyncError(Comm comm, int *error);
 // 2.18 lacks it.
 __attribute__((weak)) int ncclCommRegister(Comm comm, void *start, size_t len, void **handle);
+// Only recent releases have these.
+#define RECENT __attribute__((weak)) int
+RECENT ncclMemAlloc(void **start, size_t len);
+RECENT ncclCommWindowRegister(Comm comm, void *start, size_t len, Window *window, int flags);
+RECENT ncclDevCommCreate(Comm comm, const DeviceNeeds *needs, void *device_comm);
+RECENT ncclDevCommDestroy(Comm comm, const void *device_comm);
+RECENT ncclPutSignal(const void *input, size_t count, int type, int peer, Window window, size_t offset, int signal,
+                     int context, unsigned flags, Comm comm, Stream stream);
+RECENT ncclSignal(int peer, int signal, int context, unsigned flags, Comm comm, Stream stream);
+RECENT ncclWaitSignal(int count, SignalWait *waits, Comm comm, Stream stream);
 const char *ncclGetErrorString(int result);
 const char *ncclGetLastError(Comm comm);
 

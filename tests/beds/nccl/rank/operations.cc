@@ -59,6 +59,18 @@ void start_send_and_receive(const Call &call) {
     CHECK(ncclGroupEnd());
 }
 
+// Round a ring, once the next rank has signalled that its output is ready.
+void start_put(const Call &call) {
+    if (!call.window)
+        throw std::invalid_argument("a put needs the step `window` first");
+    SignalWait ready = {.count = 1, .peer = call.next()}, filled = {.count = 1, .peer = call.previous()};
+    CHECK(ncclSignal(call.previous(), 0, 0, 0, call.handle, call.stream));
+    CHECK(ncclWaitSignal(1, &ready, call.handle, call.stream));
+    CHECK(ncclPutSignal(call.input, call.count, NCCL_UINT32, call.next(), call.window, 0, 0, 0, 0, call.handle,
+                        call.stream));
+    CHECK(ncclWaitSignal(1, &filled, call.handle, call.stream));
+}
+
 // From rank 0 to rank 1.
 void start_one_way(const Call &call) {
     if (call.rank == 0)
@@ -95,6 +107,7 @@ void start_broadcast(const Call &call) {
 const Operation OPERATIONS[] = {
     {"sendrecv", ONE_BLOCK, ONE_BLOCK, start_send_and_receive,
      [](const Call &call, size_t i) { return call.word(call.previous(), i); }},
+    {"put", ONE_BLOCK, ONE_BLOCK, start_put, [](const Call &call, size_t i) { return call.word(call.previous(), i); }},
     {"oneway", ONE_BLOCK, ONE_BLOCK, start_one_way,
      [](const Call &call, size_t i) { return call.rank == 1 ? call.word(0, i) : UNTOUCHED; }},
     {"alltoall", BLOCK_PER_RANK, BLOCK_PER_RANK, start_all_to_all,

@@ -33,11 +33,13 @@ struct Communicator {
     int ranks = 0;
     // How many operations have been verified. Each has other data, so that stale bytes show.
     int round = 0;
+    // That of the output, after the step `window`.
+    Window window = nullptr;
 };
 
 struct Operation;
 
-// One of sendrecv, oneway, alltoall, allreduce, allgather, reducescatter and broadcast.
+// One of sendrecv, put, oneway, alltoall, allreduce, allgather, reducescatter and broadcast.
 const Operation &find_operation(const std::string &name);
 
 // In all of these, `len` is the bytes that NCCL's count stands for: one rank's block, where there is one for each.

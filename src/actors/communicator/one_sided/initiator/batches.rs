@@ -138,7 +138,11 @@ impl Initiator {
         let (buffer, pieces) =
             batch.cargo.take_if(|_| expected == Some(stream) && (verb == Verb::Read) == (way == Way::In))?;
         batch.is_moving = true;
-        let backing = if verb == Verb::Inline { Backing::Loose } else { Backing::Registered };
+        let backing = match verb {
+            Verb::Write => Backing::Registered,
+            Verb::Inline => Backing::Loose,
+            Verb::Read => request.work.landing,
+        };
         let (side, peer) = (Side::Initiator(id), channel.peer);
         mover.start(Move { side, way, peer, stream, batch: id, buffer, backing, pieces }, cx);
         Some(())

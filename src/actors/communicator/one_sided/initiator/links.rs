@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::super::denied;
 use super::super::mover::Mover;
 use super::Initiator;
 use crate::actors::context::Context;
@@ -80,9 +81,7 @@ impl Channel {
     }
 
     pub(super) fn denied(&self, reason: Denial) -> Error {
-        let message = format!("peer {} refused a one-sided request: {}", self.name, reason.describe());
-        let kind = if reason == Denial::BUSY { ErrorKind::Busy } else { ErrorKind::Denied };
-        Error::of_peer(self.name.to_string(), Vec::new(), message).with_kind(kind)
+        denied(&self.name, reason)
     }
 }
 

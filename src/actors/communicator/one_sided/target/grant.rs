@@ -32,7 +32,7 @@ impl Grant {
 
     /// Checks a batch, and makes this end's places of its `pieces` offsets into the region.
     pub(super) fn admit(&self, writes: bool, pieces: &mut [Piece]) -> Result<Option<Hold>, Denial> {
-        let Granted { region, rights, base, holds } = &self.granted;
+        let Granted { region, rights, base, holds, .. } = &self.granted;
         if *rights == if writes { Rights::Read } else { Rights::Write } {
             return Err(Denial::RIGHTS);
         }
@@ -72,7 +72,7 @@ mod tests {
 
     fn grant(rights: Rights) -> Grant {
         let region = Lease::owned(RegionId(1), vec![0; 100]).whole();
-        Grant::new(Granted { region, rights, base: 1000, holds: Some(Holds::default()) })
+        Grant::new(Granted { window: None, region, rights, base: 1000, holds: Some(Holds::default()) })
     }
 
     #[test]

@@ -13,12 +13,14 @@ use self::grant::Grant;
 use super::mover::{Move, Mover, Way};
 use super::{BATCHES_MAX, GRACE, say};
 use crate::actors::context::Context;
-use crate::actors::message::{Backing, Callee, DeviceMsg, Granted, Msg, Notice, PeerName, Service, Side, StreamMsg};
+use crate::actors::message::{
+    Backing, Callee, DeviceMsg, Granted, Msg, Notice, PeerName, Service, Side, StreamMsg, WindowTerms,
+};
 use crate::actors::survey::{Survey, Via};
 use crate::actors::time::Time;
 use crate::actors::waitlist::Waitlist;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Hold, Lease};
+use crate::memory::{Hold, Lease, Slice};
 use crate::request::Promise;
 use crate::telemetry::report::{Description, Kind, Wait};
 use crate::wire::{AccessNote, Denial, GrantId, NOTICE_MAX, PeerId, Piece, RETURN_LISTENER, StreamId};
@@ -175,6 +177,12 @@ impl Target {
         };
         answer(stream, batch, outcome, cx);
         Some(())
+    }
+
+    /// The memory of a grant that takes puts.
+    pub(super) fn window(&self, id: GrantId) -> Result<(&Slice, &WindowTerms), Denial> {
+        let granted = &self.grants.get(&id).filter(|grant| grant.revoked.is_none()).ok_or(Denial::UNKNOWN)?.granted;
+        Ok((&granted.region, granted.window.as_ref().ok_or(Denial::RIGHTS)?))
     }
 
     fn open_grant(&mut self, id: GrantId) -> Result<&mut Grant, Denial> {

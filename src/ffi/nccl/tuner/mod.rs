@@ -1,0 +1,124 @@
+//! NCCL's tuner, versions 2 to 6. It keeps communicators that leave the host from unsafe protocols, and applies the
+//! site's rules. It has no opinion of its own.
+//!
+//! Ranks that answer differently hang, so an answer depends only on what is the same on all of them.
+
+mod neighbours;
+mod table;
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use slog::info;
+
+pub use self::table::{TUNER_V2, TUNER_V3, TUNER_V4, TUNER_V5, TUNER_V6, TunerTable};
+
+use self::neighbours::Claim;
+use super::lifecycle::Plugin;
+use super::logger::LOG;
+use super::protocols::{self, Enforcer};
+use super::status::Outcome;
+use crate::config::{PROTOCOLS, Rule};
+
+const SIMPLE: usize = 2;
+/// In NCCL's table of costs, where the lowest wins and any negative one is out.
+const FORBIDDEN: f32 = -1.0;
+
+/// What NCCL holds as the tuner's context, one for each communicator.
+struct Tuner {
+    ranks: usize,
+    only_simple: bool,
+    rules: &'static [Rule],
+    /// Rules wait for the first collective to make its connections, over which hosts compare them. Ranks that chose
+    /// different algorithms would wait for each other before they had any.
+    are_rules_compared: AtomicBool,
+    _enforcer: Option<Enforcer>,
+    _claim: Option<Claim>,
+}
+
+impl Tuner {
+    /// NCCL gives a `comm_id` from the version in which it starts the tuner before it reads `NCCL_PROTO`.
+    fn new(comm_id: Option<u64>, ranks: usize, hosts: usize) -> Outcome<Self> {
+        // Without our network the hosts have no way to compare rules.
+        let rules = Plugin::get().ok().filter(|plugin| plugin.is_in_use()).map(|plugin| &plugin.config.nccl.rules);
+        let claim = comm_id.zip(rules).map(|(comm_id, rules)| Claim::new(comm_id, rules.digest())).transpose()?;
+        let enforcer = comm_id.map(|_| Enforcer::new());
+        let (only_simple, rules) = (hosts > 1 && protocols::is_restricted(), rules.map_or(&[][..], |rules| &rules.0));
+        let protocols = if only_simple { "only Simple" } else { "what NCCL allows" };
+        info!(LOG, "tuner: {ranks} ranks on {hosts} hosts use {protocols}, with {} rules", rules.len());
+        let are_rules_compared = AtomicBool::new(hosts == 1);
+        Ok(Self { ranks, only_simple, rules, are_rules_compared, _enforcer: enforcer, _claim: claim })
+    }
+
+    /// Those that cover a collective, in the order of the file.
+    fn rules_for(&self, collective: c_int, bytes: usize) -> impl Iterator<Item = &Rule> {
+        let rules = if self.are_rules_compared.load(Ordering::Relaxed) { self.rules } else { &[] };
+        rules.iter().filter(move |rule| rule.covers(collective as usize, bytes, self.ranks))
+    }
+
+    fn note_connected(&self) {
+        self.are_rules_compared.store(true, Ordering::Relaxed);
+    }
+
+    /// `costs` has a row for each algorithm. Returns the number of channels, if a rule sets that.
+    ///
+    /// The first rule that leaves NCCL a choice applies. Within what it allows, NCCL still takes the cheapest.
+    fn tune(&self, collective: c_int, bytes: usize, costs: &mut [f32], protocols: usize) -> Option<usize> {
+        let keep = |costs: &mut [f32], is_kept: &dyn Fn(usize, usize) -> bool| {
+            let others = costs.iter_mut().enumerate().filter(|(at, _)| !is_kept(at / protocols, at % protocols));
+            others.for_each(|(_, cost)| *cost = FORBIDDEN);
+        };
+        if self.only_simple {
+            keep(costs, &|_, protocol| protocol == SIMPLE);
+        }
+        let is_open = |rule: &Rule, at: usize| costs[at] >= 0.0 && rule.allows(at / protocols, at % protocols);
+        let rule = self.rules_for(collective, bytes).find(|rule| (0..costs.len()).any(|at| is_open(rule, at)))?;
+        keep(costs, &|algorithm, protocol| rule.allows(algorithm, protocol));
+        rule.channels
+    }
+
+    /// For version 2, which can only force an algorithm together with a protocol.
+    fn choose(&self, collective: c_int, bytes: usize) -> Option<&Rule> {
+        let is_safe = |rule: &&Rule| !self.only_simple || rule.protocol.is_none_or(|protocol| protocol == SIMPLE);
+        self.rules_for(collective, bytes)
+            .filter(is_safe)
+            .find(|rule| rule.algorithm.is_some() == rule.protocol.is_some())
+    }
+}
+
+const _: () = assert!(PROTOCOLS.len() == SIMPLE + 1);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Rules;
+
+    const ALL_REDUCE: c_int = 4;
+
+    /// The costs of Tree and Ring afterwards, and the channels. NCCL offers all but Ring with LL128.
+    fn tune(rules: &str, only_simple: bool, bytes: usize) -> (Vec<usize>, Option<usize>) {
+        let (rules, are_rules_compared) = (rules.parse::<Rules>().unwrap().0.leak(), AtomicBool::new(true));
+        let tuner = Tuner { ranks: 16, only_simple, rules, are_rules_compared, _enforcer: None, _claim: None };
+        let mut costs = [1.0, 2.0, 3.0, 4.0, FORBIDDEN, 6.0];
+        let channels = tuner.tune(ALL_REDUCE, bytes, &mut costs, 3);
+        (costs.iter().filter(|&&cost| cost >= 0.0).map(|&cost| cost as usize).collect(), channels)
+    }
+
+    #[test]
+    fn with_no_rule_only_unsafe_protocols_are_taken_away() {
+        assert_eq!([false, true].map(|safe| tune("none", safe, 8).0), [vec![1, 2, 3, 4, 6], vec![3, 6]]);
+    }
+
+    #[test]
+    fn the_first_rule_that_covers_a_collective_applies() {
+        let rules = "collective=broadcast,channels=1; max_ranks=15,channels=2; max_bytes=1K,algorithm=ring,channels=3; \
+                     min_ranks=16,protocol=LL";
+        assert_eq!([1024, 1025].map(|bytes| tune(rules, false, bytes)), [(vec![4, 6], Some(3)), (vec![1, 4], None)]);
+    }
+
+    #[test]
+    fn a_rule_never_revives_what_is_unsafe_or_unavailable() {
+        let rules = "algorithm=ring,protocol=LL128,channels=1; algorithm=pat; protocol=LL,channels=2";
+        assert_eq!([false, true].map(|safe| tune(rules, safe, 8)), [(vec![1, 4], Some(2)), (vec![3, 6], None)]);
+    }
+}
