@@ -16,7 +16,7 @@ pub(super) fn cases() -> Vec<Case> {
     cases.extend(on_each!(an_older_release_keeps_to_simple_within_a_host_too, ["2.23.4", "2.26.2"], RECENT));
     cases.extend(on_each!(a_host_whose_gpus_meet_over_the_network_keeps_to_simple, since("2.28.9"), ["2.32.7"]));
     cases.extend(on_each!(another_tuner_or_none_leaves_every_communicator_on_simple, since("2.28.9"), ["2.32.7"]));
-    cases.extend(on_each!(a_rule_takes_effect, RELEASES, RECENT));
+    cases.extend(on_each!(a_rule_takes_effect, since("2.26.2"), RECENT));
     cases.extend(on_each!(hosts_with_different_rules_get_an_error, RELEASES, ["2.26.2", "2.32.7"]));
     cases.extend(on_each!(ranks_of_one_host_with_different_rules_get_an_error, since("2.28.9"), ["2.30.7"]));
     cases.extend(on_each!(a_profiler_sees_every_stripe, since("2.27.7"), LATEST));
@@ -52,16 +52,20 @@ fn another_tuner_or_none_leaves_every_communicator_on_simple(job: Job) {
     }
 }
 
-/// Left alone, NCCL takes a ring between two ranks. The first rule would be unsafe.
+/// The first rule would be unsafe, and the second is for more ranks.
 fn a_rule_takes_effect(job: Job) {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let rules = "[[nccl.rules]]\nprotocol = 'LL'\n\n\
-                 [[nccl.rules]]\ncollective = 'allreduce'\nmin_bytes = '64K'\nmax_ranks = 2\nalgorithm = 'tree'\nchannels = 1";
-    fs::write(&file, rules).unwrap();
-    let job = job.variable("MULTIRAIL_CONFIG", file.path());
-    job.run("init allreduce:8196 allgather:65536 destroy").expect_no_line(&["Connected all trees"]);
+    let rules = [
+        "protocol = 'LL'",
+        "min_ranks = 3\nalgorithm = 'ring'",
+        "collective = 'allreduce'\nmin_bytes = '1M'\nalgorithm = 'tree'\nchannels = 1",
+        "algorithm = 'ring'",
+    ];
+    fs::write(&file, rules.map(|rule| format!("[[nccl.rules]]\n{rule}\n")).concat()).unwrap();
+    let job = job.variable("MULTIRAIL_CONFIG", file.path()).variable("NCCL_DEBUG_SUBSYS", "INIT,TUNING");
     let ranks = job.run("init allreduce:1048576 destroy");
-    ranks.expect_line(&["Connected all trees"]);
+    ranks.expect_line(&["AllReduce: 1000 Bytes -> Algo RING proto SIMPLE"]);
+    ranks.expect_line(&["AllReduce: 1048576 Bytes -> Algo TREE proto SIMPLE", "={0..0}"]);
     ranks.expect_no_line(USES_LL);
 }
 

@@ -17,12 +17,12 @@ use self::neighbours::Claim;
 use super::lifecycle::Plugin;
 use super::logger::LOG;
 use super::protocols::{self, Enforcer};
-use super::status::Outcome;
+use super::status::{Failure, Outcome};
 use crate::config::{PROTOCOLS, Rule};
 
 const SIMPLE: usize = 2;
-/// In NCCL's table of costs, where the lowest wins and any negative one is out.
-const FORBIDDEN: f32 = -1.0;
+/// A cost that NCCL never chooses. It marks pairs that are unavailable with -1, but 2.32 would take ours for the cheapest.
+const FORBIDDEN: f32 = f32::INFINITY;
 
 /// What NCCL holds as the tuner's context, one for each communicator.
 struct Tuner {
@@ -60,18 +60,24 @@ impl Tuner {
         self.are_rules_compared.store(true, Ordering::Relaxed);
     }
 
+    /// For the protocol that NCCL has chosen. A release that reads costs in a new way must not move wrong data.
+    fn check(&self, protocol: c_int) -> Outcome {
+        let ignored = "NCCL has chosen LL or LL128 against the tuner, and they are unsafe here; set NCCL_PROTO=simple";
+        if self.only_simple && protocol != SIMPLE as c_int { Err(Failure::usage(ignored)) } else { Ok(()) }
+    }
+
     /// `costs` has a row for each algorithm. Returns the number of channels, if a rule sets that.
     ///
     /// The first rule that leaves NCCL a choice applies. Within what it allows, NCCL still takes the cheapest.
     fn tune(&self, collective: c_int, bytes: usize, costs: &mut [f32], protocols: usize) -> Option<usize> {
         let keep = |costs: &mut [f32], is_kept: &dyn Fn(usize, usize) -> bool| {
             let others = costs.iter_mut().enumerate().filter(|(at, _)| !is_kept(at / protocols, at % protocols));
-            others.for_each(|(_, cost)| *cost = FORBIDDEN);
+            others.filter(|(_, cost)| is_available(**cost)).for_each(|(_, cost)| *cost = FORBIDDEN);
         };
         if self.only_simple {
             keep(costs, &|_, protocol| protocol == SIMPLE);
         }
-        let is_open = |rule: &Rule, at: usize| costs[at] >= 0.0 && rule.allows(at / protocols, at % protocols);
+        let is_open = |rule: &Rule, at: usize| is_available(costs[at]) && rule.allows(at / protocols, at % protocols);
         let rule = self.rules_for(collective, bytes).find(|rule| (0..costs.len()).any(|at| is_open(rule, at)))?;
         keep(costs, &|algorithm, protocol| rule.allows(algorithm, protocol));
         rule.channels
@@ -86,6 +92,10 @@ impl Tuner {
     }
 }
 
+fn is_available(cost: f32) -> bool {
+    (0.0..FORBIDDEN).contains(&cost)
+}
+
 const _: () = assert!(PROTOCOLS.len() == SIMPLE + 1);
 
 #[cfg(test)]
@@ -95,13 +105,20 @@ mod tests {
 
     const ALL_REDUCE: c_int = 4;
 
+    fn tuner(rules: &str, only_simple: bool) -> Tuner {
+        let (rules, are_rules_compared) = (rules.parse::<Rules>().unwrap().0.leak(), AtomicBool::new(true));
+        Tuner { ranks: 16, only_simple, rules, are_rules_compared, _enforcer: None, _claim: None }
+    }
+
     /// The costs of Tree and Ring afterwards, and the channels. NCCL offers all but Ring with LL128.
     fn tune(rules: &str, only_simple: bool, bytes: usize) -> (Vec<usize>, Option<usize>) {
-        let (rules, are_rules_compared) = (rules.parse::<Rules>().unwrap().0.leak(), AtomicBool::new(true));
-        let tuner = Tuner { ranks: 16, only_simple, rules, are_rules_compared, _enforcer: None, _claim: None };
-        let mut costs = [1.0, 2.0, 3.0, 4.0, FORBIDDEN, 6.0];
-        let channels = tuner.tune(ALL_REDUCE, bytes, &mut costs, 3);
-        (costs.iter().filter(|&&cost| cost >= 0.0).map(|&cost| cost as usize).collect(), channels)
+        let mut costs = [1.0, 2.0, 3.0, 4.0, -1.0, 6.0];
+        let channels = tuner(rules, only_simple).tune(ALL_REDUCE, bytes, &mut costs, 3);
+        assert!(
+            costs.iter().enumerate().all(|(at, &cost)| (cost < 0.0) == (at == 4)),
+            "only NCCL's own may be negative"
+        );
+        (costs.iter().filter(|&&cost| is_available(cost)).map(|&cost| cost as usize).collect(), channels)
     }
 
     #[test]
@@ -114,6 +131,18 @@ mod tests {
         let rules = "collective=broadcast,channels=1; max_ranks=15,channels=2; max_bytes=1K,algorithm=ring,channels=3; \
                      min_ranks=16,protocol=LL";
         assert_eq!([1024, 1025].map(|bytes| tune(rules, false, bytes)), [(vec![4, 6], Some(3)), (vec![1, 4], None)]);
+    }
+
+    #[test]
+    fn an_unsafe_protocol_that_nccl_takes_all_the_same_is_an_error() {
+        assert_eq!([0, 1, 2].map(|protocol| tuner("none", true).check(protocol).is_ok()), [false, false, true]);
+        assert!(tuner("none", false).check(0).is_ok());
+    }
+
+    #[test]
+    fn version_2_gets_only_rules_that_it_can_force() {
+        let tuner = tuner("algorithm=tree; algorithm=tree,protocol=LL; algorithm=ring,protocol=simple", true);
+        assert_eq!(tuner.choose(ALL_REDUCE, 8).map(|rule| [rule.algorithm, rule.protocol]), Some([Some(1), Some(2)]));
     }
 
     #[test]

@@ -162,10 +162,14 @@ unsafe extern "C" fn get_chunk_size(
     _collective: c_int,
     _bytes: usize,
     _algorithm: c_int,
-    _protocol: c_int,
+    protocol: c_int,
     _channels: c_int,
     _size: *mut usize,
 ) -> Status {
-    // SAFETY: NCCL's contract.
-    entry("getChunkSize", || unsafe { open(tuner) }.map(Tuner::note_connected))
+    entry("getChunkSize", || {
+        // SAFETY: NCCL's contract.
+        let tuner = unsafe { open(tuner) }?;
+        tuner.note_connected();
+        tuner.check(protocol)
+    })
 }

@@ -159,7 +159,7 @@ class Rank {
             throw std::invalid_argument("this release of NCCL has no puts");
         for (uint32_t **buffer : {&gpu.input, &gpu.output}) {
             CHECK(ncclMemAlloc((void **)buffer, BUFFER_LEN));
-            CHECK(ncclCommWindowRegister(comm().handle, *buffer, BUFFER_LEN, &comm().window, 0));
+            CHECK(ncclCommWindowRegister(comm().handle, *buffer, BUFFER_LEN, &comm().window, NCCL_WIN_COLL_SYMMETRIC));
             if (!comm().window)
                 throw std::runtime_error("NCCL gave a NULL window");
         }

@@ -10,6 +10,7 @@ using Stream = struct CUstream_st *;
 
 constexpr int NCCL_UINT32 = 3;
 constexpr int NCCL_SUM = 0;
+constexpr int NCCL_WIN_COLL_SYMMETRIC = 1;
 constexpr int CUDA_MEMCPY_DEFAULT = 4;
 constexpr unsigned CUDA_STREAM_NON_BLOCKING = 1;
 
