@@ -74,7 +74,7 @@ static void initialise_tables(void) {
     tables->initialised = true;
 }
 
-void join_bed(void) {
+static void join(void) {
     read_settings();
     const char *path = getenv("FAKE_EFA_STATE");
     int directory = path ? open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
@@ -94,8 +94,23 @@ void join_bed(void) {
     prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
 }
 
+void join_bed(void) {
+    static pthread_once_t joined = PTHREAD_ONCE_INIT;
+    pthread_once(&joined, join);
+}
+
+/* An unlock wakes one waiter, which may be stopped or killed before it wakes the next. So each looks again in time. */
 void lock_tables(void) {
-    if (pthread_mutex_lock(&tables->lock) == EOWNERDEAD)
+    int error = pthread_mutex_trylock(&tables->lock);
+    while (error == EBUSY || error == ETIMEDOUT) {
+        struct timespec deadline;
+        clock_gettime(CLOCK_REALTIME, &deadline);
+        deadline.tv_nsec += 10 * 1000 * 1000;
+        deadline.tv_sec += deadline.tv_nsec / 1000000000;
+        deadline.tv_nsec %= 1000000000;
+        error = pthread_mutex_timedlock(&tables->lock, &deadline);
+    }
+    if (error == EOWNERDEAD)
         pthread_mutex_consistent(&tables->lock);
 }
 
