@@ -150,11 +150,11 @@ impl WindowPeer {
         Ok(self.gets.get_or_try_init(|| self.device.link_to(&self.to))?.start(Ok(order), |result| result))
     }
 
-    /// Ends when the puts so far have, or the peer has stopped answering, and at the latest after the linger time.
-    pub(crate) fn drain(&self) -> Request<()> {
+    /// Ends when the puts so far have. After the linger time it fails, and so do they and all later ones.
+    pub(crate) fn drain(&self) -> Request<Result<()>> {
         let slot = Slot::new();
         self.tell(QueueMsg::Drain(slot.promise()));
-        Request::new(&self.engine, slot, Stop::Never, drop)
+        Request::new(&self.engine, slot, Stop::Never, |result| result)
     }
 
     /// `roles` are those of the local bytes and of the remote ones.

@@ -73,7 +73,11 @@ impl Rule {
     pub(crate) fn covers(&self, collective: usize, bytes: usize, ranks: usize) -> bool {
         let has =
             |[least, most]: [Option<usize>; 2], it| (least.unwrap_or(0)..=most.unwrap_or(usize::MAX)).contains(&it);
-        self.collective.is_none_or(|own| own == collective) && has(self.bytes, bytes) && has(self.ranks, ranks)
+        self.is_for(collective) && has(self.bytes, bytes) && has(self.ranks, ranks)
+    }
+
+    pub(crate) fn is_for(&self, collective: usize) -> bool {
+        self.collective.is_none_or(|own| own == collective)
     }
 
     pub(crate) fn allows(&self, algorithm: usize, protocol: usize) -> bool {

@@ -166,7 +166,7 @@ impl Test {
             let has_stepped = self.cluster.step(until).is_some();
             self.check();
             if !has_stepped {
-                return false;
+                return done(self);
             }
         }
         true
@@ -250,15 +250,19 @@ fn one_large_put_and_many_small_ones_both_use_every_rail() {
 }
 
 #[test]
-fn a_drain_waits_for_puts_but_not_for_a_stopped_peer() {
-    for is_stopped in [false, true] {
+fn a_drain_outlasts_a_pause_and_fails_after_the_linger_time() {
+    for (pause, outcome) in [(0, Ok(())), (2, Ok(())), (10, Err(ErrorKind::PeerLost))] {
         let (mut test, drained) = (Test::calm(&[1e6], 2 << 20), Slot::new());
         test.put([0; 2], 1_500_000, 0, true);
         test.run(Duration::from_millis(50), |_| false);
-        test.cluster.nodes[1].paused_until = Duration::from_secs(if is_stopped { 10 } else { 0 });
+        test.cluster.nodes[1].paused_until = Duration::from_secs(pause);
+        test.is_broken = outcome.is_err();
         test.tell(QueueMsg::Drain(drained.promise()));
-        assert!(test.run(Duration::from_secs(4), |_| drained.is_done()));
-        assert_eq!((test.answered == 0, test.cluster.now < Duration::from_secs(1)), (is_stopped, is_stopped));
+        assert!(test.run(Duration::from_secs(6), |_| drained.is_done()));
+        assert_eq!(drained.read(|()| ()).map_err(|error| error.kind()), outcome);
+        assert!(outcome.is_err() || test.answered == 1);
+        test.finish();
+        assert_eq!(test.puts[0].slot.read(|()| ()).map_err(|error| error.kind()), outcome);
     }
 }
 

@@ -13,7 +13,7 @@ pub(crate) struct QueueId(pub(crate) u64);
 pub(crate) enum QueueMsg {
     Open(Callee),
     Put(Put),
-    /// Answered once the puts so far are over, or the peer has stopped answering, or the linger time has passed.
+    /// Succeeds once the puts so far are over, however they end. After the linger time it fails, and so do they.
     Drain(Promise<()>),
     /// Fails the puts that are open, and gives up the id.
     Close,

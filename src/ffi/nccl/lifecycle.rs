@@ -91,6 +91,7 @@ pub(super) fn init(log: Option<LogFunction>, caller: Caller, context: Id) -> Out
     let plugin = PLUGIN.get_or_try_init(|| Plugin::start(caller))?;
     // NCCL reads these variables for each communicator, and the program may have changed them since the last.
     protocols::restrict(plugin.runtime.devices(), &plugin.log);
+    super::tuner::prepare(&plugin.config.nccl.rules, &plugin.log);
     CHOICES.insert(context, context, Choice::of_this_process(&plugin.config.nccl.rules));
     Ok(())
 }

@@ -92,7 +92,7 @@ fn has_ll_buffers() -> bool {
 }
 
 /// Reads a variable as NCCL does.
-fn number(name: &str) -> Option<i64> {
+pub(super) fn number(name: &str) -> Option<i64> {
     let text = CString::new(env::var(name).ok().filter(|text| !text.is_empty())?).ok()?;
     // SAFETY: the text is a C string, and its end is not asked for.
     Some(unsafe { libc::strtoll(text.as_ptr(), std::ptr::null_mut(), 0) })

@@ -7,13 +7,15 @@ use super::since;
 use crate::harness::{Case, Job};
 use crate::provider::PROVIDERS;
 
-/// Those that take the RMA table. 2.30.4 takes GIN v13 in its place, and 2.29.7 GIN v11.
+/// Those that take the RMA table. Earlier ones take GIN alone.
 const WITH_RMA: [&str; 2] = ["2.30.7", "2.32.7"];
 
 pub(super) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
-    cases.extend(on_each!(three_hosts_put_round_a_ring, ["2.29.7", "2.30.4", "2.30.7", "2.32.7"], WITH_RMA));
-    cases.extend(on_each!(a_device_communicator_gets_gin, ["2.29.7", "2.30.4", "2.30.7", "2.32.7"], WITH_RMA));
+    cases.extend(on_each!(three_hosts_put_round_a_ring, WITH_RMA, WITH_RMA));
+    cases.extend(on_each!(a_device_communicator_gets_gin, WITH_RMA, WITH_RMA));
+    cases.extend(on_each!(gin_13_serves_a_device_communicator, ["2.30.4"], [""; 0]));
+    cases.extend(on_each!(gin_11_registers_a_window, ["2.29.7"], [""; 0]));
     cases.extend(on_each!(without_gpu_direct_nccl_is_told_why_and_collectives_work, since("2.28.9"), ["2.32.7"]));
     cases.extend(on_each!(a_put_to_a_killed_rank_ends_the_job, WITH_RMA, [""; 0]));
     for (release, provider) in WITH_RMA.into_iter().flat_map(|release| PROVIDERS.map(|it| (release, it))) {
@@ -34,6 +36,17 @@ fn a_device_communicator_gets_gin(job: Job) {
     ranks.expect_line(&["devCommCreate: creating"]);
 }
 
+/// The all-reduce has NCCL ask for GIN's errors.
+fn gin_13_serves_a_device_communicator(job: Job) {
+    let ranks = on_two_rails(job, "efa").run("init window devcomm allreduce:4 destroy");
+    ranks.expect_line(&["Assigned GIN plugin multirail"]);
+}
+
+/// That release makes a device communicator with a kernel, which the stand-in lacks.
+fn gin_11_registers_a_window(job: Job) {
+    on_two_rails(job, "efa").run("init window destroy").expect_line(&["Assigned GIN plugin multirail"]);
+}
+
 fn without_gpu_direct_nccl_is_told_why_and_collectives_work(job: Job) {
     job.run("init allreduce:4 destroy").expect_line(&["RMA and GIN are not offered", "has no GPU Direct"]);
 }
@@ -45,7 +58,7 @@ fn puts_survive_a_cut_rail(job: Job, provider: &str) {
 /// NCCL keeps the error of a put to itself, and its stream would wait for ever.
 fn a_put_to_a_killed_rank_ends_the_job(job: Job) {
     let job = on_two_rails(job, "efa").variable("MULTIRAIL_PEER_TIMEOUT", "4s");
-    let mut ranks = job.start("init window put:4 barrier wait-for-stop put:4");
+    let mut ranks = job.start("init window put:4 barrier never-poll wait-for-stop put:4");
     ranks.wait_until("rank 1 is done", |ranks| ranks.find_line(&["rank 1 did barrier"]).is_some());
     ranks.kill(1);
     ranks.stop_looping();

@@ -17,6 +17,7 @@ pub(super) fn cases() -> Vec<Case> {
     cases.extend(on_each!(a_host_whose_gpus_meet_over_the_network_keeps_to_simple, since("2.28.9"), ["2.32.7"]));
     cases.extend(on_each!(another_tuner_or_none_leaves_every_communicator_on_simple, since("2.28.9"), ["2.32.7"]));
     cases.extend(on_each!(a_rule_takes_effect, since("2.26.2"), RECENT));
+    cases.extend(on_each!(a_group_of_broadcasts_gets_no_more_channels_than_there_are, LATEST, ["2.30.7"]));
     cases.extend(on_each!(hosts_with_different_rules_get_an_error, RELEASES, ["2.26.2", "2.32.7"]));
     cases.extend(on_each!(ranks_of_one_host_with_different_rules_get_an_error, since("2.28.9"), ["2.30.7"]));
     cases.extend(on_each!(a_profiler_sees_every_stripe, since("2.27.7"), LATEST));
@@ -67,6 +68,11 @@ fn a_rule_takes_effect(job: Job) {
     ranks.expect_line(&["AllReduce: 1000 Bytes -> Algo RING proto SIMPLE"]);
     ranks.expect_line(&["AllReduce: 1048576 Bytes -> Algo TREE proto SIMPLE", "={0..0}"]);
     ranks.expect_no_line(USES_LL);
+}
+
+fn a_group_of_broadcasts_gets_no_more_channels_than_there_are(job: Job) {
+    let ranks = job.variable(RULES, "channels=64").run("init allreduce:4 broadcasts:8192 destroy");
+    ranks.expect_line(&["set NCCL_ALLGATHERV_ENABLE=0"]);
 }
 
 fn hosts_with_different_rules_get_an_error(job: Job) {

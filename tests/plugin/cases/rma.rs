@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use super::{PLACEMENT, PROTOCOL, expect_no_warning, expect_warning};
 use crate::harness::{
@@ -36,6 +36,8 @@ pub(super) fn cases() -> Vec<Case> {
         case!(a_signal_that_cannot_be_added_fails_at_both_ends).on_provider("efa"),
         case!(a_put_to_a_window_that_has_gone_fails_and_writes_nothing),
         case!(a_killed_rank_is_named_to_one_that_only_waits).victim(0),
+        case!(a_rank_whose_put_fails_tells_those_that_only_wait),
+        case!(a_signal_that_is_given_up_is_named_at_both_ends).variable("MULTIRAIL_LINGER", "100ms"),
         case!(a_rank_that_closes_first_is_no_error),
         case!(a_flush_whose_rail_cannot_read_falls_back_on_the_driver).on_provider("efa").on_bed(1),
         case!(a_rail_fails_and_returns_and_each_signal_counts_once, "host").on_bed(3),
@@ -291,6 +293,36 @@ fn a_killed_rank_is_named_to_one_that_only_waits(rank: &Rank) {
     assert_eq!(member.rma.put(member.source.at(0), member.target.at(0), 8, 0), Err(REMOTE_ERROR));
     assert_eq!(member.rma.register(&Arena::new(1, 8)), Err(REMOTE_ERROR));
     member.close();
+}
+
+/// NCCL makes no call after the one that fails, so that one must pass the news on.
+fn a_rank_whose_put_fails_tells_those_that_only_wait(rank: &Rank) {
+    let member = Member::new(rank, 14, "host");
+    if rank.sends() {
+        assert_eq!(member.rma.put(member.source.at(0), member.target.at(0), 8, 2), Err(INVALID_ARGUMENT));
+    } else {
+        wait_for("the error", || member.rma.has_error().then_some(()));
+        expect_warning(&["may never end: rank 0 has failed: ", "no rank 2"]);
+    }
+    rank.barrier();
+    member.close();
+}
+
+fn a_signal_that_is_given_up_is_named_at_both_ends(rank: &Rank) {
+    let (mut member, pid) = (Member::new(rank, 14, "host"), Pid::from_raw(rank.peer_pid() as i32).unwrap());
+    rank.barrier();
+    if rank.sends() {
+        kill_process(pid, Signal::STOP).unwrap();
+        member.post_round();
+        member.rma.deregister(member.source.1).unwrap();
+        kill_process(pid, Signal::CONT).unwrap();
+        expect_warning(&["signals to rank 1 may be lost", "timeouts.linger"]);
+    } else {
+        wait_for("the error", || member.rma.has_error().then_some(()));
+        expect_warning(&["may never end: rank 0 has failed: signals to rank 1 may be lost"]);
+    }
+    rank.barrier();
+    member.rma.close();
 }
 
 fn a_rank_that_closes_first_is_no_error(rank: &Rank) {

@@ -136,10 +136,11 @@ pub(super) unsafe extern "C" fn create_context_v13(
     unsafe { create_context_v14(group, config, out) }
 }
 
+/// NCCL then frees the memory from which it puts single values, before it deregisters that.
 pub(super) unsafe extern "C" fn destroy_context(context: *const Group) -> Status {
     entry("destroyContext", || {
         // SAFETY: by NCCL's contract this came from `create_context_v14`, which counted it, and is not used again.
-        drop((!context.is_null()).then(|| unsafe { Arc::from_raw(context) }));
+        (!context.is_null()).then(|| unsafe { Arc::from_raw(context) }).inspect(|group| group.drain());
         Ok(())
     })
 }

@@ -15,7 +15,7 @@ use super::super::setup::Id;
 use super::super::status::{Failure, Outcome};
 use super::requests::{Requests, Work};
 use super::ring::Ring;
-use crate::api::{Device, Handle, Listener, RawRegion, Request, Span, Window, WindowKey, WindowPeer};
+use crate::api::{Device, Handle, Listener, RawRegion, Span, Window, WindowKey, WindowPeer};
 use crate::error::Error;
 
 /// The ring is looked at on one in this many calls for progress.
@@ -120,9 +120,15 @@ impl Group {
     }
 
     /// A kernel need not wait for its last signals, and NCCL does not either, but their targets do.
-    fn drain(&self) {
-        let drains = Vec::from_iter(self.state.lock().peers.reached.values().map(WindowPeer::drain));
-        drains.into_iter().for_each(Request::wait);
+    pub(super) fn drain(&self) {
+        let drains = Vec::from_iter(self.state.lock().peers.reached.iter().map(|(&rank, peer)| (rank, peer.drain())));
+        for (rank, drain) in drains {
+            if let Err(error) = drain.wait() {
+                let cause = format!("signals to rank {rank} may be lost: {error}");
+                warn!(LOG, "{cause}");
+                self.give_up(&cause);
+            }
+        }
     }
 
     /// Lets go of everything, even if NCCL still holds a context.
@@ -199,9 +205,18 @@ impl Group {
         }
     }
 
+    /// Tells the other ranks that signals of this one will not come. If a rank has died, that is what they hear.
+    fn give_up(&self, cause: &str) {
+        self.check_ring();
+        if !self.has_failed.swap(true, Ordering::Relaxed) {
+            // A registration that holds the ring is waiting on it, and passes on what it hears.
+            self.ring.try_lock().as_deref().and_then(Option::as_ref).inspect(|ring| ring.give_up(cause));
+        }
+    }
+
     /// For a call on the data path, whose failure ends NCCL's thread.
     pub(super) fn note_failure(&self, cause: &str) {
-        self.has_failed.store(true, Ordering::Relaxed);
+        self.give_up(cause);
         let countdown = &mut self.state.lock().countdown;
         if countdown.is_none() && !self.is_asked.load(Ordering::Relaxed) {
             *countdown = Countdown::start(cause, Hidden::Put);

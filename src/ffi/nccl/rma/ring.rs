@@ -15,6 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 const ITEM: u8 = 0;
 const FAILURE: u8 = 1;
 const MESSAGE_MAX: usize = 1024;
+const NOBODY: usize = u32::MAX as usize;
 
 /// A rank, and what has become of it.
 type Fault = (usize, Error);
@@ -107,6 +108,11 @@ impl Ring {
             self.pass_on(&fault);
         }
         self.failure = Some(fault);
+    }
+
+    /// This rank lives on, so the others are given none to count as dead.
+    pub(super) fn give_up(&self, cause: &str) {
+        self.pass_on(&(NOBODY, Error::new(ErrorKind::PeerLost, format!("rank {} has failed: {cause}", self.rank))));
     }
 
     /// A rank posts no receive after a failure, so the news goes round once.

@@ -102,7 +102,7 @@ pub static RMA_V15: RmaTable = RmaTable {
     ..RMA_V14
 };
 
-/// `ncclGinPlugin_v13`.
+/// `ncclGinPlugin_v13`. Its releases would call `queryLastError` with a context of their own, and not with ours.
 pub static GIN_V13: RmaTable = RmaTable {
     set_up: SetUp {
         create_context: entries::create_context_v13 as Entry,
@@ -111,6 +111,7 @@ pub static GIN_V13: RmaTable = RmaTable {
         ..RMA_V14.set_up
     },
     iput_signal: entries::put_signal_v13 as Entry,
+    progress: Progress { query_last_error: ABSENT, ..RMA_V14.progress },
     ..RMA_V14
 };
 
@@ -124,5 +125,5 @@ pub static GIN_V11: GinTableV11 = GinTableV11 {
     },
     iput: entries::put_v11 as Entry,
     iput_signal: entries::put_signal_v11 as Entry,
-    progress: Progress { query_last_error: ABSENT, ..RMA_V14.progress },
+    progress: GIN_V13.progress,
 };

@@ -9,18 +9,24 @@ mod table;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use slog::info;
+use slog::{Logger, info};
 
 pub use self::table::{TUNER_V2, TUNER_V3, TUNER_V4, TUNER_V5, TUNER_V6, TunerTable};
 
 use self::neighbours::Claim;
+use super::environment::suggest;
 use super::lifecycle::Plugin;
 use super::logger::LOG;
 use super::protocols::{self, Enforcer};
 use super::status::{Failure, Outcome};
-use crate::config::{PROTOCOLS, Rule};
+use crate::config::{PROTOCOLS, Rule, Rules};
 
+const ALL_GATHER: c_int = 2;
+const ALL_REDUCE: c_int = 4;
+const TREE: usize = 0;
+const RING: usize = 1;
 const SIMPLE: usize = 2;
+const FUSES_BROADCASTS: &str = "NCCL_ALLGATHERV_ENABLE";
 /// A cost that NCCL never chooses. It marks pairs that are unavailable with -1, but 2.32 would take ours for the cheapest.
 const FORBIDDEN: f32 = f32::INFINITY;
 
@@ -28,6 +34,8 @@ const FORBIDDEN: f32 = f32::INFINITY;
 struct Tuner {
     ranks: usize,
     only_simple: bool,
+    /// The user has overruled [`prepare`].
+    fuses_broadcasts: bool,
     rules: &'static [Rule],
     /// Rules wait for the first collective to make its connections, over which hosts compare them. Ranks that chose
     /// different algorithms would wait for each other before they had any.
@@ -47,7 +55,8 @@ impl Tuner {
         let protocols = if only_simple { "only Simple" } else { "what NCCL allows" };
         info!(LOG, "tuner: {ranks} ranks on {hosts} hosts use {protocols}, with {} rules", rules.len());
         let are_rules_compared = AtomicBool::new(hosts == 1);
-        Ok(Self { ranks, only_simple, rules, are_rules_compared, _enforcer: enforcer, _claim: claim })
+        let fuses_broadcasts = protocols::number(FUSES_BROADCASTS) != Some(0);
+        Ok(Self { ranks, only_simple, fuses_broadcasts, rules, are_rules_compared, _enforcer: enforcer, _claim: claim })
     }
 
     /// Those that cover a collective, in the order of the file.
@@ -80,15 +89,24 @@ impl Tuner {
         let is_open = |rule: &Rule, at: usize| is_available(costs[at]) && rule.allows(at / protocols, at % protocols);
         let rule = self.rules_for(collective, bytes).find(|rule| (0..costs.len()).any(|at| is_open(rule, at)))?;
         keep(costs, &|algorithm, protocol| rule.allows(algorithm, protocol));
-        rule.channels
+        rule.channels.filter(|_| collective != ALL_GATHER || !self.fuses_broadcasts)
     }
 
-    /// For version 2, which can only force an algorithm together with a protocol.
+    /// Version 2 can only force an algorithm together with a protocol, and does not say which pairs it offers.
     fn choose(&self, collective: c_int, bytes: usize) -> Option<&Rule> {
-        let is_safe = |rule: &&Rule| !self.only_simple || rule.protocol.is_none_or(|protocol| protocol == SIMPLE);
-        self.rules_for(collective, bytes)
-            .filter(is_safe)
-            .find(|rule| rule.algorithm.is_some() == rule.protocol.is_some())
+        self.rules_for(collective, bytes).find(|rule| match (rule.algorithm, rule.protocol) {
+            (None, None) | (Some(RING), Some(SIMPLE)) => true,
+            (Some(TREE), Some(SIMPLE)) => collective == ALL_REDUCE,
+            _ => false,
+        })
+    }
+}
+
+/// Keeps NCCL from running a group of broadcasts as one all-gather, if a rule could give that its channels. It would use
+/// them all, even if the communicator has fewer.
+pub(super) fn prepare(rules: &Rules, log: &Logger) {
+    if rules.0.iter().any(|rule| rule.channels.is_some() && rule.is_for(ALL_GATHER as usize)) {
+        suggest(log, FUSES_BROADCASTS, "0", "because a rule sets the channels of AllGather");
     }
 }
 
@@ -101,13 +119,18 @@ const _: () = assert!(PROTOCOLS.len() == SIMPLE + 1);
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Rules;
-
-    const ALL_REDUCE: c_int = 4;
 
     fn tuner(rules: &str, only_simple: bool) -> Tuner {
         let (rules, are_rules_compared) = (rules.parse::<Rules>().unwrap().0.leak(), AtomicBool::new(true));
-        Tuner { ranks: 16, only_simple, rules, are_rules_compared, _enforcer: None, _claim: None }
+        Tuner {
+            ranks: 16,
+            only_simple,
+            fuses_broadcasts: true,
+            rules,
+            are_rules_compared,
+            _enforcer: None,
+            _claim: None,
+        }
     }
 
     /// The costs of Tree and Ring afterwards, and the channels. NCCL offers all but Ring with LL128.
@@ -141,8 +164,16 @@ mod tests {
 
     #[test]
     fn version_2_gets_only_rules_that_it_can_force() {
-        let tuner = tuner("algorithm=tree; algorithm=tree,protocol=LL; algorithm=ring,protocol=simple", true);
-        assert_eq!(tuner.choose(ALL_REDUCE, 8).map(|rule| [rule.algorithm, rule.protocol]), Some([Some(1), Some(2)]));
+        let rules = "algorithm=tree; algorithm=ring,protocol=LL128; algorithm=nvls,protocol=simple; \
+                     algorithm=tree,protocol=simple; algorithm=ring,protocol=simple";
+        let chosen = [ALL_REDUCE, ALL_GATHER].map(|it| tuner(rules, false).choose(it, 8).unwrap().to_string());
+        assert_eq!(chosen, ["algorithm=Tree,protocol=Simple", "algorithm=Ring,protocol=Simple"]);
+    }
+
+    #[test]
+    fn channels_are_kept_from_what_may_be_a_group_of_broadcasts() {
+        let channels = [ALL_REDUCE, ALL_GATHER].map(|it| tuner("channels=64", false).tune(it, 8, &mut [1.0; 3], 3));
+        assert_eq!(channels, [Some(64), None]);
     }
 
     #[test]

@@ -104,6 +104,15 @@ void start_broadcast(const Call &call) {
     CHECK(ncclBroadcast(call.input, call.output, call.count, NCCL_UINT32, call.root(), call.handle, call.stream));
 }
 
+// One from each rank, in a group.
+void start_broadcasts(const Call &call) {
+    CHECK(ncclGroupStart());
+    for (int root = 0; root < call.ranks; root++)
+        CHECK(ncclBroadcast(call.input, call.output + root * call.count, call.count, NCCL_UINT32, root, call.handle,
+                            call.stream));
+    CHECK(ncclGroupEnd());
+}
+
 const Operation OPERATIONS[] = {
     {"sendrecv", ONE_BLOCK, ONE_BLOCK, start_send_and_receive,
      [](const Call &call, size_t i) { return call.word(call.previous(), i); }},
@@ -119,6 +128,8 @@ const Operation OPERATIONS[] = {
      [](const Call &call, size_t i) { return call.sum(call.rank * call.count + i); }},
     {"broadcast", ONE_BLOCK, ONE_BLOCK, start_broadcast,
      [](const Call &call, size_t i) { return call.word(call.root(), i); }},
+    {"broadcasts", ONE_BLOCK, BLOCK_PER_RANK, start_broadcasts,
+     [](const Call &call, size_t i) { return call.word(i / call.count, i % call.count); }},
 };
 
 size_t words_in(Blocks blocks, const Call &call) {

@@ -39,7 +39,7 @@ struct Communicator {
 
 struct Operation;
 
-// One of sendrecv, put, oneway, alltoall, allreduce, allgather, reducescatter and broadcast.
+// One of sendrecv, put, oneway, alltoall, allreduce, allgather, reducescatter, broadcast and broadcasts.
 const Operation &find_operation(const std::string &name);
 
 // In all of these, `len` is the bytes that NCCL's count stands for: one rank's block, where there is one for each.

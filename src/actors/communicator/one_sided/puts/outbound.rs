@@ -16,9 +16,6 @@ use crate::memory::Lease;
 use crate::request::Promise;
 use crate::wire::{AccessNote, Denial, GrantId, StreamId};
 
-/// A drain ends when the peer has been quiet for this many path timeouts. That outlasts a failover.
-const QUIET_TIMEOUTS: u32 = 3;
-
 struct Drain {
     queue: QueueId,
     end: u64,
@@ -36,7 +33,6 @@ pub(in super::super) struct Outbound {
     /// Whose each stream is, and the grant if it is a door.
     streams: FxHashMap<StreamId, (QueueId, Option<GrantId>)>,
     drains: Vec<Drain>,
-    check_at: Option<Time>,
 }
 
 impl Outbound {
@@ -49,8 +45,8 @@ impl Outbound {
             }
             (QueueMsg::Put(put), Some(queue)) => queue.push(put, cx),
             (QueueMsg::Drain(done), Some(queue)) => {
-                self.drains.push(Drain { queue: id, end: queue.end(), until: cx.now + cx.tunables.linger, done });
-                self.check_at = Some(cx.wake_at(cx.now));
+                let until = cx.wake_at(cx.now + cx.tunables.linger);
+                self.drains.push(Drain { queue: id, end: queue.end(), until, done });
             }
             (QueueMsg::Close, Some(queue)) => {
                 queue.fail(Error::new(ErrorKind::Cancelled, "the group was closed with the put in flight"), cx);
@@ -147,16 +143,18 @@ impl Outbound {
     }
 
     pub(in super::super) fn deadline(&self) -> Time {
-        self.check_at.unwrap_or(Time::NEVER)
+        self.drains.iter().map(|drain| drain.until).min().unwrap_or(Time::NEVER)
     }
 
+    /// A drain that has run out ends its queue, since the sources of its puts are about to go.
     pub(in super::super) fn on_time(&mut self, cx: &mut Context) {
-        if self.deadline() <= cx.now {
-            let is_quiet = |queue: &Queue| queue.quiet_for(cx) >= QUIET_TIMEOUTS * cx.tunables.path_timeout;
-            let is_over =
-                |drain: &mut Drain| drain.until <= cx.now || self.queues.get(&drain.queue).is_none_or(is_quiet);
-            self.drains.extract_if(.., is_over).for_each(|drain| drain.done.keep(()));
-            self.check_at = (!self.drains.is_empty()).then(|| cx.now + cx.tunables.path_timeout / 4);
+        for Drain { queue: id, done, .. } in Vec::from_iter(self.drains.extract_if(.., |it| it.until <= cx.now)) {
+            let queue = self.queues.get_mut(&id).expect("a drain ends before its queue goes");
+            let cause = format!("peer {} has not confirmed the last puts within timeouts.linger", queue.name);
+            let error = Error::new(ErrorKind::PeerLost, cause);
+            queue.fail(error.clone(), cx);
+            self.review(id, cx);
+            done.answer(Err(error));
         }
     }
 

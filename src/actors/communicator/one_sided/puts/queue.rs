@@ -1,7 +1,6 @@
 //! The puts to one peer, from their start to their answer.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -110,12 +109,6 @@ impl Queue {
     /// Whether all puts before `end` have been answered.
     pub(super) fn is_through(&self, end: u64) -> bool {
         self.finished >= end || self.is_empty()
-    }
-
-    /// How long nothing has passed between us and the target, while puts were open.
-    pub(super) fn quiet_for(&self, cx: &Context) -> Duration {
-        let used_at = self.own.and_then(|own| cx.sessions.all.get(own.remote.peer)).map(|session| session.used_at);
-        used_at.or(self.waiting.front().map(|&(_, since)| since)).map_or(Duration::ZERO, |at| cx.now.since(at))
     }
 
     pub(super) fn sources(&self) -> impl Iterator<Item = &Slice> {
