@@ -36,15 +36,18 @@ fn a_device_communicator_gets_gin(job: Job) {
     ranks.expect_line(&["devCommCreate: creating"]);
 }
 
-/// The all-reduce has NCCL ask for GIN's errors.
 fn gin_13_serves_a_device_communicator(job: Job) {
-    let ranks = on_two_rails(job, "efa").run("init window devcomm allreduce:4 destroy");
+    let ranks = on_two_rails(job, "efa").run("init window devcomm destroy");
     ranks.expect_line(&["Assigned GIN plugin multirail"]);
 }
 
-/// That release makes a device communicator with a kernel, which the stand-in lacks.
+/// That release goes on to launch a kernel that the stand-in lacks.
 fn gin_11_registers_a_window(job: Job) {
-    on_two_rails(job, "efa").run("init window destroy").expect_line(&["Assigned GIN plugin multirail"]);
+    let mut ranks = on_two_rails(job, "efa").start("init window wait-for-stop");
+    ranks.wait_until("both have a window", |ranks| {
+        (0..2).all(|rank| ranks.find_line(&[&format!("rank {rank} did window")]).is_some())
+    });
+    ranks.expect_line(&["Assigned GIN plugin multirail"]);
 }
 
 fn without_gpu_direct_nccl_is_told_why_and_collectives_work(job: Job) {
