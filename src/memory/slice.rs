@@ -295,6 +295,11 @@ impl Slice {
     }
 
     fn copy_by_words(&self, out: &mut [u8]) {
+        assert_eq!(out.len(), self.len);
+        // SAFETY: the lease keeps the range valid, and `out` is as long and ours alone.
+        if unsafe { copy_in_bulk(self.as_ptr(), out.as_mut_ptr(), self.len) } {
+            return;
+        }
         let (head, words, tail) = self.cells(self.len);
         let (new_head, rest) = out.split_at_mut(head.len());
         let (new_words, new_tail) = rest.as_chunks_mut::<8>();
@@ -327,6 +332,15 @@ impl Slice {
         bytes.len()
     }
 
+    /// The same for `bytes` that are just as long, where nobody looks before all have landed.
+    pub(crate) fn fill_in_any_order(&self, bytes: &[u8]) {
+        assert!(bytes.len() == self.len && !self.is_on_accelerator());
+        // SAFETY: the lease keeps the range valid and writable, and `bytes` is borrowed, so it lies elsewhere.
+        if !unsafe { copy_in_bulk(bytes.as_ptr(), self.as_ptr(), self.len) } {
+            self.fill_from(bytes);
+        }
+    }
+
     #[inline(never)]
     fn fill_unaligned(&self, bytes: &[u8]) {
         let (head, words, tail) = self.cells(bytes.len());
@@ -352,6 +366,34 @@ impl Slice {
     }
 }
 
+/// Copies as relaxed atomic accesses to each byte would, if the CPU has a faster way to do so. Says whether it has copied.
+///
+/// # Safety
+/// Both ranges are valid, and do not overlap.
+#[cfg(target_arch = "x86_64")]
+unsafe fn copy_in_bulk(from: *const u8, to: *mut u8, len: usize) -> bool {
+    /// The instruction is slow to start.
+    const LEN_MIN: usize = 2048;
+    if len >= LEN_MIN {
+        // SAFETY: the caller's promise. Unlike `memcpy`, it lets the compiler assume nothing about other writers.
+        unsafe {
+            std::arch::asm!(
+                "rep movsb",
+                inout("rsi") from => _, inout("rdi") to => _, inout("rcx") len => _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+    len >= LEN_MIN
+}
+
+/// # Safety
+/// It does nothing.
+#[cfg(not(target_arch = "x86_64"))]
+unsafe fn copy_in_bulk(_from: *const u8, _to: *mut u8, _len: usize) -> bool {
+    false
+}
+
 #[inline(always)]
 fn store_words(words: &[AtomicU64], bytes: &[u8]) {
     for (word, &new) in words.iter().zip(bytes.as_chunks::<8>().0) {
@@ -371,6 +413,18 @@ impl fmt::Debug for Slice {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn short_and_long_copies_in_any_order_move_exactly_their_bytes() {
+        for len in [1, 2047, 2048, 5001] {
+            let (source, lease) =
+                (Vec::from_iter((0..len).map(|at| at as u8 | 1)), Lease::owned(RegionId(1), vec![0; len + 6]));
+            lease.slice(3, len).unwrap().fill_in_any_order(&source);
+            let mut actual = vec![9; len + 6];
+            lease.slice(0, len + 6).unwrap().copy_by_words(&mut actual);
+            assert_eq!(actual, [&[0; 3], &source[..], &[0; 3]].concat());
+        }
+    }
 
     #[test]
     fn fill_writes_exactly_what_fits_at_every_alignment() {
