@@ -5,6 +5,7 @@
 
 #include "ompi/mca/pml/base/pml_base_bsend.h"
 #include "ompi/message/message.h"
+#include "ompi/proc/proc.h"
 #include "opal/runtime/opal_progress.h"
 
 #define OUTCOMES_PER_POLL 32
@@ -41,13 +42,8 @@ static int stage(request_t *request, opal_convertor_t *convertor, void **start)
     return *start != NULL ? OMPI_SUCCESS : MPI_ERR_NO_MEM;
 }
 
-static int pack(request_t *request, opal_convertor_t *convertor, void **start)
+static int pack_prepared(request_t *request, opal_convertor_t *convertor, void **start)
 {
-    /* For a contiguous send Open MPI 4.1 fills in only a few fields, with the lower bound already added. */
-    if (!(convertor->flags & CONVERTOR_SEND)) {
-        *start = convertor->pBaseBuf;
-        return OMPI_SUCCESS;
-    }
     int error = stage(request, convertor, start);
     if (request->staging != NULL) {
         struct iovec bytes = {request->staging, convertor->local_size};
@@ -57,6 +53,23 @@ static int pack(request_t *request, opal_convertor_t *convertor, void **start)
             return MPI_ERR_TYPE;
         }
     }
+    return error;
+}
+
+/* For a contiguous send Open MPI 4.1 fills in only a few fields, with the lower bound already added. It has then not
+ * looked whether the bytes are on a GPU, which preparing a convertor does. */
+static int pack(request_t *request, opal_convertor_t *convertor, void **start)
+{
+    opal_convertor_t bytes;
+
+    if (convertor->flags & CONVERTOR_SEND) {
+        return pack_prepared(request, convertor, start);
+    }
+    OBJ_CONSTRUCT(&bytes, opal_convertor_t);
+    opal_convertor_copy_and_prepare_for_send(ompi_proc_local()->super.proc_convertor, &opal_datatype_uint1,
+                                             convertor->local_size, convertor->pBaseBuf, 0, &bytes);
+    int error = pack_prepared(request, &bytes, start);
+    OBJ_DESTRUCT(&bytes);
     return error;
 }
 
