@@ -5,20 +5,38 @@ use std::sync::Arc;
 
 pub(crate) type Buffer = Arc<Vec<u8>>;
 
+/// Pings and acks, of which a fault can queue many, are no longer.
+const SHORT_MAX: usize = 512;
+
+/// Keeps the buffers of short bodies apart from the others.
+#[derive(Default)]
+pub(super) struct Pool([Ring; 2]);
+
+impl Pool {
+    /// A buffer for a single use, whose body is likely to be within `len`. The pool takes it back once its other holders
+    /// have dropped it.
+    pub(super) fn filled(&mut self, len: usize, fill: impl FnOnce(&mut Vec<u8>)) -> Buffer {
+        self.0[usize::from(len > SHORT_MAX)].filled(fill)
+    }
+
+    pub(super) fn copy(&mut self, bytes: &[u8]) -> Buffer {
+        self.filled(bytes.len(), |buffer| buffer.extend_from_slice(bytes))
+    }
+}
+
 /// Every buffer gets room for the largest body so far, and their number doubles when they run out. So steady traffic
 /// soon stops allocating, even on a busy machine whose stalls set new records.
 #[derive(Default)]
-pub(super) struct Pool {
+struct Ring {
     /// Those that are free, or soon will be, oldest first.
     buffers: VecDeque<Buffer>,
     capacity: usize,
 }
 
-impl Pool {
+impl Ring {
     const BUFFERS_MAX: usize = 128;
 
-    /// A buffer for a single use. The pool takes it back once its other holders have dropped it.
-    pub(super) fn filled(&mut self, fill: impl FnOnce(&mut Vec<u8>)) -> Buffer {
+    fn filled(&mut self, fill: impl FnOnce(&mut Vec<u8>)) -> Buffer {
         if self.buffers.front_mut().and_then(Arc::get_mut).is_none() {
             self.grow();
         }
@@ -50,15 +68,15 @@ mod tests {
 
     #[test]
     fn a_buffer_that_is_still_held_is_never_refilled() {
-        let mut pool = Pool::default();
+        let mut pool = Ring::default();
         let held = Vec::from_iter((0..300_u32).map(|number| pool.filled(|it| it.extend(number.to_le_bytes()))));
         assert!(held.iter().zip(0_u32..).all(|(buffer, number)| **buffer == number.to_le_bytes()));
-        assert_eq!(pool.buffers.len(), Pool::BUFFERS_MAX);
+        assert_eq!(pool.buffers.len(), Ring::BUFFERS_MAX);
     }
 
     #[test]
     fn one_lap_after_a_large_body_every_buffer_has_room_for_it() {
-        let mut pool = Pool::default();
+        let mut pool = Ring::default();
         drop(Vec::from_iter((0..5).map(|_| pool.filled(|it| it.push(1)))));
         pool.filled(|it| it.resize(9000, 0));
         (0..pool.buffers.len()).for_each(|_| drop(pool.filled(|it| it.push(1))));

@@ -49,7 +49,7 @@ impl RailQueue {
     /// Queues a copy.
     #[inline(never)]
     pub(super) fn push_packet(&mut self, rail: RailId, to: TargetId, packet: &[u8]) {
-        let copy = self.pool.filled(|bytes| bytes.extend_from_slice(packet));
+        let copy = self.pool.copy(packet);
         self.messages.push_back((rail, RailMsg::Packet(to, copy)));
     }
 }

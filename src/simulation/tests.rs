@@ -34,12 +34,19 @@ fn streams_recover_from_a_spell_that_floods_slow_rails() {
     [83_388, 96_414, 104_373].into_iter().for_each(|seed| _ = scenario::run(seed));
 }
 
+fn run_in_bounded_memory(seed: u64) {
+    let peak = heap::peak_of(|| _ = scenario::run(seed));
+    assert!(peak < 16 << 20, "the run needed {peak} bytes");
+}
+
 #[test]
 fn random_faults_break_no_guarantee() {
-    check_seeds(1, |seed| {
-        let peak = heap::peak_of(|| _ = scenario::run(seed));
-        assert!(peak < 16 << 20, "the run needed {peak} bytes");
-    });
+    check_seeds(1, run_in_bounded_memory);
+}
+
+#[test]
+fn long_queues_of_pings_take_little_memory() {
+    [9958, 28_018, 125_864].into_iter().for_each(run_in_bounded_memory);
 }
 
 #[test]

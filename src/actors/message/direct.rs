@@ -57,7 +57,7 @@ impl Rails for Queue {
 
 impl Owners for Queue {
     fn take_packet(&mut self, rail: RailId, header: Header, body: &[u8], cx: &mut Context) {
-        let copy = cx.to_rails.pool.filled(|bytes| bytes.extend_from_slice(body));
+        let copy = cx.to_rails.pool.copy(body);
         cx.send(Msg::Packet(rail, header, copy));
     }
 

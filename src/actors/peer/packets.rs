@@ -56,7 +56,7 @@ impl Peer {
             cx.tell_rail(local, RailMsg::RenewSpare);
         }
         let padded = if ping.full { cx.session(self.id).packet_max() } else { 0 };
-        let packet = cx.to_rails.pool.filled(|bytes| {
+        let packet = cx.to_rails.pool.filled(padded, |bytes| {
             bytes.extend(header.to_bytes());
             ping.encode(&cx.own.profile, bytes);
             bytes.resize(padded.max(bytes.len()), 0);

@@ -260,7 +260,7 @@ impl Session {
     #[cold]
     fn take_out_of_turn(&mut self, seq: u64, body: &[u8], pool: &mut Pool) -> bool {
         match seq.checked_sub(self.received) {
-            Some(..PACKET_WINDOW) => _ = self.early.insert(seq, pool.filled(|copy| copy.extend_from_slice(body))),
+            Some(..PACKET_WINDOW) => _ = self.early.insert(seq, pool.copy(body)),
             None if !Safeguard::DuplicateCheck.is_on() => return true,
             // A repeat needs no ack of its own: the pong that its sender waits for carries one.
             None | Some(_) => {}

@@ -161,9 +161,10 @@ fn init_declines_unless_the_net_plugin_is_in_use(rank: &Rank) {
     assert!(Net::load(&rank.library, 12).rma(14).is_err());
     let net = rank.init();
     let (rma, mut expected) = (net.rma(14).unwrap(), net.properties(0).unwrap());
-    // `netDeviceType` is all that differs.
+    // `netDeviceType` is all that differs. Padding follows the first 100 bytes.
     expected[56] = 2;
-    assert_eq!((rma.devices(), &rma.properties()[..108]), (net.devices().unwrap(), &expected[..108]));
+    assert_eq!((rma.devices(), &rma.properties()[..100]), (net.devices().unwrap(), &expected[..100]));
+    assert_eq!(rma.properties()[104..124], expected[104..124]);
     net.finalize();
     assert!(net.rma(14).is_err());
     expect_no_warning();

@@ -139,7 +139,7 @@ impl Access {
 
 /// `rest` adds what follows the note.
 fn encode_note(note: AccessNote, rest: impl FnOnce(&mut Vec<u8>), cx: &mut Context) -> Buffer {
-    cx.to_rails.pool.filled(|buffer| {
+    cx.to_rails.pool.filled(usize::MAX, |buffer| {
         note.encode(buffer);
         rest(buffer);
     })

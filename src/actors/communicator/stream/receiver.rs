@@ -78,7 +78,7 @@ impl EagerDelivery {
         job.size_for(bytes.len());
         if job.buffer.is_on_accelerator() && !bytes.is_empty() {
             let (total, fitting) = (bytes.len(), &bytes[..bytes.len().min(job.buffer.len())]);
-            let bytes = self.pool.filled(|buffer| buffer.extend_from_slice(fitting));
+            let bytes = self.pool.copy(fitting);
             return cx.send(Msg::Loopback(LoopbackMsg::Fill { job, bytes, total, rail: self.via }));
         }
         job.buffer.fill_from(bytes);
