@@ -24,7 +24,7 @@ impl Pool {
     }
 }
 
-/// Every buffer gets room for the largest body so far, and their number doubles when they run out. So steady traffic
+/// Every buffer gets room for the largest body so far, and their number grows fourfold when they run out. So steady traffic
 /// soon stops allocating, even on a busy machine whose stalls set new records.
 #[derive(Default)]
 struct Ring {
@@ -45,7 +45,7 @@ impl Ring {
         bytes.clear();
         bytes.reserve_exact(self.capacity);
         fill(bytes);
-        self.capacity = self.capacity.max(bytes.len().next_power_of_two());
+        self.capacity = self.capacity.max(bytes.len().max(SHORT_MAX).next_power_of_two());
         self.buffers.push_back(buffer.clone());
         buffer
     }
@@ -56,7 +56,7 @@ impl Ring {
         if self.buffers.len() == Self::BUFFERS_MAX {
             self.buffers.pop_front();
         }
-        for _ in 0..self.buffers.len().clamp(1, Self::BUFFERS_MAX - self.buffers.len()) {
+        for _ in 0..(3 * self.buffers.len()).clamp(1, Self::BUFFERS_MAX - self.buffers.len()) {
             self.buffers.push_front(Arc::new(Vec::with_capacity(self.capacity)));
         }
     }
@@ -80,6 +80,6 @@ mod tests {
         drop(Vec::from_iter((0..5).map(|_| pool.filled(|it| it.push(1)))));
         pool.filled(|it| it.resize(9000, 0));
         (0..pool.buffers.len()).for_each(|_| drop(pool.filled(|it| it.push(1))));
-        assert!(pool.buffers.len() == 8 && pool.buffers.iter().all(|buffer| buffer.capacity() >= 9000));
+        assert!(pool.buffers.len() == 16 && pool.buffers.iter().all(|buffer| buffer.capacity() >= 9000));
     }
 }

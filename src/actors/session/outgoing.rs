@@ -10,7 +10,7 @@ const SMALL: usize = 512;
 /// The capacities of buffers. Only the pages that a packet has used take memory.
 const SIZES: [usize; 3] = [SMALL, PACKET_MEDIUM, PACKET_MAX];
 /// How many buffers of a size are made first.
-const BATCH_MIN: usize = 4;
+const BATCH_MIN: usize = 16;
 /// A ring that has grown beyond this is freed when it empties.
 const PLACES_KEPT_MAX: usize = 128;
 
@@ -139,7 +139,7 @@ impl Outgoing {
     #[cold]
     fn grow(&mut self) {
         self.places.rotate_left(std::mem::take(&mut self.first));
-        self.places.resize_with((2 * self.len).max(1), Packet::default);
+        self.places.resize_with((4 * self.len).max(1), Packet::default);
     }
 
     /// An empty ring starts again at its first place, so that light traffic uses few buffers.
