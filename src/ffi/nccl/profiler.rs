@@ -56,10 +56,13 @@ fn may_be_loaded() -> bool {
     }
 }
 
+/// An event, after the number of its send.
+type Report = (u64, StripeEvent);
+
 /// The open events of one comm that sends.
 pub(super) struct Profile {
     callback: Callback,
-    events: (Sender<(u64, StripeEvent)>, Receiver<(u64, StripeEvent)>),
+    events: (Sender<Report>, Receiver<Report>),
     last_send: u64,
     sends: FxHashMap<u64, Send>,
 }

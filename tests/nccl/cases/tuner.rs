@@ -75,7 +75,9 @@ fn a_group_of_broadcasts_gets_no_more_channels_than_there_are(job: Job) {
     ranks.expect_line(&["set NCCL_ALLGATHERV_ENABLE=0"]);
 }
 
+/// The rank that fails first may exit before the other has heard why. That one then fails by the peer timeout.
 fn hosts_with_different_rules_get_an_error(job: Job) {
+    let job = job.variable("MULTIRAIL_PEER_TIMEOUT", "8s");
     let mut ranks = job.variable_of(1, RULES, "algorithm=tree").start("init allreduce:4");
     assert!(ranks.wait_for_ends().iter().all(|status| status.code() == Some(1)));
     ranks.expect_line(&["NCCL WARN NET/multirail", "other nccl.rules"]);

@@ -240,6 +240,9 @@ fn add(grant: GrantId, offset: u64, amount: u64, target: &Target) -> Result<crat
     match &terms.words {
         Some(words) => Ok(words.add(&word, amount)),
         None if word.is_on_accelerator() => Err(Denial::RIGHTS),
-        None => Ok(Ok(word.add(amount))),
+        None => {
+            word.add(amount);
+            Ok(Ok(()))
+        }
     }
 }
