@@ -69,6 +69,8 @@ struct Member {
     target: Window,
     signals: Window,
     rounds: usize,
+    /// How many more times a round sends its longest put.
+    repeats: usize,
 }
 
 impl Member {
@@ -85,7 +87,7 @@ impl Member {
             let handle = rma.register(&arena).expect("regMrSym");
             Window(arena, handle)
         });
-        Self { rma, other: 1 - rank.index as u32, source, target, signals, rounds: 0 }
+        Self { rma, other: 1 - rank.index as u32, source, target, signals, rounds: 0, repeats: 0 }
     }
 
     fn signal(&self, word: usize, amount: u64) -> Pointer {
@@ -105,15 +107,19 @@ impl Member {
     /// Fills the other's slots, and signals only with the last.
     fn post_round(&mut self) -> Vec<Pointer> {
         self.rounds += 1;
-        let post = |(slot, len)| {
+        for (slot, len) in LENS.into_iter().enumerate() {
             self.source.0.fill(slot, len, self.rounds * LENS.len() + slot);
+        }
+        let post = |(slot, len)| {
             let (from, to) = (self.source.at(slot), self.target.at(slot));
             match slot + 1 == LENS.len() {
                 true => self.rma.put_signal(from, to, len, self.other, ((self.signals.1, 0), 99, INCREMENT)),
                 false => self.rma.put(from, to, len, self.other),
             }
         };
-        LENS.into_iter().enumerate().map(post).collect::<Result<_, _>>().expect("a put")
+        let times = |put: (usize, usize)| std::iter::repeat_n(put, if put.1 == ROOM { 1 + self.repeats } else { 1 });
+        let puts = Vec::from_iter(LENS.into_iter().enumerate().flat_map(times));
+        puts.into_iter().map(post).collect::<Result<_, _>>().expect("a put")
     }
 
     fn check_round(&mut self) {
@@ -351,6 +357,8 @@ fn a_flush_whose_rail_cannot_read_falls_back_on_the_driver(rank: &Rank) {
 
 fn a_rail_fails_and_returns_and_each_signal_counts_once(rank: &Rank, memory: &str) {
     let (mut member, bed) = (Member::new(rank, 15, memory), rank.bed());
+    // A rail that returns is sure of its share only while the others have a backlog.
+    member.repeats = 12;
     let script = || {
         bed.await_data(0..bed.rails());
         bed.apply("cut", 0);

@@ -149,7 +149,7 @@ impl Outbound {
     /// A drain that has run out ends its queue, since the sources of its puts are about to go.
     pub(in super::super) fn on_time(&mut self, cx: &mut Context) {
         for Drain { queue: id, done, .. } in Vec::from_iter(self.drains.extract_if(.., |it| it.until <= cx.now)) {
-            let queue = self.queues.get_mut(&id).expect("a drain ends before its queue goes");
+            let Some(queue) = self.queues.get_mut(&id) else { continue };
             let cause = format!("peer {} has not confirmed the last puts within timeouts.linger", queue.name);
             let error = Error::new(ErrorKind::PeerLost, cause);
             queue.fail(error.clone(), cx);
