@@ -17,7 +17,7 @@ link_flags := -Wl,-z,defs,-z,nodelete,--gc-sections,--version-script=exports.map
 # Open MPI 5 has no libopen-rte, and takes the address exchange straight from PMIx.
 runtime_library = $(if $(findstring MPI 4.,$(shell $(MPICC) --showme:version 2>&1)),-lopen-rte,-lpmix)
 
-sources := buffered.c component.c errors.c peers.c transfer.c
+sources := buffered.c buffers.c component.c errors.c hooks.c peers.c transfer.c
 archive := $(built)/libmultirail_openmpi.a
 
 .PHONY: all component

@@ -95,8 +95,12 @@ static int init(const void *buffer, size_t count, ompi_datatype_t *type, int to,
     return OMPI_SUCCESS;
 }
 
+/* Does nothing the second time. */
 void shim_take_buffered_sends(void)
 {
+    if (mca_pml.pml_isend == isend) {
+        return;
+    }
     init_in_pml = mca_pml.pml_isend_init;
     isend_in_pml = mca_pml.pml_isend;
     send_in_pml = mca_pml.pml_send;

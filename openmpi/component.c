@@ -26,13 +26,14 @@ static int del_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm)
     return OMPI_SUCCESS;
 }
 
-/* MPI_COMM_WORLD comes once, in MPI_Init, when the PML has been chosen. Any other communicator comes before the barrier
- * that opens it to sends, so messages that bear its id were left over by one that has been freed. */
+/* The first communicator comes when the PML has been chosen. One whose id may have been another's comes before the
+ * barrier that opens it to sends, so messages that bear its id were left over by one that has been freed. */
 static int add_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm)
 {
-    if (comm == MPI_COMM_WORLD) {
-        shim_take_buffered_sends();
-    } else if (__atomic_load_n(&has_freed_a_comm, __ATOMIC_RELAXED)) {
+    shim_take_buffered_sends();
+    if (!HAS_VALID_ID(comm)) {
+        return shim_fail(MULTIRAIL_NO_PEER, "the launcher has given a communicator an id that does not fit 64 bits");
+    } else if (comm != MPI_COMM_WORLD && HAS_REUSED_ID(comm) && __atomic_load_n(&has_freed_a_comm, __ATOMIC_RELAXED)) {
         return multirail_mpi.discard(shim_rank, COMMUNICATOR_ID(comm));
     }
     return OMPI_SUCCESS;
@@ -40,6 +41,7 @@ static int add_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm)
 
 static int stop(void)
 {
+    shim_watch_memory(false);
     if (shim_rank != NULL) {
         opal_progress_unregister(shim_progress);
         shim_allow_error_codes(false);
@@ -57,6 +59,7 @@ static int finalize(mca_mtl_base_module_t *mtl)
 static mca_mtl_base_module_t module = {
     .mtl_max_contextid = INT_MAX,
     .mtl_max_tag = INT_MAX,
+    .mtl_flags = MODULE_FLAGS,
     .mtl_add_procs = ignore_procs,
     .mtl_del_procs = ignore_procs,
     .mtl_add_comm = add_comm,
@@ -66,12 +69,13 @@ static mca_mtl_base_module_t module = {
 
 static mca_mtl_base_module_t *start(INIT_PARAMETERS)
 {
-    static const multirail_host_t host = {.address_of = shim_address_of, .fail = shim_fail};
+    const multirail_host_t host = {.address_of = shim_address_of, .fail = shim_fail, .has_gpus = HAS_GPUS()};
     uint8_t address[MULTIRAIL_ADDRESS_MAX];
     size_t len;
     int status;
 
-    DECLINE_ACCELERATOR_MEMORY();
+    ANNOUNCE_GPUS(host.has_gpus);
+    shim_open_hooks();
     shim_rank = multirail_mpi.start(&host, OMPI_PROC_MY_NAME->vpid, shim_peers_max(), address, &len);
     if (shim_rank == NULL) {
         return NULL;
@@ -83,6 +87,7 @@ static mca_mtl_base_module_t *start(INIT_PARAMETERS)
         return NULL;
     }
     shim_allow_error_codes(true);
+    shim_watch_memory(true);
     return &module;
 }
 
@@ -118,6 +123,15 @@ static int register_parameters(void)
         if (is_asked_for()) {
             fprintf(stderr, "multirail: this component was built for Open MPI %d, and the job runs on %d: build it again "
                     "with MPICC set to this job's mpicc\n", OMPI_MAJOR_VERSION, major);
+        }
+        return OMPI_ERR_NOT_AVAILABLE;
+    }
+    if (OBJ_CLASS(ompi_communicator_t)->cls_sizeof != sizeof(ompi_communicator_t) ||
+        OBJ_CLASS(ompi_request_t)->cls_sizeof != sizeof(ompi_request_t) ||
+        OBJ_CLASS(opal_convertor_t)->cls_sizeof != sizeof(opal_convertor_t)) {
+        if (is_asked_for()) {
+            fprintf(stderr, "multirail: this component was built for an Open MPI whose structures differ from this job's: "
+                    "build it again with MPICC set to this job's mpicc\n");
         }
         return OMPI_ERR_NOT_AVAILABLE;
     }

@@ -59,9 +59,9 @@ static uint32_t number_stranger(opal_process_name_t name)
     return peer;
 }
 
-int shim_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
+int shim_peer(const ompi_proc_t *proc, uint32_t *peer)
 {
-    opal_process_name_t name = ompi_comm_peer_lookup(comm, rank)->super.proc_name;
+    opal_process_name_t name = proc->super.proc_name;
     uint32_t place;
 
     if (name.jobid == OMPI_PROC_MY_NAME->jobid) {

@@ -1,4 +1,4 @@
-/* Sends, receives and probes: datatypes on the way in, statuses on the way out. */
+/* Sends, receives and probes, and the statuses that they end with. */
 #include "shim.h"
 
 #include <stdlib.h>
@@ -16,10 +16,8 @@ enum kind { SEND, BLOCKING_SEND, RECEIVE };
 typedef struct {
     mca_mtl_request_t super;
     enum kind kind;
-    uint32_t communicator;
-    /* The packed bytes, if the user's are not one run of host memory. */
-    void *staging;
-    opal_convertor_t *convertor;
+    uint64_t communicator;
+    shim_buffer_t buffer;
     /* A blocking send has no request of Open MPI's to complete. */
     int error;
     bool done;
@@ -27,62 +25,6 @@ typedef struct {
 
 /* The requests that this thread has begun since it last polled. */
 static _Thread_local unsigned unpolled;
-
-static int stage(request_t *request, opal_convertor_t *convertor, void **start)
-{
-    *start = NULL;
-    if (convertor->local_size == 0) {
-        return OMPI_SUCCESS;
-    }
-    if (!opal_convertor_need_buffers(convertor) && !IS_ON_ACCELERATOR(convertor)) {
-        opal_convertor_get_offset_pointer(convertor, 0, start);
-        return OMPI_SUCCESS;
-    }
-    *start = request->staging = malloc(convertor->local_size);
-    return *start != NULL ? OMPI_SUCCESS : MPI_ERR_NO_MEM;
-}
-
-static int pack_prepared(request_t *request, opal_convertor_t *convertor, void **start)
-{
-    int error = stage(request, convertor, start);
-    if (request->staging != NULL) {
-        struct iovec bytes = {request->staging, convertor->local_size};
-        uint32_t count = 1;
-        size_t packed = bytes.iov_len;
-        if (opal_convertor_pack(convertor, &bytes, &count, &packed) < 0 || packed != convertor->local_size) {
-            return MPI_ERR_TYPE;
-        }
-    }
-    return error;
-}
-
-/* For a contiguous send Open MPI 4.1 fills in only a few fields, with the lower bound already added. It has then not
- * looked whether the bytes are on a GPU, which preparing a convertor does. */
-static int pack(request_t *request, opal_convertor_t *convertor, void **start)
-{
-    opal_convertor_t bytes;
-
-    if (convertor->flags & CONVERTOR_SEND) {
-        return pack_prepared(request, convertor, start);
-    }
-    OBJ_CONSTRUCT(&bytes, opal_convertor_t);
-    opal_convertor_copy_and_prepare_for_send(ompi_proc_local()->super.proc_convertor, &opal_datatype_uint1,
-                                             convertor->local_size, convertor->pBaseBuf, 0, &bytes);
-    int error = pack_prepared(request, &bytes, start);
-    OBJ_DESTRUCT(&bytes);
-    return error;
-}
-
-static int unpack(request_t *request, size_t len)
-{
-    struct iovec bytes = {request->staging, len};
-    uint32_t count = 1;
-
-    if (request->staging != NULL && len > 0 && opal_convertor_unpack(request->convertor, &bytes, &count, &len) < 0) {
-        return MPI_ERR_TYPE;
-    }
-    return OMPI_SUCCESS;
-}
 
 /* Open MPI does not clear a request, and its first fields are already in use. */
 static request_t *begin(mca_mtl_request_t *base, enum kind kind, ompi_communicator_t *comm, opal_convertor_t *convertor)
@@ -94,7 +36,8 @@ static request_t *begin(mca_mtl_request_t *base, enum kind kind, ompi_communicat
         while (shim_progress() > 0) {
         }
     }
-    *request = (request_t){.super = *base, .kind = kind, .communicator = COMMUNICATOR_ID(comm), .convertor = convertor};
+    *request = (request_t){.super = *base, .kind = kind, .communicator = COMMUNICATOR_ID(comm)};
+    request->buffer.convertor = convertor;
     return request;
 }
 
@@ -102,7 +45,7 @@ static request_t *begin(mca_mtl_request_t *base, enum kind kind, ompi_communicat
 static int posted(request_t *request, int error)
 {
     if (error != OMPI_SUCCESS) {
-        free(request->staging);
+        free(request->buffer.staging);
     }
     return error;
 }
@@ -113,10 +56,10 @@ static void complete(const multirail_outcome_t *outcome)
     int error = outcome->error;
 
     if (request->kind == RECEIVE && error == OMPI_SUCCESS) {
-        error = unpack(request, outcome->len);
+        error = shim_unpack(&request->buffer, outcome->len);
         error = outcome->total > outcome->len ? MPI_ERR_TRUNCATE : error;
     }
-    free(request->staging);
+    free(request->buffer.staging);
     if (request->kind == BLOCKING_SEND) {
         request->error = error;
         __atomic_store_n(&request->done, true, __ATOMIC_RELEASE);
@@ -149,15 +92,21 @@ int shim_progress(void)
 static int post_send(request_t *request, ompi_communicator_t *comm, int to, int tag, mca_pml_base_send_mode_t mode)
 {
     multirail_label_t label = {.communicator = request->communicator, .source = ompi_comm_rank(comm), .tag = tag};
-    size_t len = request->convertor->local_size;
-    void *start;
-    int error = shim_peer(comm, to, &label.peer);
+    const ompi_proc_t *peer = ompi_comm_peer_lookup(comm, to);
+    const multirail_memory_t *memory = &request->buffer.memory;
+    bool synchronous = mode == MCA_PML_BASE_SEND_SYNCHRONOUS, is_sent = false;
+    int error = shim_peer(peer, &label.peer);
 
     if (error == OMPI_SUCCESS) {
-        error = pack(request, request->convertor, &start);
+        error = shim_prepare_send(&request->buffer, label.communicator, peer);
     }
-    if (error == OMPI_SUCCESS) {
-        error = multirail_mpi.send(shim_rank, &label, start, len, mode == MCA_PML_BASE_SEND_SYNCHRONOUS, request);
+    if (error == OMPI_SUCCESS && request->kind == BLOCKING_SEND && !synchronous && memory->gpu.len == 0) {
+        error = multirail_mpi.send_now(shim_rank, &label, memory->start, memory->len, &is_sent);
+    }
+    if (is_sent) {
+        complete(&(multirail_outcome_t){.request = request});
+    } else if (error == OMPI_SUCCESS) {
+        error = multirail_mpi.send(shim_rank, &label, memory, synchronous, request);
     }
     return posted(request, error);
 }
@@ -170,7 +119,7 @@ static int mtl_isend(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int 
     int error = post_send(begin(base, SEND, comm, convertor), comm, to, tag, mode);
 
     if (error != OMPI_SUCCESS && space != NULL) {
-        mca_pml_base_bsend_request_free(space);
+        FREE_BUFFERED_SPACE(comm, space);
     }
     return error;
 }
@@ -178,13 +127,13 @@ static int mtl_isend(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int 
 static int mtl_send(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int to, int tag, opal_convertor_t *convertor,
                     mca_pml_base_send_mode_t mode)
 {
-    request_t request = {.kind = BLOCKING_SEND, .communicator = COMMUNICATOR_ID(comm), .convertor = convertor};
+    request_t request = {.kind = BLOCKING_SEND, .communicator = COMMUNICATOR_ID(comm), .buffer.convertor = convertor};
     int error = post_send(&request, comm, to, tag, mode);
 
     if (error != OMPI_SUCCESS) {
         return error;
     }
-    /* A small send needs one turn of ours, and none of the other components. */
+    /* A rank that only sends must hear of its credit. The other components need no turn for that. */
     shim_progress();
     while (!__atomic_load_n(&request.done, __ATOMIC_ACQUIRE)) {
         opal_progress();
@@ -192,10 +141,15 @@ static int mtl_send(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int t
     return request.error;
 }
 
+static const ompi_proc_t *source_of(ompi_communicator_t *comm, int from)
+{
+    return from == MPI_ANY_SOURCE ? NULL : ompi_comm_peer_lookup(comm, from);
+}
+
 static int select_messages(ompi_communicator_t *comm, int from, int tag, multirail_label_t *label)
 {
     *label = (multirail_label_t){COMMUNICATOR_ID(comm), MULTIRAIL_NO_PEER, from, tag, tag == MPI_ANY_TAG};
-    return from == MPI_ANY_SOURCE ? OMPI_SUCCESS : shim_peer(comm, from, &label->peer);
+    return from == MPI_ANY_SOURCE ? OMPI_SUCCESS : shim_peer(source_of(comm, from), &label->peer);
 }
 
 static int mtl_irecv(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int from, int tag,
@@ -203,14 +157,13 @@ static int mtl_irecv(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int 
 {
     request_t *request = begin(base, RECEIVE, comm, convertor);
     multirail_label_t label;
-    void *start;
     int error = select_messages(comm, from, tag, &label);
 
     if (error == OMPI_SUCCESS) {
-        error = stage(request, convertor, &start);
+        error = shim_prepare_receive(&request->buffer, label.communicator, source_of(comm, from));
     }
     if (error == OMPI_SUCCESS) {
-        error = multirail_mpi.receive(shim_rank, &label, start, convertor->local_size, request);
+        error = multirail_mpi.receive(shim_rank, &label, &request->buffer.memory, request);
     }
     return posted(request, error);
 }
@@ -281,8 +234,7 @@ static int mtl_imrecv(mca_mtl_base_module_t *mtl, opal_convertor_t *convertor, o
     ompi_communicator_t *comm = (*message)->comm;
     multirail_claim_t *claim = (*message)->req_ptr;
     request_t *request = begin(base, RECEIVE, comm, convertor);
-    void *start;
-    int error = stage(request, convertor, &start);
+    int error = shim_prepare_receive(&request->buffer, request->communicator, source_of(comm, (*message)->peer));
 
     if (error != OMPI_SUCCESS) {
         return error;
@@ -291,7 +243,7 @@ static int mtl_imrecv(mca_mtl_base_module_t *mtl, opal_convertor_t *convertor, o
     *message = MPI_MESSAGE_NULL;
     /* The request holds it now. */
     OBJ_RELEASE(comm);
-    return posted(request, multirail_mpi.receive_claimed(shim_rank, claim, start, convertor->local_size, request));
+    return posted(request, multirail_mpi.receive_claimed(shim_rank, claim, &request->buffer.memory, request));
 }
 
 static int mtl_cancel(mca_mtl_base_module_t *mtl, mca_mtl_request_t *base, int flag)

@@ -14,6 +14,8 @@ mod api;
 
 mod config;
 
+mod credentials;
+
 mod variables;
 
 mod error;

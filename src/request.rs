@@ -129,6 +129,12 @@ impl<T> Slot<T> {
         self.0.state.load(Acquire) < PART
     }
 
+    /// Whether it is done, and holds no value, error or waker.
+    #[inline(always)]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.0.state.load(Acquire) == 0
+    }
+
     /// Like [`Self::is_done`], but if it is not, `waker` is woken when it is.
     pub(crate) fn is_done_or_wake(&self, waker: &Waker) -> bool {
         let mut answer = lock(&self.0.answer);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 type Graph = BTreeMap<String, BTreeSet<String>>;
 
-const ACTORS: [&str; 6] = ["communicator", "device", "loopback", "peer", "rail", "scheduler"];
+const ACTORS: [&str; 7] = ["communicator", "device", "loopback", "neighbours", "peer", "rail", "scheduler"];
 
 fn files(path: &Path) -> Vec<PathBuf> {
     match fs::read_dir(path) {

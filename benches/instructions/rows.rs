@@ -35,13 +35,15 @@ pub(crate) enum Row {
     FewPosted,
     #[value(name = "tagged-10000")]
     ManyPosted,
+    #[value(name = "tagged-shared")]
+    SharedMemory,
 }
 
 enum Traffic {
     Idle,
     PingPong { connections: usize },
     Stream { connections: usize, size: usize },
-    Tagged { posted: usize },
+    Tagged { posted: usize, shares_memory: bool },
 }
 
 impl Row {
@@ -58,8 +60,9 @@ impl Row {
             Self::Bandwidth1M => Traffic::Stream { connections: 1, size: 1 << 20 },
             Self::LatencyOfMany => Traffic::PingPong { connections: 1024 },
             Self::BandwidthOfMany => Traffic::Stream { connections: 1024, size: 128 << 10 },
-            Self::FewPosted => Traffic::Tagged { posted: 10 },
-            Self::ManyPosted => Traffic::Tagged { posted: 10_000 },
+            Self::FewPosted => Traffic::Tagged { posted: 10, shares_memory: false },
+            Self::ManyPosted => Traffic::Tagged { posted: 10_000, shares_memory: false },
+            Self::SharedMemory => Traffic::Tagged { posted: 10, shares_memory: true },
         }
     }
 
@@ -87,7 +90,9 @@ impl Row {
                 let flow = Flow::connect(one, other, connections, size)?;
                 lockstep::count(&mut Stream(flow), warm_up(connections), messages, &watchdog)
             }
-            Traffic::Tagged { posted } => lockstep::count(&mut Tagged::connect(posted)?, messages, messages, &watchdog),
+            Traffic::Tagged { posted, shares_memory } => {
+                lockstep::count(&mut Tagged::connect(posted, shares_memory)?, messages, messages, &watchdog)
+            }
         }?;
         console::deliver(stdout(), &idle_tests.to_string())
     }

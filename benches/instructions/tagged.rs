@@ -30,8 +30,9 @@ pub(crate) struct Tagged {
 }
 
 impl Tagged {
-    pub(crate) fn connect(posted: usize) -> Result<Self> {
-        let runtimes = [Runtime::builder().build()?, Runtime::builder().build()?];
+    pub(crate) fn connect(posted: usize, shares_memory: bool) -> Result<Self> {
+        let runtime = || Runtime::builder().set("transport.shared_memory", &shares_memory.to_string()).build();
+        let runtimes = [runtime()?, runtime()?];
         let [from, to] = runtimes.each_ref().map(|runtime| &runtime.devices()[0]);
         let members = [from.member()?, to.member()?];
         let table: Vec<_> = members.iter().map(|member| member.handle()).collect();

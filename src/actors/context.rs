@@ -26,6 +26,8 @@ pub(super) struct Context {
     pub(super) deadline: Time,
     /// A rail has reported an event in this turn.
     pub(super) heard: bool,
+    /// Some peer has a channel of shared memory.
+    pub(super) has_neighbours: bool,
     pub(super) own: Identity,
     pub(super) tunables: Tunables,
     pub(super) log: Logger,
@@ -56,11 +58,25 @@ impl RailQueue {
 
 impl Context {
     pub(super) fn new(own: Identity, tunables: Tunables, log: Logger) -> Self {
-        let (now, heard, pool, sessions, shortages, spares, journal) = Default::default();
+        let (now, heard, has_neighbours, pool, sessions, shortages, spares, journal) = Default::default();
         let outbox = VecDeque::with_capacity(QUEUE_START);
         let to_rails = RailQueue { messages: VecDeque::with_capacity(QUEUE_START), pool };
         let deadline = Time::NEVER;
-        Self { now, deadline, heard, own, tunables, log, outbox, to_rails, sessions, shortages, spares, journal }
+        Self {
+            now,
+            deadline,
+            heard,
+            has_neighbours,
+            own,
+            tunables,
+            log,
+            outbox,
+            to_rails,
+            sessions,
+            shortages,
+            spares,
+            journal,
+        }
     }
 
     #[inline(always)]

@@ -10,6 +10,7 @@
 mod communicator;
 mod device;
 mod loopback;
+mod neighbours;
 mod peer;
 mod rail;
 mod scheduler;

@@ -16,6 +16,7 @@ use crate::actors::time::{Clock, Glances, Time};
 use crate::config::Tunables;
 use crate::executor::{Actors, Rest};
 use crate::fabric::Fabric;
+use crate::fabric::shared::Broker;
 use crate::memory::Slice;
 use crate::wire::{ACCESS_LISTENER, Envelope, PUT_LISTENER, RETURN_LISTENER, StreamId, Tag};
 
@@ -53,6 +54,7 @@ impl ActorSet {
     pub(crate) fn build(
         own: &Identity,
         fabrics: Vec<Box<dyn Fabric>>,
+        broker: Option<Broker>,
         apart: bool,
         around: &Surroundings,
     ) -> Vec<Self> {
@@ -72,7 +74,7 @@ impl ActorSet {
         let alone = apart || fabrics.len() == 1;
         let mut rails = own.rail_ids().zip(fabrics).map(|(id, fabric)| Rail::new(id, fabric, alone));
         let mut first =
-            set(if apart { Vec::new() } else { rails.by_ref().collect() }, Some(Box::new(Router::new(own))));
+            set(if apart { Vec::new() } else { rails.by_ref().collect() }, Some(Box::new(Router::new(own, broker))));
         first.post(Msg::Device(DeviceMsg::Serve(ACCESS_LISTENER, Service::Target)));
         first.post(Msg::Device(DeviceMsg::Serve(RETURN_LISTENER, Service::Initiator)));
         first.post(Msg::Device(DeviceMsg::Serve(PUT_LISTENER, Service::PutSink)));
@@ -95,6 +97,9 @@ impl ActorSet {
     #[inline(never)]
     fn run_timers(&mut self, elsewhere: &mut dyn FnMut(usize, Msg)) {
         self.router.iter_mut().for_each(|router| router.on_time(&mut self.cx));
+        if let [rail] = &mut self.rails[..] {
+            rail.set_alone(!(self.cx.has_neighbours && self.cx.own.costly_packets));
+        }
         self.settle(elsewhere);
         self.cx.deadline = self.deadline();
     }
@@ -135,7 +140,7 @@ impl ActorSet {
                 router.flush(rails, cx);
                 router.start_lingers(cx);
             }
-            if cx.to_rails.messages.is_empty() {
+            if cx.to_rails.messages.is_empty() && cx.outbox.is_empty() {
                 return;
             }
             while let Some((id, msg)) = cx.to_rails.messages.pop_front() {
@@ -231,6 +236,11 @@ impl Actors for ActorSet {
             return true;
         }
         let has_events = match &mut self.rails[..] {
+            _ if self.cx.has_neighbours
+                && self.router.as_ref().is_some_and(|it| it.neighbours.has_events(&self.cx)) =>
+            {
+                true
+            }
             [rail] => rail.glance(),
             rails => rails.iter_mut().fold(false, |any, rail| rail.glance() | any),
         };
@@ -253,7 +263,12 @@ impl Actors for ActorSet {
             self.poll_by = now + POLL_DELAY_MAX;
             let Self { rails, router, cx, .. } = self;
             match router {
-                Some(router) => rails.iter_mut().for_each(|rail| rail.poll(after_glance, &mut **router, cx)),
+                Some(router) => {
+                    rails.iter_mut().for_each(|rail| rail.poll(after_glance, &mut **router, cx));
+                    if cx.has_neighbours {
+                        router.poll_channels(cx);
+                    }
+                }
                 None => rails.iter_mut().for_each(|rail| rail.poll(after_glance, &mut Queue, cx)),
             }
             busy |= self.settle_if_needed(elsewhere) | std::mem::take(&mut self.cx.heard);
@@ -269,11 +284,14 @@ impl Actors for ActorSet {
     }
 
     fn wait_fds(&self) -> Vec<Option<RawFd>> {
-        self.rails.iter().map(Rail::wait_fd).collect()
+        let channels = self.router.as_ref().and_then(|router| router.neighbours.wait_fd());
+        self.rails.iter().map(Rail::wait_fd).chain(channels.map(Some)).collect()
     }
 
     fn rest(&mut self) -> Rest {
-        if !self.cx.outbox.is_empty() || !self.rails.iter_mut().all(Rail::may_sleep) {
+        let Self { rails, router, cx, .. } = self;
+        let channels_rest = |router: &mut Box<Router>| !cx.has_neighbours || router.neighbours.may_sleep(cx);
+        if !cx.outbox.is_empty() || !rails.iter_mut().all(Rail::may_sleep) || !router.iter_mut().all(channels_rest) {
             return Rest::Busy;
         }
         self.takes_calls = false;

@@ -7,7 +7,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use once_cell::sync::OnceCell;
-use slog::info;
+use slog::{info, warn};
 
 use super::region::Registration;
 use super::{exit, reach};
@@ -17,6 +17,7 @@ use crate::actors::{
 use crate::config::{Config, Placement};
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::Executor;
+use crate::fabric::shared::Broker;
 use crate::memory::{Cache, Slice};
 use crate::platform::{self, DevicePlan};
 use crate::request::{Promise, Slot};
@@ -52,12 +53,17 @@ impl Engine {
         let names = || plan.info.rails.iter().map(|rail| rail.name.clone());
         let rails: Vec<_> = names().zip(fabrics).collect();
         let (host, pid) = (rustix::system::uname(), std::process::id());
-        let mut identity =
-            Identity::new(Incarnation(random()?), Process::new(host.nodename().to_bytes(), pid), &rails)?;
+        let incarnation = Incarnation(random()?);
+        let mut identity = Identity::new(incarnation, Process::new(host.nodename().to_bytes(), pid), &rails)?;
         identity.other_subnets = plan.other_subnets();
         let (placement, cores) = platform::place(config.placement, &plan, &around.log);
         let fabrics = rails.into_iter().map(|(_, fabric)| fabric).collect();
-        let sets = ActorSet::build(&identity, fabrics, placement == Placement::Dedicated, around);
+        let broker = config.shared_memory.then(|| Broker::new("multirail", incarnation)).and_then(|broker| {
+            broker
+                .inspect_err(|error| warn!(around.log, "peers on this host are reached through the rails: {error}"))
+                .ok()
+        });
+        let sets = ActorSet::build(&identity, fabrics, broker, placement == Placement::Dedicated, around);
         let opened = Instant::now();
         let engine = Arc::new(Self {
             executor: Executor::start(sets, cores, placement == Placement::Caller, around.log.clone())?,

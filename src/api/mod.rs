@@ -27,7 +27,7 @@ pub use builder::Builder;
 pub(crate) use exit::note_failure;
 pub use grant::Grant;
 pub(crate) use grant::Permit;
-pub(crate) use group::RawRequest;
+pub(crate) use group::{Buffer, COPIED_MAX, Lent, RawRequest, Reuse};
 pub use group::{Claimed, Destination, Filter, Group, Member};
 pub use handle::{Handle, Token};
 pub(crate) use link::{Link, Order, PeerMemory, check_pages};

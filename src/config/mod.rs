@@ -30,6 +30,7 @@ pub(crate) use interfaces::Interfaces;
 pub(crate) use monitoring::Monitoring;
 pub(crate) use nccl::{AbortOnError, COLLECTIVES, NcclOptions, PROTOCOLS, Rule, Rules};
 pub(crate) use schema::{AvType, FabricOptions, Placement, Progress, Protocol, Tunables};
+pub(crate) use settings::EAGER_MAX;
 use settings::{LOG_LEVEL, SETTINGS, STRIPE_MAX, STRIPE_MIN, Setting};
 pub(crate) use topology::TopologyOptions;
 use wording::{closest_setting, list, lookalike};
@@ -56,6 +57,8 @@ pub struct Config {
     pub(crate) provider: Option<String>,
     pub(crate) protocol: Protocol,
     pub(crate) interfaces: Interfaces,
+    /// Whether peers on this host are reached through shared memory.
+    pub(crate) shared_memory: bool,
     pub(crate) placement: Placement,
     /// Whether progress threads are bound to one core each.
     pub(crate) pin: bool,
@@ -72,6 +75,8 @@ pub struct Config {
     pub(crate) mpi_contexts: usize,
     /// Not a setting: this process is an MPI rank. It gets one device, chosen with the host's other ranks in mind.
     pub(crate) is_mpi_rank: bool,
+    /// Not a setting: one thread of the application polls for as long as it waits, and so can run the actors.
+    pub(crate) is_polled: bool,
     /// By key. A setting that is absent has its default.
     pub(crate) sources: BTreeMap<&'static str, Source>,
     pub(crate) warnings: Vec<String>,
@@ -101,6 +106,7 @@ impl Default for Config {
             provider: None,
             protocol: Protocol::default(),
             interfaces: Interfaces::default(),
+            shared_memory: true,
             placement: Placement::default(),
             pin: true,
             tunables: Tunables::default(),
@@ -113,6 +119,7 @@ impl Default for Config {
             vendors: &[],
             mpi_contexts: 1,
             is_mpi_rank: false,
+            is_polled: false,
             sources: BTreeMap::new(),
             warnings: Vec::new(),
         }
@@ -179,7 +186,7 @@ impl Config {
 
     /// These settings as an MPI rank uses them. Its log goes to the job's terminal, so the default level is lower.
     pub(crate) fn for_mpi_rank(self) -> Self {
-        Self { is_mpi_rank: true, ..self.quiet() }
+        Self { is_mpi_rank: true, is_polled: self.mpi_contexts == 1, ..self.quiet() }
     }
 
     /// For a front that logs to the program's standard error: only warnings, unless the user has asked for more.

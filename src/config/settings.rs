@@ -48,7 +48,7 @@ pub(super) const LOG_LEVEL: &str = "log.level";
 const PROVIDERS_MAX: usize = 16;
 const CONTEXTS_MAX: usize = 64;
 pub(super) const COPIES_MAX: usize = 16;
-pub(super) const EAGER_MAX: usize = 64 << 10;
+pub(crate) const EAGER_MAX: usize = 64 << 10;
 pub(super) const STRIPE_SIZES: RangeInclusive<usize> = 128..=1 << 30;
 
 /// Entries of one section stay together, because they are printed in this order.
@@ -73,6 +73,13 @@ pub(super) const SETTINGS: &[Setting] = &[
         shape: Shape::List,
         read: |config, text| text.parse().map(|value| config.interfaces = value),
         show: |config| config.interfaces.to_string(),
+    },
+    Setting {
+        key: "transport.shared_memory",
+        variable: "MULTIRAIL_SHARED_MEMORY",
+        shape: Shape::Bare,
+        read: |config, text| choice(text, BOOLEANS).map(|value| config.shared_memory = value),
+        show: |config| config.shared_memory.to_string(),
     },
     Setting {
         key: "transport.eager_limit",

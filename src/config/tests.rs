@@ -37,6 +37,7 @@ fn every_variable_reaches_its_field() {
         ("MULTIRAIL_PROVIDER", "TCP;ofi_rxm"),
         ("MULTIRAIL_PROTOCOL", "SendRecv"),
         ("MULTIRAIL_INTERFACES", "^enP2"),
+        ("MULTIRAIL_SHARED_MEMORY", "off"),
         ("MULTIRAIL_EAGER_LIMIT", "0"),
         ("MULTIRAIL_STRIPE_MIN", "128K"),
         ("MULTIRAIL_STRIPE_MAX", "2MiB"),
@@ -72,6 +73,7 @@ fn every_variable_reaches_its_field() {
     let config = from_variables(&variables).unwrap();
     assert_eq!(config.provider.as_deref(), Some("tcp;ofi_rxm"));
     assert_eq!((config.protocol, config.placement, config.pin), (Protocol::SendRecv, Placement::Caller, false));
+    assert!(!config.shared_memory);
     assert!(!config.interfaces.admits("enP2s0") && config.interfaces.admits("enp2s0"));
     let expected = Tunables {
         eager_limit: Some(0),

@@ -8,6 +8,9 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::sync::atomic::{AtomicBool, Ordering, fence};
 
+/// The descriptors that one thread sleeps on: its rails', and that of the channels.
+const SOURCES_MAX: usize = crate::wire::RAILS_MAX + 1;
+
 /// A wake-up that is remembered until the sleeper has seen it.
 pub(super) trait Notifier {
     fn notify(&self);
@@ -72,7 +75,7 @@ impl EventFd {
     /// # Safety
     /// `others` must stay open until it returns.
     pub(super) unsafe fn wait(&self, others: &[RawFd], limit: Option<Duration>) {
-        let mut fds: [_; 1 + crate::wire::RAILS_MAX] = std::array::from_fn(|_| PollFd::new(&self.0, PollFlags::IN));
+        let mut fds: [_; 1 + SOURCES_MAX] = std::array::from_fn(|_| PollFd::new(&self.0, PollFlags::IN));
         for (place, &fd) in fds[1..].iter_mut().zip(others) {
             // SAFETY: the caller keeps it open.
             *place = PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd) }, PollFlags::IN);

@@ -1,4 +1,5 @@
 //! What a rail needs from a network. `ofi` provides it with libfabric, `sim` in memory.
+//! `shared` is no fabric, but the way round one for two devices on one host.
 //!
 //! A [`Fabric`] is one NIC, with up to four endpoints.
 //!
@@ -14,6 +15,7 @@
 //! which would make one fence set off the next across the whole job.
 
 pub(crate) mod ofi;
+pub(crate) mod shared;
 
 #[cfg(all(any(test, fuzzing), not(multirail_loom)))]
 pub(crate) mod sim;

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering};
 
 use super::{DmaBuf, Kind};
 use crate::wire::RegionId;
@@ -28,7 +28,12 @@ pub(crate) struct Memory {
     is_staged: bool,
     /// Peers have been allowed to write to it, so it may change while it is being sent.
     open_to_peers: AtomicBool,
+    /// For a registration that is kept between requests, the count of those that use it, or [`LAPSED`]. Otherwise 1.
+    users: AtomicUsize,
 }
+
+/// The memory may have been freed, so its registration serves no further request.
+const LAPSED: usize = usize::MAX;
 
 impl Memory {
     /// Describes the caller's memory. Nothing may touch it without a [`Lease`].
@@ -65,6 +70,7 @@ impl Memory {
             owner,
             is_staged: false,
             open_to_peers,
+            users: AtomicUsize::new(1),
         })
     }
 
@@ -90,7 +96,33 @@ impl Memory {
         owner: Option<Held>,
     ) -> Arc<Self> {
         let (start, open_to_peers) = (start.expose_provenance(), AtomicBool::new(false));
-        Arc::new(Self { id, start, len, kind, dmabuf: None, owner, is_staged, open_to_peers })
+        Arc::new(Self {
+            id,
+            start,
+            len,
+            kind,
+            dmabuf: None,
+            owner,
+            is_staged,
+            open_to_peers,
+            users: AtomicUsize::new(1),
+        })
+    }
+
+    /// Counts one more request. False if the registration has lapsed.
+    pub(crate) fn add_user(&self) -> bool {
+        self.users.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |users| users.checked_add(1)).is_ok()
+    }
+
+    /// With no user left, its owner may free the memory although it is registered.
+    pub(crate) fn remove_user(&self) {
+        self.users.fetch_sub(1, Ordering::Relaxed);
+    }
+
+    /// Rules out further requests, unless one uses it now. Returns whether it has.
+    pub(crate) fn lapse(&self) -> bool {
+        let before = self.users.compare_exchange(0, LAPSED, Ordering::Relaxed, Ordering::Relaxed);
+        matches!(before, Ok(_) | Err(LAPSED))
     }
 
     pub(crate) fn is_owned(&self) -> bool {

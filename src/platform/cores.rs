@@ -9,7 +9,7 @@ use slog::{Logger, debug};
 
 use super::device::DevicePlan;
 use super::sysfs;
-use crate::config::Placement;
+use crate::config::{Config, Placement};
 
 /// With a smaller share, a thread that spins takes too much from the application.
 const SHARE_MIN: usize = 4;
@@ -36,16 +36,17 @@ pub(super) struct Budget {
     /// How many devices draw on the share.
     devices: usize,
     pin: bool,
+    is_polled: bool,
 }
 
 impl Budget {
-    pub(super) fn of_this_thread(devices: usize, pin: bool) -> Self {
+    pub(super) fn of_this_thread(devices: usize, &Config { pin, is_polled, .. }: &Config) -> Self {
         let allowed = allowed_cores(None);
         let launcher = getppid().map_or(0, |parent| allowed_cores(Some(parent)).len());
         // This is below the allowed count only under a cgroup's quota.
         let quota = std::thread::available_parallelism().map(usize::from).ok().filter(|&cores| cores < allowed.len());
         let ranks = local_ranks(|name| std::env::var(name).ok());
-        Self { share: share(allowed.len(), launcher, quota, ranks), allowed, devices, pin }
+        Self { share: share(allowed.len(), launcher, quota, ranks), allowed, devices, pin, is_polled }
     }
 }
 
@@ -77,6 +78,8 @@ fn decide(budget: &Budget, rails: usize, burns_cpu: bool) -> Placement {
         0 => Placement::Caller,
         // One rail on a thread of its own would gain nothing but a hop.
         _ if burns_cpu && rails > 1 && threads_max > rails => Placement::Dedicated,
+        // So would one thread for it all, unless that takes several devices' copying off a thread that polls them.
+        _ if budget.is_polled && !(burns_cpu && budget.devices > 1) => Placement::Caller,
         _ => Placement::Shared,
     }
 }
@@ -152,13 +155,12 @@ pub(crate) fn place(wanted: Placement, plan: &DevicePlan, log: &Logger) -> (Plac
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Config;
 
     #[test]
     fn threads_are_taken_only_from_an_ample_share() {
         use Placement::{Caller, Dedicated, Shared};
         let auto = |share, devices, rails, burns_cpu| {
-            decide(&Budget { allowed: Vec::new(), share, devices, pin: true }, rails, burns_cpu)
+            decide(&Budget { allowed: Vec::new(), share, devices, pin: true, is_polled: false }, rails, burns_cpu)
         };
         assert_eq!(
             [0, 2, 3, 4, 9, 10].map(|share| auto(share, 1, 4, true)),
@@ -166,6 +168,15 @@ mod tests {
         );
         assert_eq!([auto(64, 1, 4, false), auto(64, 1, 1, true)], [Shared, Shared]);
         assert_eq!([auto(10, 2, 4, true), auto(4, 3, 4, true)], [Shared, Caller]);
+    }
+
+    #[test]
+    fn a_caller_that_polls_is_given_threads_only_to_copy_in_parallel() {
+        let auto = |devices, rails, burns_cpu| {
+            decide(&Budget { allowed: Vec::new(), share: 64, devices, pin: true, is_polled: true }, rails, burns_cpu)
+        };
+        assert_eq!([auto(1, 1, true), auto(1, 4, false), auto(2, 4, false)], [Placement::Caller; 3]);
+        assert_eq!([auto(1, 4, true), auto(2, 1, true)], [Placement::Dedicated, Placement::Shared]);
     }
 
     #[test]

@@ -167,14 +167,14 @@ impl Findings {
 
         let mut seat = None;
         let (groups, budget) = if config.is_mpi_rank {
-            let budget = Budget::of_this_thread(config.mpi_contexts, config.pin);
+            let budget = Budget::of_this_thread(config.mpi_contexts, config);
             let arrange = |order: &mut _| seat = spread::arrange(order, &nics, &budget.allowed).map(Arc::new);
             options.copies = 1;
             (topology::in_one_group(&tree, &nics, &options, arrange), budget)
         } else {
             let groups = topology::group(&tree, &nics, &options);
             let opened = if tree.gpus().count() > 1 { groups_per_rank(groups.len()) } else { groups.len() };
-            (groups, Budget::of_this_thread(opened * options.copies, config.pin))
+            (groups, Budget::of_this_thread(opened * options.copies, config))
         };
 
         let system = rustix::system::uname();

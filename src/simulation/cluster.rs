@@ -3,11 +3,13 @@
 use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use fastrand::Rng;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use slog::{Drain, Level, Logger};
 
 use crate::actors::{
@@ -16,6 +18,7 @@ use crate::actors::{
 };
 use crate::config::Tunables;
 use crate::executor::{Actors, Rest};
+use crate::fabric::shared::Broker;
 use crate::fabric::sim::{self, Keys, Profile, SharedNetwork, SimFabric};
 use crate::fabric::{Abilities, Fabric};
 use crate::memory::Kind;
@@ -31,6 +34,8 @@ static TRACE: LazyLock<bool> = LazyLock::new(|| std::env::var_os("MULTIRAIL_TEST
 thread_local! {
     /// The provider that every node of this thread's simulations has, in place of a plain one.
     pub(crate) static PROFILE: Cell<Option<Profile>> = const { Cell::new(None) };
+    /// All nodes but the third are on one host. Their channels are real, since memory and sockets take no time.
+    pub(crate) static SHARES_MEMORY: Cell<bool> = const { Cell::new(false) };
 }
 
 #[derive(Clone, Debug)]
@@ -61,6 +66,8 @@ struct Seat {
     actors: ActorSet,
     mailbox: VecDeque<Msg>,
     wake_at: Option<Duration>,
+    /// It has not gone to sleep, or a neighbour has woken it since.
+    is_awake: bool,
 }
 
 pub(crate) struct Node {
@@ -84,12 +91,25 @@ pub(crate) struct Cluster {
     /// By NIC: its node and seat.
     owners: Vec<(usize, usize)>,
     wakes: BinaryHeap<Reverse<(Duration, usize, usize)>>,
+    /// Keeps its brokers from those of other runs.
+    host: String,
 }
 
 impl Cluster {
     pub(crate) fn new(seed: u64) -> Self {
         let (nodes, now, sloth, log, owners, wakes) = Default::default();
-        Self { network: SharedNetwork::new(seed), nodes, now, rng: Rng::with_seed(!seed), sloth, log, owners, wakes }
+        let host = format!("multirail-simulation-{}", fastrand::u64(..));
+        Self {
+            network: SharedNetwork::new(seed),
+            nodes,
+            now,
+            rng: Rng::with_seed(!seed),
+            sloth,
+            log,
+            owners,
+            wakes,
+            host,
+        }
     }
 
     pub(crate) fn add_node(&mut self, spec: &NodeSpec) -> usize {
@@ -102,11 +122,18 @@ impl Cluster {
             self.owners.push((index, if spec.apart { 1 + rail } else { 0 }));
         }
         let process = Process::new(format!("node{index}").as_bytes(), 1000 + index as u32);
-        let identity = Identity::new(Incarnation(self.rng.u64(..).to_le_bytes()), process, &rails).unwrap();
+        let incarnation = Incarnation(self.rng.u64(..).to_le_bytes());
+        let identity = Identity::new(incarnation, process, &rails).unwrap();
+        let host = if index == 2 { format!("{}-far", self.host) } else { self.host.clone() };
+        let broker = SHARES_MEMORY.get().then(|| Broker::new(&host, incarnation).unwrap());
         let log = Logger::root(Recorder(self.log.clone(), index), slog::o!());
         let around = Surroundings { tunables: Arc::new(ArcSwap::from_pointee(spec.tunables)), log };
-        let sets = ActorSet::build(&identity, rails.into_iter().map(|rail| rail.1).collect(), spec.apart, &around);
-        let seats = sets.into_iter().map(|actors| Seat { actors, mailbox: VecDeque::new(), wake_at: None }).collect();
+        let sets =
+            ActorSet::build(&identity, rails.into_iter().map(|rail| rail.1).collect(), broker, spec.apart, &around);
+        let seats = sets
+            .into_iter()
+            .map(|actors| Seat { actors, mailbox: VecDeque::new(), wake_at: None, is_awake: false })
+            .collect();
         let nics = (first_nic..self.owners.len()).collect();
         self.nodes.push(Node {
             seats,
@@ -168,6 +195,19 @@ impl Cluster {
         self.wake(node, seat, at);
     }
 
+    /// Stirs the nodes that a neighbour has woken, as their threads' `poll` would.
+    fn stir_woken(&mut self) {
+        for node in 0..self.nodes.len() {
+            let Some(Seat { actors, is_awake: false, .. }) = self.nodes[node].seats.first() else { continue };
+            // SAFETY: the seat's broker keeps it open.
+            let fd = unsafe { BorrowedFd::borrow_raw(actors.wait_fds().pop().flatten().unwrap()) };
+            if poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1) {
+                self.nodes[node].seats[0].is_awake = true;
+                self.stir(node, 0);
+            }
+        }
+    }
+
     fn wake(&mut self, node: usize, seat: usize, at: Duration) {
         if let Some(place) = self.nodes[node].seats.get_mut(seat).filter(|it| it.wake_at.is_none_or(|old| at < old)) {
             place.wake_at = Some(at);
@@ -179,6 +219,9 @@ impl Cluster {
     /// only for a message, an event or its own deadline, so a forgotten timer shows as a hang.
     pub(crate) fn step(&mut self, until: Duration) -> Option<usize> {
         loop {
+            if SHARES_MEMORY.get() {
+                self.stir_woken();
+            }
             let network = self.network.clone();
             let mut net = network.lock();
             for nic in net.stirred.drain(..) {
@@ -213,7 +256,7 @@ impl Cluster {
 
     fn turn(&mut self, node: usize, seat: usize) {
         let is_alone = self.nodes[node].seats.len() == 1;
-        let Seat { actors, mailbox, .. } = &mut self.nodes[node].seats[seat];
+        let Seat { actors, mailbox, is_awake, .. } = &mut self.nodes[node].seats[seat];
         if *TRACE {
             mailbox.iter().for_each(|msg| eprintln!("{:?} node{node}: {msg:?}", self.now));
         }
@@ -229,7 +272,9 @@ impl Cluster {
         }
         mailbox.drain(..).for_each(|msg| actors.post(msg));
         turn(actors);
-        match actors.rest() {
+        let rest = actors.rest();
+        *is_awake = rest == Rest::Busy;
+        match rest {
             Rest::Busy => self.wake(node, seat, self.now + TURN),
             Rest::For(span) => self.wake(node, seat, self.now + span.max(TURN)),
             Rest::UntilWoken => {}

@@ -12,7 +12,7 @@ use crate::memory::{Kind, Lease, Slice};
 use crate::request::Slot;
 use crate::wire::{ListenerId, RegionId, StreamId, Tag};
 
-const POISON: u8 = 0xa5;
+pub(super) const POISON: u8 = 0xa5;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Message {
@@ -41,7 +41,7 @@ impl Request {
 /// One end. Its memory is a few buffers that are used again and again.
 pub(crate) struct Side {
     pub(crate) node: usize,
-    lease: Arc<Lease>,
+    pub(super) lease: Arc<Lease>,
     free: Vec<usize>,
     registered: Slot<()>,
     id: Slot<StreamId>,

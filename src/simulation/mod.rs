@@ -20,6 +20,8 @@ mod group_tests;
 #[cfg(test)]
 mod heap;
 #[cfg(test)]
+mod neighbours;
+#[cfg(test)]
 mod one_sided;
 #[cfg(test)]
 mod packets;

@@ -1,7 +1,6 @@
 //! What the runtime tells the people who run it: its log, status, metrics and traces.
 #![deny(unsafe_code)]
 
-mod credentials;
 mod devices;
 pub(crate) mod events;
 mod http;

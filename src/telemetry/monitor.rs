@@ -13,7 +13,6 @@ use std::time::Duration;
 
 use slog::{Logger, info, warn};
 
-use super::credentials::is_own_user;
 use super::devices::{Devices, Watched, hold};
 use super::events::Inspection;
 use super::janitor::Janitor;
@@ -22,6 +21,7 @@ use super::socket::{self, Question};
 use super::textfile::Textfile;
 use super::{http, metrics, report, trace};
 use crate::config::Monitoring;
+use crate::credentials::is_own_user;
 
 /// How long the end of a runtime waits for these threads. Only a file system that hangs uses it up.
 const STOP_PATIENCE: Duration = Duration::from_secs(20);

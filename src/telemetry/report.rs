@@ -119,6 +119,9 @@ pub struct Peer {
     pub rank: Option<u32>,
     /// It has answered at least once.
     pub reached: bool,
+    /// It is on this host, and only accelerator memory takes the rails to it.
+    #[serde(default)]
+    pub shares_memory: bool,
     pub silence_seconds: f64,
     pub streams: usize,
     pub requests: usize,

@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::credentials::{is_own_user, own_user};
 use super::server::Socket;
+use crate::credentials::{is_own_user, own_user};
 
 const PREFIX: &str = ".multirail-status.";
 const BACKLOG: i32 = 64;

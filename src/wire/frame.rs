@@ -8,6 +8,7 @@ use super::{Address, Epoch, ListenerId, Notice, RailId, RegionId, RemoteKey, Str
 pub(crate) struct Advert {
     pub(crate) tag: Tag,
     pub(crate) slot: Notice,
+    /// [`RegionId::NONE`] asks for the message through shared memory.
     pub(crate) region: RegionId,
     pub(crate) offset: u64,
     pub(crate) len: u64,
@@ -82,10 +83,10 @@ messages! {
     /// Asks for an advert back. There is no answer if a message has taken it.
     17 Withdraw { stream: StreamId, slot: Notice }
     18 Withdrawn { slot: Notice }
-    /// A large message has taken an unsized advert, and waits for `Place`.
+    /// A large message has taken an advert that is unsized, or lacks the region that its rails need. It waits for `Place`.
     19 Length { slot: Notice, total: u64 }
-    /// That receive's buffer is the start of `region`.
-    20 Place { stream: StreamId, slot: Notice, region: RegionId, len: u64 }
+    /// Where that receive's buffer is.
+    20 Place { stream: StreamId, slot: Notice, region: RegionId, offset: u64, len: u64 }
     /// `len` bytes follow, for the service that owns the stream.
     21 Note { stream: StreamId, len: u32 }
 
@@ -103,6 +104,12 @@ messages! {
     26 Confirm { stream: StreamId }
     /// Refuses an offer, because the listener requires this other condition.
     27 Mismatch { stream: StreamId, condition: u64 }
+
+    /// The frame's sender has offered a channel of shared memory.
+    28 Share {}
+    /// Ping and pong for a session that runs on such a channel.
+    29 Probe {}
+    30 Alive {}
 }
 
 impl Frame {

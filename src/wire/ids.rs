@@ -33,6 +33,11 @@ ids! {
     Notice(u32);
 }
 
+impl RegionId {
+    /// No registration has it.
+    pub(crate) const NONE: Self = Self(0);
+}
+
 impl Notice {
     /// The most receives that a stream may have advertised.
     pub(crate) const SLOTS: usize = 256;

@@ -49,7 +49,7 @@ fn every_frame([a, b, c, d, e]: [u64; 5], small: u32, rail: RailId, address: Add
         Frame::Withdraw { stream, slot: stripe },
         Frame::Withdrawn { slot: stripe },
         Frame::Length { slot: stripe, total: a },
-        Frame::Place { stream, slot: stripe, region, len: b },
+        Frame::Place { stream, slot: stripe, region, offset: c, len: b },
         Frame::Note { stream, len: 3 },
         Frame::Outbound { rail, life: epoch, address },
         Frame::Admitted { rail, writer: RailId::default(), life: epoch },
@@ -57,6 +57,9 @@ fn every_frame([a, b, c, d, e]: [u64; 5], small: u32, rail: RailId, address: Add
         Frame::Offer { listener: ListenerId(b.to_le_bytes()), sender: other, condition: c },
         Frame::Confirm { stream },
         Frame::Mismatch { stream, condition: d },
+        Frame::Share {},
+        Frame::Probe {},
+        Frame::Alive {},
     ]
 }
 
@@ -181,7 +184,7 @@ fn the_codes_of_the_common_frames_are_theirs() {
 
 /// Peers of one wire version must agree on these bytes. Changing them takes a new `VERSION`.
 #[test]
-fn version_4_has_not_changed() {
+fn version_5_has_not_changed() {
     let (rail, address) = (RailId::first(3).last().unwrap(), Address::new(&[1, 2, 0]).unwrap());
     let mut bytes = body_of(&every_frame([1, 300, 3, u64::MAX, 5], 0x0102_0304, rail, address));
     let (from, to, from_session, to_session) = (Incarnation([1; 8]), Incarnation([2; 8]), PeerId(3), PeerId(4));
@@ -211,5 +214,5 @@ fn version_4_has_not_changed() {
         note.encode(&mut bytes);
     }
     bytes.extend(Voucher { device: invitation(profile.process, profile.rails), len: 300 }.encode());
-    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (4, 907, 0x6eb7_c107));
+    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (5, 918, 0xb33b_61ce));
 }

@@ -27,6 +27,8 @@ impl Host {
     pub(super) fn new(config: &Config) -> Result<Self> {
         let mut config = config.clone();
         UNWATCHED.into_iter().try_for_each(|key| config.set(key, "off"))?;
+        // It is the rails that are tested, even between two processes on this host.
+        config.set("transport.shared_memory", "false")?;
         Ok(Self { runtime: Runtime::builder().config(config.clone()).build()?, config })
     }
 

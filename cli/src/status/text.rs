@@ -119,7 +119,8 @@ fn peer(peer: &Peer) -> [String; 5] {
         Health::Down => format!("{} DOWN", path.rail),
         Health::Untried => format!("{} unanswered", path.rail),
     });
-    let paths = paths.collect::<Vec<_>>().join(", ");
+    let paths =
+        peer.shares_memory.then(|| "shared memory".into()).into_iter().chain(paths).collect::<Vec<_>>().join(", ");
     [peer.identity.to_string(), or_dash(peer.rank), health, peer.requests.to_string(), paths]
 }
 

@@ -98,7 +98,13 @@ impl Device {
             DeviceMsg::Revoke(lease) => self.revoke(&lease, cx),
             DeviceMsg::Flush(patience, flushed) => self.peers.linger(None, patience, flushed),
             DeviceMsg::Farewell(done) => self.bid_farewell(done, cx),
-            DeviceMsg::Count(counted) => cx.tell_scheduler(SchedulerMsg::Count(Box::new(self.stats()), counted)),
+            DeviceMsg::Count(counted) => {
+                let peers_sharing_memory = cx.sessions.all.values().filter(|session| session.shares_memory()).count();
+                cx.tell_scheduler(SchedulerMsg::Count(
+                    Box::new(Stats { peers_sharing_memory, ..self.stats() }),
+                    counted,
+                ));
+            }
 
             DeviceMsg::Serve(id, service) => self.listen(id, Some(service)),
             DeviceMsg::Dial { service, token, to } => {
@@ -115,6 +121,7 @@ impl Device {
             }
 
             DeviceMsg::PeerLost { peer, error, missed } => self.give_up(peer, &error, missed, cx),
+            DeviceMsg::HungUp(peer) => self.take_hang_up(peer, cx),
             DeviceMsg::ShareKeys(peer, region) => self.share_keys(peer, region, cx),
             DeviceMsg::Adopt(memory, stream) => self.register(&memory, Registrant::Stream(stream), cx),
             DeviceMsg::Close { stream, exposed } => self.close(stream, exposed, cx),

@@ -7,10 +7,11 @@ use slog::{debug, warn};
 
 use super::Device;
 use crate::actors::context::Context;
-use crate::actors::message::{PathId, RailMsg, Service, TargetId};
+use crate::actors::message::{Msg, NeighbourMsg, PathId, RailMsg, Service, TargetId};
 use crate::actors::peer::PEERS_MAX;
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
+use crate::fabric::shared::Presence;
 use crate::request::Promise;
 use crate::wire::{Frame, Header, Incarnation, Kind, PeerId, Ping, Process, Profile};
 
@@ -86,20 +87,42 @@ impl Device {
             cx.own.rail_ids().for_each(|rail| cx.tell_peer(id, self.inbound[rail.index()].frame(rail)));
             self.introduce_to(id, cx);
             self.peers.all[id].probe(cx);
+            cx.send(Msg::Neighbours(NeighbourMsg::Meet(id, self.peers.all[id].incarnation)));
         }
         bound
     }
 
     pub(in crate::actors) fn take_parting(&mut self, header: &Header, cx: &mut Context) -> Option<()> {
         let id = self.peers.take_ack(header, cx)?;
-        if self.has_left {
-            // The peer is only answering our own farewell, and is not to blame for the requests that now fail.
-        } else if header.kind == Kind::Forgotten {
-            self.renew(id, None, cx);
-        } else {
-            self.lose(id, &self.peers.all[id].error(&cx.own, "has exited").into_exit(), cx);
+        // Its channel says the same, but only after all that is in it.
+        if !cx.session(id).has_joined_channel() {
+            self.part(id, header.kind == Kind::Exited, cx);
         }
         Some(())
+    }
+
+    /// For a channel that has ended, and been read to its end.
+    pub(super) fn take_hang_up(&mut self, id: PeerId, cx: &mut Context) {
+        let Some(session) = cx.sessions.all.get_mut(id) else { return };
+        let Some((presence, ack)) = session.channel.as_ref().map(|channel| channel.writer.peer()) else { return };
+        session.take_ack(ack, cx.now);
+        self.peers.release_waiters(id, cx);
+        match presence {
+            Presence::Absent => cx.session(id).channel = None,
+            Presence::Joined => self.peers.all[id].take_hang_up(cx),
+            Presence::Exited | Presence::Left => self.part(id, presence == Presence::Exited, cx),
+        }
+    }
+
+    /// For a peer that has exited, or else has forgotten the session.
+    fn part(&mut self, id: PeerId, has_exited: bool, cx: &mut Context) {
+        if self.has_left {
+            // The peer is only answering our own farewell, and is not to blame for the requests that now fail.
+        } else if has_exited {
+            self.lose(id, &self.peers.all[id].error(&cx.own, "has exited").into_exit(), cx);
+        } else {
+            self.renew(id, None, cx);
+        }
     }
 
     /// Returns `None` if the frame refers to nothing that this peer has.
@@ -117,6 +140,12 @@ impl Device {
             Frame::Admitted { rail, writer, life } => {
                 self.take_admitted(TargetId { peer, rail, route: None }, writer, life, cx)?
             }
+            Frame::Share {} => {
+                let (from, theirs) = (self.peers.all[peer].incarnation, self.peers.all[peer].bound?);
+                cx.send(Msg::Neighbours(NeighbourMsg::Accept { peer, from, theirs }));
+            }
+            Frame::Probe {} => cx.tell_peer(peer, Frame::Alive {}),
+            Frame::Alive {} => {}
             _ => return None,
         }
         Some(())

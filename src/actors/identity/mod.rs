@@ -82,6 +82,11 @@ impl Identity {
         self.profile.packet_max as usize
     }
 
+    /// Whether a registration locks memory. The providers that go through the kernel need not.
+    pub(crate) fn pins(&self) -> bool {
+        !self.costly_packets
+    }
+
     pub(crate) fn name(&self) -> PeerName {
         PeerName { incarnation: self.incarnation, process: self.profile.process.clone().into() }
     }

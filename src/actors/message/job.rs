@@ -62,6 +62,8 @@ pub(crate) enum Backing {
     Adopted,
     /// A receive with no buffer yet. Its [`Sizing`] says what it gets.
     Unsized,
+    /// A tagged receive whose loose buffer takes the messages that fit it. Its [`Sizing`] has a registered one for longer ones.
+    Staging,
 }
 
 /// Who hears how a job ended.

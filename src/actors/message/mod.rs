@@ -38,7 +38,8 @@ use crate::memory::{Lease, Memory, Slice};
 use crate::request::{Promise, RequestId, Slot};
 use crate::telemetry::report::Activity;
 use crate::wire::{
-    Address, Epoch, Frame, Header, Invitation, ListenerId, PeerId, RailId, RailSet, RegionId, RemoteKey, StreamId,
+    Address, Epoch, Frame, Header, Incarnation, Invitation, ListenerId, PeerId, RailId, RailSet, RegionId, RemoteKey,
+    StreamId,
 };
 
 /// A message, with the actor that it is for.
@@ -50,6 +51,7 @@ pub(crate) enum Msg {
     Peer(PeerId, PeerMsg),
     Scheduler(SchedulerMsg),
     Rail(RailId, RailMsg),
+    Neighbours(NeighbourMsg),
     Stream(StreamId, StreamMsg),
     Sender(StreamId, SenderMsg),
     Receiver(StreamId, ReceiverMsg),
@@ -129,6 +131,8 @@ pub(crate) enum DeviceMsg {
         error: Error,
         missed: bool,
     },
+    /// The peer's channel has ended, and all that was in it has been read.
+    HungUp(PeerId),
     /// Gives the peer the region's keys, unless it has them.
     ShareKeys(PeerId, RegionId),
     /// Registers the memory of one of the stream's jobs, and ends the stream if that fails.
@@ -174,6 +178,15 @@ pub(crate) enum PeerMsg {
     Doubt(PathId),
     /// From a rail, which may be on another thread. Other actors use `Context::tell_peer`.
     Send(Frame),
+}
+
+/// What the actor for shared memory can be told.
+#[derive(Debug)]
+pub(crate) enum NeighbourMsg {
+    /// A session has begun with this device, which may be on this host.
+    Meet(PeerId, Incarnation),
+    /// The device `from` has offered a channel for the session that it calls `theirs`.
+    Accept { peer: PeerId, from: Incarnation, theirs: PeerId },
 }
 
 /// What a rail can be told.

@@ -132,6 +132,14 @@ pub(crate) struct Room {
     pub(in crate::actors) len: u64,
 }
 
+impl Room {
+    /// Whether it can be reached only through shared memory.
+    #[inline(always)]
+    pub(in crate::actors) fn wants_copy(&self) -> bool {
+        self.region == RegionId::NONE && self.len > 0
+    }
+}
+
 impl From<Advert> for Room {
     fn from(Advert { slot, region, offset, len, .. }: Advert) -> Self {
         Self { slot, region, offset, len }

@@ -8,6 +8,8 @@ use serde::Serialize;
 pub struct Stats {
     /// The peers that it has a session with.
     pub peers: usize,
+    /// Those of them that it reaches through shared memory.
+    pub peers_sharing_memory: usize,
     /// The ends of streams that it has, its own included.
     pub streams: usize,
     /// In the order of the device's rails.

@@ -73,6 +73,17 @@ impl Loan {
         self.promise.request()
     }
 
+    /// Settles which buffer takes a message of `total` bytes that is not copied.
+    pub(in crate::actors) fn choose_buffer(&mut self, total: usize) {
+        if self.backing == Backing::Staging {
+            let larger = self.promise.with_value(|sizing| std::mem::take(&mut sizing.buffer));
+            match larger.filter(|_| total > self.buffer.len()) {
+                Some(larger) => (self.buffer, self.backing) = (larger, Backing::Registered),
+                None => self.backing = Backing::Loose,
+            }
+        }
+    }
+
     #[inline(always)]
     pub(in crate::actors) fn finish(self, result: Result<Status>, cx: &mut Context) {
         drop(self.buffer);

@@ -10,6 +10,7 @@ use std::time::Duration;
 use slog::warn;
 
 use super::Peer;
+use super::neighbour::needs_no_rail;
 use super::path::{Health, Pace, Path};
 use crate::actors::context::Context;
 use crate::actors::message::{DeviceMsg, PathId, PathState, RailMsg, SchedulerMsg, TargetId};
@@ -42,7 +43,13 @@ impl Peer {
         failures: &mut [u64],
         cx: &mut Context,
     ) -> bool {
-        self.judge_silence(since, cx);
+        cx.sessions.trim(self.id);
+        if needs_no_rail(cx.session(self.id)) {
+            return self.tick_as_neighbour(since, cx);
+        }
+        let up = self.paths.iter().filter(|path| path.health == Health::Up);
+        let unanswered = cx.now.since(self.answered_at.map_or(since, |at| at.max(since)));
+        self.judge_silence(up.map(|path| path.silence(cx.now)).fold(unanswered, Duration::min), None, cx);
         self.judge_paths(cx.now.since(since), quick.is_some(), failures, cx);
         self.probe(cx);
         if let Some(pause) = quick.filter(|_| self.wants_quick_pings(cx)) {
@@ -51,7 +58,6 @@ impl Peer {
         if self.silent_for >= Pace::new(&cx.tunables).brisk {
             self.knock(cx);
         }
-        cx.sessions.trim(self.id);
         let session = cx.session(self.id);
         if !self.has_work(session) {
             self.paths.iter_mut().for_each(|path| path.rest());
@@ -65,7 +71,7 @@ impl Peer {
         self.give_up_as(what, |error| error, cx);
     }
 
-    fn give_up_as(&self, what: &str, mark: fn(Error) -> Error, cx: &mut Context) {
+    pub(super) fn give_up_as(&self, what: &str, mark: fn(Error) -> Error, cx: &mut Context) {
         let missed = cx.session(self.id).is_depended_on();
         let what = if missed { format!("{what}; {}", self.describe_waiting(cx)) } else { what.into() };
         cx.tell_device(DeviceMsg::PeerLost { peer: self.id, error: mark(self.error(&cx.own, &what)), missed });
@@ -84,17 +90,16 @@ impl Peer {
         }
     }
 
-    fn judge_silence(&mut self, since: Time, cx: &mut Context) {
+    /// Counts a further `silence`, on the rails unless another `way` is named.
+    pub(super) fn judge_silence(&mut self, silence: Duration, way: Option<&str>, cx: &mut Context) {
         // Streams that are open but idle lose nothing by a silent peer, so they are left alone.
         let depended_on = cx.session(self.id).is_depended_on();
         if !(depended_on || self.doubted || (self.has_work(cx.session(self.id)) && self.streams == self.closing)) {
             self.silent_for = Duration::ZERO;
             return;
         }
-        let up = self.paths.iter().filter(|path| path.health == Health::Up);
-        let since = self.answered_at.map_or(since, |at| at.max(since));
         let before = self.silent_for;
-        self.silent_for += up.map(|path| path.silence(cx.now)).fold(cx.now.since(since), Duration::min);
+        self.silent_for += silence;
 
         let warnings = |silence: Duration| (silence + WARN_EVERY - WARN_AFTER).as_secs() / WARN_EVERY.as_secs();
         let dead = cx.tunables.peer_timeout.is_some_and(|timeout| self.silent_for >= timeout);
@@ -103,10 +108,11 @@ impl Peer {
         if !(dead || warning_due || unmet) {
             return;
         }
-        let (rails, seconds) = (self.rails_tried(&cx.own).join(" or "), self.silent_for.as_secs_f64());
-        let what = format!("has not answered on {rails} for {} s", (seconds * 10.0).floor() / 10.0);
+        let rails = way.map_or_else(|| self.rails_tried(&cx.own).join(" or "), String::from);
+        let what =
+            format!("has not answered on {rails} for {} s", (self.silent_for.as_secs_f64() * 10.0).floor() / 10.0);
         // A shortage has its own warning.
-        match self.shortage(cx) {
+        match self.shortage(cx).filter(|_| way.is_none()) {
             Some(error) if dead || unmet => cx.tell_device(DeviceMsg::PeerLost { peer: self.id, error, missed: false }),
             None if dead => self.give_up(&what, cx),
             None if warning_due => {
@@ -236,7 +242,8 @@ impl Peer {
     /// Whether data moves, and has another path to move to.
     pub(super) fn wants_quick_pings(&self, cx: &Context) -> bool {
         let session = &cx.sessions.all[self.id];
-        self.paths_up() > 1 && self.has_work(session) && cx.now.since(session.used_at) < BRISK_FOR
+        let uses_rails = session.channel.as_ref().is_none_or(|channel| channel.has_stripes);
+        self.paths_up() > 1 && uses_rails && self.has_work(session) && cx.now.since(session.used_at) < BRISK_FOR
     }
 
     fn probe_quickly(&mut self, pause: Duration, cx: &mut Context) {
@@ -260,12 +267,7 @@ impl Peer {
         self.paths.iter_mut().filter(|other| other.id != path).for_each(|other| other.other_answered(ping, cx.now));
         let span = self.answered_at.replace(cx.now).map_or(Duration::ZERO, |at| cx.now.since(at).min(STUCK_STEP_MAX));
         let stuck = cx.session(self.id).note_unacked(span);
-        self.doubted = false;
-        self.silent_for = Duration::ZERO;
-        if std::mem::take(&mut self.is_reported) {
-            warn!(cx.log, "peer {} is answering again", self.process);
-            cx.journal.remember(format!("peer back: {}", self.process));
-        }
+        self.note_life(cx);
         if works {
             self.test_size(at, ping, cx);
         }
@@ -291,6 +293,15 @@ impl Peer {
         cx.tell_scheduler(SchedulerMsg::Answered { peer: self.id, path, round_trip, span });
         self.judge_stuck(stuck, cx);
         Some(())
+    }
+
+    pub(super) fn note_life(&mut self, cx: &mut Context) {
+        self.doubted = false;
+        self.silent_for = Duration::ZERO;
+        if std::mem::take(&mut self.is_reported) {
+            warn!(cx.log, "peer {} is answering again", self.process);
+            cx.journal.remember(format!("peer back: {}", self.process));
+        }
     }
 
     /// Follows a pong on a path that is in doubt. The last path is not tested: small packets are better than none.

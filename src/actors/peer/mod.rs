@@ -4,6 +4,7 @@ mod doubt;
 mod laps;
 mod linger;
 mod liveness;
+mod neighbour;
 mod packets;
 mod path;
 mod report;
@@ -49,6 +50,8 @@ pub(super) struct Peer {
     silent_for: Duration,
     /// Its present silence has had a warning.
     is_reported: bool,
+    /// It has been sent a probe through its channel, and not been heard since.
+    is_probed: bool,
 }
 
 impl Peer {
@@ -71,6 +74,7 @@ impl Peer {
             answered_at,
             silent_for,
             is_reported: false,
+            is_probed: false,
         }
     }
 

@@ -7,6 +7,7 @@ use crate::actors::message::{PathId, Queue, RailMsg, Rails, TargetId};
 use crate::actors::session::Session;
 use crate::actors::time::Time;
 use crate::fabric::Route;
+use crate::fabric::shared::Presence;
 use crate::wire::{Header, Kind, PeerId, Ping};
 
 impl Peer {
@@ -89,7 +90,7 @@ impl Peer {
         Some(())
     }
 
-    /// Sends the frames that are waiting, or failing that the ack. With no path, they wait for one.
+    /// Sends the frames that are waiting by the rails, or failing that the ack. With no path, they wait for one.
     #[inline(always)]
     pub(super) fn flush(&mut self, session: &mut Session, now: Time, rails: &mut impl Rails, queue: &mut RailQueue) {
         let mut ack_due = session.flushed();
@@ -107,7 +108,7 @@ impl Peer {
     }
 
     #[inline(never)]
-    fn emit_ack(&mut self, path: usize, session: &Session, rails: &mut impl Rails, queue: &mut RailQueue) {
+    pub(super) fn emit_ack(&mut self, path: usize, session: &Session, rails: &mut impl Rails, queue: &mut RailQueue) {
         self.emit(path, &self.header(Kind::Ack, path, session).to_bytes(), rails, queue);
     }
 
@@ -121,13 +122,20 @@ impl Peer {
             Header { seq, ..header }.write_to(packet);
             self.queue(path, self.paths[path].route, packet, &mut cx.to_rails);
         });
+        if session.has_joined_channel() {
+            return cx.sessions.touch(self.id);
+        }
         self.flush(session, cx.now, &mut Queue, &mut cx.to_rails);
     }
 
     /// Sends what is waiting, and then says on every path that this device is closing.
     pub(in crate::actors) fn bid_farewell(&mut self, cx: &mut Context) {
         let session = &mut cx.sessions.all[self.id];
-        self.flush(session, cx.now, &mut Queue, &mut cx.to_rails);
+        match session.has_joined_channel() {
+            true => _ = session.fill_channel(),
+            false => self.flush(session, cx.now, &mut Queue, &mut cx.to_rails),
+        }
+        session.channel.iter().for_each(|channel| channel.writer.close(Presence::Exited, session.ack()));
         for path in 0..self.paths.len() {
             if self.paths[path].health == Health::Up {
                 let header = self.header(Kind::Exited, path, session);

@@ -56,6 +56,7 @@ impl Peers {
             identity: peer.identity(),
             rank: survey.ranks.get(&peer.id).copied(),
             reached: peer.bound.is_some(),
+            shares_memory: cx.sessions.all[peer.id].shares_memory(),
             silence_seconds: peer.silent_for.as_secs_f64(),
             streams: peer.streams,
             requests: waiting_on(peer),

@@ -15,6 +15,7 @@ use crate::actors::peer_map::PeerMap;
 use crate::actors::session::{Session, Sessions, Writer};
 use crate::actors::time::Time;
 use crate::error::Error;
+use crate::fabric::shared::Presence;
 use crate::request::Promise;
 use crate::telemetry::events::Event;
 use crate::wire::{Header, Incarnation, PeerId, Ping, Process, RAILS_MAX};
@@ -73,7 +74,9 @@ impl Peers {
         cx.tell_scheduler(SchedulerMsg::PeerDown(id, error.clone()));
         peer.forget_targets(cx);
         self.lingers.extract_if(.., |linger| linger.peer == id).for_each(|linger| linger.done.fail(error.clone()));
-        Some((peer, cx.sessions.all.remove(id)?))
+        let session = cx.sessions.all.remove(id)?;
+        session.channel.iter().for_each(|channel| channel.writer.close(Presence::Left, session.ack()));
+        Some((peer, session))
     }
 
     /// Checks that the packet belongs to a live session, and takes its ack.
@@ -132,7 +135,7 @@ impl Peers {
 
     /// Lets those go on who have waited for an ack.
     #[inline(never)]
-    fn release_waiters(&mut self, id: PeerId, cx: &mut Context) {
+    pub(in crate::actors) fn release_waiters(&mut self, id: PeerId, cx: &mut Context) {
         while let Some(stream) = cx.session(id).next_to_resume() {
             cx.send(Msg::Sender(stream, SenderMsg::Resume));
         }
@@ -151,6 +154,10 @@ impl Peers {
     pub(in crate::actors) fn flush(&mut self, rails: &mut impl Rails, cx: &mut Context) {
         while let Some((id, session)) = cx.sessions.next_touched() {
             let (Some(session), Some(peer)) = (session, self.all.get_mut(id)) else { continue };
+            if session.has_joined_channel() {
+                self.flush_channel(id, rails, cx);
+                continue;
+            }
             let needs_watching = !session.watched && peer.has_work(session);
             // With no request left, the caller may not come back to send what is put off.
             if session.flush_at <= cx.now || (session.owes_unsent() && !session.is_waited_on()) {
@@ -161,6 +168,26 @@ impl Peers {
             if needs_watching {
                 self.watch(id, cx);
             }
+        }
+    }
+
+    /// Writing to a channel costs little, so no frame waits for company.
+    #[inline(never)]
+    fn flush_channel(&mut self, id: PeerId, rails: &mut impl Rails, cx: &mut Context) {
+        let (session, peer) = (&mut cx.sessions.all[id], &mut self.all[id]);
+        let lacks_room = session.fill_channel();
+        if let (true, Some(path)) = (session.flushed(), peer.control) {
+            peer.emit_ack(path, session, rails, &mut cx.to_rails);
+        }
+        let (needs_watching, has_waiters) = (!session.watched && peer.has_work(session), session.has_blocked());
+        if needs_watching {
+            self.watch(id, cx);
+        }
+        if has_waiters || !self.lingers.is_empty() {
+            self.release_waiters(id, cx);
+        }
+        if lacks_room {
+            cx.sessions.await_room(id);
         }
     }
 

@@ -57,7 +57,7 @@ pub(super) struct Rail {
     receives: VecDeque<(Operation, Owner)>,
     receive_retry: Retry,
     regions: FxHashSet<RegionId>,
-    /// No other rail shares its thread.
+    /// It keeps no other rail, and no channel, from being read.
     alone: bool,
     /// As of the last turn, events are to be expected, so it is read at every chance.
     is_lively: bool,
@@ -124,6 +124,10 @@ impl Rail {
             RailMsg::Report(promise) => self.ledger.add_traffic(promise),
         }
         cx.wake_at(self.deadline());
+    }
+
+    pub(super) fn set_alone(&mut self, alone: bool) {
+        (self.alone, self.is_lively) = (alone, alone || self.is_lively);
     }
 
     /// Lets the provider make progress, if events are to be expected. Returns whether a turn would find some.

@@ -69,7 +69,7 @@ impl Router {
 
     /// All that follows from one frame happens before the next is read.
     #[inline(always)]
-    fn take_frames(&mut self, peer: PeerId, via: RailId, mut body: &[u8], cx: &mut Context) {
+    pub(super) fn take_frames(&mut self, peer: PeerId, via: RailId, mut body: &[u8], cx: &mut Context) {
         while let Some((&code, rest)) = body.split_first() {
             // With its code a constant, each of the common frames gets machine code of its own.
             let rest = match code {

@@ -1,5 +1,6 @@
 //! Owns every actor but the rails, and calls the one that a message or a frame is for.
 
+mod channels;
 mod frames;
 mod inspect;
 
@@ -14,8 +15,10 @@ use crate::actors::device::Device;
 use crate::actors::identity::Identity;
 use crate::actors::loopback::Loopback;
 use crate::actors::message::{DeviceMsg, Incoming, Job, Msg, Owners, Rails, ReceiverMsg, Service};
+use crate::actors::neighbours::Neighbours;
 use crate::actors::scheduler::Scheduler;
 use crate::actors::time::Time;
+use crate::fabric::shared::Broker;
 use crate::memory::Slice;
 use crate::wire::{Envelope, Header, RailId, StreamId, Tag};
 
@@ -26,12 +29,13 @@ pub(super) struct Router {
     loopback: Loopback,
     access: Access,
     groups: Groups,
+    pub(super) neighbours: Neighbours,
     /// Those that came as messages. They wait here so that none is read between two frames of another.
     packets: VecDeque<(RailId, Header, Buffer)>,
 }
 
 impl Router {
-    pub(super) fn new(own: &Identity) -> Self {
+    pub(super) fn new(own: &Identity, broker: Option<Broker>) -> Self {
         let (scheduler, streams, access, groups, packets) = Default::default();
         Self {
             device: Device::new(own),
@@ -40,6 +44,7 @@ impl Router {
             loopback: Loopback::new(own.rails.len()),
             access,
             groups,
+            neighbours: Neighbours::new(broker),
             packets,
         }
     }
@@ -49,6 +54,7 @@ impl Router {
     }
 
     pub(super) fn on_time(&mut self, cx: &mut Context) {
+        self.note_stripes(cx);
         self.device.on_time(cx);
         self.scheduler.on_time(cx);
         self.loopback.on_time(cx);
@@ -127,6 +133,7 @@ impl Router {
             },
             Msg::Stream(id, msg) => self.streams.handle(id, msg, cx),
             Msg::Scheduler(msg) => self.scheduler.handle(msg, cx),
+            Msg::Neighbours(msg) => self.neighbours.handle(msg, cx),
             Msg::Wake => {}
             Msg::Rail(rail, msg) => cx.tell_rail(rail, msg),
             Msg::Packet(rail, header, body) => self.packets.push_back((rail, header, body)),

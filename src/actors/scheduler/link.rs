@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::RailUse;
 use super::choice::{Request, choose};
+use super::copies::Copy;
 use super::lane::Lane;
 use super::transfer::{Stripe, Transfer};
 use crate::actors::context::Context;
@@ -42,6 +43,8 @@ pub(super) struct Link {
     pub(super) keys: FxHashMap<RegionId, Keys>,
     /// Transfers that have a stripe to start.
     pub(super) queue: VecDeque<usize>,
+    /// Messages that go through shared memory instead.
+    pub(super) copies: VecDeque<Copy>,
     /// Transfers by the slot that they fill.
     pub(super) by_slot: FxHashMap<Notice, usize>,
     /// It is in the scheduler's list of links to look at.
@@ -54,8 +57,8 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn new(peer: PeerId, terms: Terms) -> Self {
-        let (lanes, inbound, keys, queue, by_slot, ready, batch, stuck_for) = Default::default();
-        Self { peer, terms, lanes, inbound, keys, queue, by_slot, ready, batch, stuck_for }
+        let (lanes, inbound, keys, queue, copies, by_slot, ready, batch, stuck_for) = Default::default();
+        Self { peer, terms, lanes, inbound, keys, queue, copies, by_slot, ready, batch, stuck_for }
     }
 
     pub(super) fn lane(&self, path: PathId) -> Option<usize> {
@@ -65,7 +68,7 @@ impl Link {
     /// Puts it among the `ready`, if it has work.
     #[inline(always)]
     pub(super) fn wake(&mut self, ready: &mut Vec<PeerId>) {
-        if !self.ready && !self.queue.is_empty() {
+        if !(self.ready || self.queue.is_empty() && self.copies.is_empty()) {
             self.ready = true;
             ready.push(self.peer);
         }

@@ -6,6 +6,7 @@
 //! which proves that it has not landed and never will. Only one that was never posted needs no proof.
 
 mod choice;
+mod copies;
 mod gauge;
 mod lane;
 mod link;
@@ -21,6 +22,7 @@ use std::collections::hash_map::Entry;
 
 use slab::Slab;
 
+use self::copies::Copy;
 use self::lane::Lane;
 use self::link::Link;
 use self::transfer::{Stripe, Transfer};
@@ -82,7 +84,10 @@ impl Scheduler {
             SchedulerMsg::Cancel(stream, error) => self.cancel(stream, &error, cx),
             SchedulerMsg::Revoke(stream, lease) => {
                 let uses = |it: &Transfer| it.stream == stream && it.job.iter().any(|job| job.buffer.is_of(&lease));
-                if self.transfers.iter().any(|(_, transfer)| uses(transfer)) {
+                let copies = |it: &Copy| it.stream == stream && it.job.buffer.is_of(&lease);
+                if self.transfers.iter().any(|(_, it)| uses(it))
+                    || self.links.values().any(|it| it.copies.iter().any(copies))
+                {
                     cx.send(Msg::Stream(stream, StreamMsg::End(revoked())));
                 }
             }
@@ -119,6 +124,9 @@ impl Scheduler {
                     link.queue.rotate_left(1);
                 }
             }
+            if !link.copies.is_empty() {
+                self.copy(peer, cx);
+            }
         }
     }
 
@@ -142,7 +150,11 @@ impl Scheduler {
         self.recalls.front().map_or(Time::NEVER, |&(at, _)| at)
     }
 
-    fn wake(&mut self, peer: PeerId) {
+    pub(super) fn has_stripes_for(&self, peer: PeerId) -> bool {
+        self.links.get(peer).is_some_and(|link| !link.by_slot.is_empty() || link.lanes.iter().any(|lane| lane.lent > 0))
+    }
+
+    pub(super) fn wake(&mut self, peer: PeerId) {
         self.links.get_mut(peer).into_iter().for_each(|link| link.wake(&mut self.ready));
     }
 
@@ -160,6 +172,10 @@ impl Scheduler {
             job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx);
             return self.settled.push(stream);
         };
+        if advert.wants_copy() {
+            link.copies.push_back(Copy { stream, job, advert, layout, since: cx.now, done: 0 });
+            return link.wake(&mut self.ready);
+        }
         let (place, list) = (self.transfers.vacant_entry(), self.spare_lists.pop().unwrap_or_default());
         let id = place.key();
         let transfer = place.insert(Transfer::new(link, stream, job, advert, layout, list, cx.now));

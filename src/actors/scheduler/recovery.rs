@@ -124,6 +124,7 @@ impl Scheduler {
     }
 
     pub(super) fn cancel(&mut self, stream: StreamId, error: &Error, cx: &mut Context) {
+        self.cancel_copies(stream, error, cx);
         let ids = self.transfers_where(|transfer| transfer.stream == stream);
         let recall_at = cx.wake_at(cx.now + cx.tunables.path_timeout);
         self.recalls.extend(ids.first().map(|&id| (recall_at, self.transfers[id].peer)));
@@ -151,6 +152,10 @@ impl Scheduler {
     pub(super) fn lose_peer(&mut self, peer: PeerId, error: &Error, cx: &mut Context) {
         let Some(mut link) = self.links.remove(peer) else { return };
         (0..link.lanes.len()).for_each(|lane| link.recall(lane, cx));
+        for copy in link.copies {
+            copy.job.fail(error, cx);
+            self.settled.push(copy.stream);
+        }
         for id in self.transfers_where(|transfer| transfer.peer == peer) {
             self.transfers[id].cancel(error);
             self.transfers[id].unconfirmed.clear();

@@ -13,6 +13,7 @@ impl Scheduler {
         for link in self.links.values() {
             let speed = |lane: &Lane| ((link.peer, lane.path), (lane.gauge.capacity(), lane.is_slow()));
             survey.speeds.extend(link.lanes.iter().map(speed));
+            link.copies.iter().for_each(|it| survey.add_job(&it.job, Kind::Send, Wait::Data, it.since, it.stream));
         }
         for (_, transfer) in &self.transfers {
             let Some(job) = &transfer.job else { continue };

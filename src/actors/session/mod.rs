@@ -1,5 +1,6 @@
 //! A session turns packets that may be lost, repeated or overtaken into frames that are not.
 
+mod channel;
 mod outgoing;
 mod table;
 
@@ -11,6 +12,7 @@ use rustc_hash::FxHashSet;
 
 pub(super) use self::table::{PATIENCE, Sessions, Writer};
 
+use self::channel::Channel;
 use self::outgoing::{Outgoing, Packet, SpareBuffers};
 use crate::actors::buffer::{Buffer, Pool};
 use crate::actors::safeguard::Safeguard;
@@ -68,6 +70,8 @@ pub(in crate::actors) struct Session {
     pub(in crate::actors) waiting: [usize; 3],
     /// The regions whose keys the peer has been given. `None` while it has no use for keys.
     pub(in crate::actors) regions: Option<FxHashSet<RegionId>>,
+    /// For a peer on this host, from when shared memory has been offered.
+    pub(in crate::actors) channel: Option<Box<Channel>>,
     /// It is in the table's list of sessions to flush.
     touched: bool,
 }
@@ -238,7 +242,7 @@ impl Session {
         if count > self.sent {
             return false;
         }
-        if self.sent as u64 == PACKET_WINDOW && self.has_unsent() {
+        if self.has_unsent() && (self.sent as u64 == PACKET_WINDOW || self.channel.is_some()) {
             self.flush_at = now;
         }
         self.outgoing.drop_oldest(count);

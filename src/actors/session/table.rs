@@ -22,6 +22,8 @@ pub(in crate::actors) struct Sessions {
     spares: SpareBuffers,
     /// Those that may have something to send.
     touched: Vec<PeerId>,
+    /// Those that wait for room in their channels.
+    pub(in crate::actors) starved: Vec<PeerId>,
 }
 
 /// One session, with what it takes to queue frames on it.
@@ -93,7 +95,8 @@ impl Sessions {
 
     /// Whether the peer needs the keys of `region`, and has not been given them.
     pub(in crate::actors) fn lacks_keys(&self, peer: PeerId, region: RegionId) -> bool {
-        self.all.get(peer).and_then(|session| session.regions.as_ref()).is_some_and(|known| !known.contains(&region))
+        let known = self.all.get(peer).and_then(|session| session.regions.as_ref());
+        region != RegionId::NONE && known.is_some_and(|known| !known.contains(&region))
     }
 
     /// Has the peer look at its session when the turn ends.
@@ -113,6 +116,14 @@ impl Sessions {
         let mut session = self.all.get_mut(peer);
         session.iter_mut().for_each(|session| session.touched = false);
         Some((peer, session))
+    }
+
+    /// Has the peer looked at again when its channel has more room.
+    #[cold]
+    pub(in crate::actors) fn await_room(&mut self, peer: PeerId) {
+        if self.all[peer].channel.as_mut().is_some_and(|channel| !std::mem::replace(&mut channel.is_starved, true)) {
+            self.starved.push(peer);
+        }
     }
 
     /// Lets other sessions have the buffers that this one is not using.

@@ -3,6 +3,7 @@
 mod owned;
 mod posting;
 mod raw;
+mod reuse;
 #[cfg(all(test, not(multirail_loom)))]
 mod tests;
 
@@ -15,6 +16,8 @@ use rustc_hash::FxHashSet;
 
 pub use self::owned::{Destination, Filter};
 pub(crate) use self::posting::RawRequest;
+pub(crate) use self::raw::{COPIED_MAX, Lent};
+pub(crate) use self::reuse::{Buffer, Reuse};
 
 use super::engine::{Engine, random};
 use super::request::Stop;

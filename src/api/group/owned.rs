@@ -4,7 +4,7 @@ use std::ops::RangeBounds;
 
 use bytes::Bytes;
 
-use super::{Claimed, Group, RawRequest};
+use super::{Claimed, Group, Lent, RawRequest};
 use crate::actors::{Backing, Call, Outgoing, Pattern, Status};
 use crate::api::stream::read_only;
 use crate::api::{Failure, Region, Request};
@@ -106,7 +106,7 @@ impl Group {
         let buffer =
             self.introduce_source(&filter.0).and_then(|()| unsafe { region.lend(&self.shared().engine, range) });
         let post = |buffer: Slice| {
-            self.post_receive(filter.0, buffer.clone(), Backing::Registered).passing_on(filter.0.context, buffer)
+            self.post_receive(filter.0, Lent::registered(buffer.clone())).passing_on(filter.0.context, buffer)
         };
         follow_receive(buffer.map(post), region)
     }
@@ -133,7 +133,7 @@ impl Group {
     ) -> Request<Result<(Region, Status), Failure<Region>>> {
         let post = |call| {
             // SAFETY: the request keeps the region until it is done.
-            Ok(self.post(unsafe { region.lend(&self.shared().engine, range) }?, Backing::Registered, call))
+            Ok(self.post(Lent::registered(unsafe { region.lend(&self.shared().engine, range) }?), call))
         };
         follow_receive(self.redeem(claimed).and_then(post), region)
     }
@@ -153,7 +153,7 @@ impl Group {
             Ok(buffer) => {
                 let call = |loan| Call::Send(Outgoing { to, envelope, synchronous, loan });
                 let amend = |owner: Result<B, _>, result| Failure::attach(result, owner?).map(|(owner, _)| owner);
-                Request::tagged(self.post(buffer, backing, call), Ok(owner), amend)
+                Request::tagged(self.post(Lent { buffer, backing, larger: None }, call), Ok(owner), amend)
             }
             Err(error) => Request::over(Err(Failure { error, buffer: owner })),
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::{Group, Shared};
+use super::{Group, Lent, Shared};
 use crate::actors::{Backing, Call, Dropped, Incoming, JobPromise, JobSlot, Loan, Pattern, Status};
 use crate::api::engine::forked;
 use crate::api::request::Wait;
@@ -32,9 +32,9 @@ impl Group {
 
     /// The pattern's source has been introduced.
     #[inline(always)]
-    pub(super) fn post_receive(&self, pattern: Pattern, buffer: Slice, backing: Backing) -> RawRequest {
+    pub(super) fn post_receive(&self, pattern: Pattern, lent: Lent) -> RawRequest {
         let (shared, (request, promise)) = (self.shared(), self.new_request());
-        let (id, receive) = (shared.id, Incoming { pattern, loan: Loan { buffer, backing, promise } });
+        let (id, receive) = (shared.id, Incoming { pattern, loan: lent.into_loan(promise) });
         match shared.engine.executor.visit() {
             Some(visit) => visit.call(|actors| actors.receive_tagged(id, receive)),
             None => shared.tell(Call::Receive(receive)),
@@ -43,9 +43,9 @@ impl Group {
     }
 
     #[inline(never)]
-    pub(super) fn post(&self, buffer: Slice, backing: Backing, call: impl FnOnce(Loan) -> Call) -> RawRequest {
+    pub(super) fn post(&self, lent: Lent, call: impl FnOnce(Loan) -> Call) -> RawRequest {
         let (request, promise) = self.new_request();
-        self.shared().tell(call(Loan { buffer, backing, promise }));
+        self.shared().tell(call(lent.into_loan(promise)));
         request
     }
 
@@ -56,6 +56,18 @@ impl Group {
         let promise = slot.restart();
         slot.take_number();
         (RawRequest { shared: shared.clone(), slot: Some(slot), unclaimed: None }, promise)
+    }
+}
+
+impl Lent {
+    #[inline(always)]
+    fn into_loan(self, promise: JobPromise) -> Loan {
+        let Self { buffer, mut backing, larger } = self;
+        if let Some(larger) = larger {
+            promise.with_value(|sizing| sizing.buffer = larger);
+            backing = Backing::Staging;
+        }
+        Loan { buffer, backing, promise }
     }
 }
 
@@ -76,7 +88,13 @@ impl RawRequest {
         self
     }
 
+    #[inline(always)]
+    pub(crate) fn is_done(&self) -> bool {
+        self.slot.as_ref().is_none_or(JobSlot::is_done)
+    }
+
     /// `Some` once the request is over and its buffer is free. Makes no progress.
+    #[inline(always)]
     pub(crate) fn result(&self) -> Option<Result<Status>> {
         self.slot.as_ref().filter(|slot| slot.is_done()).map(JobSlot::status)
     }
@@ -115,7 +133,7 @@ impl Drop for RawRequest {
         let Some(slot) = self.slot.take() else { return };
         if let Some((context, buffer)) = self.unclaimed.take() {
             Self::pass_on(&self.shared, context, slot, buffer);
-        } else if slot.is_done()
+        } else if slot.is_plain()
             && let Some(mut spare) = self.shared.spare.try_lock()
             && spare.len() < SPARE_MAX
         {

@@ -162,10 +162,12 @@ impl Regions {
         }
     }
 
-    /// Makes the registrations that come with `endpoint`.
+    /// Makes the registrations that come with `endpoint`. Memory that is only kept for reuse may have been freed,
+    /// so it lapses instead.
     pub(super) fn attach(&mut self, endpoint: Endpoint, port: &Port, domains: &mut Domains) -> Result<()> {
         self.by_id.values_mut().try_for_each(|region| {
-            region.tied_to(endpoint).map_or(Ok(()), |slot| region.register(slot, self.rules, domains, Some(port)))
+            let slot = region.tied_to(endpoint).filter(|_| !region.memory.lapse());
+            slot.map_or(Ok(()), |slot| region.register(slot, self.rules, domains, Some(port)))
         })
     }
 

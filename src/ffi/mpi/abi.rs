@@ -8,6 +8,7 @@ use std::mem::MaybeUninit;
 
 use super::context::{Cookie, Finished};
 use super::host::{ADDRESS_MAX, Host, NO_PEER};
+use super::memory::{Gpu, Memory};
 use super::rank::Rank;
 use crate::api::{Claimed, Envelope, Pattern, Status};
 use crate::error::ErrorKind;
@@ -17,24 +18,28 @@ use crate::error::ErrorKind;
 pub struct Table {
     start: extern "C" fn(&Host, u32, u32, &mut MaybeUninit<[u8; ADDRESS_MAX]>, Out<'_, usize>) -> Option<Box<Rank>>,
     stop: extern "C" fn(Box<Rank>),
-    send: unsafe extern "C" fn(&Rank, &Label, *const u8, usize, bool, Cookie) -> c_int,
-    receive: unsafe extern "C" fn(&Rank, &Label, *mut u8, usize, Cookie) -> c_int,
+    send_now: unsafe extern "C" fn(&Rank, &Label, *const u8, usize, &mut bool) -> c_int,
+    send: unsafe extern "C" fn(&Rank, &Label, &Memory, bool, Cookie) -> c_int,
+    receive: unsafe extern "C" fn(&Rank, &Label, &Memory, Cookie) -> c_int,
     probe: extern "C" fn(&Rank, &Label, &mut bool, Out<'_, Outcome>, Option<Out<'_, Box<Claim>>>) -> c_int,
-    receive_claimed: unsafe extern "C" fn(&Rank, Box<Claim>, *mut u8, usize, Cookie) -> c_int,
-    cancel: extern "C" fn(&Rank, u32, Cookie) -> c_int,
-    discard: extern "C" fn(&Rank, u32) -> c_int,
+    receive_claimed: unsafe extern "C" fn(&Rank, Box<Claim>, &Memory, Cookie) -> c_int,
+    cancel: extern "C" fn(&Rank, u64, Cookie) -> c_int,
+    discard: extern "C" fn(&Rank, u64) -> c_int,
+    reaches: extern "C" fn(&Rank, u64, &Gpu) -> bool,
+    unmapped: extern "C" fn(&Rank, usize, usize),
     poll: unsafe extern "C" fn(&Rank, *mut Outcome, usize) -> usize,
 }
 
 /// The one table.
-pub const TABLE: Table = Table { start, stop, send, receive, probe, receive_claimed, cancel, discard, poll };
+pub const TABLE: Table =
+    Table { start, stop, send_now, send, receive, probe, receive_claimed, cancel, discard, reaches, unmapped, poll };
 
 type Out<'a, T> = &'a mut MaybeUninit<T>;
 
 /// `multirail_label_t`: what a message is sent under, or looked for by.
 #[repr(C)]
 struct Label {
-    communicator: u32,
+    communicator: u64,
     /// The process at the other end. `NO_PEER` is any source.
     peer: u32,
     /// The sender's rank in the communicator.
@@ -56,11 +61,11 @@ struct Outcome {
     cancelled: bool,
 }
 
-const _: () = assert!(size_of::<Label>() == 20 && size_of::<Outcome>() == 40);
+const _: () = assert!(size_of::<Label>() == 24 && size_of::<Outcome>() == 40);
 
 /// `multirail_claim_t`: a message that a matched probe has taken.
 struct Claim {
-    communicator: u32,
+    communicator: u64,
     peer: u32,
     message: Claimed,
 }
@@ -69,7 +74,11 @@ impl Label {
     fn pattern(&self) -> Pattern {
         let peer = Some(self.peer).filter(|&peer| peer != NO_PEER);
         let (source, tag) = (peer.map(|_| self.source as u32), (!self.any_tag).then_some(self.tag));
-        Pattern { context: self.communicator.into(), source, tag, peer }
+        Pattern { context: self.communicator, source, tag, peer }
+    }
+
+    fn envelope(&self) -> Envelope {
+        Envelope { context: self.communicator, source: self.source as u32, tag: self.tag }
     }
 }
 
@@ -110,30 +119,32 @@ extern "C" fn stop(rank: Box<Rank>) {
     });
 }
 
-unsafe extern "C" fn send(
-    rank: &Rank,
-    label: &Label,
-    start: *const u8,
-    len: usize,
-    synchronous: bool,
-    cookie: Cookie,
-) -> c_int {
+/// Sends host memory with no request, if that can complete at once.
+unsafe extern "C" fn send_now(rank: &Rank, label: &Label, start: *const u8, len: usize, is_sent: &mut bool) -> c_int {
     rank.host.entry(label.peer, || {
-        let context = rank.context_of(label.communicator);
-        let envelope = Envelope { context: label.communicator.into(), source: label.source as u32, tag: label.tag };
-        // SAFETY: the shim keeps the memory until the request is reported.
-        let request = unsafe { context.group.send_raw(label.peer, envelope, start, len, synchronous) }?;
-        context.watch(request, label.peer, cookie);
+        // SAFETY: the shim vouches for the memory.
+        *is_sent =
+            unsafe { rank.context_of(label.communicator).group.send_now(label.peer, label.envelope(), start, len) }?;
         Ok(())
     })
 }
 
-unsafe extern "C" fn receive(rank: &Rank, label: &Label, start: *mut u8, len: usize, cookie: Cookie) -> c_int {
+unsafe extern "C" fn send(rank: &Rank, label: &Label, memory: &Memory, synchronous: bool, cookie: Cookie) -> c_int {
     rank.host.entry(label.peer, || {
         let context = rank.context_of(label.communicator);
         // SAFETY: the shim keeps the memory until the request is reported.
-        let request = unsafe { context.group.recv_raw(label.pattern(), start, len) }?;
-        context.watch(request, label.peer, cookie);
+        let lent = unsafe { memory.lend(context, false) }?;
+        context.watch(context.group.send_lent(label.peer, label.envelope(), lent, synchronous)?, label.peer, cookie);
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn receive(rank: &Rank, label: &Label, memory: &Memory, cookie: Cookie) -> c_int {
+    rank.host.entry(label.peer, || {
+        let context = rank.context_of(label.communicator);
+        // SAFETY: the shim keeps the memory until the request is reported.
+        let lent = unsafe { memory.lend(context, true) }?;
+        context.watch(context.group.recv_lent(label.pattern(), lent)?, label.peer, cookie);
         Ok(())
     })
 }
@@ -160,35 +171,44 @@ extern "C" fn probe(
     })
 }
 
-unsafe extern "C" fn receive_claimed(
-    rank: &Rank,
-    claim: Box<Claim>,
-    start: *mut u8,
-    len: usize,
-    cookie: Cookie,
-) -> c_int {
+unsafe extern "C" fn receive_claimed(rank: &Rank, claim: Box<Claim>, memory: &Memory, cookie: Cookie) -> c_int {
     let Claim { communicator, peer, message } = *claim;
     rank.host.entry(peer, || {
         let context = rank.context_of(communicator);
         // SAFETY: the shim keeps the memory until the request is reported.
-        let request = unsafe { context.group.recv_claimed_raw(message, start, len) }?;
-        context.watch(request, peer, cookie);
+        let lent = unsafe { memory.lend(context, true) }?;
+        context.watch(context.group.recv_claimed_lent(message, lent)?, peer, cookie);
         Ok(())
     })
 }
 
 /// The request is reported either way. One that has been reported already is left alone.
-extern "C" fn cancel(rank: &Rank, communicator: u32, cookie: Cookie) -> c_int {
+extern "C" fn cancel(rank: &Rank, communicator: u64, cookie: Cookie) -> c_int {
     rank.host.entry(NO_PEER, || rank.context_of(communicator).cancel(cookie))
 }
 
 /// Drops the messages that have come for a communicator, but for those of collectives.
-extern "C" fn discard(rank: &Rank, communicator: u32) -> c_int {
+extern "C" fn discard(rank: &Rank, communicator: u64) -> c_int {
     rank.host.entry(NO_PEER, || {
-        let any = Pattern { context: communicator.into(), source: None, tag: None, peer: None };
+        let any = Pattern { context: communicator, source: None, tag: None, peer: None };
         while rank.context_of(communicator).group.claim_now(any)?.is_some() {}
         Ok(())
     })
+}
+
+/// Whether a request on the communicator can be given this GPU memory.
+extern "C" fn reaches(rank: &Rank, communicator: u64, gpu: &Gpu) -> bool {
+    let mut is_reached = false;
+    rank.host.entry(NO_PEER, || {
+        is_reached = gpu.is_reached(rank.context_of(communicator));
+        Ok(())
+    });
+    is_reached
+}
+
+/// Any thread may call this, even from within `malloc`.
+extern "C" fn unmapped(rank: &Rank, start: usize, len: usize) {
+    rank.unmapped(start..start.saturating_add(len));
 }
 
 /// Makes progress, and gives the number of outcomes that it has written.

@@ -20,6 +20,8 @@ pub(super) struct Host {
     address_of: extern "C" fn(peer: u32, address: &mut [u8; ADDRESS_MAX]) -> usize,
     /// Reports a failure, and gives the MPI error code for it.
     fail: unsafe extern "C" fn(peer: u32, text: *const c_char) -> c_int,
+    /// Open MPI has found a GPU, and tells its memory from the host's.
+    pub(super) has_gpus: bool,
 }
 
 impl Host {
@@ -49,7 +51,7 @@ impl Host {
     }
 
     /// Runs the body of a call about `peer`. Gives 0 or an MPI error code, and never unwinds.
-    #[inline]
+    #[inline(always)]
     pub(super) fn entry(&self, peer: u32, body: impl FnOnce() -> Result<()>) -> c_int {
         match catch_unwind(AssertUnwindSafe(body)) {
             Ok(Ok(())) => 0,
@@ -77,7 +79,7 @@ mod tests {
         unsafe { CStr::from_ptr(text) }.count_bytes() as c_int
     }
 
-    const HOST: Host = Host { address_of, fail };
+    const HOST: Host = Host { address_of, fail, has_gpus: false };
 
     #[test]
     fn failures_and_panics_become_codes() {

@@ -5,6 +5,7 @@
 mod abi;
 mod context;
 mod host;
+mod memory;
 mod rank;
 
 pub use abi::{TABLE, Table};

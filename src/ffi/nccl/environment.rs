@@ -24,7 +24,8 @@ pub(super) fn with_vendors(mut config: Config, vendors: &'static [Vendor]) -> Co
     if let Some(instance) = Instance::of_this_host(&config) {
         instance.advise(&mut config, env::var("FI_PROVIDER").ok().filter(|list| !list.is_empty()).as_deref());
     }
-    Config { vendors, ..config }
+    // NCCL has shared memory of its own, and gives the plugin a peer on this host only when it wants the NICs used.
+    Config { vendors, shared_memory: false, is_polled: true, ..config }
 }
 
 /// Must come before libfabric is loaded, which is when it reads its variables.

@@ -21,7 +21,7 @@ use crate::actors::message::{
     Awaited, Backing, Delivery, DeviceMsg, Job, LoopbackMsg, Msg, PeerMsg, RailMsg, ReceiverMsg, Remote, WideNotice,
     revoked,
 };
-use crate::actors::session::{Need, PATIENCE};
+use crate::actors::session::{Need, PATIENCE, Session};
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
@@ -280,12 +280,11 @@ impl Receiver {
 
     #[inline(always)]
     fn advertise(&mut self, mut job: Job, since: Time, patience: Duration, cx: &mut Context) {
-        job.adopt(self.id, cx);
+        let (region, offset) = expose(&mut job, self.id, self.remote.peer, cx);
         let index = self.slots.vacant_key();
         let generations = &mut self.generations[usize::from(index as u8) / 64];
         *generations ^= 1 << (index % 64);
         let name = Notice::new(self.id, index as u8, *generations >> (index % 64) & 1 == 1);
-        let (region, offset) = job.buffer.place();
         let len = if job.backing == Backing::Unsized { Advert::UNSIZED } else { job.buffer.len() as u64 };
         let (arrived, released) = (self.arrived, self.delivery.released);
         let advert = Advert { tag: job.tag, slot: name, region, offset, len, arrived, released };
@@ -324,11 +323,15 @@ impl Receiver {
 
     fn place(&mut self, slot: Notice, total: u64, cx: &mut Context) -> Option<()> {
         let (id, remote, open) = (self.id, self.remote, self.ended.is_none());
-        let job = &mut self.slot(slot).filter(|it| open && it.job.backing == Backing::Unsized)?.job;
-        job.size_for(total as usize);
-        job.adopt(id, cx);
-        let (region, len) = (job.buffer.place().0, job.buffer.len() as u64);
-        let frame = Frame::Place { stream: remote.stream, slot, region, len };
+        let job = &mut self.slot(slot).filter(|_| open)?.job;
+        let (region, offset) = if job.backing == Backing::Unsized {
+            job.size_for(total as usize);
+            expose(job, id, remote.peer, cx)
+        } else {
+            job.adopt(id, cx);
+            job.buffer.place()
+        };
+        let frame = Frame::Place { stream: remote.stream, slot, region, offset, len: job.buffer.len() as u64 };
         self.offer_region(&frame, region, Duration::ZERO, cx);
         Some(())
     }
@@ -381,8 +384,16 @@ impl Receiver {
 
     fn take_sent(&mut self, name: Notice, total: u64, stripes: u64, cx: &mut Context) -> Option<()> {
         self.slot(name)?.landing.sent = Some((total, stripes));
-        self.complete_if_whole(name.slot(), cx);
+        self.complete_if_whole(name.slot(), stripes > 0, cx);
         Some(())
+    }
+
+    /// For part of a message that comes through shared memory. `None` if it does not fit an open receive.
+    pub(in crate::actors) fn take_chunk(&mut self, name: Notice, offset: u64, bytes: &[u8]) -> Option<()> {
+        let has_ended = self.ended.is_some();
+        let Some(slot) = self.slot(name) else { return has_ended.then_some(()) };
+        let place = slot.job.buffer.part(offset.try_into().ok()?, bytes.len())?;
+        (!place.is_on_accelerator()).then(|| place.fill_in_any_order(bytes))
     }
 
     /// A rail reports a stripe before the end of its epoch, so the `Got` is in the session before the next `Inbound`.
@@ -399,15 +410,15 @@ impl Receiver {
         }
         let slot = self.slot(stripe)?;
         slot.landing.count(stripe, rail, if total == 0 { slot.job.buffer.len() as u64 } else { total.into() })?;
-        self.complete_if_whole(stripe.slot(), cx);
+        self.complete_if_whole(stripe.slot(), true, cx);
         Some(())
     }
 
     #[inline(always)]
-    fn complete_if_whole(&mut self, index: usize, cx: &mut Context) {
+    fn complete_if_whole(&mut self, index: usize, is_striped: bool, cx: &mut Context) {
         let slot = &self.slots[index];
         if let Some(total) = slot.landing.whole() {
-            cx.journal.stripe_bytes_received += total.min(slot.job.buffer.len() as u64);
+            cx.journal.stripe_bytes_received += if is_striped { total.min(slot.job.buffer.len() as u64) } else { 0 };
             self.last_was_eager = false;
             if slot.job.buffer.is_on_accelerator() {
                 let rails = slot.landing.rails;
@@ -455,6 +466,17 @@ impl Receiver {
         self.slots.drain().for_each(|slot| slot.job.fail(error, cx));
         Some(())
     }
+}
+
+/// Where the sender is to put the message: in a region, or through shared memory, which needs no registration.
+#[inline(always)]
+fn expose(job: &mut Job, stream: StreamId, peer: PeerId, cx: &mut Context) -> (RegionId, u64) {
+    let is_shared = cx.has_neighbours && cx.sessions.all.get_mut(peer).is_some_and(Session::is_shared);
+    if is_shared && !job.buffer.is_on_accelerator() {
+        return (RegionId::NONE, 0);
+    }
+    job.adopt(stream, cx);
+    job.buffer.place()
 }
 
 #[inline(never)]

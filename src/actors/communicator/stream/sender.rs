@@ -38,6 +38,14 @@ struct Vacancy {
     room: Room,
 }
 
+/// A large send that has taken an advert, and waits to be told where its buffer is.
+struct Unplaced {
+    job: Job,
+    layout: Option<Box<Layout>>,
+    slot: Notice,
+    since: Time,
+}
+
 #[derive(Default)]
 pub(in crate::actors) struct Sender {
     id: StreamId,
@@ -58,8 +66,7 @@ pub(in crate::actors) struct Sender {
     spent: u64,
     released: u64,
     medium: MediumMessages,
-    /// Large sends that have taken an unsized advert, and wait for its buffer.
-    unplaced: Vec<(Job, Notice, Time)>,
+    unplaced: Vec<Unplaced>,
     /// How many the scheduler has.
     transfers: usize,
     /// The session knows that it waits for an ack.
@@ -114,10 +121,13 @@ impl Sender {
                     cx.tell_peer(peer, Frame::Withdrawn { slot });
                 }
             }
-            Frame::Place { slot, region, len, .. } => {
-                if let Some(at) = self.unplaced.iter().position(|&(_, other, _)| other == slot) {
-                    let job = self.unplaced.swap_remove(at).0;
-                    self.transfer(job, Room { slot, region, offset: 0, len }, scheduler, cx);
+            Frame::Place { slot, region, offset, len, .. } => {
+                let (at, room) =
+                    (self.unplaced.iter().position(|it| it.slot == slot), Room { slot, region, offset, len });
+                match at.map(|at| self.unplaced.swap_remove(at)) {
+                    Some(Unplaced { job, layout: Some(layout), .. }) => self.scatter_to(job, layout, room, cx),
+                    Some(Unplaced { job, .. }) => self.send_large(job, room, scheduler, cx),
+                    None => {}
                 }
             }
             _ => return None,
@@ -288,32 +298,44 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn send_large(&mut self, job: Job, room: Room, scheduler: &mut impl Transfers, cx: &mut Context) {
-        if room.len == Advert::UNSIZED {
-            cx.tell_peer(self.remote.peer, Frame::Length { slot: room.slot, total: job.buffer.len() as u64 });
-            self.unplaced.push((job, room.slot, cx.now));
-        } else {
-            self.transfer(job, room, scheduler, cx);
+    fn send_large(&mut self, mut job: Job, room: Room, scheduler: &mut impl Transfers, cx: &mut Context) {
+        if lacks_place(&job, room) {
+            return self.ask_place(job, None, room.slot, cx);
         }
+        self.demand_adverts(cx);
+        self.count_transfer(&mut job, room, cx);
+        scheduler.start(self.remote.peer, self.id, job, room, cx);
+    }
+
+    #[inline(never)]
+    fn ask_place(&mut self, job: Job, layout: Option<Box<Layout>>, slot: Notice, cx: &mut Context) {
+        cx.tell_peer(self.remote.peer, Frame::Length { slot, total: job.buffer.len() as u64 });
+        self.unplaced.push(Unplaced { job, layout, slot, since: cx.now });
     }
 
     #[inline(always)]
-    fn transfer(&mut self, mut job: Job, advert: Room, scheduler: &mut impl Transfers, cx: &mut Context) {
-        self.demand_adverts(cx);
-        job.adopt(self.id, cx);
+    fn count_transfer(&mut self, job: &mut Job, room: Room, cx: &mut Context) {
+        if !room.wants_copy() {
+            job.adopt(self.id, cx);
+        }
         self.transfers += 1;
-        scheduler.start(self.remote.peer, self.id, job, advert, cx);
     }
 
-    fn scatter(&mut self, mut job: Job, layout: Box<Layout>, cx: &mut Context) {
-        let (peer, vacancy) = (self.remote.peer, take_first(&mut self.adverts, |vacancy| vacancy.tag == job.tag));
+    fn scatter(&mut self, job: Job, layout: Box<Layout>, cx: &mut Context) {
+        let vacancy = take_first(&mut self.adverts, |vacancy| vacancy.tag == job.tag);
         let Some(advert) = vacancy.map(|vacancy| vacancy.room).filter(|room| layout.fits(room.len)) else {
             // Its receiver has closed the stream, which we are about to hear.
             return job.fail(&Error::new(ErrorKind::Closed, "the peer has no receive for the pages"), cx);
         };
-        job.adopt(self.id, cx);
-        self.transfers += 1;
-        cx.tell_scheduler(SchedulerMsg::Scatter { peer, stream: self.id, job, advert, layout });
+        self.scatter_to(job, layout, advert, cx);
+    }
+
+    fn scatter_to(&mut self, mut job: Job, layout: Box<Layout>, advert: Room, cx: &mut Context) {
+        if lacks_place(&job, advert) {
+            return self.ask_place(job, Some(layout), advert.slot, cx);
+        }
+        self.count_transfer(&mut job, advert, cx);
+        cx.tell_scheduler(SchedulerMsg::Scatter { peer: self.remote.peer, stream: self.id, job, advert, layout });
     }
 
     #[inline(always)]
@@ -324,7 +346,7 @@ impl Sender {
     }
 
     pub(super) fn revoke(&mut self, lease: Arc<Lease>, cx: &mut Context) {
-        let mut jobs = self.queued.iter().map(|it| &it.0).chain(self.unplaced.iter().map(|it| &it.0));
+        let mut jobs = self.queued.iter().map(|it| &it.0).chain(self.unplaced.iter().map(|it| &it.job));
         if jobs.any(|job| job.buffer.is_of(&lease)) {
             self.end(revoked(), cx);
         } else if self.transfers > 0 {
@@ -336,7 +358,7 @@ impl Sender {
         if self.ended.is_some() {
             return;
         }
-        let jobs = self.queued.drain(..).map(|it| it.0).chain(self.unplaced.drain(..).map(|it| it.0));
+        let jobs = self.queued.drain(..).map(|it| it.0).chain(self.unplaced.drain(..).map(|it| it.job));
         jobs.for_each(|job| job.fail(&error, cx));
         if self.transfers > 0 {
             cx.tell_scheduler(SchedulerMsg::Cancel(self.id, error.clone()));
@@ -359,4 +381,10 @@ impl Sender {
             cx.tell_device(DeviceMsg::Close { stream: self.id, exposed: false });
         }
     }
+}
+
+/// Whether the receive has no buffer yet, or one that only the CPU can reach while the send is out of its reach.
+#[inline(always)]
+fn lacks_place(job: &Job, room: Room) -> bool {
+    room.len == Advert::UNSIZED || (room.wants_copy() && job.buffer.is_on_accelerator())
 }

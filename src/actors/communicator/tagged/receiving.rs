@@ -209,8 +209,11 @@ impl Group {
         arrival
     }
 
-    pub(super) fn deliver(&mut self, arrival: Arrival, loan: Loan, cx: &mut Context) {
+    pub(super) fn deliver(&mut self, arrival: Arrival, mut loan: Loan, cx: &mut Context) {
         let whole = arrival.status();
+        if matches!(arrival.body, Body::Offered { .. }) {
+            loan.choose_buffer(whole.total);
+        }
         let status = Status { len: whole.total.min(loan.buffer.len()), ..whole };
         match arrival.body {
             Body::Copy { from, id, bytes } => {

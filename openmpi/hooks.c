@@ -1,0 +1,71 @@
+/* Reports each unmapping of memory, so that registrations can be kept. Open MPI's hooks see the calls. */
+#include "shim.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <sys/mman.h>
+
+#include "opal/mca/memory/base/base.h"
+#include "opal/memoryhooks/memory.h"
+#include "opal/runtime/opal_params.h"
+
+#define NEEDED (OPAL_MEMORY_FREE_SUPPORT | OPAL_MEMORY_MUNMAP_SUPPORT)
+
+static bool is_open, is_watching, has_lost_hooks;
+/* How many calls of `report` are under way, and how many trials it has seen. */
+static unsigned reporters;
+static volatile unsigned trials;
+
+static void report(void *start, size_t len, void *unused, bool from_allocator)
+{
+    if (len == 0) {
+        __atomic_add_fetch(&trials, 1, __ATOMIC_RELAXED);
+        return;
+    }
+    __atomic_add_fetch(&reporters, 1, __ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&is_watching, __ATOMIC_SEQ_CST)) {
+        multirail_mpi.unmapped(shim_rank, start, len);
+    }
+    __atomic_sub_fetch(&reporters, 1, __ATOMIC_RELEASE);
+}
+
+/* This rewrites libc's code, so it comes before multirail starts a thread. */
+void shim_open_hooks(void)
+{
+    is_open = opal_leave_pinned != 0 && mca_base_framework_open(&opal_memory_base_framework, 0) == OPAL_SUCCESS;
+}
+
+/* Watching ends before the rank does. */
+void shim_watch_memory(bool watches)
+{
+    if (is_open && watches) {
+        bool is_able = (opal_mem_hooks_support_level() & NEEDED) == NEEDED;
+        is_watching = is_able && opal_mem_hooks_register_release(report, NULL) == OPAL_SUCCESS;
+    } else if (is_open) {
+        __atomic_store_n(&is_watching, false, __ATOMIC_SEQ_CST);
+        while (__atomic_load_n(&reporters, __ATOMIC_SEQ_CST) > 0) {
+            sched_yield();
+        }
+        opal_mem_hooks_unregister_release(report);
+        mca_base_framework_close(&opal_memory_base_framework);
+        is_open = false;
+    }
+}
+
+/* UCX and libfabric rewrite the same code, at any time, and then Open MPI hears nothing more. So each use tries the
+ * hook with a call that unmaps nothing. */
+bool shim_is_memory_watched(void)
+{
+    unsigned before = trials;
+    int error = errno;
+
+    if (!is_watching || __atomic_load_n(&has_lost_hooks, __ATOMIC_RELAXED)) {
+        return false;
+    }
+    munmap(NULL, 0);
+    errno = error;
+    if (trials == before && !__atomic_exchange_n(&has_lost_hooks, true, __ATOMIC_RELAXED)) {
+        multirail_mpi.unmapped(shim_rank, NULL, SIZE_MAX);
+    }
+    return trials != before;
+}
