@@ -45,18 +45,22 @@ uninstall:
 
 test:
 	scripts/with-tools --tests cargo test --locked
+	MULTIRAIL_SHARED_MEMORY=false scripts/with-tools --tests cargo test --locked --test api --test tagged
 	for example in stream async_service one_sided kv_mover tagged; do \
 	    timeout 120 scripts/with-tools cargo run --locked --quiet --example $$example || exit; \
 	done
 	scripts/with-tools --tests scripts/test-libfabric2
 	scripts/with-tools --tests scripts/mpi-test
+	scripts/with-tools --tests scripts/mpi-test --open-mpi-5
 	scripts/with-tools --tests scripts/nixl-test
 	scripts/with-tools --tests scripts/test-beds
 	scripts/with-tools --tests cargo test --locked --test nccl
 	scripts/test-install
 
-# Every case on every release of libfabric, NCCL and NIXL.
+# Every case on every release of libfabric, NCCL and NIXL, and the outside suites of MPI at every size.
 test-long:
+	MULTIRAIL_TEST_ALL=1 scripts/with-tools --tests scripts/mpi-test mpi4py hpcc
+	MULTIRAIL_TEST_ALL=1 scripts/with-tools --tests scripts/mpi-test --open-mpi-5 mpi4py hpcc
 	MULTIRAIL_TEST_ALL=1 scripts/with-tools --tests scripts/nixl-test
 	MULTIRAIL_TEST_ALL=1 scripts/with-tools --tests scripts/test-beds
 	MULTIRAIL_TEST_ALL=1 scripts/with-tools --tests cargo test --locked --test nccl

@@ -9,7 +9,8 @@
 /* A peer on this host most likely shares memory, and needs none either. */
 static bool may_need_registration(size_t len, const ompi_proc_t *peer)
 {
-    return len > UNREGISTERED_MAX && (peer == NULL || !OPAL_PROC_ON_LOCAL_NODE(peer->super.proc_flags));
+    return len > UNREGISTERED_MAX &&
+           !(peer != NULL && OPAL_PROC_ON_LOCAL_NODE(peer->super.proc_flags) && multirail_mpi.shares_memory(shim_rank));
 }
 
 /* Short messages, and those within this process, are copied by the CPU. */

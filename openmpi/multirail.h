@@ -7,7 +7,7 @@
 
 #define MULTIRAIL_NO_PEER UINT32_MAX
 #define MULTIRAIL_ADDRESS_MAX 8192
-#define MULTIRAIL_COPIED_MAX 65536
+#define MULTIRAIL_COPIED_MAX 262144
 
 typedef struct multirail_rank multirail_rank_t;
 typedef struct multirail_claim multirail_claim_t;
@@ -67,6 +67,7 @@ extern const struct {
                            void *request);
     int (*cancel)(multirail_rank_t *rank, uint64_t communicator, void *request);
     int (*discard)(multirail_rank_t *rank, uint64_t communicator);
+    bool (*shares_memory)(multirail_rank_t *rank);
     bool (*reaches)(multirail_rank_t *rank, uint64_t communicator, const multirail_gpu_t *gpu);
     void (*unmapped)(multirail_rank_t *rank, const void *start, size_t len);
     size_t (*poll)(multirail_rank_t *rank, multirail_outcome_t *outcomes, size_t room);

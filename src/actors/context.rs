@@ -26,6 +26,8 @@ pub(super) struct Context {
     pub(super) deadline: Time,
     /// A rail has reported an event in this turn.
     pub(super) heard: bool,
+    /// When a packet that may take any path last left or came. Others are then to be expected on every rail.
+    pub(super) spread_at: Time,
     /// Some peer has a channel of shared memory.
     pub(super) has_neighbours: bool,
     pub(super) own: Identity,
@@ -58,7 +60,7 @@ impl RailQueue {
 
 impl Context {
     pub(super) fn new(own: Identity, tunables: Tunables, log: Logger) -> Self {
-        let (now, heard, has_neighbours, pool, sessions, shortages, spares, journal) = Default::default();
+        let (now, heard, spread_at, has_neighbours, pool, sessions, shortages, spares, journal) = Default::default();
         let outbox = VecDeque::with_capacity(QUEUE_START);
         let to_rails = RailQueue { messages: VecDeque::with_capacity(QUEUE_START), pool };
         let deadline = Time::NEVER;
@@ -66,6 +68,7 @@ impl Context {
             now,
             deadline,
             heard,
+            spread_at,
             has_neighbours,
             own,
             tunables,

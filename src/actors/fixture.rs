@@ -24,7 +24,14 @@ pub(super) struct Fixture {
 pub(super) fn profile(host: u8, rails: u8) -> Profile {
     let rails = (0..rails).map(|subnet| Address::new(&[subnet, host]).unwrap()).collect();
     let process = Process::new(b"host", host.into());
-    Profile { modes: Modes::WRITE_NOTICE, packet_max: PACKET_MAX as u64, operation_max: 1 << 30, process, rails }
+    Profile {
+        modes: Modes::WRITE_NOTICE,
+        packet_max: PACKET_MAX as u64,
+        part_max: PACKET_MAX as u64,
+        operation_max: 1 << 30,
+        process,
+        rails,
+    }
 }
 
 /// A job on `len` bytes that are all `byte`, its buffer, and where its answer goes.
@@ -80,7 +87,7 @@ impl Fixture {
 
     pub(super) fn frames(&mut self, peer: PeerId) -> Vec<Frame> {
         let (session, mut frames) = (&mut self.cx.sessions.all[peer], Vec::new());
-        while let Some((seq, packet)) = session.next_packet(self.cx.now) {
+        while let Some((seq, packet, _)) = session.next_packet(self.cx.now) {
             frames.extend(Frame::read_all(&packet[Header::LEN..]).0.into_iter().map(|(frame, _)| frame));
             session.take_ack(seq + 1, self.cx.now);
         }

@@ -32,6 +32,7 @@ mod peer_map;
 mod safeguard;
 mod session;
 mod shortage;
+mod strikes;
 mod survey;
 mod time;
 mod waitlist;

@@ -283,6 +283,10 @@ impl Actors for ActorSet {
         busy
     }
 
+    fn is_awaited(&self) -> bool {
+        self.has_work() || self.router.as_ref().is_some_and(|it| it.is_awaited(&self.cx))
+    }
+
     fn wait_fds(&self) -> Vec<Option<RawFd>> {
         let channels = self.router.as_ref().and_then(|router| router.neighbours.wait_fd());
         self.rails.iter().map(Rail::wait_fd).chain(channels.map(Some)).collect()

@@ -55,6 +55,7 @@ impl Engine {
         let (host, pid) = (rustix::system::uname(), std::process::id());
         let incarnation = Incarnation(random()?);
         let mut identity = Identity::new(incarnation, Process::new(host.nodename().to_bytes(), pid), &rails)?;
+        identity.fit_parts_to(plan.info.rails.iter().map(|rail| rail.speed_mbps).min().unwrap_or(0));
         identity.other_subnets = plan.other_subnets();
         let (placement, cores) = platform::place(config.placement, &plan, &around.log);
         let fabrics = rails.into_iter().map(|(_, fabric)| fabric).collect();
@@ -66,7 +67,13 @@ impl Engine {
         let sets = ActorSet::build(&identity, fabrics, broker, placement == Placement::Dedicated, around);
         let opened = Instant::now();
         let engine = Arc::new(Self {
-            executor: Executor::start(sets, cores, placement == Placement::Caller, around.log.clone())?,
+            executor: Executor::start(
+                sets,
+                cores,
+                placement == Placement::Caller,
+                config.is_mpi_rank,
+                around.log.clone(),
+            )?,
             identity,
             provider: plan.info.provider.clone(),
             family: Invitation::family_of(plan.family()),

@@ -30,7 +30,6 @@ pub(crate) use interfaces::Interfaces;
 pub(crate) use monitoring::Monitoring;
 pub(crate) use nccl::{AbortOnError, COLLECTIVES, NcclOptions, PROTOCOLS, Rule, Rules};
 pub(crate) use schema::{AvType, FabricOptions, Placement, Progress, Protocol, Tunables};
-pub(crate) use settings::EAGER_MAX;
 use settings::{LOG_LEVEL, SETTINGS, STRIPE_MAX, STRIPE_MIN, Setting};
 pub(crate) use topology::TopologyOptions;
 use wording::{closest_setting, list, lookalike};

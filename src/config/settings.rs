@@ -48,7 +48,7 @@ pub(super) const LOG_LEVEL: &str = "log.level";
 const PROVIDERS_MAX: usize = 16;
 const CONTEXTS_MAX: usize = 64;
 pub(super) const COPIES_MAX: usize = 16;
-pub(crate) const EAGER_MAX: usize = 64 << 10;
+pub(super) const EAGER_MAX: usize = 64 << 10;
 pub(super) const STRIPE_SIZES: RangeInclusive<usize> = 128..=1 << 30;
 
 /// Entries of one section stay together, because they are printed in this order.

@@ -47,6 +47,9 @@ pub(crate) trait Actors: Send + 'static {
     /// another seat. Returns whether there was anything to do.
     fn turn(&mut self, elapsed: u64, elsewhere: &mut dyn FnMut(usize, Self::Msg)) -> bool;
 
+    /// Whether a request would be held up if no turn came for some milliseconds.
+    fn is_awaited(&self) -> bool;
+
     /// A descriptor for each source of events, or `None` for one that has to be polled.
     fn wait_fds(&self) -> Vec<Option<RawFd>>;
 
@@ -100,6 +103,7 @@ struct Shared<A: Actors> {
     first: Seat<A>,
     others: Vec<Seat<A>>,
     borrowable: bool,
+    callers_compute: bool,
     /// Counts the turns that callers have taken.
     visits: AtomicU64,
     /// A caller has gone to sleep, so the thread should not stand back.
@@ -119,8 +123,15 @@ pub(crate) struct Executor<A: Actors> {
 }
 
 impl<A: Actors> Executor<A> {
-    /// Starts a thread on each core for the actors at the same place.
-    pub(crate) fn start(actors: Vec<A>, cores: Vec<Core>, borrowable: bool, log: Logger) -> Result<Self> {
+    /// Starts a thread on each core for the actors at the same place. If `callers_compute` between their calls, as MPI
+    /// programs do, the thread of a borrowed seat keeps off their core while nothing waits.
+    pub(crate) fn start(
+        actors: Vec<A>,
+        cores: Vec<Core>,
+        borrowable: bool,
+        callers_compute: bool,
+        log: Logger,
+    ) -> Result<Self> {
         let failed = |error| Error::new(ErrorKind::Fabric, format!("cannot start a progress thread: {error}"));
         let count = actors.len();
         let seat = |actors| {
@@ -133,7 +144,8 @@ impl<A: Actors> Executor<A> {
         let mut others = actors.into_iter().map(seat).collect::<std::io::Result<Vec<_>>>().map_err(failed)?;
         let (first, started) = (others.remove(0), process::uptime());
         let (visits, handed_over, stopping, running) = Default::default();
-        let shared = Shared { first, others, borrowable, visits, handed_over, stopping, running, started, log };
+        let shared =
+            Shared { first, others, borrowable, callers_compute, visits, handed_over, stopping, running, started, log };
         let executor = Self { shared: Arc::new(shared), threads: Mutex::default(), generation: Generation::current() };
         for (index, core) in cores.into_iter().enumerate() {
             let shared = executor.shared.clone();

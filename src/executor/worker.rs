@@ -14,6 +14,8 @@ const SPIN: Duration = Duration::from_micros(500);
 const YIELD_PAUSE: Duration = Duration::from_micros(20);
 /// How often the thread of a borrowed seat looks whether callers are still coming.
 const STAND_BACK: Duration = Duration::from_millis(1);
+/// Each look interrupts a caller that computes. So while none finds a request waiting, the pause doubles up to this.
+const STAND_BACK_MAX: Duration = Duration::from_millis(8);
 /// Callers who take fewer turns than this in that time would starve the rails.
 const VISITS_MIN: u64 = 4;
 /// A yield that takes this long, with no caller coming meanwhile, has given the core to other work. Each such yield
@@ -34,6 +36,7 @@ struct Worker<'a, A: Actors> {
     fds: Vec<RawFd>,
     blind: bool,
     visits_seen: u64,
+    stand_back: Duration,
     worked_at: Instant,
     /// `None` if it may share its core, and so yields at every chance.
     yield_at: Option<Instant>,
@@ -56,8 +59,17 @@ pub(super) fn run<A: Actors>(shared: &Shared<A>, index: usize, core: &Core) {
     let sources = shared.seat(index).occupant.lock().as_ref().map(|it| it.actors.wait_fds()).unwrap_or_default();
     let (fds, blind) = (sources.iter().flatten().copied().collect(), sources.contains(&None));
     let now = Instant::now();
-    let mut worker =
-        Worker { shared, index, fds, blind, visits_seen: 0, worked_at: now, yield_at, keeps_core_until: now };
+    let mut worker = Worker {
+        shared,
+        index,
+        fds,
+        blind,
+        visits_seen: 0,
+        stand_back: STAND_BACK,
+        worked_at: now,
+        yield_at,
+        keeps_core_until: now,
+    };
     while !shared.stopping.load(Ordering::SeqCst) {
         worker.step();
     }
@@ -126,8 +138,13 @@ impl<A: Actors> Worker<'_, A> {
     }
 
     fn stand_back(&mut self) {
+        let seat = self.shared.seat(self.index);
+        if let Some(occupant) = self.shared.callers_compute.then(|| seat.occupant.try_lock()).flatten() {
+            let is_awaited = seat.mailbox.has_mail() || occupant.as_ref().is_some_and(|it| it.actors.is_awaited());
+            self.stand_back = if is_awaited { STAND_BACK } else { STAND_BACK_MAX.min(2 * self.stand_back) };
+        }
         // SAFETY: there are no other descriptors.
-        unsafe { self.shared.seat(self.index).mailbox.wakeup.notifier.wait(&[], Some(STAND_BACK)) };
+        unsafe { seat.mailbox.wakeup.notifier.wait(&[], Some(self.stand_back)) };
         self.worked_at = Instant::now();
     }
 }

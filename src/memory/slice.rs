@@ -364,13 +364,13 @@ impl Slice {
         bytes.len()
     }
 
-    /// The same for `bytes` that are just as long, where nobody looks before all have landed.
-    pub(crate) fn fill_in_any_order(&self, bytes: &[u8]) {
-        assert!(bytes.len() == self.len && !self.is_on_accelerator());
+    /// The same, where nobody looks before all have landed.
+    #[inline(always)]
+    pub(crate) fn fill_in_any_order(&self, bytes: &[u8]) -> usize {
+        let len = bytes.len().min(self.len);
         // SAFETY: the lease keeps the range valid and writable, and `bytes` is borrowed, so it lies elsewhere.
-        if !unsafe { copy_in_bulk(bytes.as_ptr(), self.as_ptr(), self.len) } {
-            self.fill_from(bytes);
-        }
+        let is_copied = !self.is_on_accelerator() && unsafe { copy_in_bulk(bytes.as_ptr(), self.as_ptr(), len) };
+        if is_copied { len } else { self.fill_from(bytes) }
     }
 
     #[inline(never)]
@@ -403,6 +403,7 @@ impl Slice {
 /// # Safety
 /// Both ranges are valid, and do not overlap.
 #[cfg(target_arch = "x86_64")]
+#[inline(always)]
 unsafe fn copy_in_bulk(from: *const u8, to: *mut u8, len: usize) -> bool {
     /// The instruction is slow to start.
     const LEN_MIN: usize = 2048;

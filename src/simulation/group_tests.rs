@@ -1,5 +1,6 @@
 //! What tagged messaging promises.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -103,6 +104,41 @@ fn a_large_message_uses_every_rail_and_survives_the_loss_of_one() {
     assert!(ranks.run(SECOND, both_in_use) && !ranks.is_done(requests[0]));
     ranks.cluster.network.lock().nics[0].cable = Cable::Cut;
     assert!(requests.into_iter().all(|request| ranks.wait(request).unwrap().len == len));
+}
+
+/// Streams messages of 100 KiB over four rails like tcp's for `span`. Gives their rate, and the longest wait for one.
+fn stream_medium(ranks: &mut Ranks, span: Duration) -> (f64, Duration) {
+    let (len, start, mut longest) = (100 << 10, ranks.cluster.now, Duration::ZERO);
+    let post = |ranks: &mut Ranks| [ranks.receive(1, ANY, len), send(ranks, 0, 1, 0, len)];
+    let (mut open, mut count) = (VecDeque::from_iter((0..4).map(|_| post(ranks))), 0);
+    while let Some(requests) = open.pop_front() {
+        let before = ranks.cluster.now;
+        assert!(requests.into_iter().all(|request| ranks.wait(request).unwrap().len == len));
+        (longest, count) = (longest.max(ranks.cluster.now - before), count + 1);
+        open.extend((ranks.cluster.now < start + span).then(|| post(ranks)));
+    }
+    ((count * len) as f64 / (ranks.cluster.now - start).as_secs_f64(), longest)
+}
+
+#[test]
+fn medium_messages_fill_every_rail_with_packets_and_leave_one_that_is_sick() {
+    const RATE: f64 = 25e6;
+    for (cable, rate) in [(Cable::Cut, RATE), (Cable::PingsOnly, RATE), (Cable::Whole, RATE / 100.0)] {
+        let (mut cluster, mut spec) = (Cluster::new(1), NodeSpec::plain(&[RATE; 4]));
+        spec.abilities.costly_packets = true;
+        (0..2).for_each(|_| _ = cluster.add_node(&spec));
+        cluster.network.lock().nics.iter_mut().for_each(|nic| nic.packets_left_at = Some(Duration::ZERO));
+        let mut ranks = Ranks::new(cluster);
+        let (healthy, _) = stream_medium(&mut ranks, SECOND / 2);
+        assert!(healthy > 0.9 * 4.0 * RATE, "{healthy}");
+        assert!(ranks.cluster.count(0).rails.iter().all(|rail| rail.bytes_sent == 0), "some went as stripes");
+
+        let mut network = ranks.cluster.network.lock();
+        (network.nics[2].cable, network.nics[2].rate) = (cable, rate);
+        drop(network);
+        let ((_, stall), (sick, _)) = (stream_medium(&mut ranks, SECOND), stream_medium(&mut ranks, SECOND));
+        assert!(stall < SECOND / 2 && sick > 0.85 * 3.0 * RATE, "{cable:?}: {stall:?}, {sick}");
+    }
 }
 
 #[test]

@@ -48,6 +48,9 @@ impl Note {
     /// Fits a note on every rail.
     pub(crate) const PAYLOAD_MAX: usize = 512;
 
+    /// No longer message travels in notes.
+    pub(crate) const COPIED_MAX: usize = 256 << 10;
+
     /// How much one rank may send another unasked, each message counted as [`Self::cost`].
     pub(crate) const CREDIT: u64 = 1 << 20;
 

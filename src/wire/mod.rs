@@ -39,6 +39,9 @@ pub(crate) const PACKET_MAX: usize = (64 << 10) + 256;
 /// The largest on a device of several rails, or while a session has a backlog. It holds a message of 16 KiB.
 pub(crate) const PACKET_MEDIUM: usize = (16 << 10) + 256;
 
+/// A shorter packet takes the path that carries its session.
+pub(crate) const SPREAD_MIN: usize = 4 << 10;
+
 /// The size of packet that every rail must be able to carry.
 pub(crate) const PACKET_MIN: usize = 1024;
 

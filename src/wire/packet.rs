@@ -175,15 +175,18 @@ impl Field for Vec<Address> {
 pub(crate) struct Profile {
     pub(crate) modes: Modes,
     pub(crate) packet_max: u64,
+    /// The same for a packet that holds only part of a long tagged message.
+    pub(crate) part_max: u64,
     pub(crate) operation_max: u64,
     pub(crate) process: Process,
     pub(crate) rails: Vec<Address>,
 }
-fields!(Profile { modes, packet_max, operation_max, process, rails });
+fields!(Profile { modes, packet_max, part_max, operation_max, process, rails });
 
 impl Profile {
     pub(crate) fn decode(mut bytes: &[u8]) -> Option<Self> {
-        Self::take(&mut bytes).filter(|it| it.packet_max >= PACKET_MIN as u64 && it.operation_max >= 128)
+        Self::take(&mut bytes)
+            .filter(|it| it.packet_max.min(it.part_max) >= PACKET_MIN as u64 && it.operation_max >= 128)
     }
 }
 

@@ -111,7 +111,7 @@ proptest! {
         let (from, to, from_session, to_session) = (Incarnation([1; 8]), Incarnation([2; 8]), PeerId(3), PeerId(4));
         let header = Header { kind: Kind::Ping, rail, from, to, from_session, to_session, seq, ack };
         let ping = Ping { stamp: !seq, spare, renew, full };
-        let profile = Profile { modes: Modes::WRITE, packet_max: 4096, operation_max: u64::MAX, process, rails };
+        let profile = Profile { modes: Modes::WRITE, packet_max: 4096, part_max: 4096, operation_max: u64::MAX, process, rails };
         let mut packet = header.to_bytes().to_vec();
         ping.encode(&profile, &mut packet);
         prop_assert!(packet.len() <= PACKET_MIN);
@@ -191,7 +191,7 @@ fn version_5_has_not_changed() {
     bytes.extend(Header { kind: Kind::Pong, rail, from, to, from_session, to_session, seq: 5, ack: 6 }.to_bytes());
     let (process, rails) = (Process::new(b"host", 7), vec![address]);
     bytes.extend(invitation(process.clone(), rails.clone()).encode());
-    let profile = Profile { modes: Modes::WRITE, packet_max: 4096, operation_max: 999, process, rails };
+    let profile = Profile { modes: Modes::WRITE, packet_max: 4096, part_max: 4096, operation_max: 999, process, rails };
     Ping { stamp: 8, spare: true, renew: false, full: false }.encode(&profile, &mut bytes);
     let (batch, grant) = (1, GrantId([9; 8]));
     Piece::encode_all(&[Piece { from: 2, to: 3, len: 4 }], &mut bytes);

@@ -23,6 +23,8 @@ const PATIENCE: Duration = Duration::from_secs(120);
 fn runtime(settings: &[(&str, &str)]) -> Runtime {
     let builder =
         Runtime::builder().config(Default::default()).set("transport.interfaces", &bed::rdma::shared_interface());
+    let builder =
+        builder.set("transport.shared_memory", &std::env::var("MULTIRAIL_SHARED_MEMORY").unwrap_or("true".into()));
     let runtime = settings.iter().fold(builder, |builder, (key, value)| builder.set(key, value)).build().unwrap();
     bed::rdma::check_provider(&runtime.devices()[0].info().provider);
     runtime

@@ -44,6 +44,10 @@ void freed_requests_do_not_pile_up(void);
 void leftover_messages_do_not_reach_a_new_communicator(void);
 void both_ranks_can_send_up_to_the_eager_limit_before_they_receive(void);
 
+/* registration.c */
+void one_buffer_serves_many_messages(void);
+void buffers_with_new_pages_carry_their_new_bytes(void);
+
 /* stuck.c */
 void a_token_circles_for_ever(void);
 void rank_1_waits_for_the_wrong_tag(void);
@@ -54,5 +58,7 @@ void threads_exchange_at_once(void);
 /* faults.c */
 void killed_peer_is_named(void);
 void frozen_peer_is_named(void);
+void sender_that_dies_in_mid_copy_is_named(void);
+void receiver_that_dies_in_mid_copy_is_named(void);
 void refused_buffered_send_gives_its_space_back(void);
 void job_outlives_a_cut_rail(void);

@@ -2,6 +2,7 @@
 #include "check.h"
 
 #include <signal.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 static void check_names_rank_1(int code, int pid)
@@ -54,6 +55,49 @@ void frozen_peer_is_named(void)
     lose_peer(SIGSTOP, __func__);
 }
 
+static void die(int unused)
+{
+    raise(SIGKILL);
+}
+
+/* For ranks that share memory. Rank 1 dies when the copy reaches the middle of its buffer. */
+static void lose_peer_in_mid_copy(bool is_sender, const char *name)
+{
+    size_t len = 8 * MIB;
+    uint8_t *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    int pid = getpid();
+
+    MPI_Bcast(&pid, 1, MPI_INT, 1, WORLD);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    /* By then the ranks have left the rails. */
+    for (int i = 0; i < 20; i++) {
+        usleep(5000);
+        MPI_Barrier(WORLD);
+    }
+    if (rank == 1) {
+        memset(bytes, 1, len);
+        mprotect(bytes + len / 2, 4096, PROT_NONE);
+        signal(SIGSEGV, die);
+    }
+    int code = (rank == 1) == is_sender ? MPI_Send(bytes, len, MPI_BYTE, 1 - rank, 0, WORLD)
+                                        : MPI_Recv(bytes, len, MPI_BYTE, 1 - rank, 0, WORLD, MPI_STATUS_IGNORE);
+    CHECK(rank == 0 && bytes[len / 2 - 1] == is_sender && bytes[len / 2] == 0);
+    check_names_rank_1(code, pid);
+    printf("passed: %s\n", name);
+    fflush(stdout);
+    _exit(0);
+}
+
+void sender_that_dies_in_mid_copy_is_named(void)
+{
+    lose_peer_in_mid_copy(true, __func__);
+}
+
+void receiver_that_dies_in_mid_copy_is_named(void)
+{
+    lose_peer_in_mid_copy(false, __func__);
+}
+
 /* For ranks that disagree on contexts, so that every send between them is refused at once. They cannot finalize. */
 void refused_buffered_send_gives_its_space_back(void)
 {
@@ -104,9 +148,11 @@ static size_t bytes_sent(int rail)
     return count;
 }
 
-/* Both ways at once, with small messages behind the large one. Rank 0 runs `command` meanwhile. */
+/* Both ways at once, with small and medium messages behind the large one. Rank 0 runs `command` meanwhile. */
 static void swap(const char *command)
 {
+    enum { MEDIUM = 150000 };
+    static uint8_t medium[MEDIUM];
     static unsigned round;
     size_t size = 8 * MIB;
     unsigned other = 1 - rank, own_seed = ++round * 2 + rank, their_seed;
@@ -122,6 +168,8 @@ static void swap(const char *command)
         if (i == 0 && rank == 0 && command != NULL) {
             CHECK(system(command) == 0);
         }
+        MPI_Sendrecv(out, MEDIUM, MPI_BYTE, other, 1, medium, MEDIUM, MPI_BYTE, other, 1, WORLD, MPI_STATUS_IGNORE);
+        CHECK(has_pattern(medium, MEDIUM, their_seed));
     }
     MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
     CHECK(has_pattern(in, size, their_seed));

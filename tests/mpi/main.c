@@ -1,7 +1,6 @@
 /* Runs the cases that its first argument names, with commas between. scripts/mpi-test launches it. */
 #include "check.h"
 
-int rank, ranks;
 char *program, **arguments;
 
 #define CASE(name) {#name, name}
@@ -22,45 +21,18 @@ static const struct {
     CASE(freed_requests_do_not_pile_up),
     CASE(leftover_messages_do_not_reach_a_new_communicator),
     CASE(both_ranks_can_send_up_to_the_eager_limit_before_they_receive),
+    CASE(one_buffer_serves_many_messages),
+    CASE(buffers_with_new_pages_carry_their_new_bytes),
     CASE(a_token_circles_for_ever),
     CASE(rank_1_waits_for_the_wrong_tag),
     CASE(threads_exchange_at_once),
     CASE(killed_peer_is_named),
     CASE(frozen_peer_is_named),
+    CASE(sender_that_dies_in_mid_copy_is_named),
+    CASE(receiver_that_dies_in_mid_copy_is_named),
     CASE(refused_buffered_send_gives_its_space_back),
     CASE(job_outlives_a_cut_rail),
 };
-
-static uint8_t byte_at(size_t at, unsigned seed)
-{
-    return ((at + 1) * 0x9e3779b97f4a7c15u + seed * 0xd1342543de82ef95u) >> 56;
-}
-
-uint8_t *patterned(size_t len, unsigned seed)
-{
-    uint8_t *bytes = malloc(len + 1);
-    CHECK(bytes != NULL);
-    for (size_t at = 0; at < len; at++) {
-        bytes[at] = byte_at(at, seed);
-    }
-    return bytes;
-}
-
-bool has_pattern(const uint8_t *bytes, size_t len, unsigned seed)
-{
-    size_t at = 0;
-    while (at < len && bytes[at] == byte_at(at, seed)) {
-        at++;
-    }
-    return at == len;
-}
-
-int count_of(const MPI_Status *status)
-{
-    int count;
-    MPI_Get_count(status, MPI_BYTE, &count);
-    return count;
-}
 
 int main(int argc, char **argv)
 {

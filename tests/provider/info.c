@@ -47,6 +47,20 @@ void breach(const char *format, ...)
     abort();
 }
 
+/* Open MPI 5 will not load without these two, whose declarations differ between releases. */
+int refuse_to_open(void) __asm__("fi_open");
+const char *describe_nothing(void) __asm__("fi_tostr");
+
+int refuse_to_open(void)
+{
+    return -FI_ENOSYS;
+}
+
+const char *describe_nothing(void)
+{
+    return "";
+}
+
 uint32_t fi_version(void)
 {
     const char *words = getenv("STRICT_FABRIC"), *release = words ? strstr(words, "release-") : NULL;

@@ -10,6 +10,9 @@ use crate::wire::{
     RailId, Subnet,
 };
 
+/// Some four times what a packet costs a sender and a receiver on tcp.
+const PART_MICROSECONDS: u64 = 60;
+
 /// Who a device is. Fixed for its life.
 #[derive(Clone, Debug)]
 pub(crate) struct Identity {
@@ -49,7 +52,8 @@ impl Identity {
         let costly_packets = abilities().all(|it| it.costly_packets);
         let batches = costly_packets && rails.len() == 1;
         let packet_max = if batches { PACKET_MAX } else { PACKET_MEDIUM };
-        let packet_max = abilities().map(|it| it.packet_max).fold(packet_max, usize::min);
+        let part_max = abilities().map(|it| it.packet_max).fold(PACKET_MAX, usize::min);
+        let packet_max = packet_max.min(part_max);
         if packet_max < PACKET_MIN {
             let message = format!("the provider's messages hold {packet_max} bytes, and multirail needs {PACKET_MIN}");
             return Err(Error::new(ErrorKind::Unavailable, message));
@@ -57,7 +61,8 @@ impl Identity {
         let operation_max = abilities().map(|it| it.operation_max).fold(usize::MAX, usize::min) as u64;
         let pieces_max = abilities().map(|it| it.pieces_max).min().unwrap_or(1);
         let addresses = rails.iter().map(|(_, fabric)| fabric.control_address()).collect();
-        let profile = Profile { modes, packet_max: packet_max as u64, operation_max, process, rails: addresses };
+        let [packet_max, part_max] = [packet_max, part_max].map(|len| len as u64);
+        let profile = Profile { modes, packet_max, part_max, operation_max, process, rails: addresses };
         let rails = rails.iter().map(|(name, fabric)| RailIdentity {
             name: name.clone(),
             subnet_mask: fabric.abilities().subnet_mask,
@@ -82,9 +87,21 @@ impl Identity {
         self.profile.packet_max as usize
     }
 
+    /// Keeps each part of a message from taking longer on its rail than sending more parts would take the CPU.
+    pub(crate) fn fit_parts_to(&mut self, rail_speed_mbps: u64) {
+        let fitting = rail_speed_mbps * PART_MICROSECONDS / 8;
+        self.profile.part_max = self.profile.part_max.min(fitting.max(self.profile.packet_max));
+    }
+
     /// Whether a registration locks memory. The providers that go through the kernel need not.
     pub(crate) fn pins(&self) -> bool {
         !self.costly_packets
+    }
+
+    /// Whether long tagged messages are copied into packets that take all rails. A round trip would cost more.
+    #[inline(always)]
+    pub(super) fn spreads_packets(&self) -> bool {
+        self.costly_packets && !self.batches
     }
 
     pub(crate) fn name(&self) -> PeerName {

@@ -60,7 +60,8 @@ mod tests {
             own.len()
         ];
         let (modes, process) = (Modes::TAGGED, Process::new(b"", 0));
-        let profile = Profile { modes, packet_max: 0, operation_max: 0, process, rails: addresses(own, 1) };
+        let profile =
+            Profile { modes, packet_max: 0, part_max: 0, operation_max: 0, process, rails: addresses(own, 1) };
         let other_subnets = vec![Subnet { address: Address::new(&[LEFT_OUT, 1]).unwrap(), mask: subnet_mask }];
         let theirs: Vec<Address> = addresses(theirs, 2);
         let all = candidates(

@@ -93,7 +93,7 @@ impl Loan {
     /// Completes a receive with as much of `bytes` as fits.
     #[inline(always)]
     pub(in crate::actors) fn fill(self, status: Status, bytes: &[u8], cx: &mut Context) {
-        let len = self.buffer.fill_from(bytes);
+        let len = self.buffer.fill_in_any_order(bytes);
         self.finish(Ok(Status { len, ..status }), cx);
     }
 }

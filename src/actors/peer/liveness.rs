@@ -31,6 +31,8 @@ const STUCK_MIN: Duration = Duration::from_secs(10);
 const STUCK_STEP_MAX: Duration = Duration::from_secs(2);
 /// For how many path timeouts only small pings must pass before the MTU is blamed.
 const SIZE_VERDICT_TIMEOUTS: u32 = 5;
+/// An ack is this late only if a path is at fault, or the peer gets no CPU.
+const ACK_WAIT_MAX: Duration = Duration::from_millis(12);
 /// Pings stay brisk for this long after the last frame.
 const BRISK_FOR: Duration = Duration::from_secs(1);
 
@@ -52,7 +54,11 @@ impl Peer {
         self.judge_silence(up.map(|path| path.silence(cx.now)).fold(unanswered, Duration::min), None, cx);
         self.judge_paths(cx.now.since(since), quick.is_some(), failures, cx);
         self.probe(cx);
-        if let Some(pause) = quick.filter(|_| self.wants_quick_pings(cx)) {
+        // A program that computes between short exchanges would pay for pings that have nothing to find.
+        let session = &cx.sessions.all[self.id];
+        let has_waited = std::mem::replace(&mut self.was_waited_on, session.is_waited_on()) && session.is_waited_on();
+        let is_held_up = has_waited || session.unacked_for(cx.now) >= ACK_WAIT_MAX;
+        if let Some(pause) = quick.filter(|_| is_held_up && self.wants_quick_pings(cx)) {
             self.probe_quickly(pause, cx);
         }
         if self.silent_for >= Pace::new(&cx.tunables).brisk {
@@ -256,7 +262,7 @@ impl Peer {
     }
 
     fn send_ping(&mut self, at: usize, ping: Ping, cx: &mut Context) {
-        let header = self.header(Kind::Ping, at, cx.session(self.id));
+        let header = self.header(Kind::Ping, at, cx.session(self.id).ack());
         self.emit_ping(at, header, ping, cx);
     }
 
@@ -287,7 +293,8 @@ impl Peer {
         let delay = self.control.map_or(Duration::ZERO, |control| self.paths[control].round_trip);
         let overtaken = cx.session(self.id).is_overtaken(Time(ping.stamp), pace.brisk + delay);
         if works && self.paths[at].health == Health::Up && (overtaken || self.control.is_none()) {
-            self.control.into_iter().for_each(|control| self.paths[control].doubt());
+            let spread = cx.session(self.id).path_of_oldest().inspect(|&path| self.paths[path].lag.fail(cx.now));
+            spread.or(self.control).into_iter().for_each(|path| self.paths[path].doubt());
             self.reroute(Some(at), cx);
         }
         cx.tell_scheduler(SchedulerMsg::Answered { peer: self.id, path, round_trip, span });

@@ -1,6 +1,7 @@
 //! The peer actor: one remote device. It sends its session's packets, and judges its paths and its life.
 
 mod doubt;
+mod lag;
 mod laps;
 mod linger;
 mod liveness;
@@ -45,11 +46,15 @@ pub(super) struct Peer {
     paths: Vec<Path>,
     /// The path that carries the session.
     control: Option<usize>,
+    /// The path of the last packet that could take any.
+    spread_to: usize,
     answered_at: Option<Time>,
     /// How long it has left every ping unanswered while something depended on it.
     silent_for: Duration,
     /// Its present silence has had a warning.
     is_reported: bool,
+    /// At the last tick.
+    was_waited_on: bool,
     /// It has been sent a probe through its channel, and not been heard since.
     is_probed: bool,
 }
@@ -73,7 +78,9 @@ impl Peer {
             control,
             answered_at,
             silent_for,
+            spread_to: 0,
             is_reported: false,
+            was_waited_on: false,
             is_probed: false,
         }
     }
@@ -101,6 +108,7 @@ impl Peer {
         self.learn_rails(&cx.own, profile.rails);
         let session = &mut cx.sessions.all[self.id];
         session.set_packet_max(ours.packet_max.min(profile.packet_max) as usize);
+        session.part_max = ours.part_max.min(profile.part_max) as usize;
         session.regions = (mode != Modes::TAGGED).then(Default::default);
         let wide_notices = ours.modes.agree_on_wide_notices(profile.modes);
         let operation_max = ours.operation_max.min(profile.operation_max) as usize;

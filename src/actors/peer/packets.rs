@@ -4,15 +4,15 @@ use super::Peer;
 use super::path::{Health, route_of};
 use crate::actors::context::{Context, RailQueue};
 use crate::actors::message::{PathId, Queue, RailMsg, Rails, TargetId};
-use crate::actors::session::Session;
+use crate::actors::session::{Session, Way};
 use crate::actors::time::Time;
 use crate::fabric::Route;
 use crate::fabric::shared::Presence;
-use crate::wire::{Header, Kind, PeerId, Ping};
+use crate::wire::{Header, Kind, PeerId, Ping, SPREAD_MIN};
 
 impl Peer {
     #[inline(always)]
-    pub(super) fn header(&self, kind: Kind, path: usize, session: &Session) -> Header {
+    pub(super) fn header(&self, kind: Kind, path: usize, ack: u64) -> Header {
         Header {
             kind,
             rail: self.paths[path].id.local,
@@ -21,7 +21,7 @@ impl Peer {
             from_session: self.id,
             to_session: self.bound.unwrap_or(PeerId(0)),
             seq: 0,
-            ack: session.ack(),
+            ack,
         }
     }
 
@@ -76,7 +76,7 @@ impl Peer {
         cx: &mut Context,
     ) -> Option<()> {
         let at = self.path(path)?;
-        let pong = Header { to_session: header.from_session, ..self.header(Kind::Pong, at, cx.session(self.id)) };
+        let pong = Header { to_session: header.from_session, ..self.header(Kind::Pong, at, cx.session(self.id).ack()) };
         if current && self.bound.is_none_or(|session| session == header.from_session) {
             self.emit_ping(at, pong, ping, cx);
         } else {
@@ -96,9 +96,10 @@ impl Peer {
         let mut ack_due = session.flushed();
         let Some(path) = self.control else { return };
         loop {
-            let header = self.header(Kind::Data, path, session);
-            let Some((seq, packet)) = session.next_packet(now) else { break };
-            Header { seq, ..header }.write_to(packet);
+            let ack = session.ack();
+            let Some((seq, packet, way)) = session.next_packet(now) else { break };
+            let path = if *way == Way::Control { path } else { self.spread(way, now).unwrap_or(path) };
+            Header { seq, ..self.header(Kind::Data, path, ack) }.write_to(packet);
             self.emit(path, packet, rails, queue);
             ack_due = false;
         }
@@ -107,17 +108,27 @@ impl Peer {
         }
     }
 
+    /// The paths that keep up take turns.
+    #[inline(never)]
+    fn spread(&mut self, way: &mut Way, now: Time) -> Option<usize> {
+        let mut others = (1..=self.paths.len()).map(|step| (self.spread_to + step) % self.paths.len());
+        self.spread_to = others.find(|&at| self.paths[at].takes_spread_packets(now))?;
+        *way = Way::Spread(self.spread_to as u8);
+        Some(self.spread_to)
+    }
+
     #[inline(never)]
     pub(super) fn emit_ack(&mut self, path: usize, session: &Session, rails: &mut impl Rails, queue: &mut RailQueue) {
-        self.emit(path, &self.header(Kind::Ack, path, session).to_bytes(), rails, queue);
+        self.emit(path, &self.header(Kind::Ack, path, session.ack()).to_bytes(), rails, queue);
     }
 
     /// Moves the session to `path`, and sends again there all that is not acked.
     pub(super) fn reroute(&mut self, path: Option<usize>, cx: &mut Context) {
         self.control = path;
         let Some(path) = path else { return };
+        self.paths[path].lag.excuse(cx.now);
         let session = &mut cx.sessions.all[self.id];
-        let header = self.header(Kind::Data, path, session);
+        let header = self.header(Kind::Data, path, session.ack());
         session.repeat(cx.now, |seq, packet| {
             Header { seq, ..header }.write_to(packet);
             self.queue(path, self.paths[path].route, packet, &mut cx.to_rails);
@@ -138,16 +149,20 @@ impl Peer {
         session.channel.iter().for_each(|channel| channel.writer.close(Presence::Exited, session.ack()));
         for path in 0..self.paths.len() {
             if self.paths[path].health == Health::Up {
-                let header = self.header(Kind::Exited, path, session);
+                let header = self.header(Kind::Exited, path, session.ack());
                 self.queue(path, self.paths[path].route, &header.to_bytes(), &mut cx.to_rails);
             }
         }
     }
 
-    /// One side uses the path that the other has chosen, so that TCP's acks ride on our packets.
+    /// One side uses the path that the other has chosen, so that TCP's acks ride on our packets. One of `len` bytes
+    /// may have taken any path.
     #[inline(always)]
-    pub(super) fn follow(&mut self, id: PathId) {
-        if self.control.is_some_and(|at| self.paths[at].id != id) && self.own_incarnation > self.incarnation {
+    pub(super) fn follow(&mut self, id: PathId, len: usize) {
+        if self.control.is_some_and(|at| self.paths[at].id != id)
+            && self.own_incarnation > self.incarnation
+            && len < SPREAD_MIN
+        {
             self.control =
                 self.paths.iter().position(|path| path.id == id && path.health == Health::Up).or(self.control);
         }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::doubt::Doubt;
+use super::lag::Lag;
 use super::laps::Laps;
 use crate::actors::message::PathId;
 use crate::actors::time::Time;
@@ -99,6 +100,7 @@ pub(super) struct Path {
     pub(super) doubt: Option<Doubt>,
     probes: [Probe; 2],
     laps: Laps,
+    pub(super) lag: Lag,
     /// How long it has been silent while another path answered.
     missed: Duration,
     /// When it last failed or changed its route. Pings from before then prove nothing.
@@ -107,7 +109,7 @@ pub(super) struct Path {
 
 impl Path {
     pub(super) fn new(id: PathId, preferred: bool) -> Self {
-        let (address_given, refused_at, round_trip, doubt, probes, laps, missed, judged_at) = Default::default();
+        let (address_given, refused_at, round_trip, doubt, probes, laps, lag, missed, judged_at) = Default::default();
         Self {
             id,
             preferred,
@@ -120,6 +122,7 @@ impl Path {
             doubt,
             probes,
             laps,
+            lag,
             missed,
             judged_at,
         }
@@ -189,7 +192,12 @@ impl Path {
     pub(super) fn other_answered(&mut self, ping: Ping, now: Time) {
         if let (Health::Up, Some(since)) = (self.health, self.probes[self.route as usize].unanswered_since) {
             self.laps.take_other(Time(ping.stamp), since, now);
+            self.lag.take_other(Time(ping.stamp), since, now);
         }
+    }
+
+    pub(super) fn takes_spread_packets(&self, now: Time) -> bool {
+        self.health == Health::Up && self.route == Route::Control && self.doubt.is_none() && self.lag.keeps_up(now)
     }
 
     /// Takes a pong, and returns whether it shows that the present route works. One that a cut held
@@ -208,6 +216,7 @@ impl Path {
         if route == self.route {
             self.round_trip = now.since(Time(ping.stamp)).min(ROUND_TRIP_MAX);
             self.laps.take_own(self.round_trip);
+            self.lag.take_own(now);
             self.doubt.take_if(|_| ping.full);
             if self.full_silence(now).is_zero() {
                 self.missed = Duration::ZERO;
@@ -242,6 +251,7 @@ impl Path {
         if self.health == Health::Up {
             self.probes[self.route as usize].unanswered_since = None;
             self.laps.end();
+            self.lag.end();
             (self.missed, self.doubt) = (Duration::ZERO, None);
         }
     }

@@ -123,7 +123,7 @@ impl Peers {
         let (peer, mut writer) = self.admit(header, &mut cx.sessions, cx.now)?;
         let mut intake = Intake::OutOfTurn;
         if writer.session.take_packet(header.seq, body, cx.now, &mut cx.to_rails.pool) {
-            peer.follow(path);
+            peer.follow(path, body.len());
             intake = if writer.session.has_early() { Intake::NextWithEarly } else { Intake::Next };
         }
         writer.touch_unless_timed();
@@ -225,6 +225,11 @@ impl Peers {
     pub(in crate::actors) fn deadline(&self) -> Time {
         let flush = self.flush_timers.peek().map_or(Time::NEVER, |timer| timer.0.0);
         if self.watched.is_empty() { flush } else { flush.min(self.tick_at) }
+    }
+
+    /// Whether a request waits on a peer, or a peer's frames have yet to leave.
+    pub(in crate::actors) fn is_any_awaited(&self, cx: &Context) -> bool {
+        self.watched.iter().filter_map(|&id| cx.sessions.all.get(id)).any(|it| it.is_waited_on() || it.has_unsent())
     }
 
     fn quick_pause(&self, cx: &Context) -> Option<Duration> {

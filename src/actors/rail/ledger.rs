@@ -70,8 +70,8 @@ impl Ledger {
     }
 
     /// Whether it has had an event so lately that another is likely.
-    pub(super) fn is_lively(&self, now: Time) -> bool {
-        now < self.heard_at + LIVELY_FOR
+    pub(super) fn is_lively(&self, cx: &Context) -> bool {
+        cx.now < self.heard_at.max(cx.spread_at) + LIVELY_FOR
     }
 
     /// Hands `operation` to the provider.

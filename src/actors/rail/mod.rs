@@ -151,7 +151,7 @@ impl Rail {
             self.fabric.poll(&mut |event| ledger.report(event, owners, cx));
         }
         if !self.alone {
-            self.is_lively = self.ledger.is_lively(cx.now);
+            self.is_lively = self.ledger.is_lively(cx);
             self.poll_at = if is_due { cx.now + QUIET_POLL_PAUSE } else { self.poll_at };
         }
         if has_queues || self.endpoints.need_tending(cx.now) {

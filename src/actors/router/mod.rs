@@ -53,6 +53,10 @@ impl Router {
         self.device.deadline().min(self.scheduler.deadline()).min(self.loopback.deadline()).min(self.access.deadline())
     }
 
+    pub(super) fn is_awaited(&self, cx: &Context) -> bool {
+        self.groups.has_receives() || self.device.peers.is_any_awaited(cx)
+    }
+
     pub(super) fn on_time(&mut self, cx: &mut Context) {
         self.note_stripes(cx);
         self.device.on_time(cx);

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::gauge::Gauge;
-use super::strikes::Strikes;
 use crate::actors::message::PathId;
+use crate::actors::strikes::Strikes;
 use crate::actors::time::Time;
 use crate::wire::Epoch;
 

@@ -11,7 +11,6 @@ mod gauge;
 mod lane;
 mod link;
 mod recovery;
-mod strikes;
 mod survey;
 #[cfg(test)]
 mod tests;

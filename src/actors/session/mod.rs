@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
+pub(super) use self::outgoing::Way;
 pub(super) use self::table::{PATIENCE, Sessions, Writer};
 
 use self::channel::Channel;
@@ -39,6 +40,8 @@ pub(in crate::actors) enum Need {
 #[derive(Default)]
 pub(in crate::actors) struct Session {
     packet_max: usize,
+    /// The longest packet that is one part of a message, and may take any path.
+    pub(in crate::actors) part_max: usize,
     /// From the oldest that is not acked. The first `sent` are out, and the last grows until it is full or leaves.
     outgoing: Outgoing,
     sent: usize,
@@ -137,6 +140,10 @@ impl Session {
         self.outgoing.len() > 0
     }
 
+    pub(in crate::actors) fn unacked_for(&self, now: Time) -> Duration {
+        self.outgoing.oldest().filter(|_| self.sent > 0).map_or(Duration::ZERO, |packet| now.since(packet.sent_at))
+    }
+
     pub(in crate::actors) fn is_overflowing(&self) -> bool {
         self.outgoing.len() > BACKLOG_MAX
     }
@@ -184,16 +191,27 @@ impl Session {
         self.acked
     }
 
-    /// The next packet that the window lets out, and its number. It starts with room for its header.
+    /// Lets the packet that the last frame went into take any path.
+    pub(in crate::actors) fn spread_last(&mut self) {
+        self.outgoing.get(self.outgoing.len() - 1).way = Way::Any;
+    }
+
+    /// The path of the oldest packet that is not acked, unless that is the session's own.
+    pub(in crate::actors) fn path_of_oldest(&self) -> Option<usize> {
+        if let Way::Spread(path) = self.outgoing.oldest()?.way { Some(path.into()) } else { None }
+    }
+
+    /// The next packet that the window lets out, its number, and its way. It starts with room for its header.
     #[inline(always)]
-    pub(in crate::actors) fn next_packet(&mut self, now: Time) -> Option<(u64, &mut [u8])> {
+    pub(in crate::actors) fn next_packet(&mut self, now: Time) -> Option<(u64, &mut [u8], &mut Way)> {
         if !self.has_unsent() || self.sent as u64 == PACKET_WINDOW {
             return None;
         }
         let (seq, packet) = (self.acked + self.sent as u64, self.outgoing.get(self.sent));
         self.sent += 1;
         packet.sent_at = now;
-        Some((seq, packet.bytes()))
+        let (bytes, way) = packet.parts();
+        Some((seq, bytes, way))
     }
 
     /// Whether the oldest packet is lost or stuck, given that a ping that left at `ping_at` has been answered.
@@ -216,7 +234,7 @@ impl Session {
         self.repeats += u32::from(self.sent > 0);
         for index in 0..self.sent {
             let packet = self.outgoing.get(index);
-            packet.sent_at = now;
+            (packet.sent_at, packet.way) = (now, Way::Control);
             send(self.acked + index as u64, packet.bytes());
         }
     }
@@ -322,7 +340,7 @@ mod tests {
         assert_eq!(std::iter::from_fn(|| session.next_packet(NOW).map(drop)).count() as u64, PACKET_WINDOW);
         session.flushed();
         assert!(session.take_ack(2, NOW) && session.flush_at == NOW);
-        let numbers: Vec<_> = std::iter::from_fn(|| session.next_packet(NOW).map(|(seq, _)| seq)).collect();
+        let numbers: Vec<_> = std::iter::from_fn(|| session.next_packet(NOW).map(|(seq, ..)| seq)).collect();
         assert_eq!(numbers, [PACKET_WINDOW, PACKET_WINDOW + 1]);
     }
 

@@ -55,6 +55,18 @@ pub(super) struct Packet {
     /// How much of that it uses: room for the header, and then frames.
     len: usize,
     pub(super) sent_at: Time,
+    pub(super) way: Way,
+}
+
+/// Which path a packet takes.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(in crate::actors) enum Way {
+    /// The one that carries the session.
+    #[default]
+    Control,
+    Any,
+    /// It could take any, and has left on this one.
+    Spread(u8),
 }
 
 impl Packet {
@@ -66,6 +78,11 @@ impl Packet {
     #[inline(always)]
     pub(super) fn bytes(&mut self) -> &mut [u8] {
         &mut self.buffer[..self.len]
+    }
+
+    #[inline(always)]
+    pub(super) fn parts(&mut self) -> (&mut [u8], &mut Way) {
+        (&mut self.buffer[..self.len], &mut self.way)
     }
 
     /// Makes it longer, and returns the new bytes to be filled.
@@ -132,7 +149,7 @@ impl Outgoing {
         }
         self.len += 1;
         let packet = self.get(self.len - 1);
-        packet.len = Header::LEN;
+        (packet.len, packet.way) = (Header::LEN, Way::Control);
         packet
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::{Group, Lent, Shared};
+use super::{COPIED_MAX, Group, Lent, Shared};
 use crate::actors::{Backing, Call, Dropped, Incoming, JobPromise, JobSlot, Loan, Pattern, Status};
 use crate::api::engine::forked;
 use crate::api::request::Wait;
@@ -19,7 +19,7 @@ impl Group {
     #[inline(always)]
     pub(super) fn send_small(&self, to: u32, envelope: Envelope, bytes: &Slice) -> Option<()> {
         let Shared { ref engine, id, .. } = **self.shared();
-        engine.may_be_copied(bytes).then_some(())?;
+        (bytes.len() <= COPIED_MAX).then_some(())?;
         engine.executor.visit_to_send()?.call(|actors| actors.send_tagged(id, to, envelope, bytes))
     }
 

@@ -11,7 +11,7 @@ use crate::memory::{Lease, Memory, Slice};
 use crate::wire::{Envelope, Note, RegionId};
 
 /// No longer message is copied into packets, whatever the settings of either side.
-pub(crate) const COPIED_MAX: usize = crate::config::EAGER_MAX;
+pub(crate) const COPIED_MAX: usize = Note::COPIED_MAX;
 
 /// A lease on every address, so that a buffer which is only ever copied needs none of its own.
 pub(super) fn anywhere() -> Arc<Lease> {

@@ -34,7 +34,7 @@ use crate::wire::{Address, PACKET_MAX, RegionId, RemoteKey};
 /// Packet buffers that are kept posted, if the provider takes so many.
 const RECEIVES_MAX: usize = 128;
 /// On tcp a packet can wait in its socket. Buffers fill in turn, so few of them stay in the cache.
-const TCP_RECEIVES_MAX: usize = 16;
+const TCP_RECEIVES_MAX: usize = 4;
 
 /// What `ofi_rxm` pins for a rail's three endpoints once they have connections: two pools of 17 MiB each.
 const VERBS_BUFFERS: usize = 102 << 20;

@@ -179,8 +179,12 @@ impl Fabric for SimFabric {
         packet[..packet.len().min(Header::LEN)].clone_into(&mut net.nics[self.nic].last_head);
         let to = self.connect(net, to)?;
         net.packets_sent += 1;
+        let nic = &mut net.nics[self.nic];
+        let left_at =
+            nic.packets_left_at.map(|at| at.max(net.now) + Duration::from_secs_f64(packet.len() as f64 / nic.rate));
+        nic.packets_left_at = left_at;
         for _ in 0..usize::from(!net.chance(net.faults.loss)) + usize::from(net.chance(net.faults.duplication)) {
-            net.launch(Flight { from, to, cargo: Cargo::Packet(packet.to_vec()) }, net.now);
+            net.launch(Flight { from, to, cargo: Cargo::Packet(packet.to_vec()) }, left_at.unwrap_or(net.now));
         }
         Ok(())
     }

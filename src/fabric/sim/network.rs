@@ -59,6 +59,8 @@ pub(crate) struct Nic {
     pub(crate) cable: Cable,
     /// Bytes per second, for stripes that leave it.
     pub(crate) rate: f64,
+    /// Packets leave at that rate too. This is when the last one has.
+    pub(crate) packets_left_at: Option<Duration>,
     /// How long everything that leaves it is on its way.
     pub(crate) delay: Duration,
     pub(crate) bytes_sent: u64,

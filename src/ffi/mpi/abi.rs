@@ -25,14 +25,28 @@ pub struct Table {
     receive_claimed: unsafe extern "C" fn(&Rank, Box<Claim>, &Memory, Cookie) -> c_int,
     cancel: extern "C" fn(&Rank, u64, Cookie) -> c_int,
     discard: extern "C" fn(&Rank, u64) -> c_int,
+    shares_memory: extern "C" fn(&Rank) -> bool,
     reaches: extern "C" fn(&Rank, u64, &Gpu) -> bool,
     unmapped: extern "C" fn(&Rank, usize, usize),
     poll: unsafe extern "C" fn(&Rank, *mut Outcome, usize) -> usize,
 }
 
 /// The one table.
-pub const TABLE: Table =
-    Table { start, stop, send_now, send, receive, probe, receive_claimed, cancel, discard, reaches, unmapped, poll };
+pub const TABLE: Table = Table {
+    start,
+    stop,
+    send_now,
+    send,
+    receive,
+    probe,
+    receive_claimed,
+    cancel,
+    discard,
+    shares_memory,
+    reaches,
+    unmapped,
+    poll,
+};
 
 type Out<'a, T> = &'a mut MaybeUninit<T>;
 
@@ -194,6 +208,11 @@ extern "C" fn discard(rank: &Rank, communicator: u64) -> c_int {
         while rank.context_of(communicator).group.claim_now(any)?.is_some() {}
         Ok(())
     })
+}
+
+/// Whether it tries to reach the ranks of its host through shared memory.
+extern "C" fn shares_memory(rank: &Rank) -> bool {
+    rank.shares_memory
 }
 
 /// Whether a request on the communicator can be given this GPU memory.

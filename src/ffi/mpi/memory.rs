@@ -24,7 +24,7 @@ pub(super) struct Gpu {
     allocation: u64,
 }
 
-const _: () = assert!(size_of::<Memory>() == 48 && COPIED_MAX == 65536, "as in multirail.h");
+const _: () = assert!(size_of::<Memory>() == 48 && COPIED_MAX == 262_144, "as in multirail.h");
 
 impl Gpu {
     /// # Safety

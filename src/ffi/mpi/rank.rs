@@ -16,6 +16,7 @@ use crate::telemetry::TextDrain;
 
 pub(super) struct Rank {
     pub(super) host: Host,
+    pub(super) shares_memory: bool,
     /// Never empty. They close before the runtime stops.
     contexts: Vec<Context>,
     /// Where the next poll starts, if the last one ran out of room.
@@ -28,7 +29,7 @@ impl Rank {
     pub(super) fn start(host: Host, own: u32, peers: u32) -> Result<(Self, Vec<u8>)> {
         let vendors = if host.has_gpus { Vendor::GPUS } else { &[] };
         let config = Config { vendors, ..Config::load_own()?.for_mpi_rank() };
-        let count = config.mpi_contexts;
+        let (count, shares_memory) = (config.mpi_contexts, config.shared_memory);
         let print = move |_: &Record<'_>, text: &str| {
             // One write, so that the lines of several ranks do not mix.
             _ = std::io::stderr().write_all(format!("[rank {own}] multirail: {text}\n").as_bytes());
@@ -43,7 +44,7 @@ impl Rank {
             Ok(Context::new(group, reuse))
         };
         let contexts = (0..count).map(open).collect::<Result<_>>()?;
-        Ok((Self { host, contexts, resume: AtomicUsize::new(0), _runtime: runtime }, address))
+        Ok((Self { host, shares_memory, contexts, resume: AtomicUsize::new(0), _runtime: runtime }, address))
     }
 
     /// Open MPI gives a communicator the lowest id that is free on all of its ranks, so this is

@@ -63,6 +63,7 @@ int cuPointerGetAttributes(unsigned count, const int *questions, int **answers, 
     int device = device_of(address);
     for (unsigned i = 0; i < count; i++)
         switch (questions[i]) {
+        case 1: *(intptr_t *)answers[i] = device < 0 ? 0 : FIRST_HANDLE + device; break;
         case 2: *answers[i] = device < 0 ? 0 : 2; break;
         case 8: *answers[i] = quirk("managed"); break;
         case 9: *answers[i] = device < 0 ? -2 : device; break;

@@ -393,7 +393,7 @@ impl Receiver {
         let has_ended = self.ended.is_some();
         let Some(slot) = self.slot(name) else { return has_ended.then_some(()) };
         let place = slot.job.buffer.part(offset.try_into().ok()?, bytes.len())?;
-        (!place.is_on_accelerator()).then(|| place.fill_in_any_order(bytes))
+        (!place.is_on_accelerator()).then(|| _ = place.fill_in_any_order(bytes))
     }
 
     /// A rail reports a stripe before the end of its epoch, so the `Got` is in the session before the next `Inbound`.

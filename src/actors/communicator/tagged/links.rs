@@ -9,7 +9,7 @@ use crate::actors::context::Context;
 use crate::actors::message::{DeviceMsg, Patience, Status, StreamEvent, complete};
 use crate::error::{Error, ErrorKind, Result};
 use crate::request::{Promise, Slot};
-use crate::wire::{Envelope, ListenerId, Note, StreamId};
+use crate::wire::{Envelope, ListenerId, Note, SPREAD_MIN, StreamId};
 
 impl Group {
     pub(super) fn hear(&mut self, event: StreamEvent, cx: &mut Context) {
@@ -91,6 +91,9 @@ impl Group {
     fn take_note(&mut self, from: usize, stream: StreamId, bytes: &[u8], cx: &mut Context) -> Option<()> {
         let ((note, payload), peer) = (Note::read(bytes)?, &mut self.peers[from]);
         let inbound = peer.inbound.as_ref().is_some_and(|link| link.stream == stream);
+        if payload.len() >= SPREAD_MIN && cx.own.spreads_packets() && !cx.has_neighbours {
+            cx.spread_at = cx.now;
+        }
         match (note, inbound) {
             (Note::Message { envelope }, true) if peer.parts.is_empty() => {
                 self.take_copy(from, envelope, None, payload, cx)
@@ -98,6 +101,9 @@ impl Group {
             (Note::Message { envelope }, true) => self.take_last_part(from, envelope, None, payload, cx),
             (Note::Synchronous { envelope, id }, true) => self.take_last_part(from, envelope, Some(id), payload, cx),
             (Note::Part {}, true) => {
+                if peer.parts.is_empty() {
+                    peer.parts = std::mem::take(&mut self.spare_parts);
+                }
                 (Note::cost(peer.parts.len() + payload.len()) <= Note::CREDIT).then(|| peer.parts.extend(payload))
             }
             (Note::Offer { envelope, id, total }, true) => {
@@ -128,9 +134,15 @@ impl Group {
         last: &[u8],
         cx: &mut Context,
     ) -> Option<()> {
+        if self.peers[from].parts.is_empty() {
+            return self.take_copy(from, envelope, id, last, cx);
+        }
         let mut whole = std::mem::take(&mut self.peers[from].parts);
         whole.extend(last);
-        self.take_copy(from, envelope, id, &whole, cx)
+        let taken = self.take_copy(from, envelope, id, &whole, cx);
+        whole.clear();
+        self.spare_parts = whole;
+        taken
     }
 
     fn end_transfer(&mut self, token: usize, result: Result<Status>, cx: &mut Context) {

@@ -47,6 +47,10 @@ impl Groups {
         self.tidy(id, cx);
     }
 
+    pub(in crate::actors) fn has_receives(&self) -> bool {
+        self.0.values().any(|group| group.posted.len() > 0)
+    }
+
     /// Copies a message into the session, if it may complete so. Returns whether it did.
     #[inline(always)]
     pub(in crate::actors) fn send_small(
@@ -144,6 +148,8 @@ struct Group {
     strangers: FxHashMap<StreamId, Link>,
     /// The requests that streams have jobs for, by token.
     transfers: Slab<Transfer>,
+    /// An empty buffer for the next message that comes in parts.
+    spare_parts: Vec<u8>,
     leaving: Option<Promise<()>>,
 }
 

@@ -14,7 +14,7 @@ use crate::actors::time::Time;
 use crate::error::Error;
 use crate::memory::Slice;
 use crate::request::Slot;
-use crate::wire::{Frame, Invitation, Note, Notice, Process, StreamId, Tag};
+use crate::wire::{Frame, Invitation, Note, Notice, Process, SPREAD_MIN, StreamId, Tag};
 
 #[derive(Default)]
 pub(super) struct Peer {
@@ -146,6 +146,22 @@ impl Link {
         let mut room = session.push(&Frame::Note { stream: self.remote.stream, len: len as u32 }, len, cx.now, cx.now);
         note.encode(&mut room);
         payload.copy_to(room);
+        if payload.len() >= SPREAD_MIN && cx.own.spreads_packets() && session.session.channel.is_none() {
+            session.session.spread_last();
+            cx.spread_at = cx.now;
+        }
+    }
+
+    /// Whether a message of `len` bytes may travel in notes, given the credit.
+    #[inline(always)]
+    pub(super) fn copies(&self, len: usize, cx: &Context) -> bool {
+        len <= cx.tagged_limit() || self.spreads(len, cx)
+    }
+
+    #[inline(never)]
+    fn spreads(&self, len: usize, cx: &Context) -> bool {
+        let is_wanted = cx.own.spreads_packets() && cx.tunables.eager_limit.is_none() && len <= Note::COPIED_MAX;
+        is_wanted && cx.sessions.all.get(self.remote.peer).is_some_and(|session| session.channel.is_none())
     }
 
     /// Like [`Self::tell_with`], for a message of any length.
@@ -160,8 +176,13 @@ impl Link {
 
     #[inline(never)]
     fn tell_in_parts(&self, last: Note, bytes: &Slice, cx: &mut Context) {
-        for at in (0..bytes.len()).step_by(self.message_max) {
-            let len = self.message_max.min(bytes.len() - at);
+        let session =
+            cx.sessions.all.get(self.remote.peer).filter(|it| cx.own.spreads_packets() && it.channel.is_none());
+        let room =
+            self.message_max + session.map_or(0, |session| session.part_max.saturating_sub(session.packet_max()));
+        let part_max = bytes.len().div_ceil(bytes.len().div_ceil(room));
+        for at in (0..bytes.len()).step_by(part_max) {
+            let len = part_max.min(bytes.len() - at);
             let note = if at + len == bytes.len() { last } else { Note::Part {} };
             self.tell_with(note, &bytes.part(at, len).expect("it lies within the message"), cx);
         }

@@ -15,7 +15,8 @@ impl Group {
     #[inline(always)]
     pub(super) fn send_small(&mut self, who: usize, envelope: Envelope, bytes: &Slice, cx: &mut Context) -> bool {
         let (peer, len) = (&mut self.peers[who], bytes.len());
-        let Some(link) = peer.outbound.as_ref().filter(|_| is_eager(len, peer.spent, cx)) else {
+        let Some(link) = peer.outbound.as_ref().filter(|link| link.copies(len, cx) && has_credit(len, peer.spent))
+        else {
             return false;
         };
         peer.spent += Note::cost(len);
@@ -44,7 +45,7 @@ impl Group {
         };
 
         // With no credit the envelope still goes, since a posted receive may be waiting for it.
-        let copied = is_eager(len, peer.spent, cx);
+        let copied = link.copies(len, cx) && has_credit(len, peer.spent);
         peer.spent += if copied { Note::cost(len) } else { 0 };
         let id = peer.last_id + 1;
         match copied {
@@ -61,7 +62,7 @@ impl Group {
         let (envelope, len) = (send.envelope, send.loan.buffer.len());
         let body = if self.posted.find(envelope).is_some() {
             Body::Own(send)
-        } else if !send.synchronous && is_eager(len, self.own_cost, cx) {
+        } else if !send.synchronous && len <= cx.tagged_limit() && has_credit(len, self.own_cost) {
             let mut bytes = Vec::with_capacity(len);
             send.loan.buffer.append_to(&mut bytes);
             self.own_cost += Note::cost(len);
@@ -115,8 +116,8 @@ impl Group {
 }
 
 #[inline(always)]
-fn is_eager(len: usize, spent: u64, cx: &Context) -> bool {
-    len <= cx.tagged_limit() && spent + Note::cost(len) <= Note::CREDIT
+fn has_credit(len: usize, spent: u64) -> bool {
+    spent + Note::cost(len) <= Note::CREDIT
 }
 
 impl Outgoing {

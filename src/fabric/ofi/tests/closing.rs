@@ -131,6 +131,17 @@ fn idle_receives_fail_on_close_and_a_closed_endpoint_takes_no_more() {
 }
 
 #[test]
+fn a_fence_does_not_register_again_what_was_only_kept_for_reuse() {
+    let mut side = Side::open(Kind::Native);
+    let [kept, used] = [1, 2].map(|id| side.region(id, vec![0; 64]));
+    kept.memory().remove_user();
+    side.close(Endpoint::Inbound);
+    side.reopen(Endpoint::Inbound).unwrap();
+    let state = |lease: &Arc<Lease>| (side.fabric.key(lease.memory().id()).is_some(), lease.memory().add_user());
+    assert_eq!([state(&kept), state(&used)], [(false, false), (true, true)]);
+}
+
+#[test]
 fn a_new_inbound_endpoint_has_new_keys_for_old_and_new_regions() {
     for kind in and_hardware(&[Kind::Native, Kind::Virtual, Kind::Rxm]).filter(|&kind| kind != Kind::EfaDirect) {
         let mut pair = Pair::open(kind);

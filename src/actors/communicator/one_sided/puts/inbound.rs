@@ -230,7 +230,7 @@ impl Inbound {
 
 fn store(grant: GrantId, offset: u64, bytes: &[u8], target: &Target) -> Result<(), Denial> {
     let place = target.window(grant)?.0.part(offset as usize, bytes.len()).ok_or(Denial::RANGE)?;
-    (!place.is_on_accelerator()).then(|| place.fill_in_any_order(bytes)).ok_or(Denial::RIGHTS)
+    (!place.is_on_accelerator()).then(|| _ = place.fill_in_any_order(bytes)).ok_or(Denial::RIGHTS)
 }
 
 /// The inner error is this host's fault.
