@@ -1,6 +1,7 @@
 /* Reports each unmapping of memory, so that registrations can be kept. Open MPI's hooks see the calls. */
 #include "shim.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -15,6 +16,9 @@ static bool is_open, is_watching, has_lost_hooks;
 /* How many calls of `report` are under way, and how many trials it has seen. */
 static unsigned reporters;
 static volatile unsigned trials;
+
+/* That which `free` calls. It is not the program's if a preloaded library has one too. */
+static int (*munmap_of_libc)(void *, size_t);
 
 static void report(void *start, size_t len, void *unused, bool from_allocator)
 {
@@ -32,6 +36,9 @@ static void report(void *start, size_t len, void *unused, bool from_allocator)
 /* This rewrites libc's code, so it comes before multirail starts a thread. */
 void shim_open_hooks(void)
 {
+    void *libc = dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD);
+
+    munmap_of_libc = libc != NULL ? dlsym(libc, "munmap") : munmap;
     is_open = opal_leave_pinned != 0 && mca_base_framework_open(&opal_memory_base_framework, 0) == OPAL_SUCCESS;
 }
 
@@ -52,20 +59,26 @@ void shim_watch_memory(bool watches)
     }
 }
 
-/* UCX and libfabric rewrite the same code, at any time, and then Open MPI hears nothing more. So each use tries the
- * hook with a call that unmaps nothing. */
-bool shim_is_memory_watched(void)
+/* Makes a call that unmaps nothing. */
+static bool is_hooked(int (*unmap)(void *, size_t))
 {
     unsigned before = trials;
     int error = errno;
 
+    unmap(NULL, 0);
+    errno = error;
+    return trials != before;
+}
+
+/* UCX and libfabric rewrite the same code, at any time, and then Open MPI hears nothing more. So each use tries it. */
+bool shim_is_memory_watched(void)
+{
     if (!is_watching || __atomic_load_n(&has_lost_hooks, __ATOMIC_RELAXED)) {
         return false;
+    } else if (is_hooked(munmap) && is_hooked(munmap_of_libc)) {
+        return true;
     }
-    munmap(NULL, 0);
-    errno = error;
-    if (trials == before && !__atomic_exchange_n(&has_lost_hooks, true, __ATOMIC_RELAXED)) {
-        multirail_mpi.unmapped(shim_rank, NULL, SIZE_MAX);
-    }
-    return trials != before;
+    __atomic_store_n(&has_lost_hooks, true, __ATOMIC_RELAXED);
+    multirail_mpi.unmapped(shim_rank, NULL, SIZE_MAX);
+    return false;
 }

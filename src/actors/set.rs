@@ -41,6 +41,8 @@ pub(crate) struct ActorSet {
     glances: Glances,
     /// The last glance has found events, and no turn has come since.
     has_events: bool,
+    /// The same for the channels alone.
+    has_records: bool,
     /// It has not rested since its last turn, so the context's time is recent. Traces need a better one.
     takes_calls: bool,
     poll_by: Time,
@@ -66,6 +68,7 @@ impl ActorSet {
             clock: Clock::default(),
             glances: Glances::default(),
             has_events: false,
+            has_records: false,
             takes_calls: false,
             poll_by: Time::default(),
             tunables: Cache::new(around.tunables.clone()),
@@ -97,9 +100,6 @@ impl ActorSet {
     #[inline(never)]
     fn run_timers(&mut self, elsewhere: &mut dyn FnMut(usize, Msg)) {
         self.router.iter_mut().for_each(|router| router.on_time(&mut self.cx));
-        if let [rail] = &mut self.rails[..] {
-            rail.set_alone(!(self.cx.has_neighbours && self.cx.own.costly_packets));
-        }
         self.settle(elsewhere);
         self.cx.deadline = self.deadline();
     }
@@ -118,6 +118,14 @@ impl ActorSet {
             self.settle(elsewhere);
         }
         needed
+    }
+
+    /// Channels come first, since a look at them costs no system call.
+    #[inline(never)]
+    fn glance_at_all(&mut self) -> bool {
+        let Self { rails, router, cx, .. } = self;
+        self.has_records = cx.has_neighbours && router.as_ref().is_some_and(|it| it.neighbours.has_events(cx));
+        self.has_records || rails.iter_mut().fold(false, |any, rail| rail.glance() | any)
     }
 
     /// Runs until no actor has anything left to say.
@@ -191,9 +199,10 @@ impl ActorSet {
     /// `Call::Receive`.
     #[inline(never)]
     pub(crate) fn receive_tagged(&mut self, group: u32, receive: Incoming) {
-        self.glances.end();
         if self.router.as_mut().is_some_and(|router| router.receive_tagged(group, receive, &mut self.cx)) {
             self.answer_now();
+        } else if self.has_work() {
+            self.glances.end();
         }
     }
 
@@ -233,21 +242,26 @@ impl Actors for ActorSet {
     #[inline(always)]
     fn glance(&mut self) -> bool {
         if !self.glances.take_one() {
+            self.has_records = false;
             return true;
         }
         let has_events = match &mut self.rails[..] {
-            _ if self.cx.has_neighbours
-                && self.router.as_ref().is_some_and(|it| it.neighbours.has_events(&self.cx)) =>
-            {
-                true
-            }
-            [rail] => rail.glance(),
-            rails => rails.iter_mut().fold(false, |any, rail| rail.glance() | any),
+            [rail] if rail.is_alone() => rail.glance_now(),
+            _ => self.glance_at_all(),
         };
         if has_events {
             self.has_events = true;
         }
         has_events
+    }
+
+    #[inline(always)]
+    fn turn_briefly(&mut self) -> bool {
+        let Some(router) = self.router.as_mut().filter(|_| self.has_records && self.takes_calls) else { return false };
+        (self.has_records, self.has_events) = (false, false);
+        router.poll_channels(&mut self.cx);
+        self.settle_if_needed(&mut |_, _| unreachable!("the set has the rails"));
+        true
     }
 
     #[inline(always)]
@@ -266,6 +280,7 @@ impl Actors for ActorSet {
                 Some(router) => {
                     rails.iter_mut().for_each(|rail| rail.poll(after_glance, &mut **router, cx));
                     if cx.has_neighbours {
+                        rails.iter_mut().for_each(Rail::share_thread_with_channels);
                         router.poll_channels(cx);
                     }
                 }

@@ -43,6 +43,9 @@ pub(crate) trait Actors: Send + 'static {
     /// Polls once, cheaply, and says whether a turn should follow.
     fn glance(&mut self) -> bool;
 
+    /// Takes the place of the turn after a glance, if what that has found needs no clock. Returns whether it has.
+    fn turn_briefly(&mut self) -> bool;
+
     /// Handles what is queued and polls once. `elapsed` is in nanoseconds, and `elsewhere` takes a message for
     /// another seat. Returns whether there was anything to do.
     fn turn(&mut self, elapsed: u64, elsewhere: &mut dyn FnMut(usize, Self::Msg)) -> bool;
@@ -293,24 +296,29 @@ impl<A: Actors> Shared<A> {
 
     #[inline(never)]
     fn turn_for_caller(&self, occupant: &mut Occupant<A>) {
-        self.turn(&self.first, &mut occupant.actors, &mut |_, _| unreachable!("a seat that is borrowed is alone"));
+        let (seat, actors) = (&self.first, &mut occupant.actors);
+        if !self.is_stopping() {
+            self.guarded(|| {
+                if seat.mailbox.has_mail() || !actors.turn_briefly() {
+                    self.turn_unguarded(seat, actors, &mut |_, _| unreachable!("a seat that is borrowed is alone"));
+                }
+            });
+        }
         // The turn may have set a timer that the sleeping thread knows nothing of.
         self.first.mailbox.wakeup.wake_under_lock();
     }
 
     /// One turn of a seat, on its own thread.
     fn turn_for_thread(&self, seat: &Seat<A>, Occupant { actors, outgoing, .. }: &mut Occupant<A>) -> bool {
-        let busy = self.turn(seat, actors, &mut |to, msg| outgoing[to].push_back(msg));
+        let turn = || self.turn_unguarded(seat, actors, &mut |to, msg| outgoing[to].push_back(msg));
+        let busy = !self.is_stopping() && self.guarded(turn);
         (!self.others.is_empty() && self.pass_on(outgoing)) || busy
     }
 
     #[inline(always)]
-    fn turn(&self, seat: &Seat<A>, actors: &mut A, elsewhere: &mut dyn FnMut(usize, A::Msg)) -> bool {
-        !self.is_stopping()
-            && self.guarded(|| {
-                seat.mailbox.drain(|msg| actors.post(msg));
-                actors.turn(process::uptime() - self.started, elsewhere)
-            })
+    fn turn_unguarded(&self, seat: &Seat<A>, actors: &mut A, elsewhere: &mut dyn FnMut(usize, A::Msg)) -> bool {
+        seat.mailbox.drain(|msg| actors.post(msg));
+        actors.turn(process::uptime() - self.started, elsewhere)
     }
 
     /// Runs actors. A panic stops the executor, which fails every request.

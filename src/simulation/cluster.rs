@@ -268,7 +268,7 @@ impl Cluster {
             mailbox.drain(..set_up).for_each(|msg| actors.post(msg));
             turn(actors);
             mailbox.drain(..).for_each(|msg| call(actors, msg));
-            actors.glance();
+            _ = actors.glance() && actors.turn_briefly();
         }
         mailbox.drain(..).for_each(|msg| actors.post(msg));
         turn(actors);

@@ -27,7 +27,7 @@ messages! {
     /// A receive has the message, and needs `len` bytes of it. Up to [`Note::PAYLOAD_MAX`] come as
     /// `Payload`. More come as a job, and both ends post their jobs in the order of these notes.
     5 Go { id: u64, len: u64 }
-    /// The bytes for the oldest `Go` that asked for a payload follow.
+    /// The bytes for the oldest `Go` that asked for a payload follow, or none if they are on an accelerator.
     6 Payload {}
     /// Asks for a message back. There is no answer if it has been matched.
     7 Retract { id: u64 }

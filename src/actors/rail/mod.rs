@@ -59,6 +59,8 @@ pub(super) struct Rail {
     regions: FxHashSet<RegionId>,
     /// It keeps no other rail, and no channel, from being read.
     alone: bool,
+    /// It is read seldom while it has had no events, so as not to delay the others.
+    may_go_quiet: bool,
     /// As of the last turn, events are to be expected, so it is read at every chance.
     is_lively: bool,
     /// What a glance has found since the last turn, if there has been one.
@@ -82,6 +84,7 @@ impl Rail {
             receive_retry: Retry::default(),
             regions: FxHashSet::default(),
             alone,
+            may_go_quiet: !alone,
             is_lively: true,
             glanced: None,
             poll_at: Time::default(),
@@ -126,14 +129,27 @@ impl Rail {
         cx.wake_at(self.deadline());
     }
 
-    pub(super) fn set_alone(&mut self, alone: bool) {
-        (self.alone, self.is_lively) = (alone, alone || self.is_lively);
+    #[inline(always)]
+    pub(super) fn is_alone(&self) -> bool {
+        self.alone
+    }
+
+    #[inline(always)]
+    pub(super) fn share_thread_with_channels(&mut self) {
+        if std::mem::take(&mut self.alone) {
+            self.may_go_quiet = self.fabric.abilities().costly_packets;
+        }
     }
 
     /// Lets the provider make progress, if events are to be expected. Returns whether a turn would find some.
     #[inline(always)]
     pub(super) fn glance(&mut self) -> bool {
-        (self.is_lively || self.ledger.has_operations()) && *self.glanced.insert(self.fabric.has_events())
+        (self.is_lively || self.ledger.has_operations()) && self.glance_now()
+    }
+
+    #[inline(always)]
+    pub(super) fn glance_now(&mut self) -> bool {
+        *self.glanced.insert(self.fabric.has_events())
     }
 
     /// Reads the completion queue, then does whatever that or the time has made possible.
@@ -150,7 +166,7 @@ impl Rail {
             let ledger = &mut self.ledger;
             self.fabric.poll(&mut |event| ledger.report(event, owners, cx));
         }
-        if !self.alone {
+        if self.may_go_quiet {
             self.is_lively = self.ledger.is_lively(cx);
             self.poll_at = if is_due { cx.now + QUIET_POLL_PAUSE } else { self.poll_at };
         }

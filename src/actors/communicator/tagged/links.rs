@@ -112,7 +112,7 @@ impl Group {
                 (peer.unmatched.len() < Note::OFFERS_MAX).then(|| self.arrive(Arrival { envelope, body }, cx))
             }
             (Note::Payload {}, true) => {
-                peer.awaited.front().filter(|(_, status, _)| status.len == payload.len())?;
+                peer.awaited.front().filter(|(_, status, _)| [status.len, 0].contains(&payload.len()))?;
                 peer.awaited.pop_front().map(|(loan, status, _)| loan.fill(status, payload, cx))
             }
             (Note::Retract { id }, true) => self.give_back(from, id, cx),

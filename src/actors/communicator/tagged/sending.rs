@@ -87,7 +87,9 @@ impl Group {
             link.post(service, &mut self.transfers, cx);
             return Some(());
         } else if len > 0 {
-            link.tell_with(Note::Payload {}, &wanted, cx);
+            // It has been truncated to too little for a job, and the CPU cannot read it.
+            let readable = if wanted.is_on_accelerator() { &Slice::default() } else { &wanted };
+            link.tell_with(Note::Payload {}, readable, cx);
         }
         drop(wanted);
         send.complete(cx);
