@@ -132,7 +132,7 @@ def compare(row: Row, pairs: int) -> None:
         sys.exit(f"{row.title}: the results differ:\n" + "\n\n".join(results))
     ratios = sorted(ours / theirs for ours, theirs in zip(times[True], times[False], strict=True))
     theirs, ours, ratio = (statistics.median(figures) for figures in [times[False], times[True], ratios])
-    print(f"{row.title:44}{theirs:9.2f}{ours:10.2f}{ratio:7.2f}   {ratios[0]:.2f} to {ratios[-1]:.2f}", flush=True)
+    print(f"{row.title:44}{theirs:9.2f}{ours:10.2f}{ratio:7.3f}   {ratios[0]:.2f} to {ratios[-1]:.2f}", flush=True)
     for is_ours, name in [(False, "ob1"), (True, "multirail")] if row.rails else []:
         print(f"  MB that rank 0 sent on each rail, {name}:", *(round(count / 1e6) for count in sent[is_ours]))
 

@@ -3,14 +3,9 @@
 
 #include <stdlib.h>
 
-/* Up to this, a message is most likely copied, and so needs no registration. */
-#define UNREGISTERED_MAX 16384
-
-/* A peer on this host most likely shares memory, and needs none either. */
 static bool may_need_registration(size_t len, const ompi_proc_t *peer)
 {
-    return len > UNREGISTERED_MAX &&
-           !(peer != NULL && OPAL_PROC_ON_LOCAL_NODE(peer->super.proc_flags) && multirail_mpi.shares_memory(shim_rank));
+    return len > multirail_mpi.unregistered_max(shim_rank, peer != NULL && OPAL_PROC_ON_LOCAL_NODE(peer->super.proc_flags));
 }
 
 /* Short messages, and those within this process, are copied by the CPU. */

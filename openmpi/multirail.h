@@ -67,7 +67,7 @@ extern const struct {
                            void *request);
     int (*cancel)(multirail_rank_t *rank, uint64_t communicator, void *request);
     int (*discard)(multirail_rank_t *rank, uint64_t communicator);
-    bool (*shares_memory)(multirail_rank_t *rank);
+    size_t (*unregistered_max)(multirail_rank_t *rank, bool is_local);
     bool (*reaches)(multirail_rank_t *rank, uint64_t communicator, const multirail_gpu_t *gpu);
     void (*unmapped)(multirail_rank_t *rank, const void *start, size_t len);
     size_t (*poll)(multirail_rank_t *rank, multirail_outcome_t *outcomes, size_t room);

@@ -13,7 +13,7 @@ use crate::actors::session::{Session, Sessions};
 use crate::actors::shortage::Shortages;
 use crate::actors::time::Time;
 use crate::config::Tunables;
-use crate::wire::{Frame, PeerId, RailId};
+use crate::wire::{Frame, Note, PeerId, RailId};
 
 /// Room for the messages that a stalled thread usually finds waiting, so that the queues seldom grow.
 const QUEUE_START: usize = 64;
@@ -120,10 +120,10 @@ impl Context {
         self.tunables.eager_limit.unwrap_or(if self.own.batches { 32 << 10 } else { 8 << 10 })
     }
 
-    /// The same for a group. MPI programs whose ranks both send before they receive count on this much.
+    /// The same for a group.
     #[inline(always)]
     pub(super) fn tagged_limit(&self) -> usize {
-        self.tunables.eager_limit.unwrap_or(16 << 10)
+        self.tunables.eager_limit.unwrap_or(Note::COPIED_USUALLY)
     }
 
     /// The same for a one-sided write. Notes all take the session's path, so they are kept short.

@@ -148,7 +148,7 @@ impl ActorSet {
                 router.flush(rails, cx);
                 router.start_lingers(cx);
             }
-            if cx.to_rails.messages.is_empty() && cx.outbox.is_empty() {
+            if cx.to_rails.messages.is_empty() && cx.outbox.is_empty() && !cx.sessions.has_touched() {
                 return;
             }
             while let Some((id, msg)) = cx.to_rails.messages.pop_front() {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cluster::{Cluster, NodeSpec};
+use super::cluster::{Cluster, NodeSpec, SHARES_MEMORY};
 use super::group::Ranks;
 use super::tests::check_seeds;
 use super::{group_scenario, heap};
@@ -138,6 +138,47 @@ fn medium_messages_fill_every_rail_with_packets_and_leave_one_that_is_sick() {
         drop(network);
         let ((_, stall), (sick, _)) = (stream_medium(&mut ranks, SECOND), stream_medium(&mut ranks, SECOND));
         assert!(stall < SECOND / 2 && sick > 0.85 * 3.0 * RATE, "{cable:?}: {stall:?}, {sick}");
+    }
+}
+
+#[test]
+fn short_and_long_messages_share_a_full_channel_and_none_waits_for_a_timer() {
+    SHARES_MEMORY.set(true);
+    let mut ranks = ranks(2);
+    [0, 1].into_iter().for_each(|rank| exchange(&mut ranks, rank, 1 - rank, 8));
+    ranks.cluster.sloth = Duration::from_micros(200);
+    for _ in 0..100 {
+        let mut requests = Vec::new();
+        for len in [(); 6].map(|()| ranks.cluster.pick([8, 1000, 16 << 10, 1 << 20])) {
+            let sender = usize::from(ranks.cluster.rng.u8(..4) == 0);
+            requests.extend([ranks.receive(1 - sender, ANY, len), send(&mut ranks, sender, 1 - sender, 0, len)]);
+            let pause = Duration::from_micros(ranks.cluster.rng.u64(..40));
+            ranks.run_for(pause);
+        }
+        assert!(ranks.run(SECOND / 50, |ranks| requests.iter().all(|&request| ranks.is_done(request))));
+        assert!(requests.into_iter().all(|request| ranks.wait(request).is_ok()));
+    }
+}
+
+#[test]
+fn leaving_succeeds_only_if_a_neighbour_has_read_the_completed_sends() {
+    SHARES_MEMORY.set(true);
+    for (stop, dies, expected) in [
+        (SECOND, false, None),
+        (SECOND, true, Some(ErrorKind::PeerLost)),
+        (9 * SECOND, false, Some(ErrorKind::PeerLost)),
+    ] {
+        let mut ranks = ranks(2);
+        exchange(&mut ranks, 0, 1, 8);
+        ranks.run_for(SECOND);
+        ranks.cluster.nodes[1].paused_until = ranks.cluster.now + stop;
+        let unread = send(&mut ranks, 0, 1, 0, 8);
+        assert!(ranks.wait(unread).is_ok());
+        dies.then(|| ranks.cluster.crash(1));
+        ranks.run_for(SECOND / 10);
+        ranks.leave(0);
+        assert!(ranks.run(6 * SECOND, |ranks| ranks.has_left(0)));
+        assert_eq!(ranks.left_with(0), expected);
     }
 }
 

@@ -4,6 +4,7 @@ use super::cluster::{PROFILE, SHARES_MEMORY};
 use super::flow::{Flow, Message, POISON};
 use super::tests::{MS, RAIL, SECOND, check_seeds, spec};
 use super::{World, group_scenario, one_sided, puts, requests, scenario};
+use crate::actors::DeviceMsg;
 use crate::fabric::sim::{Cable, Profile};
 use crate::memory::Kind;
 
@@ -80,6 +81,15 @@ fn a_neighbour_that_dies_in_mid_copy_is_named_at_once() {
         assert_eq!(world.cluster.logged(&format!("peer node{dead} (pid 100{dead}) is gone")).len(), 1);
         assert!(world.is_over());
     }
+}
+
+#[test]
+fn a_device_that_closes_blames_no_neighbour() {
+    let mut world = in_mid_copy();
+    world.cluster.call(0, DeviceMsg::Farewell);
+    world.run_for(5 * MS);
+    assert_eq!(world.cluster.logged("is gone"), [""; 0]);
+    assert!(world.flows[0].is_over(1));
 }
 
 #[test]

@@ -48,7 +48,9 @@ impl Note {
     /// Fits a note on every rail.
     pub(crate) const PAYLOAD_MAX: usize = 512;
 
-    /// No longer message travels in notes.
+    /// How long a message may be to travel in notes: by default, and at most. MPI programs whose ranks both send before
+    /// they receive count on the first.
+    pub(crate) const COPIED_USUALLY: usize = 16 << 10;
     pub(crate) const COPIED_MAX: usize = 256 << 10;
 
     /// How much one rank may send another unasked, each message counted as [`Self::cost`].

@@ -109,6 +109,8 @@ impl Device {
         self.peers.release_waiters(id, cx);
         match presence {
             Presence::Absent => cx.session(id).channel = None,
+            // It is our own farewell that has hung up.
+            Presence::Joined if self.has_left => {}
             Presence::Joined => self.peers.all[id].take_hang_up(cx),
             Presence::Exited | Presence::Left => self.part(id, presence == Presence::Exited, cx),
         }
@@ -145,7 +147,7 @@ impl Device {
                 cx.send(Msg::Neighbours(NeighbourMsg::Accept { peer, from, theirs }));
             }
             Frame::Probe {} => cx.tell_peer(peer, Frame::Alive {}),
-            Frame::Alive {} => {}
+            Frame::Alive {} => self.peers.release_waiters(peer, cx),
             _ => return None,
         }
         Some(())
@@ -195,7 +197,7 @@ impl Device {
             self.regions.get_mut(region).into_iter().for_each(|region| region.peers.retain(|&other| other != id));
         }
         for stream in if peer.streams > 0 { self.streams_of(id) } else { Vec::new() } {
-            self.end(stream).unacked = session.owed().map(|_| error.clone());
+            self.end(stream).unacked = session.may_lose_sends().then(|| error.clone());
             self.sever(stream, error, cx);
         }
     }

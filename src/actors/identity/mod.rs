@@ -100,7 +100,7 @@ impl Identity {
 
     /// Whether long tagged messages are copied into packets that take all rails. A round trip would cost more.
     #[inline(always)]
-    pub(super) fn spreads_packets(&self) -> bool {
+    pub(crate) fn spreads_packets(&self) -> bool {
         self.costly_packets && !self.batches
     }
 

@@ -7,7 +7,7 @@ use crate::actors::context::Context;
 use crate::actors::message::Patience;
 use crate::actors::time::Time;
 use crate::request::Promise;
-use crate::wire::PeerId;
+use crate::wire::{Frame, PeerId};
 
 const UNACKED: &str = "has not acknowledged the last messages yet";
 
@@ -21,12 +21,17 @@ pub(super) struct Linger {
     owed: u64,
     /// The part of that on which completed sends depend.
     promised: u64,
+    /// Once all that is in a channel: the records that the peer must have read.
+    records: Option<u64>,
     until: Time,
 }
 
 impl Linger {
-    fn is_met(&self, cx: &Context) -> bool {
-        cx.sessions.all[self.peer].acked() >= self.owed
+    fn is_met(&mut self, cx: &Context) -> bool {
+        let session = &cx.sessions.all[self.peer];
+        session.acked() >= self.owed
+            && (self.patience != Patience::Linger
+                || session.has_read(*self.records.get_or_insert(session.unread().unwrap_or(0))))
     }
 
     fn has_run_out(&self, peer: &Peer, cx: &Context) -> bool {
@@ -42,10 +47,15 @@ impl Peers {
     /// The time that the peer has been silent counts, so closing many streams to a dead one waits only once.
     pub(super) fn start_linger(&mut self, id: PeerId, patience: Patience, done: &Promise<()>, cx: &mut Context) {
         let Some(peer) = self.all.get(id) else { return };
-        let Some(owed) = cx.session(id).owed() else { return };
+        let session = cx.session(id);
+        let asks_for_reading = patience == Patience::Linger && session.has_joined_channel() && session.may_lose_sends();
+        let Some(owed) = session.owed().or(asks_for_reading.then_some(0)) else { return };
+        if asks_for_reading {
+            cx.tell_peer(id, Frame::Probe {});
+        }
         let (promised, until) =
             (cx.session(id).promised(), cx.now + cx.tunables.linger.saturating_sub(peer.silent_for));
-        let linger = Linger { peer: id, done: done.split(), patience, owed, promised, until };
+        let linger = Linger { peer: id, done: done.split(), patience, owed, promised, records: None, until };
         match linger.has_run_out(peer, cx) {
             true => linger.done.fail(peer.error(&cx.own, UNACKED)),
             false => self.lingers.push(linger),
@@ -56,7 +66,7 @@ impl Peers {
     #[cold]
     pub(super) fn end_lingers(&mut self, cx: &mut Context) {
         let is_over = |linger: &mut Linger| linger.is_met(cx) || linger.has_run_out(&self.all[linger.peer], cx);
-        for linger in self.lingers.extract_if(.., is_over) {
+        for mut linger in self.lingers.extract_if(.., is_over) {
             if linger.is_met(cx) {
                 linger.done.keep(());
                 continue;

@@ -121,7 +121,11 @@ impl Peer {
     }
 
     fn has_work(&self, session: &Session) -> bool {
-        session.is_waited_on() || session.has_unacked() || self.closing > 0 || self.doubted
+        session.is_waited_on()
+            || session.has_unacked()
+            || self.closing > 0
+            || self.doubted
+            || session.unread().is_some()
     }
 
     /// An error that says that this peer did `what`.

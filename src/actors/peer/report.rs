@@ -60,7 +60,7 @@ impl Peers {
             silence_seconds: peer.silent_for.as_secs_f64(),
             streams: peer.streams,
             requests: waiting_on(peer),
-            unacknowledged: cx.sessions.all[peer.id].owed().is_some(),
+            unacknowledged: cx.sessions.all[peer.id].may_lose_sends(),
             paths: peer.paths.iter().filter_map(|path| report_path(path, speed(peer, path), cx)).collect(),
         };
         peers.into_iter().take(PEERS_LISTED_MAX).map(describe).collect()

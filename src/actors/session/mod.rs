@@ -90,7 +90,11 @@ impl Session {
 
     /// Whether a request, open or completed, would be lost with the peer.
     pub(in crate::actors) fn is_depended_on(&self) -> bool {
-        self.is_waited_on() || self.owed().is_some()
+        self.is_waited_on() || self.may_lose_sends()
+    }
+
+    pub(in crate::actors) fn may_lose_sends(&self) -> bool {
+        self.owed().is_some() || self.unread().is_some()
     }
 
     pub(in crate::actors) fn set_packet_max(&mut self, packet_max: usize) {
@@ -219,7 +223,8 @@ impl Session {
     /// repeats cannot flood a slow path.
     pub(in crate::actors) fn is_overtaken(&self, ping_at: Time, patience: Duration) -> bool {
         let lead = |packet: &Packet| ping_at.since(packet.sent_at.max(self.acked_at));
-        self.outgoing.oldest().is_some_and(|packet| lead(packet) > patience * (1 << self.repeats.min(3)))
+        self.sent > 0
+            && self.outgoing.oldest().is_some_and(|packet| lead(packet) > patience * (1 << self.repeats.min(3)))
     }
 
     /// Counts `span`, which ended with a pong. Returns the time without an ack, before and after.

@@ -121,7 +121,9 @@ impl Sessions {
     /// Has the peer looked at again when its channel has more room.
     #[cold]
     pub(in crate::actors) fn await_room(&mut self, peer: PeerId) {
-        if self.all[peer].channel.as_mut().is_some_and(|channel| !std::mem::replace(&mut channel.is_starved, true)) {
+        if let Some(channel) = self.all[peer].channel.as_mut().filter(|channel| !channel.is_starved) {
+            channel.is_starved = true;
+            channel.writer.await_room();
             self.starved.push(peer);
         }
     }

@@ -41,6 +41,11 @@ impl Lent {
 }
 
 impl Group {
+    /// The longest message that the rails carry in packets, under the default settings.
+    pub(crate) fn copied_max(&self) -> usize {
+        if self.shared().engine.identity.spreads_packets() { COPIED_MAX } else { Note::COPIED_USUALLY }
+    }
+
     /// Host memory that is registered only if its message turns out to need that, and only for that time.
     ///
     /// # Safety

@@ -16,7 +16,7 @@ use crate::wire::{Notice, PACKET_MAX};
 /// A slot's header has the record's number, counted from 1, in its high half. Its low half is the length, and this bit.
 const IS_CHUNK: u32 = 1 << 31;
 const CACHE_LINE: u64 = 64;
-/// The reader gives room back once it has taken so much. A writer that has no room has more than this in the ring.
+/// The reader gives bytes back, and wakes the writer, once it has taken so much. A writer that has no room has more than this in the ring.
 const GIVE_BACK: Position = Position { records: SLOTS as u64 / 4, bytes: 16 << 10 };
 const _: () = assert!(2 * PACKET_MAX + (GIVE_BACK.bytes as usize) < BYTES);
 
@@ -98,8 +98,8 @@ fn announce_sleep(sleeps: &AtomicBool) {
 pub(super) fn join(segment: Segment, side: usize) -> (Reader, Writer) {
     let segment = Arc::new(segment);
     let mapped = |index| Mapped { ring: segment.ring(index).into(), segment: segment.clone() };
-    let (at, given_back, taken, is_joined) = Default::default();
-    let writer = Writer { ring: mapped(side), peer_ring: mapped(1 - side), at, taken, is_joined };
+    let (at, given_back, taken, taken_when_full, is_joined) = Default::default();
+    let writer = Writer { ring: mapped(side), peer_ring: mapped(1 - side), at, taken, taken_when_full, is_joined };
     writer.ring.flags.presence.store(Presence::Joined as u8, Release);
     (Reader { ring: mapped(1 - side), at, given_back }, writer)
 }
@@ -110,6 +110,8 @@ pub(crate) struct Writer {
     at: Position,
     /// What the reader had given back when that was last looked at.
     taken: Position,
+    /// The same when a wait for room began.
+    taken_when_full: Position,
     is_joined: bool,
 }
 
@@ -147,9 +149,24 @@ impl Writer {
         Position { records: self.ring.taken.records.load(Acquire), bytes: self.ring.taken.bytes.load(Acquire) }
     }
 
-    /// Whether [`Self::refresh`] would find more room.
+    /// How many records have been written, and how many of them read.
+    #[inline(always)]
+    pub(crate) fn written(&self) -> u64 {
+        self.at.records
+    }
+
+    pub(crate) fn read(&self) -> u64 {
+        self.ring.taken.records.load(Acquire)
+    }
+
+    /// Follows a write that has found no room.
+    pub(crate) fn await_room(&mut self) {
+        self.taken_when_full = self.taken;
+    }
+
+    /// Since [`Self::await_room`], whatever has been written meanwhile.
     pub(crate) fn has_gained_room(&self) -> bool {
-        self.latest_taken() != self.taken
+        self.latest_taken() != self.taken_when_full
     }
 
     /// Counts the room that the reader has given back. That costs a cache miss, so writing does not do it.
@@ -263,6 +280,7 @@ impl Reader {
                 }
             }
         }
+        self.ring.taken.records.store(self.at.records, Release);
         true
     }
 

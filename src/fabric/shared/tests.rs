@@ -48,14 +48,15 @@ fn records_of_every_length_keep_their_order_and_bytes_and_a_drained_ring_takes_a
             false => writer.write_frames(&bytes),
         };
         if !write(&mut from.writer) {
+            from.writer.await_room();
             assert!(to.reader.read(|record| match model.pop_front().unwrap() {
                 (number, true, bytes @ Vec::<u8> { .. }) => {
                     assert_eq!(record, Record::Chunk { slot: Notice(number), offset: !0 << 9, bytes: &bytes });
                 }
                 (_, false, bytes) => assert_eq!(record, Record::Frames(&bytes)),
             }));
-            assert!(model.is_empty() && from.writer.has_gained_room());
             from.writer.refresh();
+            assert!(model.is_empty() && from.writer.has_gained_room() && from.writer.read() == from.writer.written());
             assert!(write(&mut from.writer));
         }
         model.push_back((number, is_chunk, bytes));
@@ -71,6 +72,7 @@ fn two_threads_that_sleep_whenever_they_can_lose_no_wake_up() {
             for number in 0..COUNT {
                 let bytes = number.to_le_bytes().repeat(len_of(number) / 4);
                 while !from.writer.write_frames(&bytes) {
+                    from.writer.await_room();
                     assert!(!from.writer.may_sleep() || from.sleep(30), "the writer was not woken");
                     from.writer.refresh();
                 }

@@ -25,7 +25,7 @@ pub struct Table {
     receive_claimed: unsafe extern "C" fn(&Rank, Box<Claim>, &Memory, Cookie) -> c_int,
     cancel: extern "C" fn(&Rank, u64, Cookie) -> c_int,
     discard: extern "C" fn(&Rank, u64) -> c_int,
-    shares_memory: extern "C" fn(&Rank) -> bool,
+    unregistered_max: extern "C" fn(&Rank, bool) -> usize,
     reaches: extern "C" fn(&Rank, u64, &Gpu) -> bool,
     unmapped: extern "C" fn(&Rank, usize, usize),
     poll: unsafe extern "C" fn(&Rank, *mut Outcome, usize) -> usize,
@@ -42,7 +42,7 @@ pub const TABLE: Table = Table {
     receive_claimed,
     cancel,
     discard,
-    shares_memory,
+    unregistered_max,
     reaches,
     unmapped,
     poll,
@@ -210,9 +210,8 @@ extern "C" fn discard(rank: &Rank, communicator: u64) -> c_int {
     })
 }
 
-/// Whether it tries to reach the ranks of its host through shared memory.
-extern "C" fn shares_memory(rank: &Rank) -> bool {
-    rank.shares_memory
+extern "C" fn unregistered_max(rank: &Rank, is_local: bool) -> usize {
+    rank.unregistered_max(is_local)
 }
 
 /// Whether a request on the communicator can be given this GPU memory.

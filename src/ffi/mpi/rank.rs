@@ -16,7 +16,7 @@ use crate::telemetry::TextDrain;
 
 pub(super) struct Rank {
     pub(super) host: Host,
-    pub(super) shares_memory: bool,
+    shares_memory: bool,
     /// Never empty. They close before the runtime stops.
     contexts: Vec<Context>,
     /// Where the next poll starts, if the last one ran out of room.
@@ -55,6 +55,11 @@ impl Rank {
             [only] => only,
             all => &all[(communicator ^ communicator >> 32) as u32 as usize % all.len()],
         }
+    }
+
+    /// The longest message that most likely needs no registration, with a peer that is on this host or may not be.
+    pub(super) fn unregistered_max(&self, is_local: bool) -> usize {
+        if is_local && self.shares_memory { usize::MAX } else { self.contexts[0].group.copied_max() }
     }
 
     pub(super) fn unmapped(&self, range: Range<usize>) {
