@@ -51,7 +51,8 @@ impl Pair {
     }
 
     pub(crate) fn delivered(&self) -> usize {
-        self.devices[0].stats().unwrap().rails[0].bytes_sent as usize
+        let stats = self.devices[0].stats().unwrap();
+        (stats.rails[0].bytes_sent + stats.bytes_copied) as usize
     }
 
     /// Waits for the transfer that began when `before` bytes had been delivered.

@@ -108,7 +108,7 @@ fn fetching_from_a_server_that_says_nothing_ends_in_time_and_names_it() {
 
 #[test]
 fn tunables_change_while_traffic_runs_and_other_settings_do_not() {
-    let pair = Pair::new(&[]);
+    let pair = Pair::new(&[("transport.shared_memory", "false")]);
     let striped = || pair.devices[0].stats().unwrap().rails[0].bytes_sent;
     for (limit, expected) in [("8K", 0), ("0", 1000)] {
         pair.runtimes[0].set("transport.eager_limit", limit).unwrap();

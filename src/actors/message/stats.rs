@@ -10,6 +10,8 @@ pub struct Stats {
     pub peers: usize,
     /// Those of them that it reaches through shared memory.
     pub peers_sharing_memory: usize,
+    /// The bytes of large messages and one-sided requests that it has sent to those.
+    pub bytes_copied: u64,
     /// The ends of streams that it has, its own included.
     pub streams: usize,
     /// In the order of the device's rails.

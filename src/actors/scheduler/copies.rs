@@ -33,7 +33,7 @@ impl Copy {
     }
 
     /// Returns false if the channel is full before the end.
-    fn write(&mut self, writer: &mut Writer) -> bool {
+    fn write(&mut self, writer: &mut Writer, copied: &mut u64) -> bool {
         while let len @ 1.. = self.left().min(CHUNK_MAX) {
             let piece = self.layout.as_ref().and_then(|layout| layout.part(self.done, len).next());
             let Piece { from, to, len } = piece.unwrap_or(Piece { from: self.done, to: self.done, len });
@@ -43,6 +43,7 @@ impl Copy {
             }
             writer.wake_reader();
             self.done += len;
+            *copied += len as u64;
         }
         true
     }
@@ -56,7 +57,8 @@ impl Scheduler {
         session.channel.iter_mut().for_each(|channel| channel.writer.refresh());
         let is_full = session.has_joined_channel() && session.fill_channel();
         while let Some(copy) = link.copies.front_mut().filter(|_| !is_full)
-            && cx.session(peer).channel.as_mut().is_some_and(|channel| copy.write(&mut channel.writer))
+            && let Some(channel) = &mut cx.session(peer).channel
+            && copy.write(&mut channel.writer, &mut self.bytes_copied)
             && let Some(copy) = link.copies.pop_front()
         {
             cx.tell_peer(peer, Frame::Sent { slot: copy.advert.slot, total: copy.total() as u64, stripes: 0 });

@@ -27,8 +27,8 @@ use self::link::Link;
 use self::transfer::{Stripe, Transfer};
 use crate::actors::context::Context;
 use crate::actors::message::{
-    Job, Layout, Msg, PathId, PathState, Queue, REGIONS_MAX, Rails, Room, SchedulerMsg, StreamMsg, StripeEvent, Ticket,
-    Transfers, revoked,
+    Job, Layout, Msg, PathId, PathState, Queue, REGIONS_MAX, Rails, Room, SchedulerMsg, Stats, StreamMsg, StripeEvent,
+    Ticket, Transfers, revoked,
 };
 use crate::actors::peer_map::PeerMap;
 use crate::actors::time::Time;
@@ -53,6 +53,7 @@ pub(super) struct Scheduler {
     spare_lists: Vec<Vec<Stripe>>,
     /// By local rail.
     rails: [RailUse; RAILS_MAX],
+    bytes_copied: u64,
 }
 
 /// What a local rail has carried, for all peers.
@@ -97,7 +98,7 @@ impl Scheduler {
             SchedulerMsg::Path(peer, path, state) => self.update_path(peer, path, state, cx),
             SchedulerMsg::Count(mut stats, promise) => {
                 stats.rails.iter_mut().zip(self.rails).for_each(|(rail, used)| rail.bytes_sent = used.bytes_sent);
-                promise.keep(*stats);
+                promise.keep(Stats { bytes_copied: self.bytes_copied, ..*stats });
             }
             SchedulerMsg::Answered { peer, path, round_trip, span } => {
                 self.check_progress(peer, path, round_trip, span, cx)
