@@ -37,8 +37,13 @@ fn is_silent(activity: &Value) -> bool {
 
 #[test]
 fn a_receive_that_is_stuck_on_a_stopped_peer_names_it() {
-    let (mut receiver, mut sender) =
-        (Puppet::start(&[("RANK", "3"), ("MULTIRAIL_PEER_TIMEOUT", "off")]), Puppet::start(&[]));
+    check_stuck_receive("true", "shared memory");
+    check_stuck_receive("false", "lo silent");
+}
+
+fn check_stuck_receive(shares_memory: &str, way: &str) {
+    let settings = [("RANK", "3"), ("MULTIRAIL_PEER_TIMEOUT", "off"), ("MULTIRAIL_SHARED_MEMORY", shares_memory)];
+    let (mut receiver, mut sender) = (Puppet::start(&settings), Puppet::start(&[]));
     receiver.hear(&mut sender);
     assert!(receiver.status(&[]).success().contains("no request is waiting"));
     sender.stop();
@@ -48,7 +53,7 @@ fn a_receive_that_is_stuck_on_a_stopped_peer_names_it() {
     let (outcome, peer) = (receiver.status(&[]), format!("(pid {})", sender.pid()));
     let text = outcome.success();
     assert!(has_line(text, &[&format!("process {} ", receiver.pid()), "rank 3"]), "{text}");
-    assert!(has_line(text, &[&peer, "SILENT for", "lo silent"]), "{text}");
+    assert!(has_line(text, &[&peer, "SILENT for", way]), "{text}");
     assert!(has_line(text, &["receive", "1MiB", &format!("{peer} to send")]), "{text}");
 
     let stopped = sender.status(&[]);
