@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times MPI programs on multirail and on Open MPI's default, ob1, in interleaved pairs of two ranks.
+"""Times MPI programs on multirail and on Open MPI's default, ob1, in interleaved pairs.
 
 It needs root, two idle cores, `make -C openmpi`, and Debian's netpipe-openmpi, lammps and lammps-examples.
 """
@@ -43,6 +43,8 @@ class Row(NamedTuple):
     rails: int = 0
     # multirail's contexts in the baseline and in the contender. ob1 has none.
     contexts: tuple[int, int] = (0, 1)
+    # A rank that is alone has both cores.
+    ranks: int = 2
 
 
 def output_of(*command: str | Path, **variables: str) -> str:
@@ -52,7 +54,7 @@ def output_of(*command: str | Path, **variables: str) -> str:
     return done.stdout
 
 
-def launcher(rails: int, contexts: int) -> Launch:
+def launcher(rails: int, ranks: int, contexts: int) -> Launch:
     if contexts:
         system = output_of("ompi_info", "--parsable", "--path", "pkglibdir").strip().split(":", 2)[2]
         path = f"OMPI_MCA_mca_base_component_path={COMPONENT}:{system}"
@@ -61,8 +63,9 @@ def launcher(rails: int, contexts: int) -> Launch:
     else:
         interfaces = ",".join(f"rail{rail}" for rail in range(rails)) or "lo"
         flags, btl = ["--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", interfaces], "self,vader,tcp"
-    mpirun = [str(ROOT / "scripts/mpi-launch"), "300", BED if rails else "lo", "-np", "2", "--bind-to", "none", *flags]
-    return lambda program, folder: output_of(*mpirun, "--wdir", folder, *PIN, *program, OMPI_MCA_btl=btl)
+    mpirun = [str(ROOT / "scripts/mpi-launch"), "300", BED if rails else "lo", "--bind-to", "none", *flags]
+    job = ["-np", str(ranks), *(PIN if ranks == 2 else ["taskset", "-c", ",".join(CORES)])]
+    return lambda program, folder: output_of(*mpirun, "--wdir", folder, *job, *program, OMPI_MCA_btl=btl)
 
 
 def netpipe(size: int, repeats: int) -> Callable[[Launch], Run]:
@@ -98,7 +101,7 @@ ROWS = {
     "host-1m": Row("NetPIPE, 1 MiB one way on one host (us)", netpipe(1 << 20, 300)),
     "host-lammps": Row("LAMMPS on one host (s)", lammps),
     "rails-lammps": Row("LAMMPS on four 1 Gbit/s rails (s)", lammps, 4),
-    "contexts": Row("Two threads, one context and two (us each)", threads, contexts=(1, 2)),
+    "contexts": Row("Two threads, one context and two (us each)", threads, contexts=(1, 2), ranks=1),
 }
 
 
@@ -124,7 +127,7 @@ def compare(row: Row, pairs: int) -> None:
     for pair in range(pairs):
         for is_ours in [pair % 2 == 0, pair % 2 == 1]:
             before = bytes_sent(row.rails)
-            run = row.program(launcher(row.rails, row.contexts[is_ours]))
+            run = row.program(launcher(row.rails, row.ranks, row.contexts[is_ours]))
             sent[is_ours] = [now - then for now, then in zip(bytes_sent(row.rails), before, strict=True)]
             times[is_ours].append(run.time)
             results.add(run.result)
