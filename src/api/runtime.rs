@@ -40,17 +40,13 @@ impl Runtime {
     }
 
     /// Finds the devices. Each opens its NICs and starts its threads when it is first used.
-    pub fn new(mut config: Config, log: Logger) -> Result<Self> {
+    pub fn new(config: Config, log: Logger) -> Result<Self> {
         let tunables = Arc::new(ArcSwap::from_pointee(config.tunables));
         let level = tunables.clone();
         let log =
             Logger::root(log.filter(move |it| level.load().log_level.accepts(it.level())).ignore_res(), slog::o!());
         config.warnings().iter().for_each(|warning| warn!(log, "{warning}"));
         let plans = platform::discover(&config, &log)?;
-        if let Some(len) = plans[0].best_stripe() {
-            config.prefer_stripes_of(len);
-            tunables.store(Arc::new(config.tunables));
-        }
         let (shared, siblings) = (Arc::new(config.clone()), Arc::new(Mutex::new(Some(Vec::new()))));
         let monitor = Arc::new(Monitor::new(config.monitoring.clone(), log.clone()));
         let around = Surroundings { tunables: tunables.clone(), log };

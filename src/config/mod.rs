@@ -169,13 +169,6 @@ impl Config {
         Self::layered(None, &Environment::new(own))
     }
 
-    /// Lowers the largest stripe, unless something has set that.
-    pub(crate) fn prefer_stripes_of(&mut self, len: usize) {
-        if matches!(self.source(STRIPE_MAX), Source::Default) {
-            self.tunables.stripe_max = len.max(self.tunables.stripe_min);
-        }
-    }
-
     /// Gives a setting the value that suits an EC2 instance type, unless something has set it.
     pub(crate) fn suggest(&mut self, key: &str, value: &str, instance: &str) {
         if let (Source::Default, Some(setting)) = (self.source(key), SETTINGS.iter().find(|it| it.key == key)) {

@@ -126,15 +126,6 @@ impl DevicePlan {
         super::subnets::other_subnets(&self.info.rails)
     }
 
-    /// The longest stripe, if that should be shorter here than elsewhere.
-    ///
-    /// BBR holds back what a write has beyond a small window, and sends that later at a higher cost. Several rails
-    /// do not keep one connection busy enough for that to show.
-    pub(crate) fn best_stripe(&self) -> Option<usize> {
-        let is_one_connection = self.provider.quirks.native_tcp && self.rails.len() == 1;
-        (is_one_connection && super::sysfs::congestion_control().starts_with("bbr")).then_some(128 << 10)
-    }
-
     /// The provider, under one name for all releases of libfabric.
     pub(crate) fn family(&self) -> &str {
         if self.provider.quirks.native_tcp { "tcp" } else { &self.info.provider }

@@ -31,11 +31,6 @@ pub(super) fn rdma_nics() -> Vec<String> {
     names
 }
 
-/// That of new TCP connections in this network namespace.
-pub(super) fn congestion_control() -> String {
-    fs::read_to_string("/proc/sys/net/ipv4/tcp_congestion_control").unwrap_or_default().trim().into()
-}
-
 /// A virtio interface sits one level below its PCI function, and some have none.
 fn pci_function(device: &Path) -> Option<&Path> {
     device.ancestors().find(|path| path.file_name().and_then(|name| PciAddress::parse(name.to_str()?)).is_some())
