@@ -48,7 +48,8 @@ const fn count(most: usize) -> Meaning {
 const ALIASES: &[Alias] = {
     use Meaning::{Choice, Switch, Within};
     &[
-        alias("OFI_NCCL_PROTOCOL", "transport.protocol", Within("", "")),
+        // Scripts set SENDRECV because that plugin's RDMA protocol does not suit their provider. Ours is chosen by what does.
+        alias("OFI_NCCL_PROTOCOL", "transport.protocol", Choice(&[("RDMA", Some("rdma")), ("SENDRECV", None)])),
         alias("OFI_NCCL_EXCLUDE_TCP_IF", "transport.interfaces", Within("^=", "")),
         alias("OFI_NCCL_EAGER_MAX_SIZE", "transport.eager_limit", size(0, EAGER_MAX)),
         alias("OFI_NCCL_MIN_STRIPE_SIZE", STRIPE_MIN, size(*STRIPE_SIZES.start(), *STRIPE_SIZES.end())),
@@ -133,7 +134,7 @@ mod tests {
     #[test]
     fn each_variable_reaches_its_setting_and_is_in_the_manual() {
         let expected = [
-            ("SENDRECV", "sendrecv"),
+            ("RDMA", "rdma"),
             ("lo,docker0", "^=lo,docker0"),
             ("-1", "0B"),
             ("131072", "128KiB"),
@@ -168,10 +169,16 @@ mod tests {
     }
 
     #[test]
+    fn sendrecv_leaves_the_choice_to_the_provider_and_the_instance_type() {
+        let config = from_variables(&[("OFI_NCCL_PROTOCOL", "SENDRECV")]).unwrap();
+        assert!(matches!(config.source("transport.protocol"), Source::Default) && config.warnings().is_empty());
+    }
+
+    #[test]
     fn whatever_is_set_for_multirail_wins() {
         let protocol = |config: Result<Config>| shown(&config.unwrap(), "transport.protocol");
         assert_eq!(protocol(from_variables(&[("OFI_NCCL_PROTOCOL", "RMDA"), ("MULTIRAIL_PROTOCOL", "auto")])), "auto");
-        assert_eq!(protocol(from_both("[transport]\nprotocol='rdma'", &[("OFI_NCCL_PROTOCOL", "SENDRECV")])), "rdma");
+        assert_eq!(protocol(from_both("[transport]\nprotocol='auto'", &[("OFI_NCCL_PROTOCOL", "RDMA")])), "auto");
         let config = from_variables(&[("OFI_NCCL_MIN_STRIPE_SIZE", "131072"), ("MULTIRAIL_STRIPE_MAX", "4K")]).unwrap();
         assert_eq!((config.tunables.stripe_min, config.tunables.stripe_max), (4096, 4096));
         let config = from_variables(&[("OFI_NCCL_MIN_STRIPE_SIZE", "4194304")]).unwrap();

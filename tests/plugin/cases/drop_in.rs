@@ -67,12 +67,12 @@ fn its_variables_are_followed_below_ours_and_the_rest_are_named_once(rank: &Rank
     assert_eq!(net.devices(), Ok(3));
     assert_eq!(net.properties(0).unwrap()[44..48], 35_f32.to_ne_bytes(), "latency");
     exchange(rank, &net, MIXED, 20);
-    assert!(lines().iter().any(|line| line.contains("sendrecv over")));
+    assert!(lines().iter().any(|line| line.contains("rdma over")));
 }
 
 fn a_wrong_value_in_one_of_its_variables_is_named(rank: &Rank) {
     assert_eq!(Net::load(&rank.library, rank.version).init().err(), Some(INVALID_USAGE));
-    expect_warning(&["OFI_NCCL_PROTOCOL", "RMDA", "sendrecv"]);
+    expect_warning(&["OFI_NCCL_PROTOCOL", "RMDA", "RDMA, SENDRECV"]);
 }
 
 fn fi_provider_is_never_passed_over(rank: &Rank) {
