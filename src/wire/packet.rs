@@ -112,6 +112,10 @@ impl Modes {
         Self(u8::from(write_notice) | u8::from(write) << 1 | u8::from(tagged) << 2 | u8::from(wide_notice) << 3)
     }
 
+    pub(crate) fn has_writes(self) -> bool {
+        self.0 & (Self::WRITE_NOTICE.0 | Self::WRITE.0) != 0
+    }
+
     /// Whether the two write with notices that have room for the length of a message.
     pub(crate) fn agree_on_wide_notices(self, other: Self) -> bool {
         self.agree(other) == Some(Self::WRITE_NOTICE) && self.0 & other.0 & Self::WIDE_NOTICE != 0

@@ -83,6 +83,7 @@ impl Sender {
     pub(in crate::actors) fn handle(&mut self, msg: SenderMsg, scheduler: &mut impl Transfers, cx: &mut Context) {
         match (msg, &self.ended) {
             (SenderMsg::Accepted { remote, eager_max, credit }, _) => {
+                self.medium = MediumMessages::new(&cx.own);
                 return (self.remote, self.eager_max, self.credit) = (remote, eager_max, credit);
             }
             (SenderMsg::Send(job), _) => return self.send(job, scheduler, cx),
@@ -268,7 +269,7 @@ impl Sender {
         let mut writer = cx.sessions.writer(self.remote.peer)?;
         let verdict = match len {
             ..MEDIUM_MIN => Verdict::Copy,
-            _ => self.medium.judge(len, advert.is_some(), self.transfers, cx.own.rails.len(), writer.session.acked()),
+            _ => self.medium.judge(len, advert.is_some(), self.transfers, writer.session.acked()),
         };
         if verdict == Verdict::Stripe || !writer.session.has_room(len) {
             // A transfer that ends wakes it too.
