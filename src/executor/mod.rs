@@ -326,7 +326,8 @@ impl<A: Actors> Shared<A> {
     fn guarded<R: Default>(&self, work: impl FnOnce() -> R) -> R {
         let outer = IN_TURN.replace(true);
         let outcome = catch_unwind(AssertUnwindSafe(work));
-        IN_TURN.set(outer);
+        // `set` is not inlined, and would look the variable up again.
+        IN_TURN.replace(outer);
         outcome.unwrap_or_else(|panic| {
             self.stop_for(panic);
             R::default()

@@ -10,6 +10,7 @@ use crate::actors::message::{
     Callee, DeviceMsg, Job, JobPromise, Loan, Msg, Outgoing, ReceiverMsg, Remote, Reply, SenderMsg, Service, Status,
     StreamMsg,
 };
+use crate::actors::session::Session;
 use crate::actors::time::Time;
 use crate::error::Error;
 use crate::memory::Slice;
@@ -160,8 +161,12 @@ impl Link {
 
     #[inline(never)]
     fn spreads(&self, len: usize, cx: &Context) -> bool {
-        let is_wanted = cx.own.spreads_packets() && cx.tunables.eager_limit.is_none() && len <= Note::COPIED_MAX;
-        is_wanted && cx.sessions.all.get(self.remote.peer).is_some_and(|session| session.channel.is_none())
+        cx.tunables.eager_limit.is_none() && len <= Note::COPIED_MAX && self.spreading_session(cx).is_some()
+    }
+
+    /// Its session, if the packets of a long message take all rails there.
+    fn spreading_session<'a>(&self, cx: &'a Context) -> Option<&'a Session> {
+        cx.sessions.all.get(self.remote.peer).filter(|session| cx.own.spreads_packets() && session.channel.is_none())
     }
 
     /// Like [`Self::tell_with`], for a message of any length.
@@ -176,10 +181,8 @@ impl Link {
 
     #[inline(never)]
     fn tell_in_parts(&self, last: Note, bytes: &Slice, cx: &mut Context) {
-        let session =
-            cx.sessions.all.get(self.remote.peer).filter(|it| cx.own.spreads_packets() && it.channel.is_none());
-        let room =
-            self.message_max + session.map_or(0, |session| session.part_max.saturating_sub(session.packet_max()));
+        let extra = self.spreading_session(cx).map_or(0, |it| it.part_max.saturating_sub(it.packet_max()));
+        let room = self.message_max + extra;
         let part_max = bytes.len().div_ceil(bytes.len().div_ceil(room));
         for at in (0..bytes.len()).step_by(part_max) {
             let len = part_max.min(bytes.len() - at);
