@@ -28,6 +28,11 @@ impl Request {
         Self { total: transfer.len, uncut: transfer.reach(terms.pieces_max), fixed, least, most }
     }
 
+    #[inline(always)]
+    fn may_have_len(self, len: usize) -> bool {
+        self.fixed.is_none() && len <= self.uncut.min(self.most)
+    }
+
     /// For a lane that has this `fraction` of the rate of all.
     #[inline(always)]
     fn len_for(self, lane: &Lane, fraction: f64, now: Time) -> usize {
@@ -82,6 +87,9 @@ fn choose_among(
 
     let (mut best, mut stand_in) = (None::<Bid>, None::<Bid>);
     for (index, lane) in usable.filter(|(_, lane)| needed <= lane.allowance(least)) {
+        if let Some(len) = lane.challenge(now).filter(|&len| request.may_have_len(len)) {
+            return Some((index, len));
+        }
         let len = request.len_for(lane, lane.rate(now) / total_rate, now);
         let bid = Bid {
             lane: index,
@@ -99,4 +107,77 @@ fn choose_among(
     }
     let Bid { lane, len, .. } = best.filter(|bid| lanes[bid.lane].has_room(needed, least)).or(stand_in)?;
     (!lanes[lane].is_full(least, now)).then_some((lane, len))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::actors::message::PathId;
+    use crate::wire::RailId;
+
+    const MESSAGE: usize = 2 << 20;
+    const LEAST: usize = 64 << 10;
+    /// Bytes per second.
+    const HOST: f64 = 3e9;
+
+    /// Sends one message at a time over two lanes.
+    struct PingPong {
+        lanes: [Lane; 2],
+        now: Time,
+    }
+
+    impl PingPong {
+        fn new() -> Self {
+            let (path, now) = (PathId { local: RailId::default(), remote: RailId::default() }, Time::default());
+            Self { lanes: [(); 2].map(|()| Lane::new(path, now)), now }
+        }
+
+        /// The host sees the stripes of both lanes confirmed only once it has copied them all, and the second lane's
+        /// take at least as long as its `rate` says. Returns whether that lane is slow at the end.
+        fn run(&mut self, seconds: u64, rate: f64) -> bool {
+            let end = self.now + Duration::from_secs(seconds);
+            while self.now < end {
+                let mut request = Request { total: MESSAGE, uncut: MESSAGE, fixed: None, least: LEAST, most: 1 << 20 };
+                while request.uncut > 0 {
+                    self.send_round(&mut request, rate);
+                }
+                for at in (0..2).filter(|&at| self.lanes[at].gauge.is_due()).collect::<Vec<_>>() {
+                    let other = &self.lanes[1 - at].gauge;
+                    let (best, carried) = (other.capacity(), other.carried());
+                    self.lanes[at].gauge.judge(best, carried, self.now);
+                }
+            }
+            self.lanes[1].is_slow()
+        }
+
+        fn send_round(&mut self, request: &mut Request, rate: f64) {
+            let (start, mut stripes) = (self.now, [Vec::new(), Vec::new()]);
+            while let Some((at, len)) = choose(&self.lanes, |_| true, *request, start).filter(|_| request.uncut > 0) {
+                stripes[at].push((len, self.lanes[at].load(len, start)));
+                request.uncut -= len;
+            }
+            let bytes = stripes.each_ref().map(|stripes| stripes.iter().map(|&(len, _)| len as f64).sum::<f64>());
+            let copying = (bytes[0] + bytes[1]) / HOST;
+            for (at, seconds) in [copying, copying.max(bytes[1] / rate)].into_iter().enumerate() {
+                self.now = start + Duration::from_secs_f64(seconds);
+                stripes[at].iter().for_each(|&(len, round)| self.lanes[at].confirm(len, round, LEAST, self.now));
+            }
+        }
+    }
+
+    #[test]
+    fn a_path_whose_short_stripes_only_wait_for_the_host_is_not_slow() {
+        let mut run = PingPong::new();
+        assert!(!run.run(1, HOST / 30.0));
+        assert!(!run.run(30, HOST));
+    }
+
+    #[test]
+    fn a_path_that_is_slow_between_single_messages_is_found_and_cleared_once_it_is_mended() {
+        let mut run = PingPong::new();
+        assert!(run.run(10, HOST / 30.0));
+        assert!(!run.run(5, HOST));
+    }
 }

@@ -174,6 +174,14 @@ impl Lane {
         self.backlog == 0 && idle >= TRIAL_PAUSE_MIN.as_secs_f64() && is_due()
     }
 
+    /// The length of the stripe that its gauge wants to time, if that can go now without delaying its message much.
+    #[inline(always)]
+    pub(super) fn challenge(&self, now: Time) -> Option<usize> {
+        // After a fault its own rate is only a guess.
+        let rate = || self.rate(now).min(self.gauge.capacity().unwrap_or_default());
+        self.gauge.challenge().filter(|&len| self.backlog == 0 && self.is_soon(len as f64 / rate()))
+    }
+
     /// Returns the round, which goes with the stripe until it is unloaded.
     #[inline(always)]
     pub(super) fn load(&mut self, len: usize, now: Time) -> u32 {
@@ -270,7 +278,7 @@ impl Lane {
     /// For a path that lags. It is held for long enough to be tested with full-size pings.
     pub(super) fn set_aside(&mut self, now: Time) {
         self.strikes.add_with_hold(now);
-        self.gauge.add(0, self.busy(now));
+        self.gauge.add_stall(self.busy(now));
         self.forget_rate();
         self.round_age = Duration::ZERO;
     }
@@ -305,6 +313,14 @@ mod tests {
         let (before, round) = (lane.rate(Time::default()), lane.load(8, Time::default()));
         lane.confirm(8, round, STRIPE_MIN, later);
         assert_eq!(lane.rate(later), before);
+    }
+
+    #[test]
+    fn a_path_that_was_measured_as_very_slow_gets_no_long_stripe_on_a_guess() {
+        let (mut lane, now) = (lane_after_a_fault(), Time::default());
+        lane.gauge.add(STRIPE_MIN, 0.1);
+        lane.gauge.judge(Some(RATE_GUESS), 1 << 30, now);
+        assert_eq!([lane.gauge.challenge(), lane.challenge(now)], [Some(4 * STRIPE_MIN), None]);
     }
 
     #[test]
