@@ -1,6 +1,7 @@
 """One NIXL agent writes into another's memory through multirail. Both are in this process, to keep it short.
 
-usage: pip install nixl-cu12 && eval "$(multirail env)" && MULTIRAIL_INTERFACES=lo python nixl_write.py
+usage: pip install --no-deps nixl-cu12==1.5.2 numpy
+       eval "$(multirail env)" && MULTIRAIL_INTERFACES=lo python nixl_write.py
 """
 
 import numpy as np

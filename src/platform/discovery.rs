@@ -58,9 +58,11 @@ pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>>
     }
     let release = ofi::release()?;
     let filter = libfabric_filter();
-    let (mut absent, mut unfit) = (Vec::new(), Vec::new());
+    let (mut absent, mut unfit, mut nics) = (Vec::new(), Vec::new(), Vec::new());
     for name in providers::candidates(config.provider.as_deref(), filter.as_deref()) {
-        match Findings::of(&name, config).and_then(|found| Ok((found.devices(config)?, found))) {
+        let found = Findings::of(&name, config);
+        nics.extend(found.iter().flat_map(|found| &found.candidates).map(|candidate| candidate.name.clone()));
+        match found.and_then(|found| Ok((found.devices(config)?, found))) {
             Ok((devices, found)) => {
                 for word in found.missing_from_groups(config) {
                     warn!(log, "topology.groups names {word}, which is not a usable NIC of provider {name} here");
@@ -98,7 +100,11 @@ pub(crate) fn discover(config: &Config, log: &Logger) -> Result<Vec<DevicePlan>>
         ));
     }
     if !config.interfaces.is_default() {
-        unfit.push(format!("the interfaces setting (MULTIRAIL_INTERFACES) is `{}`", config.interfaces));
+        let setting = format!("the interfaces setting (MULTIRAIL_INTERFACES) is `{}`", config.interfaces);
+        match !nics.is_empty() && !nics.iter().any(|name| config.interfaces.admits(name)) {
+            true => unfit.insert(0, format!("{setting}, which selects no NIC here")),
+            false => unfit.push(setting),
+        }
     }
     if !config.topology.groups.0.is_empty() {
         unfit.push(format!("the groups setting (MULTIRAIL_GROUPS) is `{}`", config.topology.groups));
@@ -296,7 +302,9 @@ mod tests {
         assert_eq!(error.kind(), ErrorKind::Unavailable);
         assert!(error.to_string().contains("finds no device for pigeon"), "{error}");
         let text = failure(None, "absent7").to_string();
-        assert!(text.contains("left out by the interfaces setting") && text.contains("`absent7`"), "{text}");
+        let cause = "the interfaces setting (MULTIRAIL_INTERFACES) is `absent7`, which selects no NIC here";
+        assert!(text.starts_with(&format!("no provider can be used: {cause}")), "{text}");
+        assert!(text.contains("left out by the interfaces setting"), "{text}");
     }
 
     #[test]

@@ -16,7 +16,8 @@ pub(super) fn check(progress: &Progress) {
     let of_wheels = || Vec::from_iter(plugin_directories().into_iter().filter(|directory| has_nixl(directory)));
     let directories = chosen.map_or_else(of_wheels, |directory| vec![directory]);
     if directories.is_empty() {
-        progress.add(Check::Nixl.note(format!("python3 has no NIXL wheel, and {VARIABLE} is not set"), CURE));
+        let cure = format!("{CURE} in the Python environment that has NIXL");
+        progress.add(Check::Nixl.note(format!("python3 has no NIXL wheel, and {VARIABLE} is not set"), cure));
     }
     for directory in directories {
         let file = directory.join(NIXL_BACKEND);
