@@ -31,6 +31,8 @@ pub(crate) enum Row {
     Put4K,
     #[value(name = "put-16k")]
     Put16K,
+    #[value(name = "put-32k")]
+    Put32K,
     #[value(name = "put-64k")]
     Put64K,
     #[value(name = "put-128k")]
@@ -78,6 +80,7 @@ impl Row {
             Self::Latency | Self::Rate | Self::Handoff | Self::Put8 => filling(8),
             Self::Put4K => filling(4 << 10),
             Self::Put16K => filling(16 << 10),
+            Self::Put32K => filling(32 << 10),
             Self::Put64K => filling(64 << 10),
             Self::Tokens => filling(TOKENS * TOKEN_BYTES),
             Self::LatencyInLargeReceives => Shape { size: 8, room: 128 << 10 },
@@ -90,7 +93,9 @@ impl Row {
     pub(crate) fn measure(self) -> Measure {
         match self {
             Self::Latency | Self::LatencyInLargeReceives | Self::Handoff => Measure::Latency,
-            Self::Put8 | Self::Put4K | Self::Put16K | Self::Put64K | Self::Put128K | Self::Put1M => Measure::Latency,
+            Self::Put8 | Self::Put4K | Self::Put16K | Self::Put32K | Self::Put64K | Self::Put128K | Self::Put1M => {
+                Measure::Latency
+            }
             Self::Rate => Measure::Rate,
             Self::Bandwidth128K | Self::Bandwidth1M | Self::Bandwidth16M | Self::Tokens => Measure::Bandwidth,
         }

@@ -28,6 +28,8 @@ pub(super) struct Context {
     pub(super) heard: bool,
     /// When a packet that may take any path last left or came. Others are then to be expected on every rail.
     pub(super) spread_at: Time,
+    /// The frames that are waiting are to leave before the next stripes, and not after them.
+    pub(super) frames_lead: bool,
     /// Some peer has a channel of shared memory.
     pub(super) has_neighbours: bool,
     pub(super) own: Identity,
@@ -69,6 +71,7 @@ impl Context {
             deadline,
             heard,
             spread_at,
+            frames_lead: false,
             has_neighbours,
             own,
             tunables,

@@ -74,10 +74,12 @@ impl Router {
                 self.streams.sender(id).into_iter().for_each(|sender| sender.settle(cx));
             } else if !self.packets.is_empty() {
                 self.take_queued_packet(cx);
-            } else if self.scheduler.has_ready() {
-                self.scheduler.dispatch(rails, cx);
-            } else {
+            } else if !self.scheduler.has_ready() {
                 return;
+            } else if cx.frames_lead {
+                self.flush_ahead(rails, cx);
+            } else {
+                self.scheduler.dispatch(rails, cx);
             }
         }
     }
@@ -86,6 +88,12 @@ impl Router {
     #[inline(always)]
     pub(super) fn flush(&mut self, rails: &mut impl Rails, cx: &mut Context) {
         self.device.peers.flush(rails, cx);
+    }
+
+    #[inline(never)]
+    fn flush_ahead(&mut self, rails: &mut impl Rails, cx: &mut Context) {
+        cx.frames_lead = false;
+        self.flush(rails, cx);
     }
 
     #[inline(always)]

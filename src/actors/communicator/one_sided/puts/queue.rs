@@ -181,6 +181,8 @@ impl Queue {
         door.rooms_used += 1;
         own.write(AccessNote::Await { grant, rooms: door.rooms_used }, None, cx);
         self.sending.insert(self.next());
+        // The target's CPU can then read the signal while ours is still sending the data.
+        cx.frames_lead |= cx.own.costly_packets;
 
         let buffer = self.sources().next().expect("the next put has data").clone();
         let (mut pieces, mut total) = (Vec::<Piece>::new(), 0);
