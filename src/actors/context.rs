@@ -26,6 +26,8 @@ pub(super) struct Context {
     pub(super) deadline: Time,
     /// A rail has reported an event in this turn.
     pub(super) heard: bool,
+    /// A quiet rail was due in this turn, and is to be read in the next.
+    pub(super) has_put_off_poll: bool,
     /// When a packet that may take any path last left or came. Others are then to be expected on every rail.
     pub(super) spread_at: Time,
     /// The frames that are waiting are to leave before the next stripes, and not after them.
@@ -70,6 +72,7 @@ impl Context {
             now,
             deadline,
             heard,
+            has_put_off_poll: false,
             spread_at,
             frames_lead: false,
             has_neighbours,

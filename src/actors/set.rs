@@ -278,7 +278,9 @@ impl Actors for ActorSet {
             let Self { rails, router, cx, .. } = self;
             match router {
                 Some(router) => {
-                    rails.iter_mut().for_each(|rail| rail.poll(after_glance, &mut **router, cx));
+                    for rail in rails.iter_mut() {
+                        rail.poll(after_glance, &mut **router, cx);
+                    }
                     if cx.has_neighbours {
                         rails.iter_mut().for_each(Rail::share_thread_with_channels);
                         router.poll_channels(cx);
@@ -294,6 +296,10 @@ impl Actors for ActorSet {
             self.run_timers(elsewhere);
         }
         self.glances.restart(last, now, self.cx.deadline);
+        if self.cx.has_put_off_poll {
+            self.cx.has_put_off_poll = false;
+            self.glances.end();
+        }
         self.takes_calls = !self.cx.journal.is_tracing();
         busy
     }

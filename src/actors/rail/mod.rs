@@ -160,7 +160,13 @@ impl Rail {
         let is_due = match self.glanced.take() {
             Some(true) => true,
             Some(false) if after_glance => false,
-            _ => self.is_lively || cx.now >= self.poll_at || self.ledger.has_operations() || has_queues,
+            _ if self.is_lively || self.ledger.has_operations() || has_queues => true,
+            // The caller is waiting for what another rail has brought, and this one can be read once it has that.
+            _ if after_glance => {
+                cx.has_put_off_poll |= cx.now >= self.poll_at;
+                false
+            }
+            _ => cx.now >= self.poll_at,
         };
         if is_due {
             let ledger = &mut self.ledger;
