@@ -115,7 +115,9 @@ pub fn survey(config: &Config) -> Result<Survey> {
     }));
     let names: Vec<_> = offered.iter().map(|candidate| &*candidate.name).chain(down.iter().copied()).collect();
     let is_known = |word: &&String| down.contains(word.as_str()) || offered.iter().any(|it| it.is_named(word));
-    survey.unmatched = filter.unmatched(&names).chain(words.iter().filter(|word| !is_known(word))).cloned().collect();
+    // Where no provider has answered, the names are not at fault.
+    let unmatched = filter.unmatched(&names).chain(words.iter().filter(|word| !is_known(word)));
+    survey.unmatched = unmatched.filter(|_| !offered.is_empty()).cloned().collect();
     Ok(survey)
 }
 
@@ -136,6 +138,11 @@ mod tests {
         let verdicts: Vec<_> = survey.providers.iter().map(|provider| &provider.verdict).collect();
         assert_eq!(verdicts, [&Verdict::Absent, &Verdict::Chosen, &Verdict::Usable]);
         assert_eq!((&*survey.devices[0].name, survey.unmatched), ("lo", vec!["absent7".into()]));
+    }
+
+    #[test]
+    fn an_absent_provider_puts_no_blame_on_the_name_of_an_interface() {
+        assert_eq!(surveyed("pigeon", "lo").unmatched, [""; 0]);
     }
 
     #[test]

@@ -27,7 +27,7 @@ pub(super) fn check(config: Option<&Config>, progress: &Progress) -> Option<Host
     let host = Host::new(config?);
     let mut findings = providers(&survey.providers);
     if let Err(error) = &host {
-        let advice = "correct or unset any setting that this names, \
+        let advice = "unset or correct any setting that this names, \
                       or load the NIC's driver and a libfabric that has its provider";
         findings.push(Check::Provider.failure(error.to_string(), advice));
     }
