@@ -69,9 +69,15 @@ fn one_sided_batches_lose_nothing_when_a_rail_is_cut_under_them() {
             let read = start_read();
             bed.apply("cut", 1);
             assert!(*finish(read).unwrap() == pattern(1, LEN));
-            while rail(1).paths_down == 0 {
+            while rail(1).fences == 0 {
                 assert!(*finish(start_read()).unwrap() == pattern(1, LEN));
             }
+            // The target may have left the rail before this side has noticed, and a path is watched only while requests
+            // are open. So these have no pause between them.
+            while rail(1).paths_down == 0 {
+                region = finish(remote.read(region, &pages)).unwrap();
+            }
+            assert!(*region == pattern(1, LEN));
 
             assert_eq!([0, 1, 2].map(|at| (rail(at).paths_up, rail(at).paths_down)), [(0, 1), (0, 1), (1, 0)]);
             assert!(device.stats().unwrap().stripes_voided > 0 && rail(1).fences > 0);
