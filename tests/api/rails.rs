@@ -74,6 +74,8 @@ fn one_sided_batches_lose_nothing_when_a_rail_is_cut_under_them() {
             }
             // The target may have left the rail before this side has noticed, and a path is watched only while requests
             // are open. So these have no pause between them.
+            region.fill(0);
+            region = finish(remote.read(region, &pages)).unwrap();
             while rail(1).paths_down == 0 {
                 region = finish(remote.read(region, &pages)).unwrap();
             }
