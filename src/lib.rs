@@ -36,6 +36,7 @@ mod request;
 mod simulation;
 
 mod sync;
+mod table;
 
 mod telemetry;
 

@@ -80,8 +80,9 @@ impl<T: Default> Slot<T> {
         if self.0.state.load(Relaxed) != 0 {
             self.clear();
         }
-        self.0.state.store(PART, Relaxed);
-        Promise(Some(self.0.clone()))
+        let shared = self.0.clone();
+        shared.state.store(PART, Relaxed);
+        Promise(Some(shared))
     }
 
     #[cold]
@@ -135,6 +136,12 @@ impl<T> Slot<T> {
         self.0.state.load(Acquire) == 0
     }
 
+    /// The `len` of its status, if it [is plain](Self::is_plain).
+    #[inline(always)]
+    pub(crate) fn plain_len(&self) -> Option<usize> {
+        self.is_plain().then(|| self.0.len.load(Relaxed))
+    }
+
     /// Like [`Self::is_done`], but if it is not, `waker` is woken when it is.
     pub(crate) fn is_done_or_wake(&self, waker: &Waker) -> bool {
         let mut answer = lock(&self.0.answer);
@@ -178,6 +185,12 @@ impl<T> Promise<T> {
     /// A promise that nobody waits for.
     pub(crate) fn unheeded() -> Self {
         Self(None)
+    }
+
+    /// Leaves one that nobody waits for in its place.
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Self {
+        Self(self.0.take())
     }
 
     pub(crate) fn request(&self) -> RequestId {

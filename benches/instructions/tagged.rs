@@ -10,18 +10,14 @@ const SIZE: usize = 8;
 type Receive = Request<std::result::Result<(Region, Status), Failure<Region>>>;
 type Send = Request<std::result::Result<Region, Failure<Region>>>;
 
-enum Phase {
-    Ready(Region),
-    Sending(Send),
-    Arriving(Region),
-}
-
 /// One message at a time goes to a tag chosen at random, whose receive is then posted again.
 pub(crate) struct Tagged {
     /// By tag.
     receives: Vec<Receive>,
-    /// `None` only within a step.
-    phase: Option<Phase>,
+    /// One of these two has the buffer that is sent from.
+    source: Option<Region>,
+    send: Option<Send>,
+    /// Of the message that is under way, or 0. That gets no message, so its receive can always be tested.
     tag: usize,
     random: fastrand::Rng,
     sender: Group,
@@ -41,37 +37,35 @@ impl Tagged {
 
         let rooms = to.register(vec![0; SIZE * posted])?.into_chunks(SIZE);
         let receives = rooms.into_iter().enumerate().map(|(tag, room)| post(&receiver, tag, room)).collect();
-        let (phase, random) = (Some(Phase::Ready(from.register(vec![0; SIZE])?)), fastrand::Rng::with_seed(1));
-        Ok(Self { receives, phase, tag: 0, random, sender, receiver, _runtimes: runtimes })
+        let (source, random) = (Some(from.register(vec![0; SIZE])?), fastrand::Rng::with_seed(1));
+        Ok(Self { receives, source, send: None, tag: 0, random, sender, receiver, _runtimes: runtimes })
     }
 
-    fn advance(&mut self, phase: Phase, tests: &mut Tests) -> Result<Phase> {
-        Ok(match phase {
-            Phase::Ready(mut source) => {
-                // Tag 0 gets no message, so its receive can always be tested.
-                self.tag = self.random.usize(1..self.receives.len());
-                source.copy_from_slice(&(self.tag as u64).to_ne_bytes());
-                let send = self.sender.send(Destination::rank(1).tag(self.tag as i32), source, ..);
-                self.advance(Phase::Sending(send), tests)?
-            }
-            Phase::Sending(mut send) => match tests.note(send.test()) {
-                Some(source) => self.advance(Phase::Arriving(source?), tests)?,
-                // The sender may be waiting for a connection or for credit, which only the receiver's turn can give.
-                None if tests.note(self.receives[0].test()).is_some() => Err("the receive for tag 0 has ended")?,
-                None => Phase::Sending(send),
-            },
-            Phase::Arriving(source) => {
-                let Some(outcome) = tests.note(self.receives[self.tag].test()) else {
-                    return Ok(Phase::Arriving(source));
-                };
-                let (room, _) = outcome?;
-                if room[..] != source[..] {
-                    return Err(format!("the receive for tag {} took another's message", self.tag).into());
-                }
-                self.receives[self.tag] = post(&self.receiver, self.tag, room);
-                Phase::Ready(source)
-            }
-        })
+    /// Returns whether a message has arrived.
+    fn advance(&mut self, tests: &mut Tests) -> Result<bool> {
+        if let Some(mut source) = self.source.take_if(|_| self.tag == 0) {
+            self.tag = self.random.usize(1..self.receives.len());
+            source.copy_from_slice(&self.tag.to_ne_bytes());
+            self.send = Some(self.sender.send(Destination::rank(1).tag(self.tag as i32), source, ..));
+        }
+        if let Some(send) = &mut self.send {
+            let Some(source) = tests.note(send.test()) else { return self.serve_sender(tests) };
+            (self.source, self.send) = (Some(source?), None);
+        }
+        let receive = &mut self.receives[self.tag];
+        let Some(outcome) = tests.note(receive.test()) else { return Ok(false) };
+        let (room, _) = outcome?;
+        if room[..] != self.tag.to_ne_bytes() {
+            return Err(format!("the receive for tag {} took another's message", self.tag).into());
+        }
+        *receive = post(&self.receiver, std::mem::take(&mut self.tag), room);
+        Ok(true)
+    }
+
+    /// The sender may be waiting for a connection or for credit, which only the receiver's turn can give.
+    #[cold]
+    fn serve_sender(&mut self, tests: &mut Tests) -> Result<bool> {
+        tests.note(self.receives[0].test()).map_or(Ok(false), |_| Err("the receive for tag 0 has ended".into()))
     }
 }
 
@@ -81,9 +75,8 @@ fn post(group: &Group, tag: usize, room: Region) -> Receive {
 
 impl Workload for Tagged {
     fn step(&mut self, tests: &mut Tests) -> Result<u32> {
-        let phase = self.phase.take().ok_or("an earlier step failed")?;
-        let phase = self.advance(phase, tests)?;
+        let has_arrived = self.advance(tests)?;
         clock::advance(2 * VISIT);
-        Ok(matches!(self.phase.insert(phase), Phase::Ready(_)).into())
+        Ok(has_arrived.into())
     }
 }

@@ -36,6 +36,8 @@ pub(super) struct Context {
     pub(super) has_neighbours: bool,
     pub(super) own: Identity,
     pub(super) tunables: Tunables,
+    /// The longest message that a stream copies.
+    pub(super) eager_limit: usize,
     pub(super) log: Logger,
     pub(super) outbox: VecDeque<Msg>,
     /// Apart, because the others are delivered even while a rail is reading its completions.
@@ -76,6 +78,7 @@ impl Context {
             spread_at,
             frames_lead: false,
             has_neighbours,
+            eager_limit: eager_limit(&own, &tunables),
             own,
             tunables,
             log,
@@ -120,13 +123,12 @@ impl Context {
         &mut self.sessions.all[peer]
     }
 
-    /// The longest message that a stream copies.
-    #[inline(always)]
-    pub(super) fn eager_limit(&self) -> usize {
-        self.tunables.eager_limit.unwrap_or(if self.own.batches { 32 << 10 } else { 8 << 10 })
+    #[cold]
+    pub(super) fn set_tunables(&mut self, tunables: Tunables) {
+        (self.eager_limit, self.tunables) = (eager_limit(&self.own, &tunables), tunables);
     }
 
-    /// The same for a group.
+    /// The longest message that a group copies.
     #[inline(always)]
     pub(super) fn tagged_limit(&self) -> usize {
         self.tunables.eager_limit.unwrap_or(Note::COPIED_USUALLY)
@@ -144,4 +146,8 @@ impl Context {
         self.deadline = self.deadline.min(at);
         at
     }
+}
+
+fn eager_limit(own: &Identity, tunables: &Tunables) -> usize {
+    tunables.eager_limit.unwrap_or(if own.batches { 32 << 10 } else { 8 << 10 })
 }

@@ -52,11 +52,6 @@ impl Early {
         self.bytes.truncate(end);
     }
 
-    #[inline(always)]
-    pub(super) fn has(&self, tag: Tag) -> bool {
-        !self.messages.is_empty() && self.messages.iter().any(|message| message.0 == tag)
-    }
-
     /// The oldest message with this tag. Its bytes last until the next call. Follow it with [`Self::tidy`].
     pub(super) fn take(&mut self, tag: Tag) -> Option<&[u8]> {
         let at = self.messages.iter().position(|message| message.0 == tag)?;

@@ -5,21 +5,21 @@ use std::ops::{Index, IndexMut};
 use crate::wire::PeerId;
 
 pub(super) struct PeerMap<T> {
-    /// Its length is a power of two. A free place has the id 0, which no peer has.
-    places: Vec<(PeerId, Option<Box<T>>)>,
+    /// Its length is a power of two.
+    places: Vec<Option<Box<(PeerId, T)>>>,
     len: usize,
 }
 
 impl<T> Default for PeerMap<T> {
     fn default() -> Self {
-        Self { places: vec![(PeerId(0), None)], len: 0 }
+        Self { places: vec![None], len: 0 }
     }
 }
 
 impl<T> PeerMap<T> {
     #[inline(always)]
     fn place(&self, id: PeerId) -> usize {
-        id.0 as usize & (self.places.len() - 1)
+        id.0 as usize & self.places.len().wrapping_sub(1)
     }
 
     pub(super) fn len(&self) -> usize {
@@ -28,21 +28,21 @@ impl<T> PeerMap<T> {
 
     #[inline(always)]
     pub(super) fn get(&self, id: PeerId) -> Option<&T> {
-        self.places.get(self.place(id)).filter(|place| place.0 == id)?.1.as_deref()
+        self.places[self.place(id)].as_deref().filter(|place| place.0 == id).map(|place| &place.1)
     }
 
     #[inline(always)]
     pub(super) fn get_mut(&mut self, id: PeerId) -> Option<&mut T> {
         let at = self.place(id);
-        self.places.get_mut(at).filter(|place| place.0 == id)?.1.as_deref_mut()
+        self.places[at].as_deref_mut().filter(|place| place.0 == id).map(|place| &mut place.1)
     }
 
     pub(super) fn values(&self) -> impl Iterator<Item = &T> {
-        self.places.iter().filter_map(|place| place.1.as_deref())
+        self.places.iter().flatten().map(|place| &place.1)
     }
 
     pub(super) fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.places.iter_mut().filter_map(|place| place.1.as_deref_mut())
+        self.places.iter_mut().flatten().map(|place| &mut place.1)
     }
 
     /// The next id whose place is free. Ids that are chosen so keep every map of them under four places a peer.
@@ -50,19 +50,16 @@ impl<T> PeerMap<T> {
         if 2 * self.len >= self.places.len() {
             self.grow();
         }
-        (last.0 + 1..)
-            .map(PeerId)
-            .find(|&id| self.places[self.place(id)].1.is_none())
-            .expect("half the places are free")
+        (last.0 + 1..).map(PeerId).find(|&id| self.places[self.place(id)].is_none()).expect("half the places are free")
     }
 
     pub(super) fn insert(&mut self, id: PeerId, value: T) {
         self.remove(id);
-        while self.places[self.place(id)].1.is_some() {
+        while self.places[self.place(id)].is_some() {
             self.grow();
         }
         let at = self.place(id);
-        self.places[at] = (id, Some(Box::new(value)));
+        self.places[at] = Some(Box::new((id, value)));
         self.len += 1;
     }
 
@@ -70,15 +67,15 @@ impl<T> PeerMap<T> {
         let at = self.place(id);
         self.get(id)?;
         self.len -= 1;
-        std::mem::replace(&mut self.places[at], (PeerId(0), None)).1.map(|value| *value)
+        self.places[at].take().map(|place| place.1)
     }
 
     /// Ids with different places have different ones afterwards too.
     fn grow(&mut self) {
-        let empty = (0..2 * self.places.len()).map(|_| (PeerId(0), None)).collect();
-        for place in std::mem::replace(&mut self.places, empty).into_iter().filter(|place| place.1.is_some()) {
+        let empty = (0..2 * self.places.len()).map(|_| None).collect();
+        for place in std::mem::replace(&mut self.places, empty).into_iter().flatten() {
             let at = self.place(place.0);
-            self.places[at] = place;
+            self.places[at] = Some(place);
         }
     }
 }

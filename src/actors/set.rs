@@ -9,7 +9,7 @@ use slog::Logger;
 
 use crate::actors::context::Context;
 use crate::actors::identity::Identity;
-use crate::actors::message::{DeviceMsg, Incoming, Job, Msg, Queue, Service};
+use crate::actors::message::{DeviceMsg, Job, Loan, Msg, Pattern, Queue, Service};
 use crate::actors::rail::Rail;
 use crate::actors::router::Router;
 use crate::actors::time::{Clock, Glances, Time};
@@ -17,7 +17,7 @@ use crate::config::Tunables;
 use crate::executor::{Actors, Rest};
 use crate::fabric::Fabric;
 use crate::fabric::shared::Broker;
-use crate::memory::Slice;
+use crate::memory::SliceRef;
 use crate::wire::{ACCESS_LISTENER, Envelope, PUT_LISTENER, RETURN_LISTENER, StreamId, Tag};
 
 /// How long a stream of posted messages may keep the rails from being read.
@@ -31,9 +31,9 @@ pub(crate) struct Surroundings {
 }
 
 /// Drive it with [`Actors::post`] and [`Actors::turn`].
-pub(crate) struct ActorSet {
+pub(crate) struct ActorSet<F: ?Sized> {
     /// They drop first, so that no buffer goes back to its owner before the fabrics have closed.
-    rails: Vec<Rail>,
+    rails: Vec<Rail<F>>,
     /// Only a device's first set has it. That has all of the rails or none, and each other set has one.
     router: Option<Box<Router>>,
     cx: Context,
@@ -51,11 +51,11 @@ pub(crate) struct ActorSet {
     tunables_seen: Arc<Tunables>,
 }
 
-impl ActorSet {
+impl<F: Fabric + ?Sized> ActorSet<F> {
     /// One set with all of a device's actors, or if `apart`, one for each rail after one for the rest.
     pub(crate) fn build(
         own: &Identity,
-        fabrics: Vec<Box<dyn Fabric>>,
+        fabrics: Vec<Box<F>>,
         broker: Option<Broker>,
         apart: bool,
         around: &Surroundings,
@@ -88,7 +88,8 @@ impl ActorSet {
     fn follow_tunables(&mut self) {
         let latest = self.tunables.load();
         if !Arc::ptr_eq(latest, &self.tunables_seen) {
-            (self.cx.tunables, self.tunables_seen) = (**latest, latest.clone());
+            self.cx.set_tunables(**latest);
+            self.tunables_seen = latest.clone();
         }
     }
 
@@ -106,8 +107,8 @@ impl ActorSet {
 
     #[inline(always)]
     fn has_work(&self) -> bool {
-        let queued = self.cx.outbox.len() | self.cx.to_rails.messages.len() != 0;
-        queued | self.cx.sessions.has_touched() | self.router.as_deref().is_some_and(Router::has_work)
+        let queued = self.cx.outbox.len() + self.cx.to_rails.messages.len();
+        queued + self.router.as_deref().map_or(0, Router::backlog) > 0 || self.cx.sessions.has_touched()
     }
 
     /// Returns whether there was anything to do.
@@ -126,6 +127,21 @@ impl ActorSet {
         let Self { rails, router, cx, .. } = self;
         self.has_records = cx.has_neighbours && router.as_ref().is_some_and(|it| it.neighbours.has_events(cx));
         self.has_records || rails.iter_mut().fold(false, |any, rail| rail.glance() | any)
+    }
+
+    #[inline(never)]
+    fn poll_all(&mut self, after_glance: bool) {
+        let Self { rails, router, cx, .. } = self;
+        let Some(router) = router else {
+            return rails.iter_mut().for_each(|rail| rail.poll(after_glance, &mut Queue, cx));
+        };
+        for rail in rails.iter_mut() {
+            rail.poll(after_glance, &mut **router, cx);
+        }
+        if cx.has_neighbours {
+            rails.iter_mut().for_each(Rail::share_thread_with_channels);
+            router.poll_channels(cx);
+        }
     }
 
     /// Runs until no actor has anything left to say.
@@ -162,25 +178,28 @@ impl ActorSet {
 }
 
 /// What a caller may do in place of posting a message, while the set [takes calls](Actors::takes_calls).
-/// It has the router and the rails.
-impl ActorSet {
+/// It has the router and the rails. A job is made only once it has a place, and not at all if its stream is gone.
+impl<F: Fabric + ?Sized> ActorSet<F> {
     /// Sends a message that can complete at once, and so needs no request. Returns how much of it fits its receive.
-    #[inline(never)]
-    pub(crate) fn send_small(&mut self, stream: StreamId, tag: Tag, bytes: &Slice) -> Option<usize> {
-        let fitted = self.router.as_mut()?.send_small(stream, tag, bytes, &mut self.cx)?;
+    #[inline(always)]
+    pub(crate) fn send_small(&mut self, stream: StreamId, tag: Tag, bytes: SliceRef) -> Option<usize> {
+        let fitted = self.router.as_mut()?.send_small(stream, tag, bytes, Some(&mut self.rails), &mut self.cx)?;
         self.flush();
         Some(fitted)
     }
 
     /// The same for a tagged message in `group`.
     #[inline(never)]
-    pub(crate) fn send_tagged(&mut self, group: u32, to: u32, envelope: Envelope, bytes: &Slice) -> Option<()> {
-        self.router.as_mut()?.send_tagged(group, to, envelope, bytes, &mut self.cx).then(|| self.flush())
+    pub(crate) fn send_tagged(&mut self, group: u32, to: u32, envelope: Envelope, bytes: SliceRef) -> Option<()> {
+        self.router
+            .as_mut()?
+            .send_tagged(group, to, envelope, bytes, Some(&mut self.rails), &mut self.cx)
+            .then(|| self.flush())
     }
 
     /// `SenderMsg::Send`, for a message that is too long to be copied.
-    #[inline(never)]
-    pub(crate) fn send(&mut self, stream: StreamId, job: Job) {
+    #[inline(always)]
+    pub(crate) fn send(&mut self, stream: StreamId, job: impl FnOnce() -> Job) {
         self.glances.end();
         if let Some(router) = &mut self.router {
             router.send(stream, job, &mut self.cx);
@@ -188,8 +207,8 @@ impl ActorSet {
     }
 
     /// `ReceiverMsg::Receive`.
-    #[inline(never)]
-    pub(crate) fn receive(&mut self, stream: StreamId, job: Job) {
+    #[inline(always)]
+    pub(crate) fn receive(&mut self, stream: StreamId, job: impl FnOnce() -> Job) {
         self.glances.end();
         if self.router.as_mut().is_some_and(|router| router.receive(stream, job, &mut self.cx)) {
             self.answer_now();
@@ -197,9 +216,9 @@ impl ActorSet {
     }
 
     /// `Call::Receive`.
-    #[inline(never)]
-    pub(crate) fn receive_tagged(&mut self, group: u32, receive: Incoming) {
-        if self.router.as_mut().is_some_and(|router| router.receive_tagged(group, receive, &mut self.cx)) {
+    #[inline(always)]
+    pub(crate) fn receive_tagged(&mut self, group: u32, pattern: Pattern, loan: impl FnOnce() -> Loan) {
+        if self.router.as_mut().is_some_and(|router| router.receive_tagged(group, pattern, loan, &mut self.cx)) {
             self.answer_now();
         } else if self.has_work() {
             self.glances.end();
@@ -215,6 +234,13 @@ impl ActorSet {
     /// The caller of a send that is complete may not come back, so its packet leaves now.
     #[inline(always)]
     fn flush(&mut self) {
+        if self.cx.sessions.has_touched() {
+            self.flush_touched();
+        }
+    }
+
+    #[inline(never)]
+    fn flush_touched(&mut self) {
         if let Some(router) = &mut self.router {
             router.flush(&mut self.rails, &mut self.cx);
         }
@@ -225,7 +251,7 @@ impl ActorSet {
     }
 }
 
-impl Actors for ActorSet {
+impl<F: Fabric + ?Sized> Actors for ActorSet<F> {
     type Msg = Msg;
 
     #[inline(always)]
@@ -236,6 +262,7 @@ impl Actors for ActorSet {
 
     #[inline(always)]
     fn takes_calls(&self) -> bool {
+        debug_assert!(!self.takes_calls || self.cx.to_rails.messages.is_empty(), "a turn leaves the rails no messages");
         self.takes_calls && self.cx.outbox.is_empty()
     }
 
@@ -246,7 +273,7 @@ impl Actors for ActorSet {
             return true;
         }
         let has_events = match &mut self.rails[..] {
-            [rail] if rail.is_alone() => rail.glance_now(),
+            [rail] if rail.is_alone() => rail.has_events(),
             _ => self.glance_at_all(),
         };
         if has_events {
@@ -257,7 +284,10 @@ impl Actors for ActorSet {
 
     #[inline(always)]
     fn turn_briefly(&mut self) -> bool {
-        let Some(router) = self.router.as_mut().filter(|_| self.has_records && self.takes_calls) else { return false };
+        let Some(router) = (self.has_records && self.takes_calls).then_some(&mut self.router).and_then(Option::as_mut)
+        else {
+            return false;
+        };
         (self.has_records, self.has_events) = (false, false);
         router.poll_channels(&mut self.cx);
         self.settle_if_needed(&mut |_, _| unreachable!("the set has the rails"));
@@ -274,19 +304,12 @@ impl Actors for ActorSet {
         // may well be all that the caller waits for, so the rails can wait for the next turn.
         let mut busy = !after_glance && self.settle_if_needed(elsewhere);
         if !busy || now >= self.poll_by {
-            self.poll_by = now + POLL_DELAY_MAX;
-            let Self { rails, router, cx, .. } = self;
-            match router {
-                Some(router) => {
-                    for rail in rails.iter_mut() {
-                        rail.poll(after_glance, &mut **router, cx);
-                    }
-                    if cx.has_neighbours {
-                        rails.iter_mut().for_each(Rail::share_thread_with_channels);
-                        router.poll_channels(cx);
-                    }
+            self.poll_by = now.soon(POLL_DELAY_MAX);
+            match (&mut self.rails[..], &mut self.router) {
+                ([rail], Some(router)) if rail.is_alone() && !self.cx.has_neighbours => {
+                    rail.poll_now(&mut **router, &mut self.cx);
                 }
-                None => rails.iter_mut().for_each(|rail| rail.poll(after_glance, &mut Queue, cx)),
+                _ => self.poll_all(after_glance),
             }
             busy |= self.settle_if_needed(elsewhere) | std::mem::take(&mut self.cx.heard);
         }
@@ -328,7 +351,12 @@ impl Actors for ActorSet {
         }
     }
 
+    fn refuse_calls(&mut self) {
+        self.takes_calls = false;
+    }
+
     fn halt(&mut self) {
+        self.refuse_calls();
         self.rails.clear();
     }
 }

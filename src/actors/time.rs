@@ -11,6 +11,12 @@ impl Time {
     /// Stands for "no deadline", so that deadlines combine with `min`.
     pub(crate) const NEVER: Self = Self(u64::MAX);
 
+    /// Adds a span of seconds at most to the present, which cannot overflow.
+    #[inline(always)]
+    pub(crate) fn soon(self, span: Duration) -> Self {
+        Self(self.0 + span.as_nanos() as u64)
+    }
+
     /// Zero if `earlier` is not.
     pub(crate) fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
@@ -46,10 +52,13 @@ impl Clock {
     /// `elapsed` is in nanoseconds, and `last` is what the previous call returned.
     #[inline(always)]
     pub(super) fn advance(&mut self, elapsed: u64, last: Time, deadline: Time) -> Time {
+        let in_time = elapsed.checked_sub(self.skipped).map(Time).filter(|&now| last <= now && now <= deadline);
+        in_time.unwrap_or_else(|| self.skip(elapsed, last, deadline))
+    }
+
+    #[inline(never)]
+    fn skip(&mut self, elapsed: u64, last: Time, deadline: Time) -> Time {
         let unskipped = Time(elapsed.saturating_sub(self.skipped)).max(last);
-        if unskipped <= deadline {
-            return unskipped;
-        }
         let now = unskipped.min(deadline.max(last) + Self::LATENESS_MAX);
         self.skipped += unskipped.0 - now.0;
         now
@@ -67,6 +76,7 @@ pub(super) struct Glances {
 }
 
 impl Glances {
+    /// One less than a power of two.
     const COUNT_MAX: u32 = 63;
     const SPAN_MAX: Duration = Duration::from_micros(100);
 
@@ -91,12 +101,12 @@ impl Glances {
     #[inline(always)]
     pub(super) fn restart(&mut self, last: Time, now: Time, deadline: Time) {
         let ran_out = std::mem::take(&mut self.ran_out);
-        if now >= last + Self::SPAN_MAX {
+        if now >= last.soon(Self::SPAN_MAX) {
             self.allowed = 0;
         } else if ran_out {
-            self.allowed = (2 * self.allowed + 1).min(Self::COUNT_MAX);
+            self.allowed = (2 * self.allowed + 1) & Self::COUNT_MAX;
         }
-        self.left = if deadline < now + Self::SPAN_MAX { 0 } else { self.allowed };
+        self.left = if deadline < now.soon(Self::SPAN_MAX) { 0 } else { self.allowed };
     }
 }
 

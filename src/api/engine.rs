@@ -17,8 +17,9 @@ use crate::actors::{
 use crate::config::{Config, Placement};
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::Executor;
+use crate::fabric::ofi::Nic;
 use crate::fabric::shared::Broker;
-use crate::memory::{Cache, Slice};
+use crate::memory::{Cache, SliceRef};
 use crate::platform::{self, DevicePlan};
 use crate::request::{Promise, Slot};
 use crate::telemetry::{Monitor, Watched};
@@ -30,7 +31,7 @@ const SPIN: Duration = Duration::from_micros(200);
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Engine {
-    pub(super) executor: Executor<ActorSet>,
+    pub(super) executor: Executor<ActorSet<Nic>>,
     pub(super) identity: Identity,
     provider: String,
     pub(super) family: u8,
@@ -112,31 +113,40 @@ impl Engine {
 
     /// Starts a send that is too long to be copied, or has been [tried](Self::send_small) already.
     #[inline(always)]
-    pub(super) fn send(&self, stream: StreamId, job: Job) {
+    pub(super) fn send(&self, stream: StreamId, len: usize, job: impl FnOnce() -> Job) {
         // One that completed in a call would have to leave in it too.
-        match if self.may_be_copied(&job.buffer) { None } else { self.executor.visit_to_start_send() } {
-            Some(visit) => visit.call(|actors| actors.send(stream, job)),
-            None => self.executor.send(Msg::Sender(stream, SenderMsg::Send(job))),
+        match if self.may_be_copied(len) { None } else { self.executor.visit_to_start_send() } {
+            Some(visit) => visit.call(
+                #[inline(always)]
+                move |actors| actors.send(stream, job),
+            ),
+            None => self.executor.send(Msg::Sender(stream, SenderMsg::Send(job()))),
         }
     }
 
     /// Sends a message with no request, if it can complete now. Returns how much of it fits its receive.
     #[inline(always)]
-    pub(super) fn send_small(&self, stream: StreamId, tag: Tag, bytes: &Slice) -> Option<usize> {
-        self.may_be_copied(bytes).then_some(())?;
-        self.executor.visit_to_send()?.call(|actors| actors.send_small(stream, tag, bytes))
+    pub(super) fn send_small(&self, stream: StreamId, tag: Tag, bytes: SliceRef) -> Option<usize> {
+        self.may_be_copied(bytes.len()).then_some(())?;
+        self.executor.visit_to_send()?.call(
+            #[inline(always)]
+            move |actors| actors.send_small(stream, tag, bytes),
+        )
     }
 
     #[inline(always)]
-    pub(super) fn may_be_copied(&self, bytes: &Slice) -> bool {
-        bytes.len() <= self.identity.packet_max()
+    fn may_be_copied(&self, len: usize) -> bool {
+        len <= self.identity.packet_max()
     }
 
     #[inline(always)]
-    pub(super) fn receive(&self, stream: StreamId, job: Job) {
+    pub(super) fn receive(&self, stream: StreamId, job: impl FnOnce() -> Job) {
         match self.executor.visit() {
-            Some(visit) => visit.call(|actors| actors.receive(stream, job)),
-            None => self.executor.send(Msg::Receiver(stream, ReceiverMsg::Receive(job))),
+            Some(visit) => visit.call(
+                #[inline(always)]
+                move |actors| actors.receive(stream, job),
+            ),
+            None => self.executor.send(Msg::Receiver(stream, ReceiverMsg::Receive(job()))),
         }
     }
 

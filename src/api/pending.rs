@@ -9,7 +9,7 @@ use super::stream::End;
 use super::{Device, Receiver, Sender};
 use crate::actors::{Backing, Job, JobPromise, JobSlot, LoopbackMsg, Msg, Patience, Reply, StripeWatch};
 use crate::error::Result;
-use crate::memory::Slice;
+use crate::memory::{Slice, SliceRef};
 use crate::request::Slot;
 use crate::wire::Tag;
 
@@ -35,20 +35,21 @@ impl Sender {
 
     /// Sends a message with no request, if it can complete now. Returns how much of it fits its receive.
     #[inline(always)]
-    pub(crate) fn send_small(&self, source: &Slice, tag: u32) -> Option<usize> {
+    pub(crate) fn send_small(&self, source: SliceRef, tag: u32) -> Option<usize> {
         self.0.engine.send_small(self.0.id, Tag(tag), source)
     }
 
     /// Follows a [`Self::send_small`] that has given `None`.
     #[inline(always)]
-    pub(crate) fn post(&self, pending: &mut Pending, source: Slice, tag: u32) {
-        self.0.engine.send(self.0.id, job(source, tag, pending.start()));
+    pub(crate) fn post(&self, pending: &mut Pending, source: SliceRef, tag: u32) {
+        self.0.engine.send(self.0.id, source.len(), job(source, tag, &mut pending.start()));
     }
 
     /// The same, and `watch` hears of each stripe.
-    pub(crate) fn post_watched(&self, pending: &mut Pending, source: Slice, tag: u32, watch: Arc<StripeWatch>) {
+    pub(crate) fn post_watched(&self, pending: &mut Pending, source: SliceRef, tag: u32, watch: Arc<StripeWatch>) {
         let reply = Reply::Profiled(watch, pending.start());
-        self.0.engine.send(self.0.id, Job { buffer: source, tag: Tag(tag), backing: Backing::Registered, reply });
+        let job = || Job { buffer: source.to_slice(), tag: Tag(tag), backing: Backing::Registered, reply };
+        self.0.engine.send(self.0.id, source.len(), job);
     }
 
     /// Fails what is in flight, and waits for the peer's ack while that answers. Post nothing after it.
@@ -68,33 +69,35 @@ impl Receiver {
 
     /// A message is cut to fit.
     #[inline(always)]
-    pub(crate) fn post(&self, pending: &mut Pending, target: Slice, tag: u32) {
-        let promise = pending.start();
-        self.post_part(promise, target, tag);
+    pub(crate) fn post(&self, pending: &mut Pending, target: SliceRef, tag: u32) {
+        self.0.engine.receive(self.0.id, job(target, tag, &mut pending.start()));
     }
 
     /// One request for all of `parts`, at most [`GROUP_MAX`].
-    pub(crate) fn post_group(&self, pending: &mut Pending, parts: impl Iterator<Item = (Slice, u32)>) {
-        pending.start_group(parts, |(target, tag), promise| self.post_part(promise, target, tag));
-    }
-
-    #[inline(always)]
-    fn post_part(&self, promise: JobPromise, target: Slice, tag: u32) {
-        self.0.engine.receive(self.0.id, job(target, tag, promise));
+    pub(crate) fn post_group<'a>(&self, pending: &mut Pending, parts: impl Iterator<Item = (SliceRef<'a>, u32)>) {
+        pending.start_group(parts, |(target, tag), promise| {
+            self.0.engine.receive(self.0.id, || Job::new(target.to_slice(), Tag(tag), promise))
+        });
     }
 
     /// Done once the accelerator sees what receives have delivered to `parts`, of which there are as
     /// many at most. Unless it is `patient`, a dead rail fails it soon.
     pub(crate) fn flush(&self, pending: &mut Pending, parts: impl Iterator<Item = Slice>, patient: bool) {
         pending.start_group(parts, |part, promise| {
-            self.0.engine.executor.send(Msg::Loopback(LoopbackMsg::Flush { job: job(part, 0, promise), patient }));
+            self.0
+                .engine
+                .executor
+                .send(Msg::Loopback(LoopbackMsg::Flush { job: Job::new(part, Tag(0), promise), patient }));
         });
     }
 
     /// The same for whatever any rail has delivered to the accelerators that `parts` are on.
     pub(crate) fn flush_all(&self, pending: &mut Pending, parts: impl Iterator<Item = Slice>, patient: bool) {
         pending.start_group(parts, |part, promise| {
-            self.0.engine.executor.send(Msg::Loopback(LoopbackMsg::FlushAll { job: job(part, 0, promise), patient }));
+            self.0
+                .engine
+                .executor
+                .send(Msg::Loopback(LoopbackMsg::FlushAll { job: Job::new(part, Tag(0), promise), patient }));
         });
     }
 
@@ -104,9 +107,11 @@ impl Receiver {
     }
 }
 
+/// Makes a job when it is called. If it never is, the promise stays with its owner, whose drop fails the request.
 #[inline(always)]
-fn job(buffer: Slice, tag: u32, promise: JobPromise) -> Job {
-    Job { buffer, tag: Tag(tag), backing: Backing::Registered, reply: Reply::Caller(promise) }
+fn job(buffer: SliceRef, tag: u32, promise: &mut JobPromise) -> impl FnOnce() -> Job {
+    #[inline(always)]
+    move || Job::new(buffer.to_slice(), Tag(tag), promise.take())
 }
 
 /// Follows a request, and once that is over can follow another. Dropping it stops nothing.
@@ -139,31 +144,34 @@ impl Pending {
         }
     }
 
-    #[inline(always)]
-    fn is_done(&self) -> bool {
-        self.first.is_done() && (self.others_used == 0 || self.others[..self.others_used].iter().all(Slot::is_done))
-    }
-
     /// Makes progress. `Some` once the request is over and its buffers are free. If it has
     /// succeeded, `report` gets each part and the bytes that it moved.
     #[inline(always)]
     pub(crate) fn test(&self, mut report: impl FnMut(usize, usize)) -> Option<Result<()>> {
-        if !self.engine.is_ours() {
-            return Some(Err(forked()));
-        } else if !self.is_done() {
-            self.engine.executor.assist_poller();
-            self.is_done().then_some(())?;
+        if self.others_used == 0 && self.engine.is_ours() {
+            if !self.first.is_done() {
+                self.engine.executor.assist_poller();
+                self.first.is_done().then_some(())?;
+            }
+            if let Some(len) = self.first.plain_len() {
+                report(0, len);
+                return Some(Ok(()));
+            }
         }
-        Some(match self.others_used {
-            0 => self.first.status().map(|status| report(0, status.len)),
-            _ => self.report_group(&mut report),
-        })
+        self.test_all(report)
     }
 
     #[inline(never)]
-    fn report_group(&self, report: &mut impl FnMut(usize, usize)) -> Result<()> {
+    fn test_all(&self, mut report: impl FnMut(usize, usize)) -> Option<Result<()>> {
         let slots = || [&self.first].into_iter().chain(&self.others[..self.others_used]);
-        slots().try_for_each(|slot| slot.status().map(drop))?;
-        slots().enumerate().try_for_each(|(part, slot)| slot.status().map(|status| report(part, status.len)))
+        if !self.engine.is_ours() {
+            return Some(Err(forked()));
+        } else if !slots().all(Slot::is_done) {
+            self.engine.executor.assist_poller();
+            slots().all(Slot::is_done).then_some(())?;
+        }
+        let report_all =
+            |()| slots().enumerate().try_for_each(|(part, slot)| slot.status().map(|status| report(part, status.len)));
+        Some(slots().try_for_each(|slot| slot.status().map(drop)).and_then(report_all))
     }
 }

@@ -10,7 +10,7 @@ use super::engine::Engine;
 use super::region::Registration;
 use crate::actors::{AccessMsg, DeviceMsg, Msg};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Cache, DmaBuf, Kind, Lease, Memory, Slice};
+use crate::memory::{Cache, DmaBuf, Kind, Lease, Memory, Slice, SliceRef};
 
 /// How often a region that is being dropped is revoked again. A revocation ends only the work that
 /// is there, and a message that was on its way can start more: a read into accelerator memory.
@@ -70,10 +70,13 @@ pub(crate) struct RawRegion {
 }
 
 impl RawRegion {
-    #[inline(always)]
     pub(crate) fn slice_at(&self, start: *mut u8, len: usize) -> Result<Slice> {
-        let slice = start.addr().checked_sub(self.lease.start()).and_then(|offset| self.lease.slice(offset, len));
-        slice.ok_or_else(|| self.lacks(start, len))
+        self.borrow_at(start, len).map(SliceRef::to_slice)
+    }
+
+    #[inline(always)]
+    pub(crate) fn borrow_at(&self, start: *mut u8, len: usize) -> Result<SliceRef<'_>> {
+        self.lease.borrow_at(start.addr(), len).ok_or_else(|| self.lacks(start, len))
     }
 
     pub(super) fn whole(&self) -> Slice {

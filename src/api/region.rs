@@ -9,7 +9,7 @@ use super::Device;
 use super::engine::Engine;
 use crate::actors::{DeviceMsg, Msg};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Exclusive, Lease, Memory, Slice};
+use crate::memory::{Exclusive, Lease, Memory, Slice, SliceRef};
 use crate::request::Promise;
 
 /// Memory that is registered on every rail of one device. It derefs to its bytes.
@@ -102,6 +102,14 @@ impl Region {
     /// The region must be kept from the caller until that request is done. Dropping it is fine.
     #[inline(always)]
     pub(super) unsafe fn lend(&self, engine: &Arc<Engine>, range: impl RangeBounds<usize>) -> Result<Slice> {
+        // SAFETY: the caller's promise.
+        unsafe { self.borrow(engine, range) }.map(SliceRef::to_slice)
+    }
+
+    /// # Safety
+    /// As [`Self::lend`], for the slices that are made of the result.
+    #[inline(always)]
+    pub(super) unsafe fn borrow(&self, engine: &Arc<Engine>, range: impl RangeBounds<usize>) -> Result<SliceRef<'_>> {
         if !Arc::ptr_eq(&self.engine, engine) {
             return Err(of_another_device());
         }

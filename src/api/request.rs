@@ -19,15 +19,17 @@ use crate::request::{RequestId, Slot};
 /// a pool's pages is cancelled by a drop. A dropped receive leaves
 /// its message to the next. A dropped accept, or wait for a notice, takes nothing; a dropped connect is given up.
 #[must_use = "the request runs regardless, but only this tells how it ended"]
-pub struct Request<T>(State<T>);
+pub struct Request<T> {
+    state: State<T>,
+    /// That of a request that is over, until it is given. A tagged one holds the outcome that it has if it succeeds.
+    outcome: Option<T>,
+}
 
 enum State<T> {
     Open(Box<dyn Operation<T>>),
-    /// A tagged send or receive, which allocates nothing. It holds the outcome that it has if it succeeds, which
-    /// the function amends.
-    Tagged(RawRequest, T, Amend<T>),
-    Over(T),
-    Taken,
+    /// A tagged send or receive, which allocates nothing. The function amends its outcome.
+    Tagged(RawRequest, Amend<T>),
+    Over,
 }
 
 pub(super) type Amend<T> = fn(T, Result<Status>) -> T;
@@ -122,16 +124,19 @@ impl<T> Request<T> {
         stop: Stop<V>,
         finish: impl FnOnce(Result<V>) -> T + Send + Sync + 'static,
     ) -> Self {
-        Self(State::Open(Box::new(Open { engine: engine.clone(), slot, stop, finish: Some(finish) })))
+        Self {
+            state: State::Open(Box::new(Open { engine: engine.clone(), slot, stop, finish: Some(finish) })),
+            outcome: None,
+        }
     }
 
     #[inline(always)]
     pub(super) fn tagged(request: RawRequest, outcome: T, amend: Amend<T>) -> Self {
-        Self(State::Tagged(request, outcome, amend))
+        Self { state: State::Tagged(request, amend), outcome: Some(outcome) }
     }
 
     pub(super) fn over(outcome: T) -> Self {
-        Self(State::Over(outcome))
+        Self { state: State::Over, outcome: Some(outcome) }
     }
 
     /// Makes progress without blocking, and gives the outcome if there is one.
@@ -163,27 +168,29 @@ impl<T> Request<T> {
     /// A message that has met its receive is always delivered, and a receive is withdrawn only with
     /// the sender's consent, which takes a round trip. A one-sided transfer ends within a second.
     pub fn cancel(&mut self) {
-        if let State::Tagged(request, ..) = &self.0 {
+        if let State::Tagged(request, ..) = &self.state {
             request.cancel();
-        } else if let State::Open(operation) = &mut self.0
+        } else if let State::Open(operation) = &mut self.state
             && let Some(outcome) = operation.cancel().then(|| operation.finish(true)).flatten()
         {
-            self.0 = State::Over(outcome);
+            *self = Self::over(outcome);
         }
     }
 
     #[inline(always)]
     fn take_if(&mut self, wait: Wait<'_>) -> Option<T> {
-        match &self.0 {
-            State::Open(operation) if !operation.is_over(wait) => return None,
-            State::Tagged(request, ..) if !request.is_over(wait) => return None,
-            _ => {}
-        }
-        match std::mem::replace(&mut self.0, State::Taken) {
-            State::Tagged(request, outcome, amend) => Some(amend(outcome, request.finish())),
-            State::Open(mut operation) => operation.finish(false),
-            State::Over(outcome) => Some(outcome),
-            State::Taken => panic!("a multirail request was polled after it had given its outcome"),
+        const TAKEN: &str = "a multirail request was polled after it had given its outcome";
+        match &mut self.state {
+            State::Over => Some(self.outcome.take().expect(TAKEN)),
+            State::Tagged(request, amend) => {
+                let result = request.is_over(wait).then(|| request.finish())?;
+                Some(amend(self.outcome.take().expect(TAKEN), result))
+            }
+            State::Open(operation) => {
+                let outcome = operation.is_over(wait).then(|| operation.finish(false))?;
+                self.state = State::Over;
+                outcome
+            }
         }
     }
 }

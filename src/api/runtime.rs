@@ -167,6 +167,12 @@ impl Device {
         &self.0.plan.info
     }
 
+    /// Whether the two are clones.
+    #[inline(always)]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// What it can do with accelerator memory, or why nothing.
     pub(crate) fn direct(&self) -> Result<Direct, &str> {
         self.0.direct.get_or_init(|| self.0.plan.direct(&self.0.config)).as_ref().copied().map_err(String::as_str)

@@ -51,7 +51,7 @@ impl End {
             Ok(buffer) => buffer,
             Err(error) => return Request::over(finish(Err(error))),
         };
-        if let Some(len) = self.sends.then(|| self.engine.send_small(self.id, Tag(0), &buffer)).flatten() {
+        if let Some(len) = self.sends.then(|| self.engine.send_small(self.id, Tag(0), buffer.borrow())).flatten() {
             return Request::over(finish(Ok((
                 Status { len, total: buffer.len(), ..Status::default() },
                 Sizing::default(),
@@ -77,7 +77,11 @@ impl End {
 
     #[inline(never)]
     fn post(&self, job: Job) {
-        if self.sends { self.engine.send(self.id, job) } else { self.engine.receive(self.id, job) }
+        if self.sends {
+            self.engine.send(self.id, job.buffer.len(), || job)
+        } else {
+            self.engine.receive(self.id, || job)
+        }
     }
 
     /// Nothing may be posted afterwards, since the id goes to another stream.

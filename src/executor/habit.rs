@@ -3,17 +3,17 @@
 //! A send that is *held* stays open until a caller asks for progress. Any other leaves, and completes, at once.
 
 /// The most sends that a caller who polls may add to a burst before its tests start them.
-const BURST_MAX: u32 = 32;
+const BURST_MAX: u64 = 32;
 /// How many sends are not held after an attempt to make a burst has gained nothing.
 const RESPITE: u32 = 30;
 
 #[derive(Default)]
 pub(super) struct Habit {
     /// Since progress was last made for a caller.
-    sent: u32,
-    held: u32,
+    sent: u64,
+    held: u64,
     /// What `held` was when a caller last asked.
-    held_when_asked: u32,
+    held_when_asked: u64,
     /// For how many rounds in a row sends have come in bursts.
     bursts: u32,
     respite: u32,
@@ -23,11 +23,11 @@ impl Habit {
     /// Notes a small send.
     #[inline(always)]
     pub(super) fn holds_send(&mut self) -> bool {
-        self.sent = self.sent.saturating_add(1);
+        self.sent += 1;
         if self.respite > 0 {
             self.respite -= 1;
         } else if self.sent > 1 || self.bursts > 0 {
-            self.held = self.held.saturating_add(1);
+            self.held += 1;
             return true;
         }
         false
@@ -88,6 +88,6 @@ mod tests {
     fn a_poller_that_never_stops_sending_gets_its_turns() {
         let mut habit = Habit::default();
         let turns = (0..1000).filter(|_| habit.holds_send() && !habit.defers_progress(true)).count();
-        assert!(turns as u32 >= 1000 / BURST_MAX - 1, "{turns}");
+        assert!(turns as u64 >= 1000 / BURST_MAX - 1, "{turns}");
     }
 }

@@ -40,6 +40,9 @@ pub(crate) trait Actors: Send + 'static {
     /// Whether a caller may now call them directly, in place of posting a message.
     fn takes_calls(&self) -> bool;
 
+    /// Takes none before the next turn.
+    fn refuse_calls(&mut self);
+
     /// Polls once, cheaply, and says whether a turn should follow.
     fn glance(&mut self) -> bool;
 
@@ -94,11 +97,7 @@ impl<A: Actors> Visit<'_, A> {
     /// Gives the default if `work` panics.
     #[inline(always)]
     pub(crate) fn call<R: Default>(mut self, work: impl FnOnce(&mut A) -> R) -> R {
-        let actors = &mut self.occupant.actors;
-        self.shared.guarded(
-            #[inline(always)]
-            move || work(actors),
-        )
+        self.shared.guarded(&mut self.occupant.actors, work)
     }
 }
 
@@ -123,6 +122,8 @@ pub(crate) struct Executor<A: Actors> {
     shared: Arc<Shared<A>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     generation: Generation,
+    /// The generation whose callers may borrow the first seat.
+    borrowers: Generation,
 }
 
 impl<A: Actors> Executor<A> {
@@ -149,7 +150,9 @@ impl<A: Actors> Executor<A> {
         let (visits, handed_over, stopping, running) = Default::default();
         let shared =
             Shared { first, others, borrowable, callers_compute, visits, handed_over, stopping, running, started, log };
-        let executor = Self { shared: Arc::new(shared), threads: Mutex::default(), generation: Generation::current() };
+        let generation = Generation::current();
+        let borrowers = if borrowable { generation } else { Generation::NONE };
+        let executor = Self { shared: Arc::new(shared), threads: Mutex::default(), generation, borrowers };
         for (index, core) in cores.into_iter().enumerate() {
             let shared = executor.shared.clone();
             executor.shared.running.fetch_add(1, Ordering::SeqCst);
@@ -197,23 +200,29 @@ impl<A: Actors> Executor<A> {
     /// The same for a send that would complete at once, unless it is better held for a burst.
     #[inline(always)]
     pub(crate) fn visit_to_send(&self) -> Option<Visit<'_, A>> {
-        self.visit_unless(Habit::holds_send)
+        self.visit_unless(
+            #[inline(always)]
+            |habit| habit.holds_send(),
+        )
     }
 
     /// The same for a send that leaves at the next turn in any case.
     #[inline(always)]
     pub(crate) fn visit_to_start_send(&self) -> Option<Visit<'_, A>> {
-        self.visit_unless(|habit| {
-            habit.holds_send();
-            false
-        })
+        self.visit_unless(
+            #[inline(always)]
+            |habit| {
+                habit.holds_send();
+                false
+            },
+        )
     }
 
     #[inline(always)]
     fn visit_unless(&self, declines: impl FnOnce(&mut Habit) -> bool) -> Option<Visit<'_, A>> {
         let (shared, mut occupant) = (&*self.shared, MutexGuard::try_map(self.borrow()?, Option::as_mut).ok()?);
         let is_free = !declines(&mut occupant.habit) && occupant.actors.takes_calls();
-        (is_free && !shared.first.mailbox.has_mail() && !shared.is_stopping()).then_some(Visit { shared, occupant })
+        (is_free && !shared.first.mailbox.has_mail()).then_some(Visit { shared, occupant })
     }
 
     /// Makes progress on the caller's thread, if that is allowed and nobody else is making it.
@@ -240,7 +249,7 @@ impl<A: Actors> Executor<A> {
 
     #[inline(always)]
     fn borrow(&self) -> Option<MutexGuard<'_, Option<Occupant<A>>>> {
-        (self.shared.borrowable && self.is_ours()).then(|| self.shared.first.occupant.try_lock()).flatten()
+        self.borrowers.is_current().then(|| self.shared.first.occupant.try_lock()).flatten()
     }
 
     /// Says that the caller is going to sleep, so the thread must take over now.
@@ -252,7 +261,7 @@ impl<A: Actors> Executor<A> {
 
     /// Whether the caller is one of the executor's threads, which must never wait for an actor.
     pub(crate) fn is_inside(&self) -> bool {
-        IN_TURN.get()
+        TURNS.get() > 0
     }
 
     /// Stops the actors, and waits up to `patience` for them to have let go of everything.
@@ -276,8 +285,13 @@ impl<A: Actors> Executor<A> {
 }
 
 thread_local! {
-    /// Actors wake callers' wakers and drop callers' buffers, and either may call back in.
-    static IN_TURN: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+    /// How many turns this thread is in. Actors wake callers' wakers and drop callers' buffers, and either may call back in.
+    static TURNS: std::cell::Cell<u32> = const { std::cell::Cell::new(0) };
+}
+
+#[inline(always)]
+fn count_turns(change: i32) {
+    TURNS.with(|turns| turns.set(turns.get().wrapping_add_signed(change)));
 }
 
 impl<A: Actors> Shared<A> {
@@ -298,11 +312,15 @@ impl<A: Actors> Shared<A> {
     fn turn_for_caller(&self, occupant: &mut Occupant<A>) {
         let (seat, actors) = (&self.first, &mut occupant.actors);
         if !self.is_stopping() {
-            self.guarded(|| {
-                if seat.mailbox.has_mail() || !actors.turn_briefly() {
-                    self.turn_unguarded(seat, actors, &mut |_, _| unreachable!("a seat that is borrowed is alone"));
-                }
-            });
+            self.guarded(
+                actors,
+                #[inline(always)]
+                |actors| {
+                    if seat.mailbox.has_mail() || !actors.turn_briefly() {
+                        self.turn_unguarded(seat, actors, &mut |_, _| unreachable!("a seat that is borrowed is alone"));
+                    }
+                },
+            );
         }
         // The turn may have set a timer that the sleeping thread knows nothing of.
         self.first.mailbox.wakeup.wake_under_lock();
@@ -310,8 +328,8 @@ impl<A: Actors> Shared<A> {
 
     /// One turn of a seat, on its own thread.
     fn turn_for_thread(&self, seat: &Seat<A>, Occupant { actors, outgoing, .. }: &mut Occupant<A>) -> bool {
-        let turn = || self.turn_unguarded(seat, actors, &mut |to, msg| outgoing[to].push_back(msg));
-        let busy = !self.is_stopping() && self.guarded(turn);
+        let turn = |actors: &mut A| self.turn_unguarded(seat, actors, &mut |to, msg| outgoing[to].push_back(msg));
+        let busy = !self.is_stopping() && self.guarded(actors, turn);
         (!self.others.is_empty() && self.pass_on(outgoing)) || busy
     }
 
@@ -323,12 +341,15 @@ impl<A: Actors> Shared<A> {
 
     /// Runs actors. A panic stops the executor, which fails every request.
     #[inline(always)]
-    fn guarded<R: Default>(&self, work: impl FnOnce() -> R) -> R {
-        let outer = IN_TURN.replace(true);
-        let outcome = catch_unwind(AssertUnwindSafe(work));
-        // `set` is not inlined, and would look the variable up again.
-        IN_TURN.replace(outer);
+    fn guarded<R: Default>(&self, actors: &mut A, work: impl FnOnce(&mut A) -> R) -> R {
+        count_turns(1);
+        let outcome = catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || work(actors),
+        ));
+        count_turns(-1);
         outcome.unwrap_or_else(|panic| {
+            actors.refuse_calls();
             self.stop_for(panic);
             R::default()
         })
@@ -360,7 +381,7 @@ impl<A: Actors> Shared<A> {
     /// rail been halted.
     fn leave(&self) {
         if self.running.fetch_sub(1, Ordering::SeqCst) == 1 {
-            IN_TURN.set(true);
+            count_turns(1);
             for seat in self.seats() {
                 seat.occupant.lock().iter_mut().for_each(|occupant| occupant.actors.halt());
             }
@@ -369,7 +390,7 @@ impl<A: Actors> Shared<A> {
                 drop(occupant);
                 seat.mailbox.close();
             }
-            IN_TURN.set(false);
+            count_turns(-1);
         }
     }
 }

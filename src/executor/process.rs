@@ -10,6 +10,9 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 pub(super) struct Generation(u32);
 
 impl Generation {
+    /// No process is of it.
+    pub(super) const NONE: Self = Self(u32::MAX);
+
     pub(super) fn current() -> Self {
         extern "C" fn in_child() {
             FORKS.fetch_add(1, Ordering::Relaxed);

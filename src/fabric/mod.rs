@@ -24,7 +24,7 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::memory::{Memory, Slice};
+use crate::memory::{Memory, Slice, SliceRef};
 use crate::wire::{Address, Piece, RegionId, RemoteKey};
 
 /// A remote endpoint that [`Fabric::resolve`] has made known. Valid from every local endpoint.
@@ -142,7 +142,7 @@ pub(crate) enum Event<'a> {
 ///
 /// Dropping it closes every endpoint before any registration or buffer is let go, and aborts the
 /// process if one that touches user memory cannot be closed.
-pub(crate) trait Fabric: Send {
+pub(crate) trait Fabric: Send + 'static {
     fn abilities(&self) -> Abilities;
 
     /// Where peers send packets.
@@ -182,6 +182,18 @@ pub(crate) trait Fabric: Send {
 
     /// Starts `operation`, and holds a clone of its slice until [`Event::Completed`].
     fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal>;
+
+    /// The same for an [`Operation::Write`] of one piece.
+    fn write(
+        &mut self,
+        id: OpId,
+        to: Destination,
+        source: SliceRef,
+        target: RemoteKey,
+        notice: Option<u64>,
+    ) -> Result<(), Refusal> {
+        self.post(id, &Operation::Write { to, source: source.to_slice(), pieces: None, target, notice })
+    }
 
     /// Makes progress, and says whether [`Self::poll`] has something to do. That then needs no system call to report it.
     fn has_events(&mut self) -> bool;

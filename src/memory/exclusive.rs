@@ -1,6 +1,6 @@
 //! A slice that has one holder, who may therefore see it as plain bytes.
 
-use super::Slice;
+use super::{Slice, SliceRef};
 
 pub(crate) struct Exclusive(Slice);
 
@@ -28,8 +28,8 @@ impl Exclusive {
     /// While the result or a part of it may be written through, `self` is not seen as bytes at all;
     /// while it may be read through, `self` is not seen as mutable bytes.
     #[inline]
-    pub(crate) unsafe fn lend(&self, offset: usize, len: usize) -> Option<Slice> {
-        self.0.part(offset, len)
+    pub(crate) unsafe fn lend(&self, offset: usize, len: usize) -> Option<SliceRef<'_>> {
+        self.0.borrow().part(offset, len)
     }
 }
 

@@ -8,6 +8,7 @@ mod exclusive;
 mod holds;
 mod keys;
 mod kind;
+mod lease;
 mod slice;
 mod vendor;
 
@@ -16,5 +17,6 @@ pub(crate) use exclusive::Exclusive;
 pub(crate) use holds::{Hold, Holds};
 pub(crate) use keys::KeyPool;
 pub(crate) use kind::{DmaBuf, GpuWords, Kind};
-pub(crate) use slice::{LL128_LINE, Lease, Memory, Slice};
+pub(crate) use lease::{Lease, Memory};
+pub(crate) use slice::{LL128_LINE, Slice, SliceRef};
 pub(crate) use vendor::{Driver, GdrCopy, Pinned, Vendor};

@@ -1,213 +1,128 @@
-//! Registered ranges, and the only code that reads or writes them with the CPU.
+//! Parts of registered ranges, and the only code that reads or writes them with the CPU.
 
-use std::any::Any;
 use std::fmt;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
-use super::{DmaBuf, Kind};
+use super::{Lease, Memory};
 use crate::wire::RegionId;
 
 /// NCCL's LL128 protocol polls the last word of each aligned line of this many bytes.
 pub(crate) const LL128_LINE: usize = 128;
 
-/// Something that is kept only to be dropped at the right time.
-type Held = Box<dyn Any + Send + Sync>;
-
-/// A range that is registered with the rails as a whole.
-#[derive(Debug)]
-pub(crate) struct Memory {
-    id: RegionId,
-    start: usize,
-    len: usize,
-    kind: Kind,
-    dmabuf: Option<DmaBuf>,
-    owner: Option<Held>,
-    /// It is an accelerator's that the rails cannot reach, and is not registered with them.
-    is_staged: bool,
-    /// Peers have been allowed to write to it, so it may change while it is being sent.
-    open_to_peers: AtomicBool,
-    /// For a registration that is kept between requests, the count of those that use it, or [`LAPSED`]. Otherwise 1.
-    users: AtomicUsize,
-}
-
-/// The memory may have been freed, so its registration serves no further request.
-const LAPSED: usize = usize::MAX;
-
-impl Memory {
-    /// Describes the caller's memory. Nothing may touch it without a [`Lease`].
-    pub(crate) fn foreign(id: RegionId, start: *mut u8, len: usize) -> Arc<Self> {
-        Self::foreign_on(Kind::Host, None, id, start, len)
-    }
-
-    /// The same, for memory that may be an accelerator's.
-    pub(crate) fn foreign_on(
-        kind: Kind,
-        dmabuf: Option<DmaBuf>,
-        id: RegionId,
-        start: *mut u8,
-        len: usize,
-    ) -> Arc<Self> {
-        Self::new(id, start, len, kind, dmabuf, None)
-    }
-
-    fn new(
-        id: RegionId,
-        start: *mut u8,
-        len: usize,
-        kind: Kind,
-        dmabuf: Option<DmaBuf>,
-        owner: Option<Held>,
-    ) -> Arc<Self> {
-        let open_to_peers = AtomicBool::new(false);
-        Arc::new(Self {
-            id,
-            start: start.expose_provenance(),
-            len,
-            kind,
-            dmabuf,
-            owner,
-            is_staged: false,
-            open_to_peers,
-            users: AtomicUsize::new(1),
-        })
-    }
-
-    /// A lease on all of it, for the simulated fabric, which reaches memory as a NIC does: by key.
-    #[cfg(all(any(test, fuzzing), not(multirail_loom)))]
-    pub(crate) fn lease(self: &Arc<Self>) -> Arc<Lease> {
-        assert!(self.is_owned(), "only memory that it keeps alive is safe to reach");
-        Arc::new(Lease { memory: self.clone(), start: self.start, len: self.len, _registration: None })
-    }
-
-    /// Describes memory that lasts as long as `owner`.
-    pub(crate) fn held(id: RegionId, start: *mut u8, len: usize, owner: Held) -> Arc<Self> {
-        Self::new(id, start, len, Kind::Host, None, Some(owner))
-    }
-
-    /// Describes accelerator memory. With an `owner`, it lasts as long as that.
-    pub(crate) fn on_accelerator(
-        kind: Kind,
-        is_staged: bool,
-        id: RegionId,
-        start: *mut u8,
-        len: usize,
-        owner: Option<Held>,
-    ) -> Arc<Self> {
-        let (start, open_to_peers) = (start.expose_provenance(), AtomicBool::new(false));
-        Arc::new(Self {
-            id,
-            start,
-            len,
-            kind,
-            dmabuf: None,
-            owner,
-            is_staged,
-            open_to_peers,
-            users: AtomicUsize::new(1),
-        })
-    }
-
-    /// Counts one more request. False if the registration has lapsed.
-    pub(crate) fn add_user(&self) -> bool {
-        self.users.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |users| users.checked_add(1)).is_ok()
-    }
-
-    /// With no user left, its owner may free the memory although it is registered.
-    pub(crate) fn remove_user(&self) {
-        self.users.fetch_sub(1, Ordering::Relaxed);
-    }
-
-    /// Rules out further requests, unless one uses it now. Returns whether it has.
-    pub(crate) fn lapse(&self) -> bool {
-        let before = self.users.compare_exchange(0, LAPSED, Ordering::Relaxed, Ordering::Relaxed);
-        matches!(before, Ok(_) | Err(LAPSED))
-    }
-
-    pub(crate) fn is_owned(&self) -> bool {
-        self.owner.is_some()
-    }
-
-    pub(crate) fn kind(&self) -> Kind {
-        self.kind
-    }
-
-    pub(crate) fn dmabuf(&self) -> Option<&DmaBuf> {
-        self.dmabuf.as_ref()
-    }
-
-    pub(crate) fn id(&self) -> RegionId {
-        self.id
-    }
-
-    pub(crate) fn as_ptr(&self) -> *mut u8 {
-        ptr::with_exposed_provenance_mut(self.start)
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.len
-    }
-}
-
-/// One holder's right to use part of a [`Memory`]. Several may share a cached registration.
-#[derive(Debug)]
-pub(crate) struct Lease {
-    memory: Arc<Memory>,
-    start: usize,
-    len: usize,
-    _registration: Option<Held>,
-}
+/// Up to this many bytes are copied with no call.
+const FEW_WORDS_LEN: usize = 32;
 
 impl Lease {
-    /// `registration` is dropped with the last slice.
-    ///
-    /// # Safety
-    /// The range must stay valid for as long as a slice of the lease exists, and writable if it is
-    /// received into. Unless it is [open to peers](Slice::open_to_peers), nothing else may write a part that is
-    /// being sent, or touch one that is being received into.
-    pub(crate) unsafe fn new(memory: Arc<Memory>, start: *mut u8, len: usize, registration: Option<Held>) -> Arc<Self> {
-        let start = start.expose_provenance();
-        assert!(start >= memory.start && len <= memory.len && start - memory.start <= memory.len - len);
-        Arc::new(Self { memory, start, len, _registration: registration })
-    }
-
-    /// A lease on `bytes`, which are freed once the lease and every rail have let go.
-    pub(crate) fn owned(id: RegionId, bytes: Vec<u8>) -> Arc<Self> {
-        Self::owned_as(Kind::Host, id, bytes)
-    }
-
-    /// The simulation has host memory stand in for an accelerator's.
-    pub(crate) fn owned_as(kind: Kind, id: RegionId, mut bytes: Vec<u8>) -> Arc<Self> {
-        let (start, len) = (bytes.as_mut_ptr(), bytes.len());
-        let memory = Memory::new(id, start, len, kind, None, Some(Box::new(bytes)));
-        Arc::new(Self { start: memory.start, memory, len, _registration: None })
-    }
-
-    pub(crate) fn memory(&self) -> &Arc<Memory> {
-        &self.memory
-    }
-
-    pub(crate) fn start(&self) -> usize {
-        self.start
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.len
-    }
-
     pub(crate) fn whole(self: Arc<Self>) -> Slice {
-        Slice { start: self.start, len: self.len, lease: Some(self) }
+        Slice { start: self.start(), len: self.len(), lease: Some(self) }
     }
 
     /// Returns `None` if the range does not lie within the lease.
     #[inline(always)]
     pub(crate) fn slice(self: &Arc<Self>, offset: usize, len: usize) -> Option<Slice> {
-        (offset.checked_add(len)? <= self.len).then(|| Slice {
-            lease: Some(self.clone()),
-            start: self.start + offset,
-            len,
-        })
+        self.borrow_all().part(offset, len).map(SliceRef::to_slice)
+    }
+
+    /// The same for a range that is given by its address.
+    #[inline(always)]
+    pub(crate) fn borrow_at(self: &Arc<Self>, start: usize, len: usize) -> Option<SliceRef<'_>> {
+        let room = self.len().checked_sub(start.checked_sub(self.start())?)?;
+        (len <= room).then_some(SliceRef { lease: Some(self), start, len })
+    }
+
+    #[inline(always)]
+    fn borrow_all(self: &Arc<Self>) -> SliceRef<'_> {
+        SliceRef { lease: Some(self), start: self.start(), len: self.len() }
+    }
+}
+
+/// A [`Slice`] that borrows its lease, for use within one call. It costs nothing to pass on or to drop.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct SliceRef<'a> {
+    lease: Option<&'a Arc<Lease>>,
+    start: usize,
+    len: usize,
+}
+
+impl<'a> SliceRef<'a> {
+    #[inline(always)]
+    pub(crate) fn to_slice(self) -> Slice {
+        Slice { lease: self.lease.cloned(), start: self.start, len: self.len }
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub(crate) fn as_ptr(self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.start)
+    }
+
+    /// The registration that holds it, and its offset in that.
+    #[inline(always)]
+    pub(crate) fn place(self) -> (RegionId, u64) {
+        match self.lease.map(|lease| lease.memory()) {
+            Some(memory) => (memory.id(), (self.start - memory.as_ptr().addr()) as u64),
+            None => Default::default(),
+        }
+    }
+
+    /// Returns `None` if the range does not lie within it.
+    #[inline(always)]
+    pub(crate) fn part(self, offset: usize, len: usize) -> Option<Self> {
+        (offset.checked_add(len)? <= self.len).then(|| Self { lease: self.lease, start: self.start + offset, len })
+    }
+
+    /// Whether it has bytes that only a NIC may touch.
+    #[inline(always)]
+    pub(crate) fn is_on_accelerator(self) -> bool {
+        self.lease.is_some_and(|lease| lease.is_on_accelerator()) && self.len > 0
+    }
+
+    /// The bytes before the first aligned word of the first `len`, the words, and the bytes after them.
+    ///
+    /// They are atomics because a slice is not always ours alone. Peers may write a granted region while another
+    /// reads it, and a GPU polls a receive buffer while it fills.
+    #[inline(always)]
+    fn cells(self, len: usize) -> (&'a [AtomicU8], &'a [AtomicU64], &'a [AtomicU8]) {
+        assert!(len <= self.len);
+        if len == 0 {
+            return Default::default();
+        }
+        // SAFETY: the lease keeps the range valid, and any eight bytes make a word. A relaxed load is sound on
+        // read-only pages, and the lease vouches that what is received into is writable.
+        unsafe { std::slice::from_raw_parts(self.as_ptr().cast::<AtomicU8>(), len).align_to() }
+    }
+
+    /// Copies its bytes, which must not be on an accelerator, to `out`, which is as long.
+    #[inline(always)]
+    pub(crate) fn copy_to(self, out: &mut [u8]) {
+        let Some(lease) = self.lease.filter(|_| self.len > 0) else { return };
+        assert!(!lease.is_on_accelerator(), "the CPU must not read accelerator memory");
+        if lease.memory().open_to_peers.load(Ordering::Relaxed) {
+            return self.copy_by_words(out);
+        }
+        // SAFETY: the lease keeps the range valid, and unwritten while it is being sent unless it is open to peers.
+        out.copy_from_slice(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) });
+    }
+
+    #[inline(never)]
+    fn copy_by_words(self, out: &mut [u8]) {
+        assert_eq!(out.len(), self.len);
+        // SAFETY: the lease keeps the range valid, and `out` is as long and ours alone.
+        if unsafe { copy_in_bulk(self.as_ptr(), out.as_mut_ptr(), self.len) } {
+            return;
+        }
+        let (head, words, tail) = self.cells(self.len);
+        let (new_head, rest) = out.split_at_mut(head.len());
+        let (new_words, new_tail) = rest.as_chunks_mut::<8>();
+        new_head.iter_mut().zip(head).for_each(|(new, byte)| *new = byte.load(Ordering::Relaxed));
+        new_words.iter_mut().zip(words).for_each(|(new, word)| *new = word.load(Ordering::Relaxed).to_ne_bytes());
+        new_tail.iter_mut().zip(tail).for_each(|(new, byte)| *new = byte.load(Ordering::Relaxed));
     }
 }
 
@@ -220,6 +135,18 @@ pub(crate) struct Slice {
 }
 
 impl Slice {
+    #[inline(always)]
+    pub(crate) fn borrow(&self) -> SliceRef<'_> {
+        SliceRef { lease: self.lease.as_ref(), start: self.start, len: self.len }
+    }
+
+    /// Lets go of its lease, and leaves it empty.
+    #[inline(always)]
+    pub(crate) fn release(&mut self) {
+        self.len = 0;
+        drop(self.lease.take());
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.len
     }
@@ -231,10 +158,7 @@ impl Slice {
     /// The registration that holds this slice, and the slice's offset in it.
     #[inline(always)]
     pub(crate) fn place(&self) -> (RegionId, u64) {
-        match &self.lease {
-            Some(lease) => (lease.memory.id, (self.start - lease.memory.start) as u64),
-            None => Default::default(),
-        }
+        self.borrow().place()
     }
 
     pub(crate) fn memory(&self) -> Option<&Arc<Memory>> {
@@ -266,31 +190,27 @@ impl Slice {
     /// Adds to the word that it is, on the host. Whoever sees the sum sees all that this thread wrote before.
     pub(crate) fn add(&self, amount: u64) {
         assert!(self.is_word() && !self.is_on_accelerator(), "the CPU adds only to words of host memory");
-        self.cells(self.len).1[0].fetch_add(amount, Ordering::Release);
+        self.borrow().cells(self.len).1[0].fetch_add(amount, Ordering::Release);
     }
 
     /// Returns `None` if the range does not lie within this slice.
     #[inline(always)]
     pub(crate) fn part(&self, offset: usize, len: usize) -> Option<Self> {
-        (offset.checked_add(len)? <= self.len).then(|| Self {
-            lease: self.lease.clone(),
-            start: self.start + offset,
-            len,
-        })
+        self.borrow().part(offset, len).map(SliceRef::to_slice)
     }
 
     /// Whether it has bytes that only a NIC may touch.
     #[inline(always)]
     pub(crate) fn is_on_accelerator(&self) -> bool {
-        self.len > 0 && self.memory().is_some_and(|memory| memory.kind != Kind::Host)
+        self.borrow().is_on_accelerator()
     }
 
     /// The same bytes as the simulation's NICs and accelerators reach them.
     #[cfg(all(any(test, fuzzing), not(multirail_loom)))]
     pub(crate) fn by_dma(&self) -> Self {
         let Some(lease) = self.lease.clone().filter(|_| self.is_on_accelerator()) else { return self.clone() };
-        assert!(lease.memory.is_owned(), "only host memory that stands in for an accelerator's can be reached");
-        let memory = Memory::held(lease.memory.id, self.as_ptr(), self.len, Box::new(lease));
+        assert!(lease.memory().is_owned(), "only host memory that stands in for an accelerator's can be reached");
+        let memory = Memory::held(lease.memory().id(), self.as_ptr(), self.len, Box::new(lease));
         memory.lease().whole()
     }
 
@@ -299,45 +219,10 @@ impl Slice {
         self.memory().inspect(|memory| memory.open_to_peers.store(true, Ordering::Relaxed));
     }
 
-    /// The bytes before the first aligned word of the first `len`, the words, and the bytes after them.
-    ///
-    /// They are atomics because a slice is not always ours alone. Peers may write a granted region while another
-    /// reads it, and a GPU polls a receive buffer while it fills.
-    #[inline(always)]
-    fn cells(&self, len: usize) -> (&[AtomicU8], &[AtomicU64], &[AtomicU8]) {
-        assert!(len <= self.len);
-        if len == 0 {
-            return Default::default();
-        }
-        // SAFETY: the lease keeps the range valid, and any eight bytes make a word. A relaxed load is sound on
-        // read-only pages, and the lease vouches that what is received into is writable.
-        unsafe { std::slice::from_raw_parts(self.as_ptr().cast::<AtomicU8>(), len).align_to() }
-    }
-
     /// Copies the slice, which must not be on an accelerator, to `out`, which is as long.
     #[inline(always)]
     pub(crate) fn copy_to(&self, out: &mut [u8]) {
-        let Some(memory) = self.memory().filter(|_| self.len > 0) else { return };
-        assert!(memory.kind == Kind::Host, "the CPU must not read accelerator memory");
-        if memory.open_to_peers.load(Ordering::Relaxed) {
-            return self.copy_by_words(out);
-        }
-        // SAFETY: the lease keeps the range valid, and unwritten while it is being sent unless it is open to peers.
-        out.copy_from_slice(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) });
-    }
-
-    fn copy_by_words(&self, out: &mut [u8]) {
-        assert_eq!(out.len(), self.len);
-        // SAFETY: the lease keeps the range valid, and `out` is as long and ours alone.
-        if unsafe { copy_in_bulk(self.as_ptr(), out.as_mut_ptr(), self.len) } {
-            return;
-        }
-        let (head, words, tail) = self.cells(self.len);
-        let (new_head, rest) = out.split_at_mut(head.len());
-        let (new_words, new_tail) = rest.as_chunks_mut::<8>();
-        new_head.iter_mut().zip(head).for_each(|(new, byte)| *new = byte.load(Ordering::Relaxed));
-        new_words.iter_mut().zip(words).for_each(|(new, word)| *new = word.load(Ordering::Relaxed).to_ne_bytes());
-        new_tail.iter_mut().zip(tail).for_each(|(new, byte)| *new = byte.load(Ordering::Relaxed));
+        self.borrow().copy_to(out);
     }
 
     /// The same, to the end of `out`.
@@ -355,11 +240,11 @@ impl Slice {
     pub(crate) fn fill_from(&self, bytes: &[u8]) -> usize {
         assert!(bytes.is_empty() || !self.is_on_accelerator(), "the CPU must not write accelerator memory");
         let bytes = &bytes[..bytes.len().min(self.len)];
-        if (self.start | bytes.len()).is_multiple_of(8) && !bytes.is_empty() {
+        if (self.start | bytes.len()).is_multiple_of(8) && (1..=FEW_WORDS_LEN).contains(&bytes.len()) {
             // SAFETY: as in `cells`, for a range that is whole words.
             store_words(unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), bytes.len() / 8) }, bytes);
         } else {
-            self.fill_unaligned(bytes);
+            self.fill_in_order(bytes);
         }
         bytes.len()
     }
@@ -374,11 +259,11 @@ impl Slice {
     }
 
     #[inline(never)]
-    fn fill_unaligned(&self, bytes: &[u8]) {
-        let (head, words, tail) = self.cells(bytes.len());
+    fn fill_in_order(&self, bytes: &[u8]) {
+        let (head, words, tail) = self.borrow().cells(bytes.len());
         let (new_head, rest) = bytes.split_at(head.len());
         head.iter().zip(new_head).for_each(|(byte, &new)| byte.store(new, Ordering::Relaxed));
-        store_words(words, rest);
+        store_many_words(words, rest);
         tail.iter().zip(&rest[8 * words.len()..]).for_each(|(byte, &new)| byte.store(new, Ordering::Relaxed));
     }
 
@@ -436,6 +321,30 @@ fn store_words(words: &[AtomicU64], bytes: &[u8]) {
     }
 }
 
+/// As [`store_words`], but two at a time. x86 keeps such stores in order, and tears no word of an aligned one.
+#[cfg(target_arch = "x86_64")]
+fn store_many_words(words: &[AtomicU64], bytes: &[u8]) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128};
+    let (head, rest) = words.split_at((words.as_ptr().addr() / 8 % 2).min(words.len()));
+    let ((lines, tail), rest_bytes) = (rest.as_chunks::<8>(), &bytes[8 * head.len()..]);
+    store_words(head, bytes);
+    for (line, new) in lines.iter().zip(rest_bytes.as_chunks::<64>().0) {
+        // SAFETY: both are 64 bytes, and the line is aligned. The compiler can assume nothing about its other users.
+        unsafe {
+            let [a, b, c, d] = [0, 1, 2, 3].map(|at| _mm_loadu_si128(new.as_ptr().cast::<__m128i>().add(at)));
+            std::arch::asm!(
+                "movdqa [{to}], {a}", "movdqa [{to} + 16], {b}", "movdqa [{to} + 32], {c}", "movdqa [{to} + 48], {d}",
+                to = in(reg) line.as_ptr(), a = in(xmm_reg) a, b = in(xmm_reg) b, c = in(xmm_reg) c, d = in(xmm_reg) d,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+    store_words(tail, &rest_bytes[64 * lines.len()..]);
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+use store_words as store_many_words;
+
 impl fmt::Debug for Slice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (region, offset) = self.place();
@@ -454,19 +363,20 @@ mod tests {
                 (Vec::from_iter((0..len).map(|at| at as u8 | 1)), Lease::owned(RegionId(1), vec![0; len + 6]));
             lease.slice(3, len).unwrap().fill_in_any_order(&source);
             let mut actual = vec![9; len + 6];
-            lease.slice(0, len + 6).unwrap().copy_by_words(&mut actual);
+            lease.borrow_all().copy_by_words(&mut actual);
             assert_eq!(actual, [&[0; 3], &source[..], &[0; 3]].concat());
         }
     }
 
     #[test]
     fn fill_writes_exactly_what_fits_at_every_alignment() {
-        let source: Vec<u8> = (1..=40).collect();
-        for (offset, room, sent) in (0..9).flat_map(|a| (0..26).flat_map(move |b| [0, 7, 19, 40].map(|c| (a, b, c)))) {
-            let lease = Lease::owned(RegionId(1), vec![0; 48]);
+        let source: Vec<u8> = (1..=200).collect();
+        for (offset, room, sent) in (0..17).flat_map(|a| (0..170).flat_map(move |b| [0, 7, 19, 200].map(|c| (a, b, c))))
+        {
+            let lease = Lease::owned(RegionId(1), vec![0; 192]);
             let copied = lease.slice(offset, room).unwrap().fill_from(&source[..sent]);
-            let (mut actual, mut expected) = (Vec::new(), vec![0; 48]);
-            lease.slice(0, 48).unwrap().append_to(&mut actual);
+            let (mut actual, mut expected) = (Vec::new(), vec![0; 192]);
+            lease.slice(0, 192).unwrap().append_to(&mut actual);
             expected[offset..offset + copied].copy_from_slice(&source[..copied]);
             assert_eq!((copied, actual), (room.min(sent), expected));
         }

@@ -10,7 +10,7 @@ use super::cores::Budget;
 use super::providers::Provider;
 use super::topology::{Nic, guid};
 use crate::error::{Error, ErrorKind, Result};
-use crate::fabric::Fabric;
+use crate::fabric::ofi;
 use crate::fabric::ofi::Offer;
 use crate::wire::{Address, RAILS_MAX, Subnet};
 
@@ -97,7 +97,7 @@ impl DevicePlan {
 
     /// The plan of the rails that have opened, and those in the same order. One that fails is left out, unless a limit
     /// of this process is the cause, which the others would soon meet too.
-    pub(crate) fn open_rails(&self, log: &Logger) -> Result<(Self, Vec<Box<dyn Fabric>>)> {
+    pub(crate) fn open_rails(&self, log: &Logger) -> Result<(Self, Vec<Box<ofi::Nic>>)> {
         let (mut plan, mut fabrics, mut failures) = (self.clone(), Vec::new(), Vec::new());
         for rail in &self.rails {
             let (name, provider, place) = (&rail.nic.info.name, &self.info.provider, fabrics.len());

@@ -288,7 +288,7 @@ mod tests {
     fn the_protocol_decides_what_the_rails_can_do() {
         for (protocol, write) in [(Protocol::Rdma, true), (Protocol::SendRecv, false)] {
             let device = found(Some("tcp"), protocol, "lo").unwrap().remove(0);
-            let can = device.open_rails(&silence()).unwrap().1[0].abilities();
+            let can = crate::fabric::Fabric::abilities(&*device.open_rails(&silence()).unwrap().1[0]);
             assert_eq!((can.write, can.write_notice, can.tagged), (write, write, true));
             assert_eq!(device.info.protocol, protocol.to_string());
             assert_eq!(can.subnet_mask.as_bytes()[..8], [0xff, 0xff, 0, 0, 0xff, 0, 0, 0]);

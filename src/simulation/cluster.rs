@@ -63,7 +63,7 @@ impl NodeSpec {
 }
 
 struct Seat {
-    actors: ActorSet,
+    actors: ActorSet<dyn Fabric>,
     mailbox: VecDeque<Msg>,
     wake_at: Option<Duration>,
     /// It has not gone to sleep, or a neighbour has woken it since.
@@ -261,7 +261,7 @@ impl Cluster {
             mailbox.iter().for_each(|msg| eprintln!("{:?} node{node}: {msg:?}", self.now));
         }
         let (now, mut outgoing) = (self.now.as_nanos() as u64, Vec::new());
-        let mut turn = |actors: &mut ActorSet| actors.turn(now, &mut |to, msg| outgoing.push((to, msg)));
+        let mut turn = |actors: &mut ActorSet<dyn Fabric>| actors.turn(now, &mut |to, msg| outgoing.push((to, msg)));
         // Half of the time, a node that has one thread is run as by a busy caller, who calls it where that is allowed.
         if is_alone && self.rng.bool() {
             let set_up = mailbox.iter().rposition(|msg| !is_request(msg)).map_or(0, |last| last + 1);
@@ -297,19 +297,19 @@ fn is_request(msg: &Msg) -> bool {
 }
 
 /// Does with a request what the fronts do.
-fn call(actors: &mut ActorSet, msg: Msg) {
+fn call(actors: &mut ActorSet<dyn Fabric>, msg: Msg) {
     match msg {
         msg if !actors.takes_calls() => actors.post(msg),
-        Msg::Sender(id, SenderMsg::Send(job)) => match (actors.send_small(id, job.tag, &job.buffer), job) {
+        Msg::Sender(id, SenderMsg::Send(job)) => match (actors.send_small(id, job.tag, job.buffer.borrow()), job) {
             (Some(len), Job { buffer, reply: Reply::Caller(promise) | Reply::Counted(_, promise), .. }) => {
                 promise.complete(Status { len, total: buffer.len(), ..Status::default() });
             }
-            (_, job) => actors.send(id, job),
+            (_, job) => actors.send(id, || job),
         },
-        Msg::Receiver(id, ReceiverMsg::Receive(job)) => actors.receive(id, job),
-        Msg::Group(GroupMsg(id, Call::Receive(receive))) => actors.receive_tagged(id, receive),
+        Msg::Receiver(id, ReceiverMsg::Receive(job)) => actors.receive(id, || job),
+        Msg::Group(GroupMsg(id, Call::Receive(receive))) => actors.receive_tagged(id, receive.pattern, || receive.loan),
         Msg::Group(GroupMsg(id, Call::Send(Outgoing { to, envelope, synchronous: false, loan })))
-            if actors.send_tagged(id, to, envelope, &loan.buffer).is_some() =>
+            if actors.send_tagged(id, to, envelope, loan.buffer.borrow()).is_some() =>
         {
             let (Envelope { source, tag, .. }, len) = (envelope, loan.buffer.len());
             loan.promise.complete(Status { source, tag, len, total: len });

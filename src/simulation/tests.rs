@@ -422,7 +422,7 @@ fn stray_packets_and_another_version_are_counted_and_harm_nothing() {
     let mut world = streaming([&spec(&[RAIL; 2]); 2]);
     let before = world.cluster.count(1).strays;
     for packet in
-        [&b""[..], b"noise", b"MRAL\x05\x01", b"MRAL\x07", b"MRAL\x07", &[b"MRAL\x05\x01\0", &[0; 48][..]].concat()]
+        [&b""[..], b"noise", b"MRAL\x06\x01", b"MRAL\x07", b"MRAL\x07", &[b"MRAL\x06\x01\0", &[0; 48][..]].concat()]
     {
         world.cluster.network.lock().inject(2, packet.to_vec());
     }

@@ -37,6 +37,9 @@ impl Out for Length {
 
 /// A value with a place on the wire.
 pub(super) trait Field: Sized {
+    /// It takes at least this many bytes.
+    const LEN_MIN: usize = 1;
+
     fn put(&self, out: &mut impl Out);
 
     /// Consumes the value from the front of `input`. `None` if it is cut short or impossible.
@@ -44,6 +47,8 @@ pub(super) trait Field: Sized {
 }
 
 impl<const N: usize> Field for [u8; N] {
+    const LEN_MIN: usize = N;
+
     #[inline(always)]
     fn put(&self, out: &mut impl Out) {
         out.write(self);
@@ -60,6 +65,8 @@ impl<const N: usize> Field for [u8; N] {
 macro_rules! little_endian {
     ($($int:ty),*) => {$(
         impl Field for $int {
+            const LEN_MIN: usize = size_of::<Self>();
+
             #[inline(always)]
             fn put(&self, out: &mut impl Out) {
                 self.to_le_bytes().put(out);
@@ -114,10 +121,17 @@ impl Field for Address {
     }
 }
 
+/// The least length of the field that a function picks.
+pub(super) const fn len_min<T, F: Field>(_: fn(&T) -> &F) -> usize {
+    F::LEN_MIN
+}
+
 /// Lays a struct out as its fields, in the order given.
 macro_rules! fields {
     ($name:ident { $($field:tt),* }) => {
         impl $crate::wire::codec::Field for $name {
+            const LEN_MIN: usize = 0 $(+ $crate::wire::codec::len_min(|it: &Self| &it.$field))*;
+
             #[inline(always)]
             fn put(&self, out: &mut impl $crate::wire::codec::Out) {
                 $($crate::wire::codec::Field::put(&self.$field, out);)*
@@ -167,7 +181,11 @@ macro_rules! messages {
             #[inline(always)]
             pub(crate) fn decode(code: u8, input: &mut &[u8]) -> Option<Self> {
                 match code {
-                    $($code => Some(Self::$name { $($field: $crate::wire::codec::Field::take(input)?),* }),)*
+                    $($code => {
+                        // After this check the compiler drops those of the fields.
+                        input.get(..0 $(+ <$type as $crate::wire::codec::Field>::LEN_MIN)*)?;
+                        Some(Self::$name { $($field: $crate::wire::codec::Field::take(input)?),* })
+                    })*
                     _ => None,
                 }
             }

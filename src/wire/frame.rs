@@ -62,13 +62,13 @@ messages! {
     /// A message of `total` bytes, less what does not fit `slot`, comes in this many stripes.
     8 Sent { slot: Notice, total: u64, stripes: u64 }
     /// The stripe has landed and been counted.
-    9 Got { stripe: Notice }
+    9 Got { stream: StreamId, stripe: Notice }
     /// Stands in for the notice of a write, where the provider cannot carry one.
     10 Wrote { stripe: Notice, rail: RailId, epoch: Epoch }
     /// Asks for a tagged receive of this part of the slot.
     11 Expect { stripe: Notice, rail: RailId, epoch: Epoch, offset: u64, len: u64 }
     /// That receive is posted.
-    12 Ready { stripe: Notice, rail: RailId, epoch: Epoch }
+    12 Ready { stream: StreamId, stripe: Notice, rail: RailId, epoch: Epoch }
 
     /// Stripes sent to this epoch are in doubt: asks for the inbound endpoint to be replaced.
     13 Fence { rail: RailId, epoch: Epoch }

@@ -51,6 +51,10 @@ impl Notice {
         Self(u32::from(stream.0) << 16 | u32::from(slot) << 8 | u32::from(generation) << 7)
     }
 
+    pub(crate) fn generation(self) -> bool {
+        self.0 & 128 != 0
+    }
+
     pub(crate) fn stream(self) -> StreamId {
         StreamId((self.0 >> 16) as u16)
     }

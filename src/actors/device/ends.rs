@@ -55,6 +55,7 @@ impl Device {
     }
 
     /// The end, if it has been accepted and `peer` has not closed it.
+    #[inline(always)]
     pub(super) fn open_end(&self, peer: PeerId, stream: StreamId) -> Option<&End> {
         self.ends
             .get(usize::from(stream.0))
@@ -62,6 +63,7 @@ impl Device {
     }
 
     /// Who takes the notes that `peer` sends on `stream`: a service, or nobody. `None` if there is no such stream.
+    #[inline(always)]
     pub(in crate::actors) fn service_of(&self, peer: PeerId, stream: StreamId) -> Option<Option<Service>> {
         self.open_end(peer, stream).map(|end| end.service)
     }

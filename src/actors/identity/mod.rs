@@ -40,7 +40,11 @@ pub(super) struct RailIdentity {
 
 impl Identity {
     /// Takes what all of the named `rails` can do.
-    pub(crate) fn new(incarnation: Incarnation, process: Process, rails: &[(String, Box<dyn Fabric>)]) -> Result<Self> {
+    pub(crate) fn new(
+        incarnation: Incarnation,
+        process: Process,
+        rails: &[(String, Box<impl Fabric + ?Sized>)],
+    ) -> Result<Self> {
         let abilities = || rails.iter().map(|(_, fabric)| fabric.abilities());
         let modes = Modes::new(
             abilities().all(|it| it.write_notice),

@@ -58,7 +58,7 @@ impl Loopback {
                 self.start(job, Some((bytes, total)), RailSet::of(rail), cx.tunables.peer_timeout, cx);
             }
             LoopbackMsg::Delivered(delivery, rails) => self.history.remember(delivery, rails),
-            LoopbackMsg::Settle { job, total, .. } if job.backing == Backing::FlushedByDriver => {
+            LoopbackMsg::Settle { mut job, total, .. } if job.backing == Backing::FlushedByDriver => {
                 match job.buffer.flush_by_driver() {
                     Ok(()) => job.received(total, cx),
                     Err(error) => job.fail(&error, cx),
@@ -69,7 +69,7 @@ impl Loopback {
                 self.errands[id].settles = Some(total);
                 self.finish_if_over(id, cx);
             }
-            LoopbackMsg::Flush { job, .. } if !job.buffer.is_on_accelerator() => job.sent(u64::MAX, cx),
+            LoopbackMsg::Flush { mut job, .. } if !job.buffer.is_on_accelerator() => job.sent(u64::MAX, cx),
             LoopbackMsg::Flush { job, patient } => {
                 let rails = self.history.rails_of(Delivery::to(&job.buffer, usize::MAX));
                 self.flush(job, rails.unwrap_or(RailSet::first(self.rails)), patient, cx);
@@ -132,10 +132,10 @@ impl Loopback {
         if errand.lent.is_empty() && (errand.todo.is_empty() || errand.error.is_some()) {
             match self.errands.remove(id) {
                 Errand { job, error: Some(error), todo, .. } if !todo.is_empty() => job.fail(&error, cx),
-                Errand { job, message: Some((_, total)), .. } | Errand { job, settles: Some(total), .. } => {
+                Errand { mut job, message: Some((_, total)), .. } | Errand { mut job, settles: Some(total), .. } => {
                     job.received(total, cx)
                 }
-                Errand { job, .. } => job.sent(u64::MAX, cx),
+                Errand { mut job, .. } => job.sent(u64::MAX, cx),
             }
         }
     }

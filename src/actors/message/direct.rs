@@ -4,15 +4,14 @@
 //! earlier ones waiting, so that they keep their order.
 
 use crate::actors::context::Context;
-use crate::actors::message::{
-    Job, Msg, RailMsg, ReceiverMsg, Room, SchedulerMsg, Stripe, TargetId, Ticket, WideNotice,
-};
+use crate::actors::message::{Job, Msg, ReceiverMsg, Room, SchedulerMsg, TargetId, Ticket, WideNotice, Write};
+use crate::memory::SliceRef;
 use crate::wire::{Header, PeerId, RailId, StreamId};
 
 /// The scheduler, as senders see it.
 pub(in crate::actors) trait Transfers {
-    /// `SchedulerMsg::Transfer`.
-    fn start(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Room, cx: &mut Context);
+    /// `SchedulerMsg::Transfer`. It leaves the job spent.
+    fn start(&mut self, peer: PeerId, stream: StreamId, job: &mut Job, advert: Room, cx: &mut Context);
 }
 
 /// A device's rails.
@@ -20,8 +19,8 @@ pub(in crate::actors) trait Rails {
     /// `RailMsg::Packet`, from where the packet lies. False if it has to go as a message.
     fn try_packet(&mut self, rail: RailId, to: TargetId, packet: &[u8]) -> bool;
 
-    /// `RailMsg::Stripe`.
-    fn send_stripe(&mut self, rail: RailId, stripe: Stripe, cx: &mut Context);
+    /// `RailMsg::Stripe`, for a write of one piece. False if it has to go as a message.
+    fn try_write(&mut self, rail: RailId, to: TargetId, ticket: Ticket, source: SliceRef, write: Write) -> bool;
 }
 
 /// Those who hear of a rail's events.
@@ -39,9 +38,15 @@ pub(in crate::actors) trait Owners {
 /// Stands for a recipient that is not at hand.
 pub(in crate::actors) struct Queue;
 
+impl Queue {
+    /// For a packet that is to wait for the end of the turn, in case it gets more frames.
+    pub(in crate::actors) const NO_RAILS: Option<&mut Self> = None;
+}
+
 impl Transfers for Queue {
-    fn start(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Room, cx: &mut Context) {
-        cx.tell_scheduler(SchedulerMsg::Transfer { peer, stream, job, advert });
+    #[inline(never)]
+    fn start(&mut self, peer: PeerId, stream: StreamId, job: &mut Job, advert: Room, cx: &mut Context) {
+        cx.tell_scheduler(SchedulerMsg::Transfer { peer, stream, job: job.take(), advert, layout: None });
     }
 }
 
@@ -50,8 +55,8 @@ impl Rails for Queue {
         false
     }
 
-    fn send_stripe(&mut self, rail: RailId, stripe: Stripe, cx: &mut Context) {
-        cx.tell_rail(rail, RailMsg::Stripe(stripe));
+    fn try_write(&mut self, _: RailId, _: TargetId, _: Ticket, _: SliceRef, _: Write) -> bool {
+        false
     }
 }
 

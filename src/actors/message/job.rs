@@ -7,6 +7,7 @@ use crate::actors::message::{DeviceMsg, Msg, Service, StreamEvent, StripeEvent, 
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Lease, Slice};
 use crate::request::{Promise, RequestId, Slot, Status};
+use crate::table::refill;
 use crate::telemetry::events::Event;
 use crate::wire::{RegionId, StreamId, Tag};
 
@@ -25,6 +26,9 @@ pub(crate) struct Sizing {
 }
 
 /// One buffer of a request.
+///
+/// On the data path a job is written once into the place where it waits, and completed there. That leaves a *spent* one,
+/// like the default, which holds nothing.
 // Fields drop in this order, so a caller that sees its request done finds the buffer free.
 #[derive(Debug)]
 pub(crate) struct Job {
@@ -78,7 +82,33 @@ pub(crate) enum Reply {
     Service(Service, u64),
 }
 
+impl Default for Job {
+    #[inline(always)]
+    fn default() -> Self {
+        Self::new(Slice::default(), Tag(0), Promise::unheeded())
+    }
+}
+
 impl Job {
+    /// For a caller's registered memory.
+    #[inline(always)]
+    pub(crate) fn new(buffer: Slice, tag: Tag, promise: JobPromise) -> Self {
+        Self { buffer, tag, backing: Backing::Registered, reply: Reply::Caller(promise) }
+    }
+
+    /// Leaves it spent.
+    #[inline(always)]
+    pub(in crate::actors) fn take(&mut self) -> Self {
+        std::mem::take(self)
+    }
+
+    /// Replaces one that is spent, and so has nothing to drop.
+    #[inline(always)]
+    pub(in crate::actors) fn refill(&mut self, job: Self) {
+        debug_assert!(self.buffer.lease().is_none() && self.is_part_of(JobPromise::unheeded().request()));
+        refill(self, job);
+    }
+
     pub(in crate::actors) fn promise(&self) -> Option<&JobPromise> {
         match &self.reply {
             Reply::Caller(promise) | Reply::Counted(_, promise) | Reply::Profiled(_, promise) => Some(promise),
@@ -134,7 +164,7 @@ impl Job {
 
     /// Completes a receive of a message of `total` bytes.
     #[inline(always)]
-    pub(in crate::actors) fn received(self, total: usize, cx: &mut Context) {
+    pub(in crate::actors) fn received(&mut self, total: usize, cx: &mut Context) {
         let len = total.min(self.buffer.len());
         self.succeed(Status { len, total, ..Status::default() }, cx);
     }
@@ -142,7 +172,7 @@ impl Job {
     /// Completes a send into a receive of `room` bytes, or `u64::MAX` if that is not known. A caller hears how
     /// many bytes fitted, because NCCL 2.20 to 2.23 send the rest again.
     #[inline(always)]
-    pub(in crate::actors) fn sent(self, room: u64, cx: &mut Context) {
+    pub(in crate::actors) fn sent(&mut self, room: u64, cx: &mut Context) {
         let total = self.buffer.len();
         let len = if self.promise().is_some() { room.min(total as u64) as usize } else { total };
         self.succeed(Status { len, total, ..Status::default() }, cx);
@@ -153,14 +183,19 @@ impl Job {
     }
 
     #[inline(always)]
-    fn succeed(self, status: Status, cx: &mut Context) {
+    fn succeed(&mut self, status: Status, cx: &mut Context) {
         match self {
             Self { buffer, backing: Backing::Registered, reply: Reply::Caller(promise), .. } => {
-                drop(buffer);
-                complete(promise, Ok(status), cx);
+                buffer.release();
+                complete(promise.take(), Ok(status), cx);
             }
-            job => job.finish(Ok(status), cx),
+            _ => self.take_and_finish(status, cx),
         }
+    }
+
+    #[inline(never)]
+    fn take_and_finish(&mut self, status: Status, cx: &mut Context) {
+        self.take().finish(Ok(status), cx);
     }
 
     #[inline(never)]

@@ -234,14 +234,8 @@ pub(crate) enum SchedulerMsg {
         stream: StreamId,
         job: Job,
         advert: Room,
-    },
-    /// A `Transfer` whose bytes lie in pieces.
-    Scatter {
-        peer: PeerId,
-        stream: StreamId,
-        job: Job,
-        advert: Room,
-        layout: Box<Layout>,
+        /// For a message whose bytes lie in pieces.
+        layout: Option<Box<Layout>>,
     },
     /// Fails the stream's transfers, unless they have been delivered.
     Cancel(StreamId, Error),

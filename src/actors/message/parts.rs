@@ -102,8 +102,15 @@ pub(crate) struct Stripe {
 /// How a stripe travels.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Carrier {
-    Write(RemoteKey, Option<WideNotice>),
+    Write(Write),
     Tagged(u64),
+}
+
+/// Where an RMA write goes, and the bits of its [`WideNotice`] if the provider carries one.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Write {
+    pub(in crate::actors) target: RemoteKey,
+    pub(in crate::actors) notice: Option<u64>,
 }
 
 /// A stripe that will come by tagged send.
@@ -124,7 +131,7 @@ pub(crate) struct Reopened {
 }
 
 /// The part of an advert that says where the message goes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Room {
     pub(in crate::actors) slot: Notice,
     pub(in crate::actors) region: RegionId,

@@ -42,7 +42,7 @@ pub(crate) enum Call {
 pub(crate) struct Claim(pub(in crate::actors) usize);
 
 /// Which messages a receive takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Pattern {
     pub(crate) context: u64,
     pub(crate) source: Option<u32>,
@@ -68,6 +68,13 @@ pub(crate) struct Loan {
     pub(crate) promise: JobPromise,
 }
 
+impl Default for Loan {
+    /// A spent one, as for a [`Job`](super::Job).
+    fn default() -> Self {
+        Self { buffer: Slice::default(), backing: Backing::Registered, promise: Promise::unheeded() }
+    }
+}
+
 impl Loan {
     pub(in crate::actors) fn request(&self) -> RequestId {
         self.promise.request()
@@ -90,11 +97,12 @@ impl Loan {
         complete(self.promise, result, cx);
     }
 
-    /// Completes a receive with as much of `bytes` as fits.
+    /// Completes a receive with as much of `bytes` as fits, and leaves the loan spent.
     #[inline(always)]
-    pub(in crate::actors) fn fill(self, status: Status, bytes: &[u8], cx: &mut Context) {
+    pub(in crate::actors) fn fill(&mut self, status: Status, bytes: &[u8], cx: &mut Context) {
         let len = self.buffer.fill_in_any_order(bytes);
-        self.finish(Ok(Status { len, ..status }), cx);
+        self.buffer.release();
+        complete(self.promise.take(), Ok(Status { len, ..status }), cx);
     }
 }
 

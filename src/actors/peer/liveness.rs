@@ -270,6 +270,7 @@ impl Peer {
     pub(super) fn answered(&mut self, path: PathId, ping: Ping, cx: &mut Context) -> Option<()> {
         let (at, pace) = (self.path(path)?, Pace::new(&cx.tunables));
         let works = self.paths[at].answered(ping, &pace, cx.now);
+        cx.session(self.id).course = self.course();
         self.paths.iter_mut().filter(|other| other.id != path).for_each(|other| other.other_answered(ping, cx.now));
         let span = self.answered_at.replace(cx.now).map_or(Duration::ZERO, |at| cx.now.since(at).min(STUCK_STEP_MAX));
         let stuck = cx.session(self.id).note_unacked(span);

@@ -4,7 +4,7 @@ use super::Peer;
 use super::path::{Health, route_of};
 use crate::actors::context::{Context, RailQueue};
 use crate::actors::message::{PathId, Queue, RailMsg, Rails, TargetId};
-use crate::actors::session::{Session, Way};
+use crate::actors::session::{Course, Session, Way};
 use crate::actors::time::Time;
 use crate::fabric::Route;
 use crate::fabric::shared::Presence;
@@ -23,6 +23,12 @@ impl Peer {
             seq: 0,
             ack,
         }
+    }
+
+    /// The session is given it whenever the control path or its route may have changed.
+    pub(super) fn course(&self) -> Option<Course> {
+        let at = self.control.filter(|&at| self.paths[at].route == Route::Control && self.bound.is_some())?;
+        Some(Course { header: self.header(Kind::Data, at, 0), remote: self.paths[at].id.remote })
     }
 
     /// Gives the path's rail the peer's address, unless it has it.
@@ -91,7 +97,6 @@ impl Peer {
     }
 
     /// Sends the frames that are waiting by the rails, or failing that the ack. With no path, they wait for one.
-    #[inline(always)]
     pub(super) fn flush(&mut self, session: &mut Session, now: Time, rails: &mut impl Rails, queue: &mut RailQueue) {
         let mut ack_due = session.flushed();
         let Some(path) = self.control else { return };
@@ -125,6 +130,7 @@ impl Peer {
     /// Moves the session to `path`, and sends again there all that is not acked.
     pub(super) fn reroute(&mut self, path: Option<usize>, cx: &mut Context) {
         self.control = path;
+        cx.session(self.id).course = self.course();
         let Some(path) = path else { return };
         self.paths[path].lag.excuse(cx.now);
         let session = &mut cx.sessions.all[self.id];
@@ -157,14 +163,14 @@ impl Peer {
 
     /// One side uses the path that the other has chosen, so that TCP's acks ride on our packets. One of `len` bytes
     /// may have taken any path.
-    #[inline(always)]
-    pub(super) fn follow(&mut self, id: PathId, len: usize) {
+    pub(super) fn follow(&mut self, id: PathId, len: usize, session: &mut Session) {
         if self.control.is_some_and(|at| self.paths[at].id != id)
             && self.own_incarnation > self.incarnation
             && len < SPREAD_MIN
         {
             self.control =
                 self.paths.iter().position(|path| path.id == id && path.health == Health::Up).or(self.control);
+            session.course = self.course();
         }
     }
 }

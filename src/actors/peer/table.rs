@@ -12,7 +12,7 @@ use super::path::{Pace, Path};
 use crate::actors::context::Context;
 use crate::actors::message::{Msg, PathId, Patience, Rails, SchedulerMsg, SenderMsg};
 use crate::actors::peer_map::PeerMap;
-use crate::actors::session::{Session, Sessions, Writer};
+use crate::actors::session::{Course, Session};
 use crate::actors::time::Time;
 use crate::error::Error;
 use crate::fabric::shared::Presence;
@@ -79,18 +79,17 @@ impl Peers {
         Some((peer, session))
     }
 
-    /// Checks that the packet belongs to a live session, and takes its ack.
-    #[inline(always)]
-    fn admit<'a>(&mut self, header: &Header, sessions: &'a mut Sessions, now: Time) -> Option<(&mut Peer, Writer<'a>)> {
-        let peer = self.all.get_mut(header.to_session)?;
-        let writer = sessions.writer(header.to_session)?;
-        let is_live = peer.incarnation == header.from && peer.bound == Some(header.from_session);
-        (is_live && writer.session.take_ack(header.ack, now)).then_some((peer, writer))
+    /// The peer of a packet, if that belongs to a live session.
+    #[inline(never)]
+    fn sender_of(&mut self, to: PeerId, from: Incarnation, from_session: PeerId) -> Option<&mut Peer> {
+        self.all.get_mut(to).filter(|peer| peer.incarnation == from && peer.bound == Some(from_session))
     }
 
     /// For a packet with no frames. Returns its session, if that is live.
     pub(in crate::actors) fn take_ack(&mut self, header: &Header, cx: &mut Context) -> Option<PeerId> {
-        self.admit(header, &mut cx.sessions, cx.now)?.1.touch_unless_timed();
+        self.sender_of(header.to_session, header.from, header.from_session)?;
+        let mut writer = cx.sessions.writer(header.to_session)?;
+        writer.session.take_ack(header.ack, cx.now).then(|| writer.touch_unless_timed())?;
         self.release_waiters(header.to_session, cx);
         Some(header.to_session)
     }
@@ -120,10 +119,21 @@ impl Peers {
         body: &[u8],
         cx: &mut Context,
     ) -> Option<Intake> {
-        let (peer, mut writer) = self.admit(header, &mut cx.sessions, cx.now)?;
+        let mut writer = cx.sessions.writer(header.to_session)?;
+        let is_on_course = writer.session.course.as_ref().is_some_and(|Course { header: own, remote }| {
+            (own.to, own.to_session, own.rail, *remote) == (header.from, header.from_session, path.local, path.remote)
+        });
+        let peer = if is_on_course {
+            None
+        } else {
+            Some(self.sender_of(header.to_session, header.from, header.from_session)?)
+        };
+        writer.session.take_ack(header.ack, cx.now).then_some(())?;
         let mut intake = Intake::OutOfTurn;
         if writer.session.take_packet(header.seq, body, cx.now, &mut cx.to_rails.pool) {
-            peer.follow(path, body.len());
+            if let Some(peer) = peer {
+                peer.follow(path, body.len(), writer.session);
+            }
             intake = if writer.session.has_early() { Intake::NextWithEarly } else { Intake::Next };
         }
         writer.touch_unless_timed();
@@ -153,22 +163,30 @@ impl Peers {
     #[inline(always)]
     pub(in crate::actors) fn flush(&mut self, rails: &mut impl Rails, cx: &mut Context) {
         while let Some((id, session)) = cx.sessions.next_touched() {
-            let (Some(session), Some(peer)) = (session, self.all.get_mut(id)) else { continue };
+            let Some(session) = session else { continue };
+            debug_assert_eq!(session.course, self.all[id].course());
             if session.has_joined_channel() {
                 self.flush_channel(id, rails, cx);
                 continue;
             }
-            let needs_watching = !session.watched && peer.has_work(session);
+            let is_watched = session.watched;
             // With no request left, the caller may not come back to send what is put off.
             if session.flush_at <= cx.now || (session.owes_unsent() && !session.is_waited_on()) {
-                peer.flush(session, cx.now, rails, &mut cx.to_rails);
+                if !(cx.to_rails.messages.is_empty() && session.flush_on_course(id, rails, cx.now)) {
+                    self.flush_off_course(id, rails, cx);
+                }
             } else if session.flush_at < session.timer_at {
                 self.set_flush_timer(id, cx);
             }
-            if needs_watching {
-                self.watch(id, cx);
+            if !is_watched {
+                self.watch_if_needed(id, cx);
             }
         }
+    }
+
+    #[inline(never)]
+    fn flush_off_course(&mut self, id: PeerId, rails: &mut impl Rails, cx: &mut Context) {
+        self.all[id].flush(&mut cx.sessions.all[id], cx.now, rails, &mut cx.to_rails);
     }
 
     /// Writing to a channel costs little, so no frame waits for company.
@@ -200,6 +218,13 @@ impl Peers {
     }
 
     #[cold]
+    fn watch_if_needed(&mut self, id: PeerId, cx: &mut Context) {
+        if self.all[id].has_work(cx.session(id)) {
+            self.watch(id, cx);
+        }
+    }
+
+    #[cold]
     fn watch(&mut self, id: PeerId, cx: &mut Context) {
         cx.session(id).watched = true;
         if self.watched.is_empty() {
@@ -209,8 +234,8 @@ impl Peers {
     }
 
     #[inline(always)]
-    pub(in crate::actors) fn has_lingers_to_start(&self) -> bool {
-        !self.to_linger.is_empty()
+    pub(in crate::actors) fn lingers_to_start(&self) -> usize {
+        self.to_linger.len()
     }
 
     /// Follows a flush: only then has every send and close that came before these reached its session.
@@ -239,12 +264,17 @@ impl Peers {
     }
 
     pub(in crate::actors) fn on_time(&mut self, cx: &mut Context) {
-        while let Some(&Reverse((at, id))) = self.flush_timers.peek().filter(|timer| timer.0.0 <= cx.now) {
-            self.flush_timers.pop();
-            if let Some(session) = cx.sessions.all.get_mut(id).filter(|session| session.timer_at == at) {
-                session.timer_at = Time::NEVER;
-                cx.sessions.touch(id);
+        // Timers that an earlier one has replaced go at once, so that they need no turn of their own.
+        while let Some(&Reverse((at, id))) = self.flush_timers.peek() {
+            match cx.sessions.all.get_mut(id).filter(|session| session.timer_at == at) {
+                Some(_) if at > cx.now => break,
+                Some(session) => {
+                    session.timer_at = Time::NEVER;
+                    cx.sessions.touch(id);
+                }
+                None => {}
             }
+            self.flush_timers.pop();
         }
         if !self.watched.is_empty() && cx.now >= self.tick_at {
             let since = std::mem::replace(&mut self.ticked_at, cx.now);

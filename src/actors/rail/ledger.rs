@@ -12,6 +12,7 @@ use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{Event, Fabric, OpId, Operation, Refusal};
 use crate::request::Promise;
+use crate::table::Table;
 use crate::telemetry::report::Activity;
 use crate::wire::{BadPacket, Header, RailId};
 
@@ -22,6 +23,12 @@ pub(super) enum Owner {
     Scheduler { ticket: Ticket, target: usize },
     Receiver(Awaited),
     Loopback(usize),
+}
+
+impl Default for Owner {
+    fn default() -> Self {
+        Self::Loopback(0)
+    }
 }
 
 #[derive(Default)]
@@ -40,7 +47,7 @@ pub(super) struct Ledger {
     /// When it last had an event.
     heard_at: Time,
     /// Of the operations that the provider holds, by id.
-    owners: Slab<Owner>,
+    owners: Table<Owner>,
 }
 
 impl Ledger {
@@ -51,7 +58,7 @@ impl Ledger {
             posted: 0,
             traffic: Traffic::default(),
             heard_at: Time::default(),
-            owners: Slab::new(),
+            owners: Table::default(),
         }
     }
 
@@ -66,7 +73,7 @@ impl Ledger {
 
     #[inline(always)]
     pub(super) fn has_operations(&self) -> bool {
-        !self.owners.is_empty()
+        self.owners.len() > 0
     }
 
     /// Whether it has had an event so lately that another is likely.
@@ -75,10 +82,25 @@ impl Ledger {
     }
 
     /// Hands `operation` to the provider.
+    pub(super) fn post(
+        &mut self,
+        fabric: &mut (impl Fabric + ?Sized),
+        operation: &Operation,
+        owner: Owner,
+    ) -> Result<(), Refusal> {
+        self.post_by(owner, |id| fabric.post(id, operation))
+    }
+
+    /// The same for what `post` hands it.
     #[inline(always)]
-    pub(super) fn post(&mut self, fabric: &mut dyn Fabric, operation: &Operation, owner: Owner) -> Result<(), Refusal> {
-        fabric.post(OpId(self.owners.vacant_key() as u32), operation)?;
-        self.owners.insert(owner);
+    pub(super) fn post_by(
+        &mut self,
+        owner: Owner,
+        post: impl FnOnce(OpId) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let (id, place) = self.owners.add();
+        *place = owner;
+        post(OpId(id as u32)).inspect_err(|_| _ = self.owners.remove(id))?;
         if let Owner::Scheduler { target, .. } = owner {
             let target = &mut self.targets[target];
             (self.posted, target.posted) = (self.posted + 1, target.posted + 1);
@@ -103,19 +125,19 @@ impl Ledger {
         target.stripes.is_empty()
     }
 
+    /// What a fabric gives its events to.
     #[inline(always)]
-    pub(super) fn report(&mut self, event: Event<'_>, owners: &mut impl Owners, cx: &mut Context) {
+    pub(super) fn reporter(&mut self, owners: &mut impl Owners, cx: &mut Context) -> impl FnMut(Event<'_>) {
+        #[inline(always)]
+        move |event| self.report(event, owners, cx)
+    }
+
+    #[inline(always)]
+    fn report(&mut self, event: Event<'_>, owners: &mut impl Owners, cx: &mut Context) {
         (self.heard_at, cx.heard) = (cx.now, true);
         match event {
-            Event::Packet(packet) => match Header::decode(packet) {
-                Ok((header, body)) => {
-                    self.traffic.packet_bytes_received += packet.len() as u64;
-                    owners.take_packet(self.rail, header, body, cx);
-                }
-                Err(BadPacket::Damaged) => cx.tell_device(DeviceMsg::Stray),
-                Err(BadPacket::Version(version)) => cx.tell_device(DeviceMsg::OtherVersion(version)),
-            },
-            Event::Landed(notice) => self.landed(WideNotice::from_bits(notice), owners, cx),
+            Event::Packet(packet) => self.take_packet(packet, owners, cx),
+            Event::Landed(notice) => self.landed(notice, owners, cx),
             Event::Completed(op, result) => self.completed(op, result, owners, cx),
             // The session replaces a lost packet, and the writer of a broken stripe asks for a fence.
             Event::Fault(error) => self.note_failure("the provider reported", error, cx),
@@ -123,8 +145,20 @@ impl Ledger {
     }
 
     #[inline(never)]
+    fn take_packet(&mut self, packet: &[u8], owners: &mut impl Owners, cx: &mut Context) {
+        match Header::decode(packet) {
+            Ok((header, body)) => {
+                self.traffic.packet_bytes_received += packet.len() as u64;
+                owners.take_packet(self.rail, header, body, cx);
+            }
+            Err(BadPacket::Damaged) => cx.tell_device(DeviceMsg::Stray),
+            Err(BadPacket::Version(version)) => cx.tell_device(DeviceMsg::OtherVersion(version)),
+        }
+    }
+
+    #[inline(always)]
     fn completed(&mut self, op: OpId, result: Result<()>, owners: &mut impl Owners, cx: &mut Context) {
-        let owner = self.owners.remove(op.0 as usize);
+        let owner = *self.owners.remove(op.0 as usize);
         if let Owner::Scheduler { target, .. } = owner {
             let target = &mut self.targets[target];
             (self.posted, target.posted) = (self.posted - 1, target.posted - 1);
@@ -149,9 +183,9 @@ impl Ledger {
     }
 
     #[inline(never)]
-    fn landed(&mut self, notice: WideNotice, owners: &mut impl Owners, cx: &mut Context) {
+    fn landed(&mut self, notice: u64, owners: &mut impl Owners, cx: &mut Context) {
         self.traffic.stripes_received += 1;
-        owners.landed(notice, self.rail, cx);
+        owners.landed(WideNotice::from_bits(notice), self.rail, cx);
     }
 
     /// The owner hears of it later in the turn, by when the operation's slice has been dropped.
@@ -164,7 +198,7 @@ impl Ledger {
     fn tell_owner(&mut self, owner: Owner, succeeded: bool, owners: &mut impl Owners, cx: &mut Context) {
         match owner {
             Owner::Scheduler { ticket, .. } => owners.returned(ticket, succeeded, cx),
-            Owner::Receiver(awaited) if succeeded => self.landed(WideNotice::of(awaited.stripe), owners, cx),
+            Owner::Receiver(awaited) if succeeded => self.landed(WideNotice::of(awaited.stripe).to_bits(), owners, cx),
             Owner::Receiver(awaited) => cx.tell_device(DeviceMsg::ReceiveFailed(self.rail, awaited.epoch)),
             Owner::Loopback(errand) => {
                 cx.send(Msg::Loopback(LoopbackMsg::Returned { errand, rail: self.rail, succeeded }))

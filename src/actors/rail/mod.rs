@@ -22,35 +22,35 @@ use self::replace::Endpoints;
 use self::target::{Retry, Target};
 use self::writers::Acquaintance;
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, Msg, Owners, PathId, PeerMsg, Queue, RailMsg, Rails, Stripe, TargetId};
+use crate::actors::message::{DeviceMsg, Msg, Owners, PathId, PeerMsg, RailMsg, Rails, TargetId, Ticket, Write};
 use crate::actors::time::Time;
-use crate::fabric::{Fabric, Operation};
+use crate::fabric::{Destination, Fabric, Operation};
+use crate::memory::SliceRef;
 use crate::wire::{Address, PeerId, RailId, RegionId};
 
 /// How often a quiet rail is polled while others share its thread. On tcp each poll is a system call.
 const QUIET_POLL_PAUSE: Duration = Duration::from_micros(10);
 
 /// The rails that share the router's thread: all of them, or none.
-impl Rails for Vec<Rail> {
+impl<F: Fabric + ?Sized> Rails for Vec<Rail<F>> {
     #[inline(always)]
     fn try_packet(&mut self, rail: RailId, to: TargetId, packet: &[u8]) -> bool {
         self.get_mut(rail.index()).is_some_and(|rail| rail.try_packet(to, packet))
     }
 
     #[inline(always)]
-    fn send_stripe(&mut self, id: RailId, stripe: Stripe, cx: &mut Context) {
-        match self.get_mut(id.index()) {
-            Some(rail) if cx.to_rails.messages.is_empty() => rail.send_stripe(stripe, cx),
-            _ => Queue.send_stripe(id, stripe, cx),
-        }
+    fn try_write(&mut self, rail: RailId, to: TargetId, ticket: Ticket, source: SliceRef, write: Write) -> bool {
+        self.get_mut(rail.index()).is_some_and(|rail| rail.try_write(to, ticket, source, write))
     }
 }
 
-pub(super) struct Rail {
-    fabric: Box<dyn Fabric>,
+pub(super) struct Rail<F: ?Sized> {
+    fabric: Box<F>,
     ledger: Ledger,
     endpoints: Endpoints,
     index: Index,
+    /// Where the last packet went that did not have to wait.
+    recent: Option<(TargetId, Destination)>,
     /// The targets that have a queue.
     backed_up: Vec<usize>,
     /// What the inbound endpoint has yet to take.
@@ -71,14 +71,15 @@ pub(super) struct Rail {
     acquaintances: Option<FxHashMap<PeerId, Acquaintance>>,
 }
 
-impl Rail {
-    pub(super) fn new(id: RailId, fabric: Box<dyn Fabric>, alone: bool) -> Self {
+impl<F: Fabric + ?Sized> Rail<F> {
+    pub(super) fn new(id: RailId, fabric: Box<F>, alone: bool) -> Self {
         Self {
             acquaintances: fabric.abilities().known_writers.then(FxHashMap::default),
             fabric,
             ledger: Ledger::new(id),
             endpoints: Endpoints::default(),
             index: Index::default(),
+            recent: None,
             backed_up: Vec::new(),
             receives: VecDeque::new(),
             receive_retry: Retry::default(),
@@ -144,23 +145,23 @@ impl Rail {
     /// Lets the provider make progress, if events are to be expected. Returns whether a turn would find some.
     #[inline(always)]
     pub(super) fn glance(&mut self) -> bool {
-        (self.is_lively || self.ledger.has_operations()) && self.glance_now()
+        (self.is_lively || self.ledger.has_operations()) && *self.glanced.insert(self.fabric.has_events())
     }
 
+    /// The same for a rail that is alone, and so is read in every turn.
     #[inline(always)]
-    pub(super) fn glance_now(&mut self) -> bool {
-        *self.glanced.insert(self.fabric.has_events())
+    pub(super) fn has_events(&mut self) -> bool {
+        self.fabric.has_events()
     }
 
     /// Reads the completion queue, then does whatever that or the time has made possible.
     /// `after_glance` says that [`Self::glance`] was called a moment ago.
     #[inline(always)]
     pub(super) fn poll(&mut self, after_glance: bool, owners: &mut impl Owners, cx: &mut Context) {
-        let has_queues = !self.backed_up.is_empty() || !self.receives.is_empty();
         let is_due = match self.glanced.take() {
             Some(true) => true,
             Some(false) if after_glance => false,
-            _ if self.is_lively || self.ledger.has_operations() || has_queues => true,
+            _ if self.is_lively || self.ledger.has_operations() || self.has_queues() => true,
             // The caller is waiting for what another rail has brought, and this one can be read once it has that.
             _ if after_glance => {
                 cx.has_put_off_poll |= cx.now >= self.poll_at;
@@ -169,14 +170,30 @@ impl Rail {
             _ => cx.now >= self.poll_at,
         };
         if is_due {
-            let ledger = &mut self.ledger;
-            self.fabric.poll(&mut |event| ledger.report(event, owners, cx));
+            self.poll_now(owners, cx);
+        } else {
+            self.catch_up_if_due(cx);
         }
         if self.may_go_quiet {
             self.is_lively = self.ledger.is_lively(cx);
-            self.poll_at = if is_due { cx.now + QUIET_POLL_PAUSE } else { self.poll_at };
+            self.poll_at = if is_due { cx.now.soon(QUIET_POLL_PAUSE) } else { self.poll_at };
         }
-        if has_queues || self.endpoints.need_tending(cx.now) {
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_now(&mut self, owners: &mut impl Owners, cx: &mut Context) {
+        self.fabric.poll(&mut self.ledger.reporter(owners, cx));
+        self.catch_up_if_due(cx);
+    }
+
+    #[inline(always)]
+    fn has_queues(&self) -> bool {
+        self.backed_up.len() + self.receives.len() > 0
+    }
+
+    #[inline(always)]
+    fn catch_up_if_due(&mut self, cx: &mut Context) {
+        if self.has_queues() || self.endpoints.need_tending(cx.now) {
             self.catch_up(cx);
         }
     }
@@ -219,6 +236,7 @@ impl Rail {
 
     fn forget(&mut self, id: TargetId, cx: &mut Context) {
         let Some(at) = self.index.remove(id) else { return };
+        self.recent = None;
         self.backed_up.retain(|&other| other != at);
         for (_, ticket) in std::mem::take(&mut self.ledger.targets[at].stripes) {
             self.ledger.fail(Owner::Scheduler { ticket, target: at }, cx);

@@ -7,43 +7,68 @@ use super::ledger::Owner;
 use super::target::{QueuedPacket, Target};
 use crate::actors::buffer::Buffer;
 use crate::actors::context::Context;
-use crate::actors::message::{Carrier, Msg, ReceiverMsg, SchedulerMsg, Stripe, TargetId, Ticket};
-use crate::fabric::{Operation, Refusal, Route};
+use crate::actors::message::{Carrier, Msg, ReceiverMsg, SchedulerMsg, Stripe, TargetId, Ticket, Write};
+use crate::fabric::{Destination, Fabric, Operation, Refusal, Route};
+use crate::memory::SliceRef;
 
-impl Rail {
+impl<F: Fabric + ?Sized> Rail<F> {
     /// For the control route. A packet that fails is not reported: it comes again, as a message.
     #[inline(always)]
     pub(super) fn try_packet(&mut self, to: TargetId, packet: &[u8]) -> bool {
-        let target = self.index.get(to).and_then(|at| self.ledger.targets.get(at));
-        let Some(target) = target.filter(|target| target.packets.is_empty()) else { return false };
-        let sent = self.fabric.send_packet(Route::Control, target.destination, packet).is_ok();
+        let recent = self.recent.filter(|&(id, _)| id == to).map(|(_, destination)| destination);
+        let Some(destination) = recent.or_else(|| self.find_idle(to)) else { return false };
+        let sent = self.fabric.send_packet(Route::Control, destination, packet).is_ok();
         self.ledger.traffic.packet_bytes_sent += if sent { packet.len() as u64 } else { 0 };
         sent
     }
 
+    /// `None` if the target is unknown, or has packets waiting.
+    #[inline(never)]
+    fn find_idle(&mut self, to: TargetId) -> Option<Destination> {
+        let target = self.ledger.targets.get(self.index.get(to)?).filter(|target| target.packets.is_empty())?;
+        Some(self.recent.insert((to, target.destination)).1)
+    }
+
     pub(super) fn send_packet(&mut self, to: TargetId, bytes: Buffer, cx: &mut Context) {
+        self.recent = None;
         let Some(at) = self.index.get(to) else { return };
         self.ledger.targets[at].queue_packet(QueuedPacket { bytes, since: cx.now });
         self.start(at, cx);
     }
 
+    /// As [`Self::try_packet`].
     #[inline(always)]
+    pub(super) fn try_write(&mut self, to: TargetId, ticket: Ticket, source: SliceRef, write: Write) -> bool {
+        let Some(at) = self.index.get(to) else { return false };
+        if !self.is_next(to, at) {
+            return false;
+        }
+        let (fabric, to) = (&mut *self.fabric, self.ledger.targets[at].destination);
+        let owner = Owner::Scheduler { ticket, target: at };
+        self.ledger
+            .post_by(
+                owner,
+                #[inline(always)]
+                move |id| fabric.write(id, to, source, write.target, write.notice),
+            )
+            .is_ok()
+    }
+
+    /// Whether a stripe for the target at this place need not wait.
+    #[inline(always)]
+    fn is_next(&self, to: TargetId, at: usize) -> bool {
+        self.endpoints.may_send() && self.is_admitted(to) && self.ledger.targets[at].stripes.is_empty()
+    }
+
     pub(super) fn send_stripe(&mut self, Stripe { to, ticket, source, pieces, carrier }: Stripe, cx: &mut Context) {
         let Some(at) = self.index.get(to) else {
             drop(source);
             return cx.tell_scheduler(SchedulerMsg::Returned { ticket, sent: false });
         };
-        let target = &self.ledger.targets[at];
-        let is_next = target.stripes.is_empty() && self.endpoints.may_send() && self.is_admitted(to);
+        let (is_next, to) = (self.is_next(to, at), self.ledger.targets[at].destination);
         let operation = match carrier {
-            Carrier::Write(key, notice) => Operation::Write {
-                to: target.destination,
-                source,
-                pieces,
-                target: key,
-                notice: notice.map(|it| it.to_bits()),
-            },
-            Carrier::Tagged(tag) => Operation::Send { to: target.destination, source, tag },
+            Carrier::Write(Write { target, notice }) => Operation::Write { to, source, pieces, target, notice },
+            Carrier::Tagged(tag) => Operation::Send { to, source, tag },
         };
         let owner = Owner::Scheduler { ticket, target: at };
         match if is_next { self.ledger.post(&mut *self.fabric, &operation, owner) } else { Err(Refusal::Again) } {
@@ -56,7 +81,6 @@ impl Rail {
         }
     }
 
-    #[inline(never)]
     fn queue_stripe(&mut self, at: usize, operation: Operation, ticket: Ticket, cx: &mut Context) {
         let target = &mut self.ledger.targets[at];
         target.queue_stripe(operation, ticket, cx.now);

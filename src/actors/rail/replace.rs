@@ -9,7 +9,7 @@ use crate::actors::context::Context;
 use crate::actors::message::{DeviceMsg, Queue, Reopened};
 use crate::actors::safeguard::Safeguard;
 use crate::actors::time::Time;
-use crate::fabric::{Endpoint, Refusal};
+use crate::fabric::{Endpoint, Fabric, Refusal};
 use crate::wire::Epoch;
 
 /// How long the stripes of a forgotten target may take to come back by themselves.
@@ -72,7 +72,7 @@ impl Endpoints {
     }
 }
 
-impl Rail {
+impl<F: Fabric + ?Sized> Rail<F> {
     pub(super) fn tend_endpoints(&mut self, cx: &mut Context) {
         if !self.endpoints.need_tending(cx.now) {
             return;
@@ -158,10 +158,10 @@ impl Rail {
     }
 
     fn close(&mut self, endpoint: Endpoint, cx: &mut Context) {
-        let ledger = &mut self.ledger;
         // With no fence no buffer is safe, and the only honest thing left is to stop: even failing
         // the requests would hand their buffers back.
-        if let Err(error) = self.fabric.close(endpoint, &mut |event| ledger.report(event, &mut Queue, cx)) {
+        let closed = self.fabric.close(endpoint, &mut self.ledger.reporter(&mut Queue, cx));
+        if let Err(error) = closed {
             error!(
                 cx.log,
                 "aborting, because late data could corrupt memory: cannot close the {endpoint:?} endpoint: {error}"

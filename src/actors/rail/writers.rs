@@ -8,7 +8,7 @@ use slog::debug;
 use super::Rail;
 use crate::actors::context::Context;
 use crate::actors::message::{DeviceMsg, Msg, PeerMsg, TargetId};
-use crate::fabric::Destination;
+use crate::fabric::{Destination, Fabric};
 use crate::wire::{Address, Epoch, Frame, PeerId, RAILS_MAX, RailId};
 
 /// What a rail and one peer know of each other. Both are indexed by the peer's rails.
@@ -20,7 +20,7 @@ pub(super) struct Acquaintance {
     admitted: [Option<Epoch>; RAILS_MAX],
 }
 
-impl Rail {
+impl<F: Fabric + ?Sized> Rail<F> {
     #[inline]
     pub(super) fn is_admitted(&self, to: TargetId) -> bool {
         self.acquaintances.as_ref().is_none_or(|all| {

@@ -70,27 +70,61 @@ impl Router {
     /// All that follows from one frame happens before the next is read.
     #[inline(always)]
     pub(super) fn take_frames(&mut self, peer: PeerId, via: RailId, mut body: &[u8], cx: &mut Context) {
+        // With its code a constant, each of the common frames gets machine code of its own.
         while let Some((&code, rest)) = body.split_first() {
-            // With its code a constant, each of the common frames gets machine code of its own.
+            body = match code {
+                Frame::EAGER => {
+                    let rest = self.take_frame(Frame::EAGER, peer, via, rest, cx);
+                    self.follow_frame(peer, rest, cx)
+                }
+                Frame::NOTE => {
+                    let rest = self.take_frame(Frame::NOTE, peer, via, rest, cx);
+                    self.follow_frame(peer, rest, cx)
+                }
+                _ => self.take_control_frames(peer, via, body, cx),
+            };
+        }
+    }
+
+    /// Takes frames up to the next that carries a message, and returns the rest.
+    #[inline(never)]
+    fn take_control_frames<'a>(&mut self, peer: PeerId, via: RailId, mut body: &'a [u8], cx: &mut Context) -> &'a [u8] {
+        while let Some((&code, rest)) = body.split_first() {
             let rest = match code {
-                Frame::EAGER => self.take_frame(Frame::EAGER, peer, via, rest, cx),
-                Frame::NOTE => self.take_frame(Frame::NOTE, peer, via, rest, cx),
                 Frame::ADVERT => self.take_frame(Frame::ADVERT, peer, via, rest, cx),
                 Frame::GOT => self.take_frame(Frame::GOT, peer, via, rest, cx),
+                Frame::EAGER | Frame::NOTE => break,
                 _ => self.take_rare_frame(code, peer, via, rest, cx),
             };
-            if rest.is_none() {
-                // What follows a lost frame cannot be trusted to mean what it says.
-                cx.send(Msg::Peer(peer, PeerMsg::Breach("it sent a frame that cannot be read")));
-            }
-            body = rest.unwrap_or_default();
-            if !cx.outbox.is_empty() {
-                self.deliver_each(cx);
-                if cx.sessions.all.get(peer).is_none() {
-                    return;
+            body = self.follow_frame(peer, rest, cx);
+        }
+        body
+    }
+
+    /// Delivers what a frame has caused. Returns as much of the `rest` as is still to be read.
+    #[inline(always)]
+    fn follow_frame<'a>(&mut self, peer: PeerId, rest: Option<&'a [u8]>, cx: &mut Context) -> &'a [u8] {
+        match rest {
+            Some(rest) if cx.outbox.is_empty() => rest,
+            _ => {
+                if self.deliver_after_frame(peer, rest.is_some(), cx) {
+                    rest.unwrap_or_default()
+                } else {
+                    &[]
                 }
             }
         }
+    }
+
+    /// Returns whether the peer is still there.
+    #[inline(never)]
+    fn deliver_after_frame(&mut self, peer: PeerId, was_readable: bool, cx: &mut Context) -> bool {
+        if !was_readable {
+            // What follows a lost frame cannot be trusted to mean what it says.
+            cx.send(Msg::Peer(peer, PeerMsg::Breach("it sent a frame that cannot be read")));
+        }
+        self.deliver_each(cx);
+        cx.sessions.all.get(peer).is_some()
     }
 
     #[inline(never)]
@@ -145,11 +179,15 @@ impl Router {
             | Frame::Place { stream, .. } => {
                 return self.streams.sender(stream)?.take_frame(peer, frame, &mut self.scheduler, cx);
             }
-            Frame::Got { .. }
-            | Frame::Ready { .. }
-            | Frame::Inbound { .. }
-            | Frame::Key { .. }
-            | Frame::Forget { .. } => {
+            Frame::Got { stream, stripe } => {
+                if let Some(id) = self.scheduler.confirm(peer, stream, stripe, cx)?
+                    && let Some(sender) = self.streams.sender(id)
+                {
+                    sender.settle(cx);
+                }
+                return Some(());
+            }
+            Frame::Ready { .. } | Frame::Inbound { .. } | Frame::Key { .. } | Frame::Forget { .. } => {
                 return self.scheduler.take_frame(peer, frame, cx);
             }
             Frame::Note { stream, .. } => {

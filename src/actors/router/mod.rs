@@ -14,12 +14,12 @@ use crate::actors::context::Context;
 use crate::actors::device::Device;
 use crate::actors::identity::Identity;
 use crate::actors::loopback::Loopback;
-use crate::actors::message::{DeviceMsg, Incoming, Job, Msg, Owners, Rails, ReceiverMsg, Service};
+use crate::actors::message::{DeviceMsg, Job, Loan, Msg, Owners, Pattern, Rails, ReceiverMsg, Service};
 use crate::actors::neighbours::Neighbours;
 use crate::actors::scheduler::Scheduler;
 use crate::actors::time::Time;
 use crate::fabric::shared::Broker;
-use crate::memory::Slice;
+use crate::memory::SliceRef;
 use crate::wire::{Envelope, Header, RailId, StreamId, Tag};
 
 pub(super) struct Router {
@@ -98,15 +98,15 @@ impl Router {
 
     #[inline(always)]
     pub(super) fn start_lingers(&mut self, cx: &mut Context) {
-        if self.device.peers.has_lingers_to_start() {
+        if self.device.peers.lingers_to_start() > 0 {
             self.device.peers.start_lingers(cx);
         }
     }
 
-    /// Whether a packet or a direct call has left it something to do.
+    /// Zero unless a packet or a direct call has left it something to do.
     #[inline(always)]
-    pub(super) fn has_work(&self) -> bool {
-        self.scheduler.has_work() | !self.packets.is_empty() | self.device.peers.has_lingers_to_start()
+    pub(super) fn backlog(&self) -> usize {
+        self.scheduler.backlog() + self.packets.len() + self.device.peers.lingers_to_start()
     }
 
     #[inline(never)]
@@ -168,19 +168,26 @@ impl Router {
 /// Callers' messages as calls, for when no other is queued. [`ActorSet`](super::ActorSet) explains each.
 impl Router {
     #[inline(always)]
-    pub(super) fn send_small(&mut self, id: StreamId, tag: Tag, bytes: &Slice, cx: &mut Context) -> Option<usize> {
-        self.streams.sender(id)?.send_small(tag, bytes, cx)
+    pub(super) fn send_small(
+        &mut self,
+        id: StreamId,
+        tag: Tag,
+        bytes: SliceRef,
+        rails: Option<&mut impl Rails>,
+        cx: &mut Context,
+    ) -> Option<usize> {
+        self.streams.sender(id)?.send_small(tag, bytes, rails, cx)
     }
 
     #[inline(always)]
-    pub(super) fn send(&mut self, id: StreamId, job: Job, cx: &mut Context) {
+    pub(super) fn send(&mut self, id: StreamId, job: impl FnOnce() -> Job, cx: &mut Context) {
         if let Some(sender) = self.streams.sender(id) {
             sender.send(job, &mut self.scheduler, cx);
         }
     }
 
     #[inline(always)]
-    pub(super) fn receive(&mut self, id: StreamId, job: Job, cx: &mut Context) -> bool {
+    pub(super) fn receive(&mut self, id: StreamId, job: impl FnOnce() -> Job, cx: &mut Context) -> bool {
         self.streams.receiver(id).is_some_and(|receiver| receiver.receive(job, cx))
     }
 
@@ -190,14 +197,21 @@ impl Router {
         id: u32,
         to: u32,
         envelope: Envelope,
-        bytes: &Slice,
+        bytes: SliceRef,
+        rails: Option<&mut impl Rails>,
         cx: &mut Context,
     ) -> bool {
-        self.groups.send_small(id, to, envelope, bytes, cx)
+        self.groups.send_small(id, to, envelope, bytes, rails, cx)
     }
 
     #[inline(always)]
-    pub(super) fn receive_tagged(&mut self, id: u32, receive: Incoming, cx: &mut Context) -> bool {
-        self.groups.receive(id, receive, cx)
+    pub(super) fn receive_tagged(
+        &mut self,
+        id: u32,
+        pattern: Pattern,
+        loan: impl FnOnce() -> Loan,
+        cx: &mut Context,
+    ) -> bool {
+        self.groups.receive(id, pattern, loan, cx)
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! The channel loses nothing, so a send completes with its last chunk, and can be cancelled at once.
 
-use super::{Scheduler, TURN_MAX};
+use super::Scheduler;
+use super::link::TURN_MAX;
 use crate::actors::context::Context;
 use crate::actors::message::{Job, Layout, Room};
 use crate::actors::time::Time;
@@ -59,7 +60,7 @@ impl Scheduler {
         while let Some(copy) = link.copies.front_mut().filter(|_| !is_full)
             && let Some(channel) = &mut cx.session(peer).channel
             && copy.write(&mut channel.writer, &mut self.bytes_copied)
-            && let Some(copy) = link.copies.pop_front()
+            && let Some(mut copy) = link.copies.pop_front()
         {
             cx.tell_peer(peer, Frame::Sent { slot: copy.advert.slot, total: copy.total() as u64, stripes: 0 });
             self.settled.push(copy.stream);

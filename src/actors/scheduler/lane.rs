@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use super::gauge::Gauge;
-use crate::actors::message::PathId;
+use crate::actors::message::{PathId, Terms};
 use crate::actors::strikes::Strikes;
 use crate::actors::time::Time;
+use crate::config::Tunables;
+use crate::memory::LL128_LINE;
 use crate::wire::Epoch;
 
 /// The rate of a path that has carried nothing yet, in bytes per second, and the weight of that guess.
@@ -40,6 +42,36 @@ const DUE_MAX: Duration = Duration::from_secs(4);
 const CONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// A path's rate is trusted once it has carried this many of the shortest stripes within [`MEMORY`].
 const TRUST_STRIPES: usize = 32;
+
+/// The bounds on the length of a stripe. The last of a message may be shorter.
+#[derive(Clone, Copy)]
+pub(super) struct Bounds {
+    pub(super) least: usize,
+    pub(super) most: usize,
+}
+
+impl Bounds {
+    #[inline(always)]
+    pub(super) fn new(terms: &Terms, tunables: &Tunables) -> Self {
+        // A line must not span two rails, or its flag could land before its data.
+        let most = (tunables.stripe_max.min(terms.operation_max) / LL128_LINE).max(1) * LL128_LINE;
+        Self { least: tunables.stripe_min.min(most), most }
+    }
+}
+
+/// What a lane can take at one moment. Lengths are in bytes.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Outlook {
+    pub(super) rate: f64,
+    /// The epoch of the remote endpoint, if the path is up and that takes stripes.
+    pub(super) epoch: Option<Epoch>,
+    /// With this backlog it is full.
+    full: usize,
+    /// The longest stripe that it should get, so that a slow path keeps several within its horizon.
+    pub(super) stripe_max: usize,
+    /// The most backlog that it may have. Until it is trusted, that doubles with each round trip.
+    pub(super) allowance: usize,
+}
 
 pub(super) struct Lane {
     pub(super) path: PathId,
@@ -76,6 +108,8 @@ pub(super) struct Lane {
     connecting_until: Time,
     strikes: Strikes,
     pub(super) gauge: Gauge,
+    /// As of the last [`Self::appraise`].
+    pub(super) outlook: Outlook,
 }
 
 impl Lane {
@@ -104,12 +138,13 @@ impl Lane {
             connecting_until: now,
             strikes: Strikes::default(),
             gauge: Gauge::default(),
+            outlook: Outlook::default(),
         }
     }
 
     /// Bytes per second. It sinks while a backlog goes unconfirmed.
     #[inline(always)]
-    pub(super) fn rate(&self, now: Time) -> f64 {
+    fn rate(&self, now: Time) -> f64 {
         self.bytes / (self.seconds + self.busy(now))
     }
 
@@ -126,15 +161,30 @@ impl Lane {
         self.backlog > 0
     }
 
+    /// Comes before stripes are placed. Loading them changes nothing in the outlook.
+    #[inline(always)]
+    pub(super) fn appraise(&mut self, epoch: Option<Epoch>, Bounds { least, most }: Bounds, now: Time) {
+        let rate = self.rate(now);
+        let within = |seconds: f64| (rate * (seconds + self.flight)) as i64 as usize;
+        let allowance = if self.is_trusted { usize::MAX } else { (self.bytes as usize).max(2 * least) };
+        self.outlook = Outlook {
+            rate,
+            epoch: epoch.filter(|_| self.up),
+            full: within(HORIZON.as_secs_f64()).max(4 * least),
+            stripe_max: within(HORIZON.as_secs_f64() / 2.0).min(allowance / 2).max(least).min(most),
+            allowance,
+        };
+    }
+
     /// In how many seconds a stripe of `len` bytes would have arrived.
     #[inline(always)]
-    pub(super) fn finish(&self, len: usize, now: Time) -> f64 {
-        (self.backlog + len) as i64 as f64 / self.rate(now)
+    pub(super) fn finish(&self, len: usize) -> f64 {
+        (self.backlog + len) as i64 as f64 / self.outlook.rate
     }
 
     #[inline(always)]
-    pub(super) fn is_full(&self, stripe_min: usize, now: Time) -> bool {
-        self.backlog >= 4 * stripe_min && !self.is_soon(self.finish(0, now))
+    pub(super) fn is_full(&self) -> bool {
+        self.backlog >= self.outlook.full
     }
 
     #[inline(always)]
@@ -142,21 +192,9 @@ impl Lane {
         seconds < HORIZON.as_secs_f64() + self.flight
     }
 
-    /// The longest stripe that it should get, so that a slow path keeps several within its horizon.
     #[inline(always)]
-    pub(super) fn stripe_max(&self, now: Time) -> usize {
-        (self.rate(now) * (HORIZON.as_secs_f64() / 2.0 + self.flight)) as i64 as usize
-    }
-
-    /// The most backlog that it may have. Until it is trusted, that doubles with each round trip.
-    #[inline(always)]
-    pub(super) fn allowance(&self, stripe_min: usize) -> usize {
-        if self.is_trusted { usize::MAX } else { (self.bytes as usize).max(2 * stripe_min) }
-    }
-
-    #[inline(always)]
-    pub(super) fn has_room(&self, len: usize, stripe_min: usize) -> bool {
-        self.backlog + len <= self.allowance(stripe_min)
+    pub(super) fn has_room(&self, len: usize) -> bool {
+        self.backlog + len <= self.outlook.allowance
     }
 
     pub(super) fn note_round_trip(&mut self, round_trip: Duration) {
@@ -170,22 +208,24 @@ impl Lane {
     #[inline(always)]
     pub(super) fn wants_trial(&self, len: usize, stripe_min: usize, now: Time) -> bool {
         let idle = now.seconds_since(self.counted_until) / if len < stripe_min { SHORT_TRIAL_DELAY } else { 1.0 };
-        let is_due = || idle >= 20.0 * self.finish(len.max(stripe_min), now);
+        let is_due = || idle >= 20.0 * self.finish(len.max(stripe_min));
         self.backlog == 0 && idle >= TRIAL_PAUSE_MIN.as_secs_f64() && is_due()
     }
 
     /// The length of the stripe that its gauge wants to time, if that can go now without delaying its message much.
     #[inline(always)]
-    pub(super) fn challenge(&self, now: Time) -> Option<usize> {
+    pub(super) fn challenge(&self) -> Option<usize> {
         // After a fault its own rate is only a guess.
-        let rate = || self.rate(now).min(self.gauge.capacity().unwrap_or_default());
+        let rate = || self.outlook.rate.min(self.gauge.capacity().unwrap_or_default());
         self.gauge.challenge().filter(|&len| self.backlog == 0 && self.is_soon(len as f64 / rate()))
     }
 
     /// Returns the round, which goes with the stripe until it is unloaded.
     #[inline(always)]
     pub(super) fn load(&mut self, len: usize, now: Time) -> u32 {
-        (self.unconfirmed_for, self.counted_until) = (self.busy(now), now);
+        if now > self.counted_until {
+            (self.unconfirmed_for, self.counted_until) = (self.busy(now), now);
+        }
         self.backlog += len;
         self.round
     }
@@ -194,8 +234,8 @@ impl Lane {
     pub(super) fn confirm(&mut self, len: usize, round: u32, stripe_min: usize, now: Time) {
         let busy = self.busy(now);
         let is_vouched =
-            || busy <= UNVOUCHED_MAX.as_secs_f64() || busy <= (4 * self.stalled + UNVOUCHED_MAX).as_secs_f64();
-        if self.backlog >= stripe_min / TINY_SHARE && is_vouched() {
+            busy <= UNVOUCHED_MAX.as_secs_f64() || busy <= (4 * self.stalled + UNVOUCHED_MAX).as_secs_f64();
+        if self.backlog >= stripe_min / TINY_SHARE && is_vouched {
             if now > self.confirmed_at {
                 let fade = (-now.seconds_since(self.confirmed_at) / (MEMORY.as_secs_f64() + self.flight)).exp();
                 (self.bytes, self.seconds) = (self.bytes * fade, (self.seconds * fade).max(1e-9));
@@ -304,6 +344,7 @@ mod tests {
     fn lane_after_a_fault() -> Lane {
         let mut lane = Lane::new(PathId { local: RailId::default(), remote: RailId::default() }, Time::default());
         lane.strike(Time::default());
+        lane.appraise(None, Bounds { least: STRIPE_MIN, most: STRIPE_MIN }, Time::default());
         lane
     }
 
@@ -320,7 +361,7 @@ mod tests {
         let (mut lane, now) = (lane_after_a_fault(), Time::default());
         lane.gauge.add(STRIPE_MIN, 0.1);
         lane.gauge.judge(Some(RATE_GUESS), 1 << 30, now);
-        assert_eq!([lane.gauge.challenge(), lane.challenge(now)], [Some(4 * STRIPE_MIN), None]);
+        assert_eq!([lane.gauge.challenge(), lane.challenge()], [Some(4 * STRIPE_MIN), None]);
     }
 
     #[test]

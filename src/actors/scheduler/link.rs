@@ -8,15 +8,19 @@ use rustc_hash::FxHashMap;
 use super::RailUse;
 use super::choice::{Request, choose};
 use super::copies::Copy;
-use super::lane::Lane;
+use super::lane::{Bounds, Lane};
 use super::transfer::{Stripe, Transfer};
 use crate::actors::context::Context;
 use crate::actors::message::{
-    self, Carrier, PathId, Place, RailMsg, Rails, StripeEvent, TargetId, Terms, Ticket, WideNotice,
+    self, Carrier, PathId, Place, RailMsg, Rails, StripeEvent, TargetId, Terms, Ticket, WideNotice, Write,
 };
 use crate::actors::time::Time;
+use crate::table::Table;
 use crate::telemetry::events::Event;
-use crate::wire::{Address, Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, RegionId, RemoteKey};
+use crate::wire::{Address, Epoch, Frame, Modes, Notice, PeerId, Piece, RAILS_MAX, RailId, RegionId, RemoteKey};
+
+/// A transfer with more than this left takes turns with the others. Shorter ones go in order.
+pub(super) const TURN_MAX: usize = 8 << 20;
 
 /// The most that one packet's confirmations cover: half of what NCCL keeps in flight.
 const BATCH_MESSAGES_MAX: usize = 4;
@@ -33,6 +37,15 @@ pub(super) struct Inbound {
 
 type Keys = [Option<RemoteKey>; RAILS_MAX];
 
+/// Where the next stripe goes, and how long it is.
+#[derive(Clone, Copy)]
+struct Choice {
+    lane: usize,
+    len: usize,
+    epoch: Epoch,
+    key: Option<RemoteKey>,
+}
+
 pub(super) struct Link {
     pub(super) peer: PeerId,
     pub(super) terms: Terms,
@@ -45,8 +58,8 @@ pub(super) struct Link {
     pub(super) queue: VecDeque<usize>,
     /// Messages that go through shared memory instead.
     pub(super) copies: VecDeque<Copy>,
-    /// Transfers by the slot that they fill.
-    pub(super) by_slot: FxHashMap<Notice, usize>,
+    /// How many transfers it has.
+    pub(super) transfers: usize,
     /// It is in the scheduler's list of links to look at.
     pub(super) ready: bool,
     /// The messages that have ended, and the bytes of stripes, since the last stripe that was to be confirmed at once.
@@ -57,8 +70,8 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn new(peer: PeerId, terms: Terms) -> Self {
-        let (lanes, inbound, keys, queue, copies, by_slot, ready, batch, stuck_for) = Default::default();
-        Self { peer, terms, lanes, inbound, keys, queue, copies, by_slot, ready, batch, stuck_for }
+        let (lanes, inbound, keys, queue, copies, transfers, ready, batch, stuck_for) = Default::default();
+        Self { peer, terms, lanes, inbound, keys, queue, copies, transfers, ready, batch, stuck_for }
     }
 
     pub(super) fn lane(&self, path: PathId) -> Option<usize> {
@@ -78,130 +91,190 @@ impl Link {
     pub(super) fn delay_of_substitute(&self, at: usize, rails: &[RailUse], now: Time) -> Option<Duration> {
         let others = self.lanes.iter().filter(|lane| lane.path != self.lanes[at].path);
         let prompt = others.filter(|lane| lane.up && lane.is_prompt(now) && !lane.is_held(false, now));
-        prompt
-            .map(|lane| lane.round_trip.max(Duration::from_secs_f64(rails[lane.path.local.index()].delay / 4.0)))
-            .min()
+        prompt.map(|lane| lane.round_trip.max(Duration::from_nanos(rails[lane.path.local.index()].delay / 4))).min()
     }
 
-    /// Starts one stripe of `transfer`, a voided one first. False if no path has room for it.
+    /// Starts stripes for as long as a path has room.
     #[inline(always)]
-    pub(super) fn start_stripe(
+    pub(super) fn start_stripes(&mut self, transfers: &mut Table<Transfer>, rails: &mut impl Rails, cx: &mut Context) {
+        let bounds = Bounds::new(&self.terms, &cx.tunables);
+        for lane in &mut self.lanes {
+            let inbound = self.inbound.get(lane.path.remote.index()).filter(|it| !it.fencing && !it.address.is_none());
+            lane.appraise(inbound.map(|it| it.epoch), bounds, cx.now);
+        }
+        while let Some(&id) = self.queue.front() {
+            let transfer = &mut transfers[id];
+            let is_fresh = transfer.is_fresh();
+            let chosen = is_fresh.then(|| self.choose(transfer, Request::whole(transfer.len, bounds), cx.now));
+            match chosen {
+                Some(None) => return,
+                // Most messages are one stripe, for which the compiler makes code of its own here.
+                Some(Some(choice)) if choice.len == transfer.len => {
+                    let stripe = transfer.cut_whole(self.load(choice, cx.now), cx.now);
+                    let all = Piece { from: 0, to: 0, len: stripe.len };
+                    transfer.queued = false;
+                    self.queue.pop_front();
+                    self.launch(id, transfer, stripe, all, choice.key, rails, cx);
+                }
+                chosen => {
+                    if !self.start_stripe(id, transfer, chosen.flatten(), bounds, rails, cx) {
+                        return;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Starts a stripe of the first transfer in the queue, a voided one first. False if no path has room for it.
+    #[inline(never)]
+    fn start_stripe(
         &mut self,
         id: usize,
         transfer: &mut Transfer,
+        chosen: Option<Choice>,
+        bounds: Bounds,
         rails: &mut impl Rails,
         cx: &mut Context,
     ) -> bool {
-        let (voided, keys) = (transfer.voided(), self.keys.get(&transfer.advert.region));
-        let request = Request::new(transfer, voided, &self.terms, &cx.tunables);
-        let Some((lane, len)) = choose(&self.lanes, self.open_lanes(keys), request, cx.now) else { return false };
-        let path = self.lanes[lane].path;
-        let (epoch, key) = (self.inbound[path.remote.index()].epoch, keys.and_then(|keys| keys[path.remote.index()]));
-        let place = Some(Place { lane, epoch, round: self.lanes[lane].load(len, cx.now) });
-        let at = voided.unwrap_or_else(|| self.cut(transfer, len, cx));
-        let stripe = &mut transfer.unconfirmed[at];
-        (stripe.place, stripe.sent_at) = (place, cx.now);
-        let (peer, notice) = (self.peer, stripe.notice);
-        cx.trace(move || Event::StripeSent { peer, stripe: notice, rail: path.local, len });
-        let started = || StripeEvent::Started { stripe: stripe.number, rail: path.local, len };
-        transfer.job.iter().for_each(|job| job.profile(started));
-        if self.terms.mode == Modes::TAGGED {
-            stripe.awaits_ready = true;
-            let offset = stripe.offset;
-            let (offset, len) = (transfer.first_piece(offset, len).to as u64, len as u64);
-            cx.tell_peer(peer, Frame::Expect { stripe: notice, rail: path.remote, epoch, offset, len });
-        } else {
-            self.lend(id, transfer, at, key, rails, cx);
+        let (voided, mut started) = (transfer.voided(), None);
+        if voided.is_some() || transfer.may_cut() {
+            let choose = || self.choose(transfer, Request::new(transfer, voided, &self.terms, bounds), cx.now);
+            let Some(choice) = chosen.or_else(choose) else { return false };
+            let place = self.load(choice, cx.now);
+            let stripe = match voided.map(|at| &mut transfer.unconfirmed[at]) {
+                Some(stripe) => {
+                    (stripe.place, stripe.sent_at) = (Some(place), cx.now);
+                    *stripe
+                }
+                None => {
+                    let stripe = transfer.cut_stripe(choice.len, place, cx.now);
+                    self.announce_if_cut(transfer, cx);
+                    stripe
+                }
+            };
+            started = Some((stripe, choice.key));
+        }
+        if !transfer.has_stripe_to_start() {
+            transfer.queued = false;
+            self.queue.pop_front();
+        } else if transfer.len - transfer.cut > TURN_MAX {
+            self.queue.rotate_left(1);
+        }
+        if let Some((stripe, key)) = started {
+            self.launch(id, transfer, stripe, transfer.first_piece(stripe.offset, stripe.len), key, rails, cx);
         }
         true
     }
 
     #[inline(always)]
-    fn cut(&self, transfer: &mut Transfer, len: usize, cx: &mut Context) -> usize {
-        let (number, offset) = (transfer.stripes_cut, transfer.cut);
-        let ends = transfer.total_in_notice.is_some() && offset + len == transfer.len;
-        let (notice, (place, sent_at, awaits_ready)) =
-            (transfer.advert.slot.with_stripe(number, ends), Default::default());
-        transfer.unconfirmed.push(Stripe { number, notice, offset, len, place, sent_at, awaits_ready });
-        transfer.stripes_cut += 1;
-        transfer.cut += len;
-        self.announce_if_cut(transfer, cx);
-        transfer.unconfirmed.len() - 1
+    fn choose(&self, transfer: &Transfer, request: Request, now: Time) -> Option<Choice> {
+        let keys = match self.terms.mode {
+            Modes::TAGGED => None,
+            _ => Some(self.keys.get(&transfer.advert.region)?),
+        };
+        let key = move |lane: &Lane| keys?[lane.path.remote.index() % RAILS_MAX];
+        let is_open = move |lane: &Lane| lane.outlook.epoch.is_some() && (keys.is_none() || key(lane).is_some());
+        let (lane, len) = choose(&self.lanes, is_open, request, now)?;
+        Some(Choice { lane, len, epoch: self.lanes[lane].outlook.epoch?, key: key(&self.lanes[lane]) })
     }
 
     #[inline(always)]
-    pub(super) fn announce_if_cut(&self, transfer: &Transfer, cx: &mut Context) {
-        if transfer.total_in_notice.is_none()
-            && transfer.cut == transfer.len
-            && let Some(job) = &transfer.job
-        {
-            let (slot, total, stripes) = (
-                transfer.advert.slot,
-                if transfer.layout.is_some() { transfer.len } else { job.buffer.len() } as u64,
-                transfer.stripes_cut,
-            );
-            cx.tell_peer(self.peer, Frame::Sent { slot, total, stripes });
-        }
+    fn load(&mut self, Choice { lane, len, epoch, .. }: Choice, now: Time) -> Place {
+        Place { lane, epoch, round: self.lanes[lane].load(len, now) }
     }
 
-    /// The lanes on which a stripe could reach a region with these keys.
+    /// Sends a stripe that has a place, and this `first` piece. With no `key` it goes by tagged send.
     #[inline(always)]
-    fn open_lanes(&self, keys: Option<&Keys>) -> impl Fn(&Lane) -> bool {
-        move |lane| {
-            let rail = lane.path.remote.index();
-            lane.up
-                && self.inbound.get(rail).is_some_and(|it| !it.fencing && !it.address.is_none())
-                && (self.terms.mode == Modes::TAGGED || keys.is_some_and(|keys| keys[rail].is_some()))
-        }
-    }
-
-    /// Hands a stripe that has a place to its rail. With no `key` it goes by tagged send.
-    #[inline(always)]
-    pub(super) fn lend(
+    #[allow(clippy::too_many_arguments)]
+    fn launch(
         &mut self,
         id: usize,
         transfer: &mut Transfer,
-        at: usize,
+        Stripe { notice, number, offset, len, place, .. }: Stripe,
+        first: Piece,
         key: Option<RemoteKey>,
         rails: &mut impl Rails,
         cx: &mut Context,
     ) {
-        let Stripe { notice, offset, len, place, .. } = transfer.unconfirmed[at];
-        let first = transfer.first_piece(offset, len);
-        let pieces = transfer.layout.as_ref().filter(|_| first.len < len).map(|it| it.part(offset, len).collect());
-        let (start, place_there) = if pieces.is_some() { (None, 0) } else { (Some(first.from), first.to) };
-        let buffer = transfer.job.as_ref().map(|job| &job.buffer);
-        let source =
-            buffer.and_then(|buffer| start.map_or_else(|| Some(buffer.clone()), |from| buffer.part(from, len)));
-        let (Some(place), Some(source)) = (place, source) else {
-            unreachable!("a transfer keeps its job while it has a stripe to send");
+        let Some(place) = place else { return };
+        let (peer, PathId { local, remote }) = (self.peer, self.lanes[place.lane].path);
+        let Some(key) = key else {
+            transfer.find(notice).into_iter().for_each(|at| transfer.unconfirmed[at].awaits_ready = true);
+            note_start(transfer, notice, number, local, len, cx);
+            let (offset, len) = (first.to as u64, len as u64);
+            return cx.tell_peer(peer, Frame::Expect { stripe: notice, rail: remote, epoch: place.epoch, offset, len });
         };
-        let carrier = match key {
-            None => Carrier::Tagged(notice.tag(self.terms.incarnation, place.epoch)),
-            Some(key) => {
-                let base = key.base.wrapping_add(transfer.advert.offset).wrapping_add(place_there as u64);
-                let more = cx.own.batches && self.joins_batch(transfer, len, cx);
-                let notice = WideNotice { stripe: notice, total: transfer.total_in_notice.unwrap_or(0), more };
-                Carrier::Write(RemoteKey { base, ..key }, (self.terms.mode == Modes::WRITE_NOTICE).then_some(notice))
-            }
+        // The pieces of a stripe that has several are each placed from the start of the receive.
+        let is_one_piece = first.len == len;
+        let base =
+            key.base.wrapping_add(transfer.advert.offset).wrapping_add(if is_one_piece { first.to as u64 } else { 0 });
+        let more = cx.own.batches && self.joins_batch(transfer, len);
+        let wide = WideNotice { stripe: notice, total: transfer.total_in_notice.unwrap_or(0), more };
+        let write = Write {
+            target: RemoteKey { base, ..key },
+            notice: (self.terms.mode == Modes::WRITE_NOTICE).then_some(wide.to_bits()),
         };
-        let to = self.target(place.lane);
-        let lane = &mut self.lanes[place.lane];
-        if lane.address_given.replace(place.epoch) != Some(place.epoch) {
+        let (ticket, to) = (Ticket { transfer: id, stripe: notice, place }, self.lend(transfer, place, cx));
+        note_start(transfer, notice, number, local, len, cx);
+        let source = transfer.job.buffer.borrow().part(first.from, len).filter(|_| is_one_piece);
+        if !source.is_some_and(|it| cx.to_rails.messages.is_empty() && rails.try_write(local, to, ticket, it, write)) {
+            self.tell_rail(transfer, ticket, (offset, len), Carrier::Write(write), cx);
+        }
+    }
+
+    /// For a stripe whose receive is posted.
+    pub(super) fn send_tagged(&mut self, id: usize, transfer: &mut Transfer, at: usize, cx: &mut Context) {
+        let Stripe { notice, offset, len, place: Some(place), .. } = transfer.unconfirmed[at] else { return };
+        let (ticket, tag) =
+            (Ticket { transfer: id, stripe: notice, place }, notice.tag(self.terms.incarnation, place.epoch));
+        self.lend(transfer, place, cx);
+        self.tell_rail(transfer, ticket, (offset, len), Carrier::Tagged(tag), cx);
+    }
+
+    #[inline(always)]
+    pub(super) fn announce_if_cut(&self, transfer: &Transfer, cx: &mut Context) {
+        if transfer.total_in_notice.is_none() && transfer.cut == transfer.len {
+            let total = if transfer.layout.is_some() { transfer.len } else { transfer.job.buffer.len() } as u64;
+            cx.tell_peer(self.peer, Frame::Sent { slot: transfer.advert.slot, total, stripes: transfer.stripes_cut });
+        }
+    }
+
+    /// Counts a stripe that is about to be handed to its rail, and makes sure that the rail knows where to.
+    #[inline(always)]
+    fn lend(&mut self, transfer: &mut Transfer, place: Place, cx: &mut Context) -> TargetId {
+        let (to, lane) = (self.target(place.lane), &mut self.lanes[place.lane]);
+        (lane.lent, transfer.lent) = (lane.lent + 1, transfer.lent + 1);
+        if lane.address_given != Some(place.epoch) {
+            lane.address_given = Some(place.epoch);
             cx.tell_rail(lane.path.local, RailMsg::Learn(to, self.inbound[to.rail.index()].address));
         }
-        lane.lent += 1;
-        transfer.lent += 1;
-        let ticket = Ticket { transfer: id, stripe: notice, place };
-        rails.send_stripe(lane.path.local, message::Stripe { to, ticket, source, pieces, carrier }, cx);
+        to
+    }
+
+    /// Hands the stripe with this offset and length to its rail, as a message.
+    #[inline(never)]
+    fn tell_rail(
+        &self,
+        transfer: &Transfer,
+        ticket: Ticket,
+        (offset, len): (usize, usize),
+        carrier: Carrier,
+        cx: &mut Context,
+    ) {
+        let (first, buffer, lane) = (transfer.first_piece(offset, len), &transfer.job.buffer, ticket.place.lane);
+        let pieces = transfer.layout.as_ref().filter(|_| first.len < len).map(|it| it.part(offset, len).collect());
+        let source = if pieces.is_some() { Some(buffer.clone()) } else { buffer.part(first.from, len) };
+        let source = source.expect("a transfer keeps its job while it has a stripe to send");
+        let stripe = message::Stripe { to: self.target(lane), ticket, source, pieces, carrier };
+        cx.tell_rail(self.lanes[lane].path.local, RailMsg::Stripe(stripe));
     }
 
     /// Whether the confirmation of a stripe of `len` bytes may wait for that of the next.
     #[inline(always)]
-    fn joins_batch(&mut self, transfer: &Transfer, len: usize, cx: &Context) -> bool {
-        let ([lane], least) = (&self.lanes[..], cx.tunables.stripe_min) else { return false };
+    fn joins_batch(&mut self, transfer: &Transfer, len: usize) -> bool {
+        let [lane] = &self.lanes[..] else { return false };
         let goes_on = transfer.may_cut();
-        let has_next = (self.queue.len() > 1 || goes_on) && lane.has_room(1, least) && !lane.is_full(least, cx.now);
+        let has_next = (!self.queue.is_empty() || goes_on) && lane.has_room(1) && !lane.is_full();
         self.batch = (self.batch.0 + usize::from(!goes_on), self.batch.1 + len);
         let joins = has_next && self.batch.0 < BATCH_MESSAGES_MAX && self.batch.1 < BATCH_BYTES_MAX;
         if !joins {
@@ -213,6 +286,25 @@ impl Link {
     #[inline(always)]
     fn target(&self, lane: usize) -> TargetId {
         TargetId { peer: self.peer, rail: self.lanes[lane].path.remote, route: None }
+    }
+
+    /// Tells the peer of a stripe that its rail has returned: that it is in doubt, or that it is written with no notice.
+    #[inline(never)]
+    pub(super) fn report_return(
+        &mut self,
+        transfer: &Transfer,
+        stripe: Notice,
+        place: Place,
+        sent: bool,
+        cx: &mut Context,
+    ) {
+        let rail = self.lanes[place.lane].path.remote;
+        let is_open = transfer.find(stripe).is_some_and(|at| transfer.unconfirmed[at].place == Some(place));
+        if is_open && sent {
+            cx.tell_peer(self.peer, Frame::Wrote { stripe, rail, epoch: place.epoch });
+        } else if is_open && self.ask_fence(rail, cx) {
+            self.lanes[place.lane].note_failure(cx.now);
+        }
     }
 
     /// Has the rail give back every stripe that it holds for this lane.
@@ -239,4 +331,12 @@ impl Link {
         }
         first
     }
+}
+
+/// Tells a trace and a profiler.
+#[inline(always)]
+fn note_start(transfer: &Transfer, notice: Notice, number: u64, rail: RailId, len: usize, cx: &mut Context) {
+    let peer = transfer.peer;
+    cx.trace(move || Event::StripeSent { peer, stripe: notice, rail, len });
+    transfer.job.profile(move || StripeEvent::Started { stripe: number, rail, len });
 }

@@ -11,19 +11,18 @@ mod gauge;
 mod lane;
 mod link;
 mod recovery;
+mod slots;
 mod survey;
 #[cfg(test)]
 mod tests;
 mod transfer;
 
 use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
-
-use slab::Slab;
 
 use self::copies::Copy;
 use self::lane::Lane;
 use self::link::Link;
+use self::slots::Slots;
 use self::transfer::{Stripe, Transfer};
 use crate::actors::context::Context;
 use crate::actors::message::{
@@ -33,24 +32,21 @@ use crate::actors::message::{
 use crate::actors::peer_map::PeerMap;
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
+use crate::table::{Table, refill};
 use crate::telemetry::events::Event;
 use crate::wire::{Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, StreamId};
-
-/// A transfer with more than this left takes turns with the others. Shorter ones go in order.
-const TURN_MAX: usize = 8 << 20;
 
 #[derive(Default)]
 pub(super) struct Scheduler {
     links: PeerMap<Link>,
-    transfers: Slab<Transfer>,
+    transfers: Table<Transfer>,
+    slots: Slots,
     /// Links on which a stripe may now be able to start.
     ready: Vec<PeerId>,
     /// The stream of each transfer that has ended, until the router has told its sender.
     settled: Vec<StreamId>,
     /// When to take cancelled transfers' buffers back by force, soonest first.
     recalls: VecDeque<(Time, PeerId)>,
-    /// The stripe lists of finished transfers, kept for their memory.
-    spare_lists: Vec<Vec<Stripe>>,
     /// By local rail.
     rails: [RailUse; RAILS_MAX],
     bytes_copied: u64,
@@ -60,13 +56,13 @@ pub(super) struct Scheduler {
 #[derive(Clone, Copy, Default)]
 struct RailUse {
     bytes_sent: u64,
-    /// The seconds from the start of its last confirmed stripe to the confirmation.
-    delay: f64,
+    /// The nanoseconds from the start of its last confirmed stripe to the confirmation.
+    delay: u64,
 }
 
 impl Transfers for Scheduler {
     #[inline(always)]
-    fn start(&mut self, peer: PeerId, stream: StreamId, job: Job, advert: Room, cx: &mut Context) {
+    fn start(&mut self, peer: PeerId, stream: StreamId, job: &mut Job, advert: Room, cx: &mut Context) {
         match cx.outbox.is_empty() {
             true => self.admit(peer, stream, job, advert, None, cx),
             false => Queue.start(peer, stream, job, advert, cx),
@@ -77,17 +73,14 @@ impl Transfers for Scheduler {
 impl Scheduler {
     pub(super) fn handle(&mut self, msg: SchedulerMsg, cx: &mut Context) {
         match msg {
-            SchedulerMsg::Transfer { peer, stream, job, advert } => self.admit(peer, stream, job, advert, None, cx),
-            SchedulerMsg::Scatter { peer, stream, job, advert, layout } => {
-                self.admit(peer, stream, job, advert, Some(layout), cx)
+            SchedulerMsg::Transfer { peer, stream, mut job, advert, layout } => {
+                self.admit(peer, stream, &mut job, advert, layout, cx)
             }
             SchedulerMsg::Cancel(stream, error) => self.cancel(stream, &error, cx),
             SchedulerMsg::Revoke(stream, lease) => {
-                let uses = |it: &Transfer| it.stream == stream && it.job.iter().any(|job| job.buffer.is_of(&lease));
+                let uses = |it: &Transfer| it.stream == stream && it.job.buffer.is_of(&lease);
                 let copies = |it: &Copy| it.stream == stream && it.job.buffer.is_of(&lease);
-                if self.transfers.iter().any(|(_, it)| uses(it))
-                    || self.links.values().any(|it| it.copies.iter().any(copies))
-                {
+                if self.transfers.iter().any(uses) || self.links.values().any(|it| it.copies.iter().any(copies)) {
                     cx.send(Msg::Stream(stream, StreamMsg::End(revoked())));
                 }
             }
@@ -113,16 +106,8 @@ impl Scheduler {
         while let Some(peer) = self.ready.pop() {
             let Some(link) = self.links.get_mut(peer) else { continue };
             link.ready = false;
-            while let Some(&id) = link.queue.front() {
-                let transfer = &mut self.transfers[id];
-                if transfer.has_stripe_to_start() && !link.start_stripe(id, transfer, rails, cx) {
-                    break;
-                } else if !transfer.has_stripe_to_start() {
-                    transfer.queued = false;
-                    link.queue.pop_front();
-                } else if transfer.len - transfer.cut > TURN_MAX {
-                    link.queue.rotate_left(1);
-                }
+            if !link.queue.is_empty() {
+                link.start_stripes(&mut self.transfers, rails, cx);
             }
             if !link.copies.is_empty() {
                 self.copy(peer, cx);
@@ -136,8 +121,8 @@ impl Scheduler {
     }
 
     #[inline(always)]
-    pub(super) fn has_work(&self) -> bool {
-        self.ready.len() | self.settled.len() != 0
+    pub(super) fn backlog(&self) -> usize {
+        self.ready.len() + self.settled.len()
     }
 
     /// A sender that is to be told that one of its transfers is over.
@@ -151,40 +136,43 @@ impl Scheduler {
     }
 
     pub(super) fn has_stripes_for(&self, peer: PeerId) -> bool {
-        self.links.get(peer).is_some_and(|link| !link.by_slot.is_empty() || link.lanes.iter().any(|lane| lane.lent > 0))
+        self.links.get(peer).is_some_and(|link| link.transfers > 0 || link.lanes.iter().any(|lane| lane.lent > 0))
     }
 
     pub(super) fn wake(&mut self, peer: PeerId) {
         self.links.get_mut(peer).into_iter().for_each(|link| link.wake(&mut self.ready));
     }
 
-    #[inline(never)]
+    /// Leaves the job spent.
+    #[inline(always)]
     fn admit(
         &mut self,
         peer: PeerId,
         stream: StreamId,
-        job: Job,
+        job: &mut Job,
         advert: Room,
         layout: Option<Box<Layout>>,
         cx: &mut Context,
     ) {
         let Some(link) = self.links.get_mut(peer) else {
-            job.fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx);
+            job.take().fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx);
             return self.settled.push(stream);
         };
         if advert.wants_copy() {
-            link.copies.push_back(Copy { stream, job, advert, layout, since: cx.now, done: 0 });
+            link.copies.push_back(Copy { stream, job: job.take(), advert, layout, since: cx.now, done: 0 });
             return link.wake(&mut self.ready);
         }
-        let (place, list) = (self.transfers.vacant_entry(), self.spare_lists.pop().unwrap_or_default());
-        let id = place.key();
-        let transfer = place.insert(Transfer::new(link, stream, job, advert, layout, list, cx.now));
+        let (id, transfer) = self.transfers.add();
+        (transfer.peer, transfer.stream) = (peer, stream);
+        refill(&mut transfer.layout, layout);
+        transfer.begin(job, advert, link.terms.wide_notices, cx.now);
+        link.transfers += 1;
         if transfer.len == 0 {
             link.announce_if_cut(transfer, cx);
             return self.review(id, cx);
         }
         transfer.queued = true;
-        link.by_slot.insert(advert.slot, id);
+        self.slots.insert(stream, advert.slot, id);
         link.queue.push_back(id);
         link.wake(&mut self.ready);
     }
@@ -192,32 +180,8 @@ impl Scheduler {
     /// Answers, queues or removes a transfer, as its state calls for. Follows every change to one.
     #[inline(never)]
     fn review(&mut self, id: usize, cx: &mut Context) {
-        let transfer = &mut self.transfers[id];
-        let link = self.links.get_mut(transfer.peer);
-        transfer.answer(cx);
-        if transfer.job.is_none() && transfer.unconfirmed.is_empty() {
-            if let Some(link) = link {
-                if let Entry::Occupied(entry) = link.by_slot.entry(transfer.advert.slot)
-                    && *entry.get() == id
-                {
-                    entry.remove();
-                }
-                if transfer.queued {
-                    link.queue.retain(|&other| other != id);
-                }
-            }
-            self.settled.push(transfer.stream);
-            self.spare_lists.push(self.transfers.remove(id).unconfirmed);
-        } else if let Some(link) = link.filter(|_| !transfer.queued) {
-            if transfer.voided().is_some() {
-                link.queue.push_front(id);
-            } else if transfer.may_cut() {
-                link.queue.push_back(id);
-            } else {
-                return;
-            }
-            transfer.queued = true;
-        }
+        let link = self.links.get_mut(self.transfers[id].peer);
+        self.settled.extend(review(id, &mut self.transfers, link, cx));
     }
 
     #[inline(always)]
@@ -225,13 +189,9 @@ impl Scheduler {
         let transfer = &mut self.transfers[id];
         transfer.lent -= 1;
         if let Some(link) = self.links.get_mut(transfer.peer) {
-            let rail = link.lanes[place.lane].path.remote;
             link.lanes[place.lane].lent -= 1;
-            let is_open = || transfer.find(stripe).is_some_and(|at| transfer.unconfirmed[at].place == Some(place));
-            if !sent && is_open() && link.ask_fence(rail, cx) {
-                link.lanes[place.lane].note_failure(cx.now);
-            } else if sent && link.terms.mode == Modes::WRITE && is_open() {
-                cx.tell_peer(transfer.peer, Frame::Wrote { stripe, rail, epoch: place.epoch });
+            if !sent || link.terms.mode == Modes::WRITE {
+                link.report_return(transfer, stripe, place, sent, cx);
             }
         }
         if transfer.may_end() {
@@ -257,14 +217,12 @@ impl Scheduler {
     }
 
     /// Returns `None` if the frame refers to nothing that we know.
-    #[inline(always)]
     pub(super) fn take_frame(&mut self, peer: PeerId, frame: Frame, cx: &mut Context) -> Option<()> {
-        if let Frame::Got { stripe } = frame {
-            return self.confirm(peer, stripe, cx);
-        }
         let link = self.links.get_mut(peer)?;
         match frame {
-            Frame::Ready { stripe, rail, epoch } => self.send_awaited(peer, stripe, rail, epoch, cx),
+            Frame::Ready { stream, stripe, rail, epoch } => {
+                _ = self.send_awaited(peer, stream, stripe, (rail, epoch), cx)
+            }
             Frame::Inbound { rail, epoch, address } => self.start_epoch(peer, rail, epoch, address, cx)?,
             Frame::Key { region, rail, key } if link.keys.len() <= REGIONS_MAX => {
                 link.keys.entry(region).or_default()[rail.index()] = Some(key);
@@ -276,45 +234,89 @@ impl Scheduler {
         Some(())
     }
 
-    #[inline(never)]
-    fn confirm(&mut self, peer: PeerId, notice: Notice, cx: &mut Context) -> Option<()> {
-        let link = self.links.get_mut(peer)?;
-        let id = *link.by_slot.get(&notice.slot_name())?;
-        let transfer = &mut self.transfers[id];
-        let at = transfer.find(notice)?;
-        let Stripe { place, len, sent_at, .. } = transfer.unconfirmed[at];
+    /// The transfer that has this stripe unconfirmed, and the stripe's place in its list.
+    #[inline(always)]
+    fn find(&mut self, peer: PeerId, stream: StreamId, notice: Notice) -> Option<(usize, usize)> {
+        let id = self.slots.get(stream, notice)?;
+        Some((id, self.transfers.peek(id).filter(|transfer| transfer.peer == peer)?.find(notice)?))
+    }
+
+    /// For a `Got`. If that ends a transfer, it gives the sender that has to be told, in place of [`Self::next_settled`].
+    #[inline(always)]
+    pub(super) fn confirm(
+        &mut self,
+        peer: PeerId,
+        stream: StreamId,
+        notice: Notice,
+        cx: &mut Context,
+    ) -> Option<Option<StreamId>> {
+        let (id, at) = self.find(peer, stream, notice)?;
+        let (link, transfer) = (self.links.get_mut(peer)?, &mut self.transfers[id]);
+        let Stripe { number, place, len, sent_at, .. } = transfer.unconfirmed[at];
         let place = place?;
-        let confirmed = || StripeEvent::Confirmed { stripe: transfer.unconfirmed[at].number };
-        transfer.job.iter().for_each(|job| job.profile(confirmed));
         match at + 1 == transfer.unconfirmed.len() {
             true => transfer.unconfirmed.truncate(at),
             false => _ = transfer.unconfirmed.remove(at),
         }
         let lane = &mut link.lanes[place.lane];
         lane.confirm(len, place.round, cx.tunables.stripe_min, cx.now);
-        cx.trace(move || Event::StripeEnded { peer, stripe: notice, confirmed: true });
         let rail = &mut self.rails[lane.path.local.index()];
-        *rail = RailUse { bytes_sent: rail.bytes_sent + len as u64, delay: cx.now.seconds_since(sent_at) };
+        *rail = RailUse { bytes_sent: rail.bytes_sent + len as u64, delay: cx.now.0 - sent_at.0 };
         link.stuck_for = Default::default();
-        let has_more = !link.queue.is_empty() || transfer.cut < transfer.len;
-        self.review(id, cx);
-        if has_more {
-            self.wake(peer);
+        transfer.job.profile(move || StripeEvent::Confirmed { stripe: number });
+        cx.trace(move || Event::StripeEnded { peer, stripe: notice, confirmed: true });
+        let settled = review(id, &mut self.transfers, Some(link), cx);
+        if !link.queue.is_empty() {
+            link.wake(&mut self.ready);
         }
-        Some(())
+        Some(settled)
     }
 
     /// Does nothing if the stripe has been given up meanwhile.
-    fn send_awaited(&mut self, peer: PeerId, notice: Notice, rail: RailId, epoch: Epoch, cx: &mut Context) {
-        let Some(link) = self.links.get_mut(peer) else { return };
-        let Some(&id) = link.by_slot.get(&notice.slot_name()) else { return };
-        let transfer = &mut self.transfers[id];
-        let Some(at) = transfer.find(notice) else { return };
+    fn send_awaited(
+        &mut self,
+        peer: PeerId,
+        stream: StreamId,
+        notice: Notice,
+        (rail, epoch): (RailId, Epoch),
+        cx: &mut Context,
+    ) -> Option<()> {
+        let (id, at) = self.find(peer, stream, notice)?;
+        let (link, transfer) = (self.links.get_mut(peer)?, &mut self.transfers[id]);
         let stripe = &mut transfer.unconfirmed[at];
         let here = stripe.place.is_some_and(|it| it.epoch == epoch && link.lanes[it.lane].path.remote == rail);
         if here && stripe.awaits_ready && !link.inbound[rail.index()].fencing {
             stripe.awaits_ready = false;
-            link.lend(id, transfer, at, None, &mut Queue, cx);
+            link.send_tagged(id, transfer, at, cx);
         }
+        Some(())
     }
+}
+
+/// [`Scheduler::review`], for a transfer whose link is at hand, or gone. Gives its stream if it has ended.
+#[inline(always)]
+fn review(id: usize, transfers: &mut Table<Transfer>, link: Option<&mut Link>, cx: &mut Context) -> Option<StreamId> {
+    let transfer = &mut transfers[id];
+    transfer.answer(cx);
+    if transfer.is_answered && transfer.unconfirmed.is_empty() {
+        if let Some(link) = link {
+            link.transfers -= 1;
+            if transfer.queued {
+                link.queue.retain(|&other| other != id);
+            }
+        }
+        let transfer = transfers.remove(id);
+        transfer.end();
+        return Some(transfer.stream);
+    } else if let Some(link) = link.filter(|_| !transfer.queued) {
+        if transfer.voided().is_some() {
+            link.queue.push_front(id);
+        } else if transfer.may_cut() {
+            link.queue.push_back(id);
+        } else {
+            return None;
+        }
+        transfer.queued = true;
+    }
+    None
 }

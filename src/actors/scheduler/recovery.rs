@@ -7,7 +7,6 @@ use slog::debug;
 
 use super::Scheduler;
 use super::link::Inbound;
-use super::transfer::Transfer;
 use crate::actors::context::Context;
 use crate::actors::message::{DeviceMsg, Msg, PathId, PeerMsg, Ticket};
 use crate::error::Error;
@@ -18,10 +17,6 @@ use crate::wire::{Address, Epoch, PeerId, RailId, StreamId};
 const VOUCHED_MAX: Duration = Duration::from_millis(250);
 
 impl Scheduler {
-    fn transfers_where(&self, wanted: impl Fn(&Transfer) -> bool) -> Vec<usize> {
-        self.transfers.iter().filter(|(_, transfer)| wanted(transfer)).map(|(id, _)| id).collect()
-    }
-
     /// Voids what was sent to the rail's earlier epochs. Returns `None` if the frame is out of turn.
     pub(super) fn start_epoch(
         &mut self,
@@ -44,7 +39,7 @@ impl Scheduler {
                 link.recall(lane, cx);
             }
         }
-        let mut ids: Vec<usize> = link.by_slot.values().copied().collect();
+        let mut ids = self.transfers.find_all(|transfer| transfer.peer == peer);
         // Each goes to the front of the queue, so the oldest, which its receiver waits for, goes last.
         ids.sort_by_key(|&id| Reverse(self.transfers[id].since));
         let mut voided = 0;
@@ -101,7 +96,7 @@ impl Scheduler {
         }
         for at in 0..link.lanes.len() {
             let (substitute, lane) = (link.delay_of_substitute(at, &self.rails, cx.now), &mut link.lanes[at]);
-            let rail_delay = Duration::from_secs_f64(self.rails[lane.path.local.index()].delay);
+            let rail_delay = Duration::from_nanos(self.rails[lane.path.local.index()].delay);
             if lane.stall(span.min(VOUCHED_MAX), rail_delay, cx.now) {
                 lane.strike(cx.now);
             } else if substitute.is_some_and(|delay| lane.lags(cx.tunables.path_timeout, delay)) {
@@ -114,7 +109,7 @@ impl Scheduler {
             link.abandon(at, cx);
         }
         let before = link.stuck_for;
-        link.stuck_for = if link.by_slot.is_empty() { Duration::ZERO } else { before + span };
+        link.stuck_for = if link.transfers == 0 { Duration::ZERO } else { before + span };
         if link.stuck_for > before {
             cx.send(Msg::Peer(peer, PeerMsg::Stuck(before..link.stuck_for)));
         }
@@ -125,7 +120,7 @@ impl Scheduler {
 
     pub(super) fn cancel(&mut self, stream: StreamId, error: &Error, cx: &mut Context) {
         self.cancel_copies(stream, error, cx);
-        let ids = self.transfers_where(|transfer| transfer.stream == stream);
+        let ids = self.transfers.find_all(|transfer| transfer.stream == stream);
         let recall_at = cx.wake_at(cx.now + cx.tunables.path_timeout);
         self.recalls.extend(ids.first().map(|&id| (recall_at, self.transfers[id].peer)));
         for id in ids {
@@ -139,7 +134,7 @@ impl Scheduler {
     pub(in crate::actors) fn on_time(&mut self, cx: &mut Context) {
         while let Some(&(_, peer)) = self.recalls.front().filter(|&&(at, _)| at <= cx.now) {
             self.recalls.pop_front();
-            let overdue = self.transfers_where(|it| it.peer == peer && it.recall_at <= cx.now && it.needs_buffer());
+            let overdue = self.transfers.find_all(|it| it.peer == peer && it.recall_at <= cx.now && it.needs_buffer());
             let Some(link) = self.links.get_mut(peer).filter(|_| !overdue.is_empty()) else { continue };
             (0..link.lanes.len()).for_each(|lane| link.abandon(lane, cx));
             for id in overdue {
@@ -156,7 +151,7 @@ impl Scheduler {
             copy.job.fail(error, cx);
             self.settled.push(copy.stream);
         }
-        for id in self.transfers_where(|transfer| transfer.peer == peer) {
+        for id in self.transfers.find_all(|transfer| transfer.peer == peer) {
             self.transfers[id].cancel(error);
             self.transfers[id].unconfirmed.clear();
             self.review(id, cx);

@@ -15,15 +15,14 @@ impl Scheduler {
             survey.speeds.extend(link.lanes.iter().map(speed));
             link.copies.iter().for_each(|it| survey.add_job(&it.job, Kind::Send, Wait::Data, it.since, it.stream));
         }
-        for (_, transfer) in &self.transfers {
-            let Some(job) = &transfer.job else { continue };
+        for transfer in self.transfers.iter().filter(|transfer| !transfer.is_answered) {
             let under_way = transfer.lent > 0 || transfer.unconfirmed.iter().any(|stripe| stripe.place.is_some());
             let wait = match (&transfer.error, under_way) {
                 (Some(_), _) => Wait::Fence,
                 (None, true) => Wait::Data,
                 (None, false) => Wait::Path,
             };
-            survey.add_job(job, Kind::Send, wait, transfer.since, transfer.stream);
+            survey.add_job(&transfer.job, Kind::Send, wait, transfer.since, transfer.stream);
         }
     }
 

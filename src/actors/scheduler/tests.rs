@@ -29,7 +29,7 @@ impl Test {
         let len = 2 * test.1.cx.tunables.stripe_min;
         let (job, _, answer) = job(0, 1, len);
         let advert = Room { slot: Notice::new(StreamId(0), 0, true), region: REGION, offset: 0, len: len as u64 };
-        test.tell(SchedulerMsg::Transfer { peer: PEER, stream: StreamId(0), job, advert });
+        test.tell(SchedulerMsg::Transfer { peer: PEER, stream: StreamId(0), job, advert, layout: None });
         (test, answer)
     }
 
@@ -39,6 +39,10 @@ impl Test {
 
     fn hear(&mut self, frame: Frame) {
         self.0.take_frame(PEER, frame, &mut self.1.cx).unwrap();
+    }
+
+    fn confirm(&mut self, ticket: Ticket) {
+        self.0.confirm(PEER, StreamId(0), ticket.stripe, &mut self.1.cx).unwrap();
     }
 
     fn start_epoch(&mut self, rail: RailId, epoch: Epoch) {
@@ -60,7 +64,7 @@ fn a_send_is_done_when_each_stripe_is_both_confirmed_and_returned() {
     let [(first_rail, first), (second_rail, second)] = test.stripes()[..] else { panic!("not two stripes") };
     assert_ne!(first_rail, second_rail);
     test.tell(SchedulerMsg::Returned { ticket: first, sent: true });
-    [first, second].into_iter().for_each(|ticket| test.hear(Frame::Got { stripe: ticket.stripe }));
+    [first, second].into_iter().for_each(|ticket| test.confirm(ticket));
     assert!(!answer.is_done());
     test.tell(SchedulerMsg::Returned { ticket: second, sent: true });
     assert!(answer.is_done() && answer.read(|_| ()).is_ok());
@@ -70,7 +74,7 @@ fn a_send_is_done_when_each_stripe_is_both_confirmed_and_returned() {
 fn a_stripe_of_a_dead_path_is_sent_again_only_after_the_peer_has_fenced() {
     let (mut test, _answer) = Test::new();
     let [(dead, lost), (alive, other)] = test.stripes()[..] else { panic!("not two stripes") };
-    test.hear(Frame::Got { stripe: other.stripe });
+    test.confirm(other);
     test.tell(SchedulerMsg::Path(PEER, PathId { local: dead, remote: dead }, PathState::Down));
     test.tell(SchedulerMsg::Returned { ticket: lost, sent: false });
     assert_eq!(test.1.frames(PEER), [Frame::Fence { rail: dead, epoch: Epoch(0) }]);

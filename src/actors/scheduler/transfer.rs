@@ -1,6 +1,5 @@
 //! One large message on its way, and its stripes.
 
-use super::link::Link;
 use crate::actors::context::Context;
 use crate::actors::message::{Job, Layout, Place, Room, WideNotice};
 use crate::actors::time::Time;
@@ -21,11 +20,13 @@ pub(super) struct Stripe {
     pub(super) awaits_ready: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Transfer {
     pub(super) peer: PeerId,
     pub(super) stream: StreamId,
-    /// `None` once the caller has its answer.
-    pub(super) job: Option<Job>,
+    /// Spent once the caller has its answer.
+    pub(super) job: Job,
+    pub(super) is_answered: bool,
     pub(super) advert: Room,
     /// For a message in pieces. Offsets then count along the message, and not along either buffer.
     pub(super) layout: Option<Box<Layout>>,
@@ -49,45 +50,55 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    /// `unconfirmed` is an empty list, passed in for its memory.
+    /// Fills one that is new or has [ended](Self::end), and has been given its layout. It leaves the job spent.
     #[inline(always)]
-    pub(super) fn new(
-        link: &Link,
-        stream: StreamId,
-        job: Job,
-        advert: Room,
-        layout: Option<Box<Layout>>,
-        unconfirmed: Vec<Stripe>,
-        since: Time,
-    ) -> Self {
-        let total = layout.as_deref().map_or(job.buffer.len(), Layout::len);
-        let total_in_notice = match total as u64 {
+    pub(super) fn begin(&mut self, job: &mut Job, advert: Room, has_wide_notices: bool, now: Time) {
+        let total = self.layout.as_deref().map_or(job.buffer.len(), Layout::len);
+        self.total_in_notice = match total as u64 {
             total if total.min(advert.len) == 0 => None,
             total if total == advert.len => Some(0),
-            total => {
-                u32::try_from(total).ok().filter(|&total| link.terms.wide_notices && total <= WideNotice::TOTAL_MAX)
-            }
+            total => (has_wide_notices && total <= WideNotice::TOTAL_MAX.into()).then_some(total as u32),
         };
-        let (len, job, recall_at) =
-            (if layout.is_some() { total } else { total.min(advert.len as usize) }, Some(job), Time::NEVER);
-        let (cut, stripes_cut, lent, error, queued) = Default::default();
-        Self {
-            peer: link.peer,
-            stream,
-            job,
-            advert,
-            layout,
-            since,
-            len,
-            total_in_notice,
-            cut,
-            stripes_cut,
-            unconfirmed,
-            lent,
-            error,
-            recall_at,
-            queued,
+        self.len = if self.layout.is_some() { total } else { total.min(advert.len as usize) };
+        (self.advert, self.since, self.recall_at) = (advert, now, Time::NEVER);
+        (self.cut, self.stripes_cut, self.is_answered) = (0, 0, false);
+        self.job.refill(job.take());
+    }
+
+    /// For one that is answered, and has no stripe left.
+    #[inline(always)]
+    pub(super) fn end(&mut self) {
+        self.queued = false;
+        if self.layout.is_some() || self.error.is_some() {
+            (self.layout, self.error) = (None, None);
         }
+    }
+
+    /// Whether it is one piece, which its notice describes, and nothing has happened to it.
+    #[inline(always)]
+    pub(super) fn is_fresh(&self) -> bool {
+        self.stripes_cut == 0 && self.layout.is_none() && self.error.is_none() && self.total_in_notice.is_some()
+    }
+
+    /// Adds the next stripe, which is leaving now.
+    #[inline(always)]
+    pub(super) fn cut_stripe(&mut self, len: usize, place: Place, now: Time) -> Stripe {
+        self.add_stripe(self.stripes_cut, self.cut, len, place, now)
+    }
+
+    /// The same for all of one that [is fresh](Self::is_fresh).
+    #[inline(always)]
+    pub(super) fn cut_whole(&mut self, place: Place, now: Time) -> Stripe {
+        self.add_stripe(0, 0, self.len, place, now)
+    }
+
+    #[inline(always)]
+    fn add_stripe(&mut self, number: u64, offset: usize, len: usize, place: Place, now: Time) -> Stripe {
+        (self.stripes_cut, self.cut) = (number + 1, offset + len);
+        let notice = self.advert.slot.with_stripe(number, self.total_in_notice.is_some() && self.cut == self.len);
+        let stripe = Stripe { number, notice, offset, len, place: Some(place), sent_at: now, awaits_ready: false };
+        self.unconfirmed.push(stripe);
+        stripe
     }
 
     /// The most that the next stripe can take, if it may have so many pieces.
@@ -117,8 +128,8 @@ impl Transfer {
 
     #[inline(always)]
     pub(super) fn may_cut(&self) -> bool {
-        let oldest = self.unconfirmed.first().map_or(self.stripes_cut, |stripe| stripe.number);
-        self.error.is_none() && self.cut < self.len && self.stripes_cut - oldest < Notice::STRIPE_WINDOW
+        let is_in_window = |oldest: &Stripe| self.stripes_cut - oldest.number < Notice::STRIPE_WINDOW;
+        self.cut < self.len && self.error.is_none() && self.unconfirmed.first().is_none_or(is_in_window)
     }
 
     #[inline(always)]
@@ -161,13 +172,11 @@ impl Transfer {
     /// Gives the caller its answer, if that is known and the buffer is free.
     #[inline(always)]
     pub(super) fn answer(&mut self, cx: &mut Context) {
-        if !self.may_end() || self.needs_buffer() {
-            return;
-        }
-        match (self.job.take(), &self.error) {
-            (Some(job), Some(error)) => job.fail(error, cx),
-            (Some(job), None) => job.sent(self.advert.len, cx),
-            (None, _) => {}
+        if self.may_end() && !self.needs_buffer() && !std::mem::replace(&mut self.is_answered, true) {
+            match &self.error {
+                Some(error) => self.job.take().fail(error, cx),
+                None => self.job.sent(self.advert.len, cx),
+            }
         }
     }
 }

@@ -11,14 +11,18 @@ use std::time::Duration;
 use rustc_hash::FxHashSet;
 
 pub(super) use self::outgoing::Way;
-pub(super) use self::table::{PATIENCE, Sessions, Writer};
+pub(super) use self::table::{PATIENCE, Sessions};
 
 use self::channel::Channel;
 use self::outgoing::{Outgoing, Packet, SpareBuffers};
 use crate::actors::buffer::{Buffer, Pool};
+use crate::actors::message::{Rails, TargetId};
 use crate::actors::safeguard::Safeguard;
 use crate::actors::time::Time;
-use crate::wire::{Frame, Header, PACKET_MEDIUM, PACKET_MIN, PACKET_WINDOW, RegionId, StreamId, eager_credit};
+use crate::fabric::Route;
+use crate::wire::{
+    Frame, Header, Kind, PACKET_MEDIUM, PACKET_MIN, PACKET_WINDOW, PeerId, RailId, RegionId, StreamId, eager_credit,
+};
 
 /// How long an ack waits for a packet to ride on.
 const ACK_DELAY: Duration = Duration::from_millis(2);
@@ -37,8 +41,18 @@ pub(in crate::actors) enum Need {
     Receive,
 }
 
+/// How packets pass while they take the control endpoint of the session's path. With it they need not visit the peer actor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::actors) struct Course {
+    /// For a packet of frames, but for its numbers.
+    pub(in crate::actors) header: Header,
+    pub(in crate::actors) remote: RailId,
+}
+
 #[derive(Default)]
 pub(in crate::actors) struct Session {
+    /// Its peer keeps this up to date.
+    pub(in crate::actors) course: Option<Course>,
     packet_max: usize,
     /// The longest packet that is one part of a message, and may take any path.
     pub(in crate::actors) part_max: usize,
@@ -117,8 +131,11 @@ impl Session {
     #[inline(always)]
     fn push(&mut self, frame: &Frame, payload: usize, spares: &mut SpareBuffers) -> &mut [u8] {
         let (count, len) = (self.outgoing.len(), frame.len() + payload);
-        let fits = self.sent < count && self.outgoing.get(count - 1).len() + len <= self.packet_max_now();
-        let end = self.acked + count as u64 + u64::from(!fits);
+        let fits = self.sent < count && {
+            let grown = self.outgoing.get(count - 1).len() + len;
+            grown <= PACKET_MIN || grown <= self.packet_max_now()
+        };
+        let end = self.end() + u64::from(!fits);
         match frame {
             Frame::Eager { .. } | Frame::Note { .. } | Frame::Sent { .. } | Frame::Got { .. } => {
                 (self.owed, self.promised) = (end, end);
@@ -127,8 +144,8 @@ impl Session {
             _ => {}
         }
         let packet = if fits { self.outgoing.get(count - 1) } else { self.outgoing.begin() };
-        let mut room = packet.extend(len, spares);
-        frame.encode(&mut room);
+        let (mut head, room) = packet.extend(len, spares).split_at_mut(frame.len());
+        frame.encode(&mut head);
         room
     }
 
@@ -216,6 +233,25 @@ impl Session {
         packet.sent_at = now;
         let (bytes, way) = packet.parts();
         Some((seq, bytes, way))
+    }
+
+    /// Flushes, if that means one packet, which takes the course and which its rail takes now. Returns whether it has.
+    #[inline(always)]
+    pub(in crate::actors) fn flush_on_course(&mut self, peer: PeerId, rails: &mut impl Rails, now: Time) -> bool {
+        let is_one = self.sent + 1 == self.outgoing.len() && (self.sent as u64) < PACKET_WINDOW;
+        let Some(course) = self.course.as_ref().filter(|_| is_one) else { return false };
+        let packet = self.outgoing.get(self.sent);
+        packet.sent_at = now;
+        let (bytes, &mut Way::Control) = packet.parts() else { return false };
+        Header { kind: Kind::Data, seq: self.acked + self.sent as u64, ack: self.received, ..course.header }
+            .write_to(bytes);
+        let to = TargetId { peer, rail: course.remote, route: Some(Route::Control) };
+        let is_sent = rails.try_packet(course.header.rail, to, bytes);
+        if is_sent {
+            self.sent += 1;
+            self.flushed();
+        }
+        is_sent
     }
 
     /// Whether the oldest packet is lost or stuck, given that a ping that left at `ping_at` has been answered.
@@ -308,7 +344,7 @@ impl Session {
         self.received += 1;
         self.used_at = now;
         let pressing = self.received - self.received_told >= PACKET_WINDOW / 4;
-        self.flush_at = self.flush_at.min(if pressing { now } else { now + ACK_DELAY });
+        self.flush_at = self.flush_at.min(if pressing { now } else { now.soon(ACK_DELAY) });
     }
 }
 

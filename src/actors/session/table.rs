@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::outgoing::SpareBuffers;
 use super::{Need, Session};
+use crate::actors::message::Rails;
 use crate::actors::peer_map::PeerMap;
 use crate::actors::time::Time;
 use crate::wire::{Frame, PeerId, RegionId};
@@ -38,15 +39,40 @@ impl Writer<'_> {
     /// Queues a frame that must leave by `flush_at`. Returns the room for the `payload` bytes that follow it.
     #[inline(always)]
     pub(in crate::actors) fn push(&mut self, frame: &Frame, payload: usize, flush_at: Time, now: Time) -> &mut [u8] {
-        self.touch();
+        if flush_at <= now || flush_at < self.session.timer_at {
+            self.touch();
+        }
         (self.session.flush_at, self.session.used_at) = (self.session.flush_at.min(flush_at), now);
         self.session.push(frame, payload, self.spares)
+    }
+
+    /// Queues a frame that is due now, whose `payload` bytes `fill` writes. Given `rails`, its packet leaves at once if it can.
+    #[inline(always)]
+    pub(in crate::actors) fn send(
+        &mut self,
+        frame: &Frame,
+        payload: usize,
+        fill: impl FnOnce(&mut [u8]),
+        rails: Option<&mut impl Rails>,
+        now: Time,
+    ) {
+        self.session.used_at = now;
+        fill(self.session.push(frame, payload, self.spares));
+        let is_plain = self.session.watched && self.session.channel.is_none();
+        if !rails.is_some_and(
+            #[inline(always)]
+            |rails| is_plain && self.session.flush_on_course(self.peer, rails, now),
+        ) {
+            self.session.flush_at = self.session.flush_at.min(now);
+            self.touch();
+        }
     }
 
     /// Has the peer look at its session when the turn ends.
     #[inline(always)]
     fn touch(&mut self) {
-        if !std::mem::replace(&mut self.session.touched, true) {
+        if !self.session.touched {
+            self.session.touched = true;
             self.touched.push(self.peer);
         }
     }

@@ -22,9 +22,9 @@ pub(crate) use self::reuse::{Buffer, Reuse};
 use super::engine::{Engine, random};
 use super::request::Stop;
 use super::{Device, Handle, Request};
-use crate::actors::{Backing, Call, Claim, GroupMsg, JobSlot, Loan, Msg, Pattern, Status};
+use crate::actors::{Call, Claim, GroupMsg, JobSlot, Loan, Msg, Pattern, Status};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Lease, Slice};
+use crate::memory::Lease;
 use crate::request::{Promise, Slot};
 use crate::wire::ListenerId;
 
@@ -241,8 +241,7 @@ impl Claimed {
 impl Drop for Claimed {
     fn drop(&mut self) {
         if let Some(claim) = self.claim.take() {
-            let nowhere = Loan { buffer: Slice::default(), backing: Backing::Registered, promise: Promise::unheeded() };
-            self.shared.tell(Call::ReceiveClaimed(claim, nowhere));
+            self.shared.tell(Call::ReceiveClaimed(claim, Loan::default()));
         }
     }
 }

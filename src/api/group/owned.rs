@@ -9,7 +9,7 @@ use crate::actors::{Backing, Call, Outgoing, Pattern, Status};
 use crate::api::stream::read_only;
 use crate::api::{Failure, Region, Request};
 use crate::error::Result;
-use crate::memory::Slice;
+use crate::memory::{Slice, SliceRef};
 use crate::wire::Envelope;
 
 /// Where a tagged message goes, and under what name: `Destination::rank(1).tag(7)`.
@@ -104,9 +104,10 @@ impl Group {
     ) -> Request<Result<(Region, Status), Failure<Region>>> {
         // SAFETY: the request keeps the region until it is done.
         let buffer =
-            self.introduce_source(&filter.0).and_then(|()| unsafe { region.lend(&self.shared().engine, range) });
-        let post = |buffer: Slice| {
-            self.post_receive(filter.0, Lent::registered(buffer.clone())).passing_on(filter.0.context, buffer)
+            self.introduce_source(&filter.0).and_then(|()| unsafe { region.borrow(&self.shared().engine, range) });
+        let post = |buffer: SliceRef| {
+            let request = self.post_receive(filter.0, move || Lent::registered(buffer.to_slice()));
+            request.passing_on(filter.0.context, buffer.to_slice())
         };
         follow_receive(buffer.map(post), region)
     }
@@ -149,7 +150,9 @@ impl Group {
         let Destination { rank: to, context, tag, synchronous } = to;
         let envelope = Envelope { context, source: self.rank, tag };
         match self.introduce(to).and(buffer) {
-            Ok(buffer) if !synchronous && self.send_small(to, envelope, &buffer).is_some() => Request::over(Ok(owner)),
+            Ok(buffer) if !synchronous && self.send_small(to, envelope, buffer.borrow()).is_some() => {
+                Request::over(Ok(owner))
+            }
             Ok(buffer) => {
                 let call = |loan| Call::Send(Outgoing { to, envelope, synchronous, loan });
                 let amend = |owner: Result<B, _>, result| Failure::attach(result, owner?).map(|(owner, _)| owner);

@@ -8,7 +8,7 @@ use crate::actors::{Backing, Call, Dropped, Incoming, JobPromise, JobSlot, Loan,
 use crate::api::engine::forked;
 use crate::api::request::Wait;
 use crate::error::Result;
-use crate::memory::Slice;
+use crate::memory::{Slice, SliceRef};
 use crate::wire::Envelope;
 
 /// The most slots that a group keeps for later requests.
@@ -17,45 +17,57 @@ const SPARE_MAX: usize = 1024;
 impl Group {
     /// Sends a message with no request, if it can complete now. `to` has been introduced.
     #[inline(always)]
-    pub(super) fn send_small(&self, to: u32, envelope: Envelope, bytes: &Slice) -> Option<()> {
+    pub(super) fn send_small(&self, to: u32, envelope: Envelope, bytes: SliceRef) -> Option<()> {
         let Shared { ref engine, id, .. } = **self.shared();
         (bytes.len() <= COPIED_MAX).then_some(())?;
-        engine.executor.visit_to_send()?.call(|actors| actors.send_tagged(id, to, envelope, bytes))
+        engine.executor.visit_to_send()?.call(
+            #[inline(always)]
+            move |actors| actors.send_tagged(id, to, envelope, bytes),
+        )
     }
 
     /// A request that has succeeded already.
     pub(super) fn done(&self, status: Status) -> RawRequest {
-        let (request, promise) = self.new_request();
+        let (slot, promise) = self.new_slot();
         promise.complete(status);
-        request
+        self.follow(slot)
     }
 
     /// The pattern's source has been introduced.
     #[inline(always)]
-    pub(super) fn post_receive(&self, pattern: Pattern, lent: Lent) -> RawRequest {
-        let (shared, (request, promise)) = (self.shared(), self.new_request());
-        let (id, receive) = (shared.id, Incoming { pattern, loan: lent.into_loan(promise) });
+    pub(super) fn post_receive(&self, pattern: Pattern, lent: impl FnOnce() -> Lent) -> RawRequest {
+        let (shared, (slot, mut promise)) = (self.shared(), self.new_slot());
+        let (id, promise) = (shared.id, &mut promise);
+        let loan = move || lent().into_loan(promise.take());
         match shared.engine.executor.visit() {
-            Some(visit) => visit.call(|actors| actors.receive_tagged(id, receive)),
-            None => shared.tell(Call::Receive(receive)),
+            Some(visit) => visit.call(
+                #[inline(always)]
+                move |actors| actors.receive_tagged(id, pattern, loan),
+            ),
+            None => shared.tell(Call::Receive(Incoming { pattern, loan: loan() })),
         }
-        request
+        self.follow(slot)
     }
 
     #[inline(never)]
     pub(super) fn post(&self, lent: Lent, call: impl FnOnce(Loan) -> Call) -> RawRequest {
-        let (request, promise) = self.new_request();
+        let (slot, promise) = self.new_slot();
         self.shared().tell(call(lent.into_loan(promise)));
-        request
+        self.follow(slot)
     }
 
     #[inline(always)]
-    fn new_request(&self) -> (RawRequest, JobPromise) {
+    fn new_slot(&self) -> (JobSlot, JobPromise) {
         let shared = self.shared();
         let mut slot = shared.spare.try_lock().and_then(|mut spare| spare.pop()).unwrap_or_else(JobSlot::new);
         let promise = slot.restart();
         slot.take_number();
-        (RawRequest { shared: shared.clone(), slot: Some(slot), unclaimed: None }, promise)
+        (slot, promise)
+    }
+
+    #[inline(always)]
+    fn follow(&self, slot: JobSlot) -> RawRequest {
+        RawRequest { shared: self.shared().clone(), slot: Some(slot), unclaimed: None }
     }
 }
 
@@ -116,25 +128,40 @@ impl RawRequest {
 
     /// For a request that is over.
     #[inline(always)]
-    pub(in crate::api) fn finish(mut self) -> Result<Status> {
+    pub(in crate::api) fn finish(&mut self) -> Result<Status> {
         self.unclaimed = None;
-        self.slot.as_ref().filter(|_| self.shared.engine.is_ours()).map_or_else(|| Err(forked()), JobSlot::status)
+        let slot = self.slot.take().filter(|_| self.shared.engine.is_ours()).ok_or_else(forked)?;
+        let status = slot.status();
+        self.shared.recycle(slot);
+        status
     }
 
-    #[cold]
-    fn pass_on(shared: &Shared, context: u64, slot: JobSlot, buffer: Slice) {
-        shared.tell(Call::Dropped(context, Box::new(Dropped { slot, buffer })));
+    #[inline(never)]
+    fn abandon(&mut self) {
+        match (self.slot.take(), self.unclaimed.take()) {
+            (Some(slot), Some((context, buffer))) => {
+                self.shared.tell(Call::Dropped(context, Box::new(Dropped { slot, buffer })));
+            }
+            (Some(slot), None) => self.shared.recycle(slot),
+            (None, _) => {}
+        }
     }
 }
 
 impl Drop for RawRequest {
     #[inline(always)]
     fn drop(&mut self) {
-        let Some(slot) = self.slot.take() else { return };
-        if let Some((context, buffer)) = self.unclaimed.take() {
-            Self::pass_on(&self.shared, context, slot, buffer);
-        } else if slot.is_plain()
-            && let Some(mut spare) = self.shared.spare.try_lock()
+        if self.slot.is_some() {
+            self.abandon();
+        }
+    }
+}
+
+impl Shared {
+    #[inline(always)]
+    fn recycle(&self, slot: JobSlot) {
+        if slot.is_plain()
+            && let Some(mut spare) = self.spare.try_lock()
             && spare.len() < SPARE_MAX
         {
             spare.push(slot);

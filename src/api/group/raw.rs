@@ -87,13 +87,15 @@ impl Group {
         // SAFETY: the caller's promise, and a send only reads it.
         let (bytes, shared) = (unsafe { self.lend_to_copy(start.cast_mut(), len) }?, self.shared());
         let visit = shared.engine.executor.visit();
-        Ok(visit.and_then(|visit| visit.call(|actors| actors.send_tagged(shared.id, to, envelope, &bytes))).is_some())
+        Ok(visit
+            .and_then(|visit| visit.call(|actors| actors.send_tagged(shared.id, to, envelope, bytes.borrow())))
+            .is_some())
     }
 
     #[inline(always)]
     pub(crate) fn send_lent(&self, to: u32, envelope: Envelope, lent: Lent, synchronous: bool) -> Result<RawRequest> {
         self.introduce(to)?;
-        if !synchronous && self.send_small(to, envelope, &lent.buffer).is_some() {
+        if !synchronous && self.send_small(to, envelope, lent.buffer.borrow()).is_some() {
             let len = lent.buffer.len();
             return Ok(self.done(Status { source: envelope.source, tag: envelope.tag, len, total: len }));
         }
@@ -103,7 +105,7 @@ impl Group {
     #[inline(always)]
     pub(crate) fn recv_lent(&self, pattern: Pattern, lent: Lent) -> Result<RawRequest> {
         self.introduce_source(&pattern)?;
-        Ok(self.post_receive(pattern, lent))
+        Ok(self.post_receive(pattern, || lent))
     }
 
     pub(crate) fn recv_claimed_lent(&self, claimed: Claimed, lent: Lent) -> Result<RawRequest> {

@@ -1,19 +1,18 @@
 //! Turns completions into events, and keeps receives posted.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use libfabric_sys as sys;
 
-use super::buffers::Buffer;
 use super::events::EventQueue;
-use super::ledger::Work;
+use super::ledger::{Inbox, Work};
 use super::nic::Parts;
 use super::object::failure;
 use super::port::{Port, Span, Verb};
-use super::queue::{BATCH_MAX, Batch, Queue};
+use super::queue::{BATCH_MAX, Queue};
 use crate::error::{Error, ErrorKind, Result};
-use crate::fabric::{Endpoint, Event, Refusal};
+use crate::fabric::{Destination, Endpoint, Event, Refusal};
 
 /// More reads than it takes to empty a queue of everything that can be in flight.
 const DRAIN_READS_MAX: usize = 1 << 20;
@@ -23,33 +22,29 @@ const LANDED: u64 = sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA;
 /// What an EFA NIC reports when the queue pair that it sent to does not exist.
 const EFA_BAD_DESTINATION: i32 = 9;
 
-/// A receive buffer that has yet to be posted again.
-#[derive(Clone, Copy)]
-pub(super) struct IdleReceive {
-    pub(super) buffer: Buffer,
-    /// Its place in the ledger, which it keeps until it fails.
-    pub(super) place: Option<u32>,
-}
-
 impl Parts {
     /// Reads each queue once. Returns whether any held something.
     #[inline(always)]
     pub(super) fn read_batch(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
-        let mut any = false;
-        for slot in 0..self.queues.slots_used() {
-            match self.queues.get(slot).map_or(Batch::Empty, Queue::read) {
-                Batch::Empty => continue,
-                Batch::Broken(error) => return Err(error),
-                Batch::Succeeded(count) => {
-                    for index in 0..count {
-                        self.take_entry(slot, index, sink);
-                    }
-                }
-                Batch::Failed => self.read_errors(slot, sink),
-            }
-            any = true;
+        let any = self.read_queue(0, sink)?;
+        Ok(if self.queues.slots_used() > 1 { self.read_other_queues(sink)? || any } else { any })
+    }
+
+    #[inline(never)]
+    fn read_other_queues(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
+        (1..self.queues.slots_used()).try_fold(false, |any, slot| Ok(self.read_queue(slot, sink)? || any))
+    }
+
+    #[inline(always)]
+    fn read_queue(&mut self, slot: usize, sink: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
+        let count = match self.queues.get(slot).map_or(Ok(0), Queue::read) {
+            Ok(count) => count,
+            Err(code) => return self.read_errors(slot, code, sink).map(|()| true),
+        };
+        for index in 0..count {
+            self.take_entry(slot, index, sink);
         }
-        Ok(any)
+        Ok(count > 0)
     }
 
     #[inline(always)]
@@ -59,15 +54,26 @@ impl Parts {
         if flags & LANDED == LANDED {
             return sink(Event::Landed(if self.abilities.wide_notice { data } else { u64::from(data as u32) }));
         }
-        match self.ledger.packet_receive(op_context) {
-            Some((place, buffer)) if len <= self.abilities.packet_max => {
-                self.idle_receives.push(IdleReceive { buffer, place: Some(place) });
-                let span = self.receive_pool.span(buffer, len);
+        match self.ledger.find(op_context) {
+            Some((_, Work::PacketIn(inbox))) if len <= inbox.span.len => {
+                self.idle_receives.extend_from_slice(std::slice::from_ref(inbox));
                 // SAFETY: the provider has filled that much, and is not given the buffer again before the next poll.
-                sink(Event::Packet(unsafe { std::slice::from_raw_parts(span.start, len) }));
+                sink(Event::Packet(unsafe { std::slice::from_raw_parts(inbox.span.start, len) }));
+            }
+            Some((index, &mut Work::Operation { id, to: Some(to), late_notice: None, ref mut slice, .. })) => {
+                slice.release();
+                self.ledger.end_outbound(index);
+                self.note_transferred(to);
+                sink(Event::Completed(id, Ok(())));
             }
             _ => self.take_other_entry(op_context, len, sink),
         }
+    }
+
+    #[inline(always)]
+    fn note_transferred(&mut self, to: Destination) {
+        self.outbound_shares.give_back(1);
+        self.destinations.transferred(to);
     }
 
     #[inline(never)]
@@ -78,7 +84,10 @@ impl Parts {
     }
 
     #[cold]
-    fn read_errors(&mut self, slot: usize, sink: &mut dyn FnMut(Event<'_>)) {
+    fn read_errors(&mut self, slot: usize, code: c_int, sink: &mut dyn FnMut(Event<'_>)) -> Result<()> {
+        if code != sys::FI_EAVAIL {
+            return Err(failure("fi_cq_read", code));
+        }
         for _ in 0..BATCH_MAX {
             let Some(entry) = self.queues.get(slot).and_then(Queue::read_error) else { break };
             // An incoming write has no context of ours, whatever the entry says.
@@ -103,6 +112,7 @@ impl Parts {
                 None => sink(Event::Fault(failure(what, entry.err))),
             }
         }
+        Ok(())
     }
 
     /// Empties the event queue. Only progress adds to it, so this ends.
@@ -128,15 +138,14 @@ impl Parts {
     }
 
     /// Ends `work`. For a receive, `outcome` holds the length that arrived.
-    #[inline(always)]
     pub(super) fn settle(&mut self, work: Work, outcome: Result<usize>, sink: &mut dyn FnMut(Event<'_>)) {
         match work {
             // Some providers report a message that was cut short as a success, with its full length.
-            Work::PacketIn(buffer) => {
+            Work::PacketIn(inbox) => {
                 sink(Event::Fault(
                     outcome.map_or_else(|error| error, |len| wrong_length(len, self.abilities.packet_max)),
                 ));
-                self.idle_receives.push(IdleReceive { buffer, place: None });
+                self.idle_receives.push(self.ledger.add_inbox(inbox.span));
             }
             Work::PacketOut { buffer, route, to, packets } => {
                 self.send_pools[route as usize].give_back(buffer);
@@ -166,10 +175,7 @@ impl Parts {
                     Some((to, notice)) => outcome.and_then(|len| self.send_late_notice(to, notice).map(|()| len)),
                     None => outcome,
                 };
-                if let Some(to) = to {
-                    self.outbound_shares.give_back(1);
-                    self.destinations.transferred(to);
-                }
+                to.into_iter().for_each(|to| self.note_transferred(to));
                 let expected = slice.len();
                 drop(slice);
                 let outcome = outcome.and_then(|len| match endpoint {
@@ -188,10 +194,9 @@ impl Parts {
     /// receives would stand there for ever, with the control endpoint behind it. Hence the traps.
     #[inline(always)]
     pub(super) fn repost(&mut self, control: &Port) -> Result<()> {
-        while let Some(&IdleReceive { buffer, place }) = self.idle_receives.last() {
-            let span = self.receive_pool.span(buffer, self.abilities.packet_max);
-            // SAFETY: the buffer is idle, and its pool outlives the control endpoint.
-            match unsafe { self.ledger.post_packet_receive(control, span, buffer, place) } {
+        while let Some(&Inbox { span, context }) = self.idle_receives.last() {
+            // SAFETY: the buffer and its context are idle, and outlive the control endpoint.
+            match unsafe { control.post(Verb::Receive, span, context) } {
                 Ok(()) => self.idle_receives.pop(),
                 Err(refusal) => return postponed(refusal),
             };
@@ -211,7 +216,7 @@ impl Parts {
                 Span { start: self.trap_room.at(0), len: self.abilities.packet_max, descriptor: ptr::null_mut() };
             if let Some(port) = &self.ports[endpoint as usize]
                 // SAFETY: the room outlives the endpoints, and only the provider touches it.
-                && let Err(refusal) = unsafe { self.ledger.post(port, Verb::Receive, span, Work::Trap(endpoint)) }
+                && let Err(refusal) = unsafe { self.ledger.post(port, Verb::Receive, span, || Work::Trap(endpoint)) }
             {
                 return postponed(refusal);
             }

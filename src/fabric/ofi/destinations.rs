@@ -241,12 +241,17 @@ impl Destinations {
         from: Option<Endpoint>,
     ) -> Result<(fi_addr_t, &mut Entry), Refusal> {
         let (index, slot) = (destination.0 as usize, slot(from));
-        let handle = match self.entries.get(index).filter(|entry| entry.users > 0).map(|entry| entry.handles[slot]) {
-            None => return Err(unknown()),
-            Some(ABSENT) => self.insert(index, slot).map_err(Refusal::Failed)?,
-            Some(handle) => handle,
-        };
-        Ok((handle, &mut self.entries[index]))
+        if self.entries.get(index).is_none_or(|entry| entry.users == 0 || entry.handles[slot] == ABSENT) {
+            return self.reach_first(index, slot);
+        }
+        let entry = &mut self.entries[index];
+        Ok((entry.handles[slot], entry))
+    }
+
+    #[cold]
+    fn reach_first(&mut self, index: usize, slot: usize) -> Result<(fi_addr_t, &mut Entry), Refusal> {
+        self.entries.get(index).filter(|entry| entry.users > 0).ok_or_else(unknown)?;
+        Ok((self.insert(index, slot).map_err(Refusal::Failed)?, &mut self.entries[index]))
     }
 
     pub(super) fn forget(&mut self, destination: Destination) {

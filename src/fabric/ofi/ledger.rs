@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::ffi::c_void;
 
 use libfabric_sys::fi_context2;
-use slab::Slab;
 
 use super::buffers::{Buffer, Pages};
 use super::port::{Port, Span, Verb};
 use crate::error::Result;
 use crate::fabric::{Destination, Endpoint, OpId, Refusal, Route};
 use crate::memory::Slice;
+use crate::table::{Table, refill};
 
 /// The most operations in flight on the inbound endpoint, and on the outbound one. They are
 /// counted apart so that receives that wait cannot keep out the sends that they wait for.
@@ -23,8 +23,18 @@ const RESTING_MAX: usize = 1 << 14;
 /// Room for all operations and resting contexts, and far more packets than the pools allow.
 const ENTRIES_MAX: usize = 3 * OPERATIONS_MAX;
 
+/// A receive for packets. It keeps its place in the ledger until it fails.
+#[derive(Clone, Copy)]
+pub(super) struct Inbox {
+    pub(super) span: Span,
+    pub(super) context: *mut c_void,
+}
+
+// SAFETY: both point into pages of the same rail, which belong to no thread.
+unsafe impl Send for Inbox {}
+
 pub(super) enum Work {
-    PacketIn(Buffer),
+    PacketIn(Inbox),
     PacketOut {
         buffer: Buffer,
         route: Route,
@@ -66,8 +76,8 @@ impl Work {
 }
 
 pub(super) struct Ledger {
-    /// `None` rests.
-    entries: Slab<Option<Work>>,
+    /// `None` is free, or rests.
+    entries: Table<Option<Work>>,
     /// Oldest first.
     resting: VecDeque<usize>,
     /// An `fi_context2` for each entry. Its address gives the index, so a context that the
@@ -79,66 +89,65 @@ pub(super) struct Ledger {
 impl Ledger {
     pub(super) fn new() -> Result<Self> {
         let contexts = Pages::new(ENTRIES_MAX * size_of::<fi_context2>())?;
-        Ok(Self { entries: Slab::new(), resting: VecDeque::new(), contexts, operations: [0; 3] })
+        Ok(Self { entries: Table::default(), resting: VecDeque::new(), contexts, operations: [0; 3] })
     }
 
-    /// Posts `verb`, and keeps `work` until it is taken out again.
+    /// Posts `verb`, and keeps the `work` that it makes until that is taken out again. Returns its place.
     ///
     /// # Safety
     /// As [`Port::post`], with `work` being what keeps `span` valid.
     #[inline(always)]
-    pub(super) unsafe fn post(&mut self, port: &Port, verb: Verb<'_>, span: Span, work: Work) -> Result<(), Refusal> {
-        let count = match work {
-            Work::Operation { endpoint, .. } => Some(&mut self.operations[endpoint as usize]),
-            _ => None,
-        };
-        if count.as_deref() == Some(&OPERATIONS_MAX) {
-            return Err(Refusal::Again);
-        }
-        let context = self.contexts.at(self.entries.vacant_key() * size_of::<fi_context2>());
-        // SAFETY: the context is this entry's alone, and the caller vouches for the rest.
-        unsafe { port.post(verb, span, context.cast()) }?;
-        if let Some(count) = count {
-            *count += 1;
-        }
-        self.entries.insert(Some(work));
-        Ok(())
-    }
-
-    /// Posts a receive for packets, at the `place` that it had before if it still has one.
-    ///
-    /// # Safety
-    /// As [`Port::post`].
-    #[inline(always)]
-    pub(super) unsafe fn post_packet_receive(
+    pub(super) unsafe fn post(
         &mut self,
         port: &Port,
+        verb: Verb<'_>,
         span: Span,
-        buffer: Buffer,
-        place: Option<u32>,
-    ) -> Result<(), Refusal> {
-        let context = self.contexts.at(place.map_or(self.next_index(), |at| at as usize) * size_of::<fi_context2>());
-        // SAFETY: the context is this buffer's alone, and the caller vouches for the rest.
-        unsafe { port.post(Verb::Receive, span, context.cast()) }?;
-        if place.is_none() {
-            self.entries.insert(Some(Work::PacketIn(buffer)));
+        work: impl FnOnce() -> Work,
+    ) -> Result<usize, Refusal> {
+        let (index, entry) = self.entries.add();
+        refill(entry, Some(work()));
+        if let Some(Work::Operation { endpoint, .. }) = *entry {
+            self.operations[endpoint as usize] += 1;
+            if self.operations[endpoint as usize] > OPERATIONS_MAX {
+                return Err(self.refuse(index, Refusal::Again));
+            }
         }
-        Ok(())
+        // SAFETY: the context is this entry's alone, and the caller vouches for the rest.
+        unsafe { port.post(verb, span, self.context(index)) }.map_err(|refusal| self.refuse(index, refusal))?;
+        Ok(index)
     }
 
-    /// The place and the buffer of `context`, if it is a receive for packets. It stays in the ledger.
+    #[cold]
+    fn refuse(&mut self, index: usize, refusal: Refusal) -> Refusal {
+        self.remove(index);
+        refusal
+    }
+
     #[inline(always)]
-    pub(super) fn packet_receive(&self, context: *mut c_void) -> Option<(u32, Buffer)> {
-        let index = self.index_of(context)?;
-        match self.entries.get(index)? {
-            Some(Work::PacketIn(buffer)) => Some((index as u32, *buffer)),
-            _ => None,
-        }
+    fn context(&self, index: usize) -> *mut c_void {
+        self.contexts.at(index * size_of::<fi_context2>()).cast()
     }
 
-    /// The context's place for the next [`Self::post`].
-    pub(super) fn next_index(&self) -> usize {
-        self.entries.vacant_key()
+    /// For a buffer that is to be posted again and again.
+    pub(super) fn add_inbox(&mut self, span: Span) -> Inbox {
+        let (index, _) = self.entries.add();
+        let inbox = Inbox { span, context: self.context(index) };
+        self.entries[index] = Some(Work::PacketIn(inbox));
+        inbox
+    }
+
+    /// The work of `context` and its place, unless that is null or not ours.
+    #[inline(always)]
+    pub(super) fn find(&mut self, context: *mut c_void) -> Option<(usize, &mut Work)> {
+        let index = self.index_of(context)?;
+        Some((index, self.entries.peek(index)?.as_mut()?))
+    }
+
+    /// Forgets an operation of the outbound endpoint that has let go of its slice.
+    #[inline(always)]
+    pub(super) fn end_outbound(&mut self, index: usize) {
+        self.operations[Endpoint::Outbound as usize] -= 1;
+        refill(self.entries.remove(index), None);
     }
 
     /// For the write at `index`.
@@ -157,7 +166,7 @@ impl Ledger {
     /// Like [`Self::take`], for work that has failed.
     pub(super) fn take_failed(&mut self, context: *mut c_void) -> Option<Work> {
         let index = self.index_of(context)?;
-        let work = self.entries.get_mut(index)?.take()?;
+        let work = self.entries.peek(index)?.take()?;
         self.discount(&work);
         self.resting.push_back(index);
         if let Some(oldest) = (self.resting.len() > RESTING_MAX).then(|| self.resting.pop_front()).flatten() {
@@ -168,7 +177,7 @@ impl Ledger {
 
     #[inline(always)]
     fn index_of(&self, context: *mut c_void) -> Option<usize> {
-        let offset = context.addr().checked_sub(self.contexts.at(0).addr())?;
+        let offset = context.addr().wrapping_sub(self.contexts.extent().start.addr());
         (offset % size_of::<fi_context2>() == 0).then_some(offset / size_of::<fi_context2>())
     }
 
@@ -179,15 +188,14 @@ impl Ledger {
 
     /// Call only once no completion of `endpoint` can be read any more.
     pub(super) fn take_all(&mut self, endpoint: Endpoint) -> Vec<Work> {
-        let own = self.entries.iter().filter(|(_, work)| work.as_ref().and_then(Work::endpoint) == Some(endpoint));
-        let indices: Vec<_> = own.map(|(index, _)| index).collect();
-        indices.into_iter().filter_map(|index| self.remove(index)).collect()
+        let own = self.entries.find_all(|work| work.as_ref().and_then(Work::endpoint) == Some(endpoint));
+        own.into_iter().filter_map(|index| self.remove(index)).collect()
     }
 
     #[inline(always)]
     fn remove(&mut self, index: usize) -> Option<Work> {
-        self.entries.get(index)?.as_ref()?;
-        let work = self.entries.remove(index)?;
+        let work = self.entries.peek(index)?.take()?;
+        self.entries.remove(index);
         self.discount(&work);
         Some(work)
     }

@@ -37,6 +37,7 @@ mod tests;
 mod vector;
 
 pub(crate) use features::Features;
+pub(crate) use nic::Nic;
 pub(crate) use offer::{Offer, socket_address};
 pub(crate) use query::{Needs, location, offers, release};
 pub(crate) use quirks::Quirks;

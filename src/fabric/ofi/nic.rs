@@ -9,14 +9,13 @@ use libfabric_sys as sys;
 
 use super::background::Background;
 use super::buffers::{Pages, Pool};
-use super::completion::IdleReceive;
 use super::descriptors::Descriptors;
 use super::destinations::Destinations;
 use super::domains::Domains;
 use super::features::Features;
 use super::fresh::Openers;
 use super::knocks::Knocks;
-use super::ledger::Ledger;
+use super::ledger::{Inbox, Ledger};
 use super::offer::Offer;
 use super::port::Port;
 use super::posting::{EFA_INJECT_RUN_MAX, INJECT_RUN_MAX};
@@ -28,7 +27,7 @@ use super::retired::Closers;
 use super::shares::Shares;
 use crate::error::{Error, Result};
 use crate::fabric::{Abilities, Destination, Endpoint, Event, Fabric, OpId, Operation, Refusal, Route};
-use crate::memory::Memory;
+use crate::memory::{Memory, SliceRef};
 use crate::wire::{Address, PACKET_MAX, RegionId, RemoteKey};
 
 /// Packet buffers that are kept posted, if the provider takes so many.
@@ -58,7 +57,8 @@ pub(super) struct Parts {
     pub(super) openers: Openers,
     pub(super) closers: Closers,
 
-    pub(super) idle_receives: Vec<IdleReceive>,
+    /// Those that have yet to be posted again.
+    pub(super) idle_receives: Vec<Inbox>,
     /// Endpoints whose trap has yet to be posted again.
     pub(super) idle_traps: Vec<Endpoint>,
     /// The receives for notices that are posted.
@@ -80,7 +80,7 @@ pub(super) struct Parts {
     pub(super) unfenced: Option<Error>,
 }
 
-pub(super) struct Nic {
+pub(crate) struct Nic {
     control: ManuallyDrop<Port>,
     parts: ManuallyDrop<Parts>,
     resolver: Option<Resolver>,
@@ -88,7 +88,7 @@ pub(super) struct Nic {
     owner_pid: u32,
     /// The event queue is read each time that this wraps. It holds only what is logged, and has a lock.
     polls: u8,
-    /// Why receives could not be posted again, until a poll has reported it.
+    /// Why receives could not be posted again, or the queue read, until a poll has reported it.
     fault: Option<Error>,
 }
 
@@ -150,7 +150,7 @@ impl Nic {
         let receives_max = if quirks.native_tcp { TCP_RECEIVES_MAX } else { RECEIVES_MAX };
         for _ in 0..offer.receiving().size.clamp(1, receives_max) {
             let buffer = parts.receive_pool.take(parts.domains.of(None), &nic.control, sys::FI_RECV)?;
-            parts.idle_receives.push(IdleReceive { buffer, place: None });
+            parts.idle_receives.push(parts.ledger.add_inbox(parts.receive_pool.span(buffer, abilities.packet_max)));
         }
         // If there is no room to pin send buffers, that is better known now than at the first connect.
         let sends = &mut parts.send_pools[Route::Control as usize];
@@ -177,8 +177,14 @@ impl Nic {
     #[inline(always)]
     fn repost(&mut self) {
         if let Err(error) = self.parts.repost(&self.control) {
-            self.fault = Some(error);
+            self.note_fault(error);
         }
+    }
+
+    /// Has the end of this poll, or of the next, report it.
+    #[cold]
+    fn note_fault(&mut self, error: Error) {
+        (self.fault, self.polls) = (Some(error), u8::MAX);
     }
 
     #[inline(never)]
@@ -189,6 +195,7 @@ impl Nic {
 
     #[cold]
     fn tidy(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
+        self.fault.take().into_iter().for_each(|error| sink(Event::Fault(error)));
         self.parts.read_events(sink);
         self.knocks.iter_mut().for_each(Knocks::close_unwanted);
     }
@@ -256,11 +263,12 @@ impl Fabric for Nic {
         }
     }
 
+    #[inline(always)]
     fn send_packet(&mut self, route: Route, to: Destination, packet: &[u8]) -> Result<(), Refusal> {
         if route == Route::Control && self.resolver.is_none() {
             return self.parts.send_packet(&self.control, Route::Control, to, packet);
         }
-        self.send_promptly(to, route.endpoint(), |parts, control| parts.send_packet(control, route, to, packet))
+        self.send_promptly(to, route.endpoint(), move |parts, control| parts.send_packet(control, route, to, packet))
     }
 
     fn is_refused(&mut self, to: Destination) -> Result<bool> {
@@ -281,6 +289,22 @@ impl Fabric for Nic {
         }
     }
 
+    #[inline(always)]
+    fn write(
+        &mut self,
+        id: OpId,
+        to: Destination,
+        source: SliceRef,
+        target: RemoteKey,
+        notice: Option<u64>,
+    ) -> Result<(), Refusal> {
+        if self.resolver.is_none() {
+            return self.parts.write(id, to, source, target, notice);
+        }
+        self.send_promptly(to, Some(Endpoint::Outbound), move |parts, _| parts.write(id, to, source, target, notice))
+    }
+
+    #[inline(always)]
     fn has_events(&mut self) -> bool {
         if !self.parts.idle_receives.is_empty() || self.parts.lacks_other_receives() {
             return self.repost_and_fill();
@@ -288,10 +312,11 @@ impl Fabric for Nic {
         self.parts.queues.fill()
     }
 
+    #[inline(always)]
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
         self.repost();
-        if let Some(error) = self.parts.read_batch(sink).err().or(self.fault.take()) {
-            sink(Event::Fault(error));
+        if let Err(error) = self.parts.read_batch(sink) {
+            self.note_fault(error);
         }
         self.polls = self.polls.wrapping_add(1);
         if self.polls == 0 {

@@ -43,7 +43,7 @@ impl Parts {
                 .map_err(Refusal::Failed)?;
             let span = self.staging.span(buffer, self.abilities.packet_max);
             // SAFETY: the buffer is ours until the ledger gives the work back, and its pool outlives the endpoint.
-            unsafe { self.ledger.post(port, Verb::Receive, span, Work::NoticeIn(buffer)) }
+            unsafe { self.ledger.post(port, Verb::Receive, span, || Work::NoticeIn(buffer)) }
                 .inspect_err(|_| self.staging.give_back(buffer))?;
             self.notice_receives += 1;
         }

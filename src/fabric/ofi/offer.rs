@@ -14,7 +14,7 @@ use super::object::text;
 use super::port::Port;
 use super::query::{EFA_DIRECT, InfoList, Query};
 use crate::error::Result;
-use crate::fabric::{Abilities, Endpoint, Fabric, PIECES_MAX};
+use crate::fabric::{Abilities, Endpoint, PIECES_MAX};
 use crate::memory::{Kind, Vendor};
 use crate::wire::{Address, PACKET_MAX};
 
@@ -83,7 +83,7 @@ impl Offer {
     }
 
     /// Opens the NIC. `subnet_mask` is passed on in [`Abilities`].
-    pub(crate) fn open(&self, subnet_mask: Address) -> Result<Box<dyn Fabric>> {
+    pub(crate) fn open(&self, subnet_mask: Address) -> Result<Box<Nic>> {
         Ok(Box::new(Nic::new(self, subnet_mask)?))
     }
 

@@ -204,9 +204,10 @@ impl Port {
 
 #[inline(always)]
 fn accepted(call: &str, status: isize) -> Result<(), Refusal> {
-    match -status as c_int {
-        0 => Ok(()),
-        sys::FI_EAGAIN => Err(Refusal::Again),
-        code => Err(Refusal::Failed(failure(call, code))),
-    }
+    if status == 0 { Ok(()) } else { Err(refusal(call, -status as c_int)) }
+}
+
+#[cold]
+fn refusal(call: &str, code: c_int) -> Refusal {
+    if code == sys::FI_EAGAIN { Refusal::Again } else { Refusal::Failed(failure(call, code)) }
 }

@@ -6,9 +6,10 @@ use super::ledger::Work;
 use super::nic::Parts;
 use super::offer::TAG_BITS;
 use super::port::{Port, Span, Verb};
+use super::regions::Regions;
 use crate::error::{Error, ErrorKind};
 use crate::fabric::{Abilities, Destination, Endpoint, OpId, Operation, Refusal, Route};
-use crate::memory::Slice;
+use crate::memory::{Slice, SliceRef};
 use crate::wire::{Piece, RemoteKey};
 
 /// The most send buffers of one route. Only the pages that packets have filled take memory.
@@ -54,6 +55,14 @@ fn port_of<'a>(route: Route, control: &'a Port, ports: &'a [Option<Port>; 3]) ->
     route.endpoint().map_or(Ok(control), |endpoint| open(ports, endpoint))
 }
 
+#[inline(always)]
+fn span_for(regions: &Regions, slice: SliceRef, endpoint: Endpoint, able: bool) -> Result<Span, Refusal> {
+    if !able {
+        return Err(misuse("the operation is beyond the rail's abilities"));
+    }
+    regions.span(slice, endpoint).ok_or_else(|| misuse("the memory is not registered for that"))
+}
+
 impl Parts {
     #[inline(always)]
     pub(super) fn send_packet(
@@ -64,7 +73,8 @@ impl Parts {
         packet: &[u8],
     ) -> Result<(), Refusal> {
         let (handle, entry) = self.destinations.reach(to, route.endpoint())?;
-        let may_inject = packet.len() <= self.inject_max && !std::mem::take(&mut entry.doubted);
+        let may_inject = packet.len() <= self.inject_max && !entry.doubted;
+        entry.doubted = false;
         let backlog = entry.backlog(route);
         if !self.packet_shares[route as usize].admits(backlog.packets) {
             return Err(Refusal::Again);
@@ -96,7 +106,7 @@ impl Parts {
         // SAFETY: the buffer holds `len` bytes, and is ours until the ledger gives the work back.
         unsafe {
             span.start.copy_from_nonoverlapping(packet.as_ptr(), len);
-            self.ledger.post(port, Verb::Send { to: handle }, span, Work::PacketOut { buffer, route, to, packets })
+            self.ledger.post(port, Verb::Send { to: handle }, span, || Work::PacketOut { buffer, route, to, packets })
         }
         .inspect_err(|_| pool.give_back(buffer))?;
         backlog.buffers += 1;
@@ -107,14 +117,21 @@ impl Parts {
     }
 
     #[inline(always)]
-    pub(super) fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal> {
-        let Operation::Write { to, ref source, pieces: None, target, notice } = *operation else {
-            return self.post_other(id, operation);
-        };
+    pub(super) fn write(
+        &mut self,
+        id: OpId,
+        to: Destination,
+        source: SliceRef,
+        target: RemoteKey,
+        notice: Option<u64>,
+    ) -> Result<(), Refusal> {
         let able = if notice.is_some() { self.abilities.write_notice } else { self.abilities.write };
         let (carried, follows) = if self.quirks.verbs { (None, notice) } else { (notice, None) };
-        let index = self.ledger.next_index();
-        self.send(id, to, source, able && self.takes(source.len()), |to| Verb::Write { to, target, notice: carried })?;
+        let index = self.send(id, to, source, able && self.takes(source.len()), |to| Verb::Write {
+            to,
+            target,
+            notice: carried,
+        })?;
         if let Some(notice) = follows
             && self.send_notice(to, notice).is_err()
         {
@@ -123,31 +140,39 @@ impl Parts {
         Ok(())
     }
 
-    #[inline(never)]
-    fn post_other(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal> {
+    pub(super) fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal> {
         let has_tags = self.abilities.tagged;
         let takes_tag = |tag: u64| has_tags && tag >> TAG_BITS == 0;
         match *operation {
-            Operation::Write { to, ref source, ref pieces, target, notice } => {
-                let (pieces, Abilities { write, write_notice, pieces_max, .. }) =
-                    (pieces.as_deref().unwrap_or_default(), self.abilities);
+            Operation::Write { to, ref source, pieces: None, target, notice } => {
+                self.write(id, to, source.borrow(), target, notice)
+            }
+            Operation::Write { to, ref source, pieces: Some(ref pieces), target, notice } => {
+                let (source, Abilities { write, write_notice, pieces_max, .. }) = (source.borrow(), self.abilities);
                 let fits = |piece: &Piece| piece.from.checked_add(piece.len).is_some_and(|end| end <= source.len());
                 let able = if notice.is_some() { write_notice } else { write };
                 let able =
                     able && pieces_max > 1 && (1..=pieces_max).contains(&pieces.len()) && pieces.iter().all(fits);
                 let len = pieces.iter().map(|piece| piece.len).sum();
                 self.send(id, to, source, able && self.takes(len), |to| Verb::Scatter { to, target, notice, pieces })
+                    .map(drop)
             }
             Operation::Send { to, ref source, tag } => {
                 self.has_sent_tagged = true;
-                self.send(id, to, source, takes_tag(tag) && self.takes(source.len()), |to| Verb::SendTagged { to, tag })
+                self.send(id, to, source.borrow(), takes_tag(tag) && self.takes(source.len()), |to| Verb::SendTagged {
+                    to,
+                    tag,
+                })
+                .map(drop)
             }
             Operation::Receive { ref target, tag } => {
                 let (endpoint, slice) = (Endpoint::Inbound, target.clone());
-                let span = self.span_for(target, endpoint, takes_tag(tag) && self.takes(target.len()))?;
-                let work = Work::Operation { id, endpoint, slice, to: None, late_notice: None };
+                let span =
+                    span_for(&self.regions, target.borrow(), endpoint, takes_tag(tag) && self.takes(target.len()))?;
+                let work = || Work::Operation { id, endpoint, slice, to: None, late_notice: None };
                 // SAFETY: the ability is checked, and the slice keeps the memory valid.
                 unsafe { self.ledger.post(open(&self.ports, endpoint)?, Verb::ReceiveTagged { tag }, span, work) }
+                    .map(drop)
             }
             Operation::Fill { ref bytes, ref target } => self.read(id, target, Some(bytes)),
             Operation::Flush { ref target } => self.read(id, target, None),
@@ -159,37 +184,28 @@ impl Parts {
         (1..=self.abilities.operation_max).contains(&len)
     }
 
-    #[inline(always)]
-    fn span_for(&self, slice: &Slice, endpoint: Endpoint, able: bool) -> Result<Span, Refusal> {
-        if !able {
-            return Err(misuse("the operation is beyond the rail's abilities"));
-        }
-        self.regions.span(slice, endpoint).ok_or_else(|| misuse("the memory is not registered for that"))
-    }
-
-    /// Posts on the outbound endpoint.
+    /// Posts on the outbound endpoint. Returns its place in the ledger.
     #[inline(always)]
     fn send<'a>(
         &mut self,
         id: OpId,
         to: Destination,
-        source: &Slice,
+        source: SliceRef,
         able: bool,
         verb: impl FnOnce(fi_addr_t) -> Verb<'a>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<usize, Refusal> {
         let endpoint = Endpoint::Outbound;
-        let span = self.span_for(source, endpoint, able);
         let (handle, entry) = self.destinations.reach(to, Some(endpoint))?;
-        let (span, port) = (span?, open(&self.ports, endpoint)?);
+        let (span, port) = (span_for(&self.regions, source, endpoint, able)?, open(&self.ports, endpoint)?);
         if !self.outbound_shares.admits(entry.operations) {
             return Err(Refusal::Again);
         }
-        let work = Work::Operation { id, endpoint, slice: source.clone(), to: Some(to), late_notice: None };
+        let work = || Work::Operation { id, endpoint, slice: source.to_slice(), to: Some(to), late_notice: None };
         // SAFETY: ability and destination are checked above, and the slice keeps the memory valid.
-        unsafe { self.ledger.post(port, verb(handle), span, work) }?;
+        let index = unsafe { self.ledger.post(port, verb(handle), span, work) }?;
         entry.operations += 1;
         self.outbound_shares.take(1);
-        Ok(())
+        Ok(index)
     }
 
     /// Has the inbound endpoint read from itself: `bytes` into `slice`, or else a little of `slice`.
@@ -200,7 +216,7 @@ impl Parts {
         }
         let port = open(&self.ports, Endpoint::Inbound)?;
         let (region, offset) = slice.place();
-        let registered = self.regions.span(slice, Endpoint::Inbound).zip(self.regions.key(region));
+        let registered = self.regions.span(slice.borrow(), Endpoint::Inbound).zip(self.regions.key(region));
         let (span, key) = registered.ok_or_else(|| misuse("the memory is not registered for that"))?;
         if self.staging.in_use() - self.notice_receives == READS_MAX {
             return Err(Refusal::Again);
@@ -226,9 +242,10 @@ impl Parts {
                 (self.staging.span(buffer, slice.len().min(FLUSH_LEN)), RemoteKey { base: key.base + offset, ..key })
             }
         };
-        let work = Work::Read { id, slice: slice.clone(), buffer };
+        let work = || Work::Read { id, slice: slice.clone(), buffer };
         // SAFETY: accelerator memory is registered only where there is RMA. The work holds both ends of the read.
         unsafe { self.ledger.post(port, Verb::Read { from, source }, span, work) }
+            .map(drop)
             .inspect_err(|_| self.staging.give_back(buffer))
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use libfabric_sys::{self as sys, fi_cq_data_entry, fi_cq_err_entry, fid, fid_cq, fid_wait};
 
 use super::domain::Domain;
-use super::object::{Object, failure};
+use super::object::Object;
 use super::quirks::Quirks;
 use crate::config::FabricOptions;
 use crate::error::Error;
@@ -22,15 +22,6 @@ const DEPTH_MAX: usize = 32 * 1024;
 
 /// The longest wait for a queue to fall quiet.
 const DISCARD_MAX: Duration = Duration::from_secs(1);
-
-pub(super) enum Batch {
-    Empty,
-    /// [`Queue::entry`] gives this many.
-    Succeeded(usize),
-    /// Errors are next in line; [`Queue::read_error`] gives them.
-    Failed,
-    Broken(Error),
-}
 
 pub(super) struct Queue {
     object: Object<fid_cq>,
@@ -97,16 +88,14 @@ impl Queue {
         self.unreported != 0
     }
 
-    /// Makes progress, and takes completions up to the first error.
+    /// Makes progress, and takes completions up to the first error. [`Self::entry`] gives as many as it returns.
+    ///
+    /// `FI_EAVAIL` says that errors are next in line, which [`Self::read_error`] gives. Another code, that the queue is broken.
     #[inline(always)]
-    pub(super) fn read(&mut self) -> Batch {
+    pub(super) fn read(&mut self) -> Result<usize, c_int> {
         self.fill();
-        match mem::take(&mut self.unreported) {
-            0 => Batch::Empty,
-            count @ 1.. => Batch::Succeeded(count as usize),
-            status if -status as c_int == sys::FI_EAVAIL => Batch::Failed,
-            status => Batch::Broken(failure("fi_cq_read", -status as c_int)),
-        }
+        let status = mem::take(&mut self.unreported);
+        usize::try_from(status).map_err(|_| -status as c_int)
     }
 
     /// Of the last batch.
@@ -132,11 +121,11 @@ impl Queue {
             // The clock is read first, so that the last thing before the close is an empty read.
             let now = Instant::now();
             match self.read() {
-                Batch::Empty if now - last >= quiet => return,
-                Batch::Empty => std::thread::sleep(quiet / 16),
-                Batch::Succeeded(_) => last = now,
-                Batch::Failed => _ = self.read_error(),
-                Batch::Broken(_) => return,
+                Ok(0) if now - last >= quiet => return,
+                Ok(0) => std::thread::sleep(quiet / 16),
+                Ok(_) => last = now,
+                Err(sys::FI_EAVAIL) => _ = self.read_error(),
+                Err(_) => return,
             }
         }
     }

@@ -20,7 +20,7 @@ use super::pinning;
 use super::port::{Port, Span};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::Endpoint;
-use crate::memory::{Kind, Memory, Slice};
+use crate::memory::{Kind, Memory, SliceRef};
 use crate::wire::{RegionId, RemoteKey};
 
 /// The purpose of one of a region's registrations.
@@ -184,7 +184,7 @@ impl Regions {
     /// What the provider is given for `slice`, which is not empty. `None` if it needs a descriptor,
     /// and the region is not registered for `endpoint`'s direction.
     #[inline(always)]
-    pub(super) fn span(&self, slice: &Slice, endpoint: Endpoint) -> Option<Span> {
+    pub(super) fn span(&self, slice: SliceRef, endpoint: Endpoint) -> Option<Span> {
         let mut span = Span { start: slice.as_ptr(), len: slice.len(), descriptor: ptr::null_mut() };
         if !self.rules.descriptors && !slice.is_on_accelerator() {
             return Some(span);

@@ -25,7 +25,7 @@ impl Shares {
     /// Whether a destination that holds `own` entries may post more. One that holds none always may.
     #[inline]
     pub(super) fn admits(&self, own: u32) -> bool {
-        own.saturating_mul(self.divisor) <= self.depth.saturating_sub(self.held)
+        own == 0 || u64::from(own) * u64::from(self.divisor) + u64::from(self.held) <= self.depth.into()
     }
 
     pub(super) fn take(&mut self, entries: u32) {

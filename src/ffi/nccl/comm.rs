@@ -1,6 +1,5 @@
 //! What NCCL holds as `sendComm`, `recvComm` and `request`.
 
-use std::mem;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -15,6 +14,7 @@ use super::status::{Failure, Outcome};
 use super::unflushed::{Span, Unflushed};
 use crate::api::{Device, GROUP_MAX, JOBS_MAX, PeerMemory, Pending, Receiver, Sender};
 use crate::error::{Error, ErrorKind, Result};
+use crate::table::refill;
 
 // NCCL's own limit is 32 receives, each of which may take a whole group of sends.
 const _: () = assert!(JOBS_MAX >= 32 * GROUP_MAX);
@@ -49,6 +49,8 @@ pub(super) struct Request {
     starts: Starts,
     /// What it takes of the comm's room. A flush takes none.
     buffers: usize,
+    /// The next that is free, while this one is.
+    next_free: Option<NonNull<Request>>,
 }
 
 /// Where each buffer of a receive starts, or 0 for one in host memory.
@@ -69,7 +71,8 @@ pub(super) enum Work {
 struct Pool {
     /// Boxes, kept as pointers because NCCL holds copies.
     all: Vec<NonNull<Request>>,
-    free: Vec<NonNull<Request>>,
+    /// The first of those that are not in use.
+    free: Option<NonNull<Request>>,
     /// Of the requests that are in use.
     buffers: usize,
     flushes: usize,
@@ -201,7 +204,7 @@ impl Request {
         let comm = unsafe { &*this.comm };
         let result = match this.work {
             Some(Work::Transfer) => {
-                this.pending.test(report).map(|result| result.map(|()| mem::forget(this.work.take())))
+                this.pending.test(report).map(|result| result.map(|()| refill(&mut this.work, None)))
             }
             _ => this.test_other(comm, report)?,
         };
@@ -209,7 +212,7 @@ impl Request {
         let mut pool = comm.pool();
         result.map_err(|error| pool.failure(error))?;
         pool.buffers -= this.buffers;
-        pool.free.push(request);
+        this.next_free = pool.free.replace(request);
         Ok(true)
     }
 
@@ -250,20 +253,12 @@ impl Pool {
         buffers: usize,
         post: impl FnOnce(&mut Pending, &mut Starts) -> Result<Work>,
     ) -> Outcome<*mut Request> {
-        let place = self.free.pop().unwrap_or_else(|| self.grow(comm));
+        let place = self.free.unwrap_or_else(|| self.grow(comm));
         // SAFETY: the pool keeps the request alive, and nobody else uses a free one.
         let request = unsafe { &mut *place.as_ptr() };
-        match post(&mut request.pending, &mut request.starts) {
-            Ok(work) => {
-                // A free request has no work, so there is nothing to drop.
-                mem::forget(request.work.replace(work));
-                request.buffers = buffers;
-            }
-            Err(error) => {
-                self.free.push(place);
-                return Err(self.failure(error));
-            }
-        }
+        let work = post(&mut request.pending, &mut request.starts).map_err(|error| self.failure(error))?;
+        refill(&mut request.work, Some(work));
+        (request.buffers, self.free) = (buffers, request.next_free);
         self.buffers += buffers;
         Ok(place.as_ptr())
     }
@@ -280,10 +275,10 @@ impl Pool {
             work: None,
             starts: Starts::default(),
             buffers: 0,
+            next_free: None,
         })));
         self.all.push(request);
-        self.free.reserve(self.all.len());
-        request
+        *self.free.insert(request)
     }
 
     #[cold]

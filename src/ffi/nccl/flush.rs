@@ -45,7 +45,7 @@ impl Buffers<'_> {
         // SAFETY: the caller's promise.
         let (probe, registration) = unsafe {
             (
-                Registration::slice(registration, comm, Registration::start(registration), len.min(1))?,
+                Registration::slice(registration, comm, Registration::start(registration), len.min(1))?.to_slice(),
                 registration.as_ref(),
             )
         };

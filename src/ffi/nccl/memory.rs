@@ -11,7 +11,7 @@ use super::status::{Failure, Outcome, Size, Status, entry, entry_that_may_fail, 
 use super::unflushed::Span;
 use crate::api::{Device, Permit, RawRegion};
 use crate::error::{Error, ErrorKind};
-use crate::memory::{DmaBuf, Kind, Slice, Vendor};
+use crate::memory::{DmaBuf, Kind, Slice, SliceRef, Vendor};
 
 /// `NCCL_PTR_HOST`.
 pub(super) const POINTER_HOST: c_int = 1;
@@ -35,22 +35,22 @@ impl Registration {
     /// The part of a registration that a request on `comm` names. An empty part needs no registration.
     ///
     /// # Safety
-    /// `registration` is NULL, or came from [`reg_mr`] and is not deregistered during the call.
+    /// `registration` is NULL, or came from [`reg_mr`] and is not deregistered during `'a`.
     #[inline(always)]
-    pub(super) unsafe fn slice(
+    pub(super) unsafe fn slice<'a>(
         registration: *const Self,
         comm: &Comm,
         start: *mut u8,
-        size: impl Size,
-    ) -> Outcome<Slice> {
+        len: usize,
+    ) -> Outcome<SliceRef<'a>> {
         const LEN_MAX: usize = c_int::MAX as usize;
-        let len = size.bytes()?;
         if len == 0 {
-            return Ok(Slice::default());
+            return Ok(SliceRef::default());
         }
         if len > LEN_MAX {
-            return Err(Failure::argument_with(move || {
-                format!("{len} bytes is too large: `test` can report at most {LEN_MAX}")
+            return Err(Failure::argument_with(move || match len as isize {
+                size @ ..0 => format!("the size {size} is negative"),
+                _ => format!("{len} bytes is too large: `test` can report at most {LEN_MAX}"),
             }));
         }
         // SAFETY: the caller's promise.
@@ -59,12 +59,12 @@ impl Registration {
             return Err(Failure::argument_with(message));
         };
         // Each device numbers its own regions, so another would take this one for different memory.
-        if !ptr::eq(device.info(), comm.device().info()) {
+        if !device.is(comm.device()) {
             return Err(Failure::argument_with(|| {
                 format!("`mhandle` belongs to another device, {}", device.info().name)
             }));
         }
-        Ok(region.slice_at(start, len)?)
+        Ok(region.borrow_at(start, len)?)
     }
 
     /// The bytes at this address, if the registration has them all.

@@ -154,13 +154,25 @@ pub(super) unsafe fn put<T>(name: &str, out: *mut T, value: T) -> Outcome {
 
 /// A size argument: `int` in the older versions, `size_t` in the newer.
 pub(super) trait Size: Copy + Display + TryInto<usize> {
+    /// A negative one stays so when it is read as an `isize`.
+    fn widen(self) -> usize;
+
     fn bytes(self) -> Outcome<usize> {
         self.try_into().map_err(|_| Failure::argument_with(move || format!("the size {self} is negative")))
     }
 }
 
-impl Size for i32 {}
-impl Size for usize {}
+impl Size for i32 {
+    fn widen(self) -> usize {
+        self as usize
+    }
+}
+
+impl Size for usize {
+    fn widen(self) -> usize {
+        self
+    }
+}
 
 #[cfg(test)]
 mod tests {

@@ -101,7 +101,7 @@ pub static V9: Table = Table {
 pub static V10: Table = Table {
     init: lifecycle::init_v10 as Entry,
     connect: connection::connect_v10 as Entry,
-    isend: transfer::isend_v10::<usize> as Entry,
+    isend: transfer::isend_v10 as Entry,
     irecv: transfer::irecv_v10 as Entry,
     ..V9
 };

@@ -5,12 +5,16 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::comm::{Comm, End, Request, Starts, Work};
 use super::memory::Registration;
+use super::profiler::Profile;
 use super::status::{Failure, Outcome, Size, Status, entry_with, put};
-use crate::api::{GROUP_MAX, Receiver, Sender};
-use crate::memory::Slice;
+use crate::api::{GROUP_MAX, Pending, Receiver, Sender, StripeWatch};
+use crate::memory::SliceRef;
 
 /// v9 differs only in the type of the size.
 pub(super) unsafe extern "C" fn isend_v6<S: Size>(
@@ -22,55 +26,99 @@ pub(super) unsafe extern "C" fn isend_v6<S: Size>(
     out: *mut *mut Request,
 ) -> Status {
     // SAFETY: the same contract.
-    unsafe { isend_v10(comm, start, size, tag, registration, ptr::null(), out) }
+    unsafe { isend_v10(comm, start, size.widen(), tag, registration, ptr::null(), out) }
 }
 
-pub(super) unsafe extern "C" fn isend_v10<S: Size>(
+pub(super) unsafe extern "C" fn isend_v10(
     comm: *const Comm,
     start: *mut u8,
-    size: S,
+    size: usize,
     tag: c_int,
     registration: *const Registration,
     profiler_handle: *const c_void,
     out: *mut *mut Request,
 ) -> Status {
-    let body = move || {
-        // SAFETY: NCCL's contract.
-        let (comm, source) = unsafe {
-            put("request", out, ptr::null_mut())?;
-            let comm = Comm::from_raw(comm)?;
-            (comm, Registration::slice(registration, comm, start, size)?)
-        };
-        let End::Send(sender) = &comm.end else { return Err(Failure::argument("the comm is one that receives")) };
-        let request = match sender.send_small(&source, tag.cast_unsigned()) {
-            Some(size) => Request::sent(size),
-            None => start_send(comm, sender, source, tag.cast_unsigned(), profiler_handle)?,
-        };
-        // SAFETY: `out` was written above.
-        unsafe { out.write(request) };
-        Ok(())
-    };
+    // SAFETY: NCCL's contract.
+    let body =
+        move || unsafe { answer(out, || send(comm, start, size, tag.cast_unsigned(), registration, profiler_handle)) };
     // SAFETY: NCCL's contract.
     entry_with("isend", body, move |cause| unsafe { Comm::note_failure(comm, cause) })
 }
 
-/// NCCL's own set-up sends with no `profiler_handle`.
+/// Gives the caller the request that `start` makes.
+///
+/// # Safety
+/// `out` is NULL or valid for a write.
+#[inline(always)]
+unsafe fn answer(out: *mut *mut Request, start: impl FnOnce() -> Outcome<*mut Request>) -> Outcome {
+    // SAFETY: the caller's promise.
+    unsafe {
+        put("request", out, ptr::null_mut())?;
+        out.write(start()?);
+    }
+    Ok(())
+}
+
+/// This and [`receive_one`] stand apart from the `catch_unwind` of their entries, or the compiler would not inline the one
+/// that guards the actors.
+///
+/// # Safety
+/// NCCL's contract.
 #[inline(never)]
+unsafe fn send(
+    comm: *const Comm,
+    start: *mut u8,
+    size: usize,
+    tag: u32,
+    registration: *const Registration,
+    profiler_handle: *const c_void,
+) -> Outcome<*mut Request> {
+    // SAFETY: the caller's promise.
+    let comm = unsafe { Comm::from_raw(comm) }?;
+    // SAFETY: the same.
+    let source = unsafe { Registration::slice(registration, comm, start, size) }?;
+    let End::Send(sender) = &comm.end else { return Err(Failure::argument("the comm is one that receives")) };
+    match sender.send_small(source, tag) {
+        Some(size) => Ok(Request::sent(size)),
+        None => start_send(comm, sender, source, tag, profiler_handle),
+    }
+}
+
+/// NCCL's own set-up sends with no `profiler_handle`.
+#[inline(always)]
 fn start_send(
     comm: &Comm,
     sender: &Sender,
-    source: Slice,
+    source: SliceRef,
     tag: u32,
     profiler_handle: *const c_void,
 ) -> Outcome<*mut Request> {
-    comm.start(1, |pending, _| {
-        let Some(profile) = comm.profile.as_ref().filter(|_| !profiler_handle.is_null()) else {
+    if let Some(profile) = comm.profile.as_ref().filter(|_| !profiler_handle.is_null()) {
+        return start_profiled_send(comm, profile, profiler_handle, move |pending, watch| {
+            sender.post_watched(pending, source, tag, watch)
+        });
+    }
+    comm.start(
+        1,
+        #[inline(always)]
+        move |pending, _| {
             sender.post(pending, source, tag);
-            return Ok(Work::Transfer);
-        };
-        let watch = profile.lock().watch(profiler_handle);
+            Ok(Work::Transfer)
+        },
+    )
+}
+
+#[inline(never)]
+fn start_profiled_send(
+    comm: &Comm,
+    profile: &Mutex<Profile>,
+    handle: *const c_void,
+    post: impl FnOnce(&mut Pending, Arc<StripeWatch>),
+) -> Outcome<*mut Request> {
+    comm.start(1, |pending, _| {
+        let watch = profile.lock().watch(handle);
         let work = Work::Profiled(watch.send);
-        sender.post_watched(pending, source, tag, watch);
+        post(pending, watch);
         Ok(work)
     })
 }
@@ -85,12 +133,33 @@ pub(super) unsafe extern "C" fn irecv_v6<S: Size>(
     registrations: *const *const Registration,
     out: *mut *mut Request,
 ) -> Status {
-    let body = move || {
+    let mut wide = [0; GROUP_MAX];
+    let sizes = if sizes.is_null() || !(1..=GROUP_MAX as c_int).contains(&count) {
+        sizes.cast()
+    } else {
+        // SAFETY: by NCCL's contract the array has `count` elements.
+        wide.iter_mut()
+            .zip(unsafe { std::slice::from_raw_parts(sizes, count as usize) })
+            .for_each(|(wide, size)| *wide = size.widen());
+        wide.as_ptr()
+    };
+    // SAFETY: the same contract. Sizes that have not been widened are refused unread.
+    unsafe { irecv_v10(comm, count, starts, sizes, tags, registrations, ptr::null(), out) }
+}
+
+pub(super) unsafe extern "C" fn irecv_v10(
+    comm: *const Comm,
+    count: c_int,
+    starts: *const *mut u8,
+    sizes: *const usize,
+    tags: *const c_int,
+    registrations: *const *const Registration,
+    _profiler_handles: *const c_void,
+    out: *mut *mut Request,
+) -> Status {
+    let start = move || {
         // SAFETY: NCCL's contract.
-        let comm = unsafe {
-            put("request", out, ptr::null_mut())?;
-            Comm::from_raw(comm)?
-        };
+        let comm = unsafe { Comm::from_raw(comm) }?;
         let End::Receive(receiver) = &comm.end else { return Err(Failure::argument("the comm is one that sends")) };
         if !(1..=GROUP_MAX as c_int).contains(&count) {
             return Err(Failure::argument_with(move || {
@@ -100,87 +169,84 @@ pub(super) unsafe extern "C" fn irecv_v6<S: Size>(
         if starts.is_null() || sizes.is_null() || tags.is_null() {
             return Err(Failure::argument("`data`, `sizes` or `tags` is NULL"));
         }
-        let arrays = Arrays { starts, sizes, tags, registrations };
         // SAFETY: by NCCL's contract each array that is not NULL has `count` elements.
-        let request = unsafe {
-            match count {
-                1 => receive_one(comm, receiver, arrays),
-                _ => receive_group(comm, receiver, arrays, count as usize),
+        unsafe {
+            if count > 1 {
+                return receive_group(comm, receiver, count as usize, starts, sizes, tags, registrations);
             }
-        }?;
-        // SAFETY: `out` was written above.
-        unsafe { out.write(request) };
-        Ok(())
+            receive_one(comm, receiver, element(registrations, 0), *starts, *sizes, (*tags).cast_unsigned())
+        }
     };
     // SAFETY: NCCL's contract.
-    entry_with("irecv", body, move |cause| unsafe { Comm::note_failure(comm, cause) })
-}
-
-/// The arguments of `irecv` that have an element for each buffer.
-#[derive(Clone, Copy)]
-struct Arrays<S> {
-    starts: *const *mut u8,
-    sizes: *const S,
-    tags: *const c_int,
-    /// May be NULL.
-    registrations: *const *const Registration,
-}
-
-impl<S: Size> Arrays<S> {
-    /// A buffer and its tag.
-    ///
-    /// # Safety
-    /// Each array that is not NULL has this element, and a registration is as [`Registration::slice`] needs it.
-    #[inline(always)]
-    unsafe fn part(self, index: usize, comm: &Comm) -> Outcome<(Slice, u32)> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let registration = if self.registrations.is_null() { ptr::null() } else { *self.registrations.add(index) };
-            let slice = Registration::slice(registration, comm, *self.starts.add(index), *self.sizes.add(index))?;
-            Ok((slice, (*self.tags.add(index)).cast_unsigned()))
-        }
-    }
+    entry_with("irecv", move || unsafe { answer(out, start) }, move |cause| unsafe { Comm::note_failure(comm, cause) })
 }
 
 /// # Safety
-/// As [`Arrays::part`], for the first element.
+/// `registrations` is NULL, or has this element.
 #[inline(always)]
-unsafe fn receive_one<S: Size>(comm: &Comm, receiver: &Receiver, arrays: Arrays<S>) -> Outcome<*mut Request> {
+unsafe fn element(registrations: *const *const Registration, index: usize) -> *const Registration {
     // SAFETY: the caller's promise.
-    let (target, tag) = unsafe { arrays.part(0, comm) }?;
-    comm.start(1, |pending, starts| {
-        let direct = target.is_on_accelerator();
-        if direct {
-            *starts = direct_starts([&target].into_iter());
-        }
-        receiver.post(pending, target, tag);
-        Ok(if direct { Work::DirectReceive } else { Work::Transfer })
-    })
+    if registrations.is_null() { ptr::null() } else { unsafe { *registrations.add(index) } }
 }
 
 /// # Safety
-/// The same, for `count` elements.
+/// As [`Registration::slice`].
 #[inline(never)]
-unsafe fn receive_group<S: Size>(
+unsafe fn receive_one(
     comm: &Comm,
     receiver: &Receiver,
-    arrays: Arrays<S>,
-    count: usize,
+    registration: *const Registration,
+    start: *mut u8,
+    size: usize,
+    tag: u32,
 ) -> Outcome<*mut Request> {
-    let mut parts: [(Slice, u32); GROUP_MAX] = Default::default();
-    for (index, part) in parts[..count].iter_mut().enumerate() {
+    // SAFETY: the caller's promise.
+    let target = unsafe { Registration::slice(registration, comm, start, size) }?;
+    comm.start(
+        1,
+        #[inline(always)]
+        move |pending, starts| {
+            let direct = target.is_on_accelerator();
+            if direct {
+                *starts = direct_starts([target].into_iter());
+            }
+            receiver.post(pending, target, tag);
+            Ok(if direct { Work::DirectReceive } else { Work::Transfer })
+        },
+    )
+}
+
+/// # Safety
+/// The same for `count` buffers. Each array that is not NULL has as many elements.
+#[inline(never)]
+unsafe fn receive_group(
+    comm: &Comm,
+    receiver: &Receiver,
+    count: usize,
+    starts: *const *mut u8,
+    sizes: *const usize,
+    tags: *const c_int,
+    registrations: *const *const Registration,
+) -> Outcome<*mut Request> {
+    let mut parts: [(SliceRef, u32); GROUP_MAX] = Default::default();
+    for (at, part) in parts[..count].iter_mut().enumerate() {
         // SAFETY: the caller's promise.
-        *part = unsafe { arrays.part(index, comm) }?;
+        *part = unsafe {
+            (
+                Registration::slice(element(registrations, at), comm, *starts.add(at), *sizes.add(at))?,
+                (*tags.add(at)).cast_unsigned(),
+            )
+        };
     }
     comm.start(count, |pending, starts| {
-        *starts = direct_starts(parts.iter().map(|(slice, _)| slice));
+        *starts = direct_starts(parts.iter().map(|&(slice, _)| slice));
         receiver.post_group(pending, parts.into_iter().take(count));
         Ok(if *starts == [0; GROUP_MAX] { Work::Transfer } else { Work::DirectReceive })
     })
 }
 
 #[inline(always)]
-fn direct_starts<'a>(mut buffers: impl Iterator<Item = &'a Slice>) -> Starts {
+fn direct_starts<'a>(mut buffers: impl Iterator<Item = SliceRef<'a>>) -> Starts {
     std::array::from_fn(|_| buffers.next().filter(|it| it.is_on_accelerator()).map_or(0, |it| it.as_ptr().addr()))
 }
 
@@ -214,18 +280,4 @@ unsafe extern "C" fn test_open(request: *mut Request, done: *mut c_int, sizes: *
     };
     // SAFETY: NCCL's contract.
     entry_with("test", body, move |cause| unsafe { Comm::note_failure(Request::comm(request), cause) })
-}
-
-pub(super) unsafe extern "C" fn irecv_v10(
-    comm: *const Comm,
-    count: c_int,
-    starts: *const *mut u8,
-    sizes: *const usize,
-    tags: *const c_int,
-    registrations: *const *const Registration,
-    _profiler_handles: *const c_void,
-    out: *mut *mut Request,
-) -> Status {
-    // SAFETY: the same contract.
-    unsafe { irecv_v6(comm, count, starts, sizes, tags, registrations, out) }
 }

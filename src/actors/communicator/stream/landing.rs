@@ -18,6 +18,10 @@ impl Landing {
     /// `total` counts if the stripe ends its message. `None` if the stripe is a repeat, or outside the window.
     #[inline(always)]
     pub(super) fn count(&mut self, stripe: Notice, rail: RailId, total: u64) -> Option<()> {
+        if stripe.ends_message() && stripe.stripes_after(0) == 0 && self.rails.is_empty() {
+            *self = Self { landed: 1, ahead: 0, rails: RailSet::of(rail), sent: Some((total, 1)) };
+            return Some(());
+        }
         let after = stripe.stripes_after(self.landed);
         self.ahead |= 1u32.checked_shl(after as u32).filter(|bit| self.ahead & bit == 0)?;
         self.rails.insert(rail);

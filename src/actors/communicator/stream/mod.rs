@@ -112,7 +112,8 @@ impl Waiting {
     #[inline(always)]
     fn set(&mut self, peer: PeerId, need: Need, has_jobs: bool, cx: &mut Context) {
         let waiting = has_jobs || self.wanted;
-        if std::mem::replace(&mut self.counted, waiting) != waiting {
+        if self.counted != waiting {
+            self.counted = waiting;
             cx.sessions.count_waiting(peer, need, waiting);
         }
     }

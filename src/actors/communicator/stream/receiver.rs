@@ -4,12 +4,9 @@
 mod dropped;
 mod survey;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
-
-use slab::Slab;
 
 use self::dropped::Handover;
 use super::landing::Landing;
@@ -26,20 +23,33 @@ use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
 use crate::memory::Lease;
 use crate::request::RequestId;
+use crate::table::Line;
 use crate::telemetry::report::Kind;
 use crate::wire::{Advert, Frame, Notice, PeerId, RailId, RailSet, RegionId, StreamId, Tag, eager_cost};
 
 /// How long frames wait for a stripe that is said to be right behind the last.
 const BATCH_PATIENCE: Duration = Duration::from_micros(500);
 
-/// An advertised buffer.
+/// The number of a receive that is not advertised, and of a free slot. Any eager message may fill such a receive.
+const HELD: u64 = u64::MAX;
+
+/// A posted receive.
+#[derive(Default)]
 struct Slot {
     job: Job,
-    name: Notice,
-    number: u64,
     since: Time,
+    /// That of its advert, or [`HELD`]. The other fields are of the slot's last advert.
+    number: u64,
+    name: Notice,
     landing: Landing,
     withdrawal: Option<Withdrawal>,
+}
+
+impl Slot {
+    #[inline(always)]
+    fn is_held(&self) -> bool {
+        self.number == HELD
+    }
 }
 
 /// Why the sender has been asked for an advert back.
@@ -63,10 +73,10 @@ struct EagerDelivery {
 
 impl EagerDelivery {
     #[inline(always)]
-    fn deliver(&mut self, job: Job, bytes: &[u8], cx: &mut Context) {
+    fn deliver(&mut self, job: &mut Job, bytes: &[u8], cx: &mut Context) {
         self.released += eager_cost(bytes.len());
         if job.backing == Backing::Unsized || job.buffer.is_on_accelerator() {
-            return self.deliver_elsewhere(job, bytes, cx);
+            return self.deliver_elsewhere(job.take(), bytes, cx);
         }
         job.buffer.fill_from(bytes);
         job.received(bytes.len(), cx);
@@ -90,19 +100,15 @@ impl EagerDelivery {
 pub(in crate::actors) struct Receiver {
     id: StreamId,
     remote: Remote,
-    slots: Slab<Slot>,
-    /// Indices into `slots`, oldest first.
-    order: VecDeque<u8>,
-    /// A bit for each slot, which flips with each use.
-    generations: [u64; Notice::SLOTS / 64],
+    /// Those that are held come after all that are advertised.
+    slots: Line<Slot>,
     adverts_sent: u64,
     /// How many adverts may still be waiting for a packet, and by when they have left.
     untold: usize,
     untold_at: Time,
     /// A region whose keys the sender is known to have.
     keyed: Option<RegionId>,
-    /// Receives that are not advertised, and since when, oldest first. All are newer than the slots.
-    held: VecDeque<(Job, Time)>,
+    /// New receives are not advertised.
     holds: bool,
     /// While there is one, new receives wait in it.
     handover: Option<Box<Handover>>,
@@ -128,12 +134,13 @@ impl Receiver {
         let mut understood = Some(());
         match msg {
             ReceiverMsg::Receive(job) => {
-                self.receive(job, cx);
+                cx.trace(|| job.posted(Kind::Receive, self.remote.peer));
+                self.receive(|| job, cx);
                 return;
             }
             ReceiverMsg::Landed(notice, rail) => return self.take_stripe(notice, rail, cx),
             ReceiverMsg::Posted(rail, Awaited { stripe, epoch, .. }) => {
-                cx.tell_peer(self.remote.peer, Frame::Ready { stripe, rail, epoch });
+                cx.tell_peer(self.remote.peer, Frame::Ready { stream: self.remote.stream, stripe, rail, epoch });
             }
             ReceiverMsg::Cancel(request) => self.withdraw(request, cx),
             ReceiverMsg::Dropped { closed, .. } if closed.load(Ordering::Relaxed) => {}
@@ -159,8 +166,10 @@ impl Receiver {
             Frame::Wrote { stripe, rail, .. } => self.count_stripe(WideNotice::of(stripe), rail, cx),
             Frame::Demand { adverts, .. } => {
                 self.holds = !adverts;
-                while let Some((job, since)) = adverts.then(|| self.held.pop_front()).flatten() {
-                    self.advertise(job, since, Duration::ZERO, cx);
+                let mut next = self.slots.find(Slot::is_held).filter(|_| adverts);
+                while let Some(index) = next {
+                    self.advertise(index, cx.now, cx);
+                    next = self.slots.after(index);
                 }
                 Some(())
             }
@@ -194,21 +203,21 @@ impl Receiver {
                 cx.tell_device(DeviceMsg::Stray);
             }
             self.return_credit(cx);
-            self.waiting.set(self.remote.peer, Need::Receive, self.slots.len() + self.held.len() > 0, cx);
+            self.waiting.set(self.remote.peer, Need::Receive, !self.slots.is_empty(), cx);
         }
     }
 
     /// Sends a frame that names `region`, and has its keys follow if the sender lacks them.
     #[inline(always)]
-    fn offer_region(&mut self, frame: &Frame, region: RegionId, patience: Duration, cx: &mut Context) {
+    fn offer_region(&mut self, frame: &Frame, region: RegionId, flush_at: Time, cx: &mut Context) {
         let Some(mut writer) = cx.sessions.writer(self.remote.peer) else { return };
-        writer.push(frame, 0, cx.now + patience, cx.now);
+        writer.push(frame, 0, flush_at, cx.now);
         if self.keyed != Some(region) {
             self.share_keys(region, cx);
         }
     }
 
-    #[inline(never)]
+    #[cold]
     fn share_keys(&mut self, region: RegionId, cx: &mut Context) {
         match cx.sessions.lacks_keys(self.remote.peer, region) {
             true => cx.tell_device(DeviceMsg::ShareKeys(self.remote.peer, region)),
@@ -216,17 +225,25 @@ impl Receiver {
         }
     }
 
-    /// Returns whether a message may have been waiting for it.
+    /// Returns whether it may have completed, with a message that was waiting for it.
     #[inline(always)]
-    pub(in crate::actors) fn receive(&mut self, job: Job, cx: &mut Context) -> bool {
-        cx.trace(|| job.posted(Kind::Receive, self.remote.peer));
-        let had_early = self.early.len() > 0;
+    pub(in crate::actors) fn receive(&mut self, job: impl FnOnce() -> Job, cx: &mut Context) -> bool {
+        if self.early.len() > 0 || self.handover.is_some() || self.ended.is_some() || self.is_full() {
+            self.receive_with_care(job(), cx);
+            return true;
+        }
+        self.add_slot(job, cx);
+        self.waiting.set(self.remote.peer, Need::Receive, true, cx);
+        false
+    }
+
+    #[inline(never)]
+    fn receive_with_care(&mut self, job: Job, cx: &mut Context) {
         match &mut self.handover {
             Some(handover) => handover.waiting.push_back((job, cx.now)),
             None => self.post(job, cx),
         }
         self.take_stock(Some(()), cx);
-        had_early
     }
 
     #[inline(always)]
@@ -236,76 +253,80 @@ impl Receiver {
     }
 
     #[inline(always)]
-    fn post(&mut self, job: Job, cx: &mut Context) {
+    fn is_full(&self) -> bool {
+        self.slots.len() == Notice::SLOTS
+    }
+
+    #[inline(always)]
+    fn post(&mut self, mut job: Job, cx: &mut Context) {
         // Messages that were sent before an orderly close are still delivered after it.
-        if self.early.has(job.tag) {
-            self.deliver_early(job, cx);
+        if let Some(bytes) = self.early.take(job.tag) {
+            self.delivery.deliver(&mut job, bytes, cx);
+            self.early.tidy(&mut cx.spares);
         } else if let Some(error) = &self.ended {
             job.fail(error, cx);
-        } else if self.slots.len() + self.held.len() == Notice::SLOTS {
+        } else if self.is_full() {
             job.fail(&too_many(), cx);
-        } else if self.holds {
-            self.held.push_back((job, cx.now));
         } else {
-            let patience = self.advert_patience(cx);
-            self.advertise(job, cx.now, patience, cx);
+            self.add_slot(|| job, cx);
+        }
+    }
+
+    #[inline(always)]
+    fn add_slot(&mut self, job: impl FnOnce() -> Job, cx: &mut Context) {
+        let (index, slot) = self.slots.push();
+        slot.job.refill(job());
+        (slot.since, slot.number) = (cx.now, HELD);
+        if !self.holds {
+            let flush_at = self.advert_due(cx);
+            self.advertise(index, flush_at, cx);
         }
     }
 
     /// An advert can wait for a stripe that is on its way. It can ride on a reply while small messages are what
     /// comes, since they need none, or where packets are costly and the sender still has half of the adverts.
     #[inline(always)]
-    fn advert_patience(&mut self, cx: &Context) -> Duration {
+    fn advert_due(&mut self, cx: &Context) -> Time {
         if cx.now > self.untold_at {
-            (self.untold, self.untold_at) = (0, cx.now + PATIENCE);
+            (self.untold, self.untold_at) = (0, cx.now.soon(PATIENCE));
         }
         self.untold += 1;
-        match (self.slots.is_empty(), self.expects_more) {
-            (false, true) => BATCH_PATIENCE,
-            (false, false) if self.last_was_eager => PATIENCE,
-            (false, false) if cx.own.costly_packets && 2 * self.untold <= self.slots.len() => PATIENCE,
+        match (self.slots.len() - 1, self.expects_more) {
+            (1.., true) => cx.now.soon(BATCH_PATIENCE),
+            (1.., false) if self.last_was_eager => cx.now.soon(PATIENCE),
+            (others @ 1.., false) if cx.own.costly_packets && 2 * self.untold <= others => cx.now.soon(PATIENCE),
             _ => {
                 self.untold = 0;
-                Duration::ZERO
+                cx.now
             }
         }
     }
 
-    #[inline(never)]
-    fn deliver_early(&mut self, job: Job, cx: &mut Context) {
-        let bytes = self.early.take(job.tag).expect("a message has come for it");
-        self.delivery.deliver(job, bytes, cx);
-        self.early.tidy(&mut cx.spares);
-    }
-
     #[inline(always)]
-    fn advertise(&mut self, mut job: Job, since: Time, patience: Duration, cx: &mut Context) {
-        let (region, offset) = expose(&mut job, self.id, self.remote.peer, cx);
-        let index = self.slots.vacant_key();
-        let generations = &mut self.generations[usize::from(index as u8) / 64];
-        *generations ^= 1 << (index % 64);
-        let name = Notice::new(self.id, index as u8, *generations >> (index % 64) & 1 == 1);
+    fn advertise(&mut self, index: usize, flush_at: Time, cx: &mut Context) {
+        let Slot { job, number, name, landing, withdrawal, .. } = &mut self.slots[index];
+        (*number, *landing, *withdrawal) = (self.adverts_sent, Landing::default(), None);
+        *name = Notice::new(self.id, index as u8, !name.generation());
+        self.adverts_sent += 1;
+        let (region, offset) = expose(job, self.id, self.remote.peer, cx);
         let len = if job.backing == Backing::Unsized { Advert::UNSIZED } else { job.buffer.len() as u64 };
         let (arrived, released) = (self.arrived, self.delivery.released);
-        let advert = Advert { tag: job.tag, slot: name, region, offset, len, arrived, released };
-        let frame = Frame::Advert { stream: self.remote.stream, advert };
-        self.offer_region(&frame, region, patience, cx);
+        let advert = Advert { tag: job.tag, slot: *name, region, offset, len, arrived, released };
         self.released_told = released;
-        let number = self.adverts_sent;
-        self.slots.insert(Slot { job, name, number, since, landing: Landing::default(), withdrawal: None });
-        self.order.push_back(index as u8);
-        self.adverts_sent += 1;
+        self.offer_region(&Frame::Advert { stream: self.remote.stream, advert }, region, flush_at, cx);
     }
 
     fn withdraw(&mut self, request: RequestId, cx: &mut Context) {
-        let others = self.handover.iter_mut().flat_map(|it| [&mut it.recalled, &mut it.waiting]);
-        for queue in others.chain([&mut self.held]) {
+        for queue in self.handover.iter_mut().flat_map(|it| [&mut it.recalled, &mut it.waiting]) {
             while let Some((job, _)) = take_first(queue, |(job, _)| job.is_part_of(request)) {
                 job.fail(&Error::cancelled(), cx);
             }
         }
-        for (_, slot) in self.slots.iter_mut().filter(|(_, slot)| slot.job.is_part_of(request)) {
-            if slot.withdrawal.replace(Withdrawal::Cancel).is_none() && self.ended.is_none() {
+        for index in self.slots.find_all(|slot| slot.job.is_part_of(request)) {
+            let slot = &mut self.slots[index];
+            if slot.is_held() {
+                self.vacate(index).fail(&Error::cancelled(), cx);
+            } else if slot.withdrawal.replace(Withdrawal::Cancel).is_none() && self.ended.is_none() {
                 cx.tell_peer(self.remote.peer, Frame::Withdraw { stream: self.remote.stream, slot: slot.name });
             }
         }
@@ -332,7 +353,7 @@ impl Receiver {
             job.buffer.place()
         };
         let frame = Frame::Place { stream: remote.stream, slot, region, offset, len: job.buffer.len() as u64 };
-        self.offer_region(&frame, region, Duration::ZERO, cx);
+        self.offer_region(&frame, region, cx.now, cx);
         Some(())
     }
 
@@ -340,16 +361,10 @@ impl Receiver {
     fn take_eager(&mut self, tag: Tag, floor: u64, bytes: &[u8], cx: &mut Context) -> Option<()> {
         self.arrived += eager_cost(bytes.len());
         (self.last_was_eager, self.expects_more) = (true, false);
-        let slots = &self.slots;
-        let fits = move |&index: &u8| slots[index.into()].job.tag == tag && slots[index.into()].number >= floor;
-        let job = match take_first(&mut self.order, fits) {
-            Some(index) => self.slots.remove(index.into()).job,
-            None => match take_first(&mut self.held, move |(job, _)| job.tag == tag) {
-                Some((job, _)) => job,
-                None => return self.keep_early(tag, bytes, cx),
-            },
+        let Some(index) = self.slots.find(move |slot| slot.job.tag == tag && slot.number >= floor) else {
+            return self.keep_early(tag, bytes, cx);
         };
-        self.delivery.deliver(job, bytes, cx);
+        self.delivery.deliver(free(&mut self.slots, index), bytes, cx);
         Some(())
     }
 
@@ -379,7 +394,7 @@ impl Receiver {
 
     #[inline(always)]
     fn slot(&mut self, notice: Notice) -> Option<&mut Slot> {
-        self.slots.get_mut(notice.slot()).filter(|slot| slot.name == notice.slot_name())
+        self.slots.peek(notice.slot()).filter(|slot| slot.name == notice.slot_name() && !slot.is_held())
     }
 
     fn take_sent(&mut self, name: Notice, total: u64, stripes: u64, cx: &mut Context) -> Option<()> {
@@ -406,7 +421,8 @@ impl Receiver {
     ) -> Option<()> {
         self.expects_more = more;
         if let Some(mut writer) = cx.sessions.writer(self.remote.peer) {
-            writer.push(&Frame::Got { stripe }, 0, cx.now + if more { BATCH_PATIENCE } else { PATIENCE }, cx.now);
+            let flush_at = if more { cx.now.soon(BATCH_PATIENCE) } else { cx.now.soon(PATIENCE) };
+            writer.push(&Frame::Got { stream: self.remote.stream, stripe }, 0, flush_at, cx.now);
         }
         let slot = self.slot(stripe)?;
         slot.landing.count(stripe, rail, if total == 0 { slot.job.buffer.len() as u64 } else { total.into() })?;
@@ -424,14 +440,13 @@ impl Receiver {
                 let rails = slot.landing.rails;
                 return complete_on_accelerator(self.vacate(index), total as usize, rails, cx);
             }
-            self.vacate(index).received(total as usize, cx);
+            free(&mut self.slots, index).received(total as usize, cx);
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn vacate(&mut self, index: usize) -> Job {
-        take_first(&mut self.order, |&other| usize::from(other) == index);
-        self.slots.remove(index).job
+        free(&mut self.slots, index).take()
     }
 
     fn expect(&mut self, rail: RailId, awaited: Awaited, offset: u64, len: u64, cx: &mut Context) -> Option<()> {
@@ -441,15 +456,14 @@ impl Receiver {
     }
 
     pub(super) fn revoke(&mut self, lease: &Arc<Lease>, cx: &mut Context) {
-        let mut jobs = self.slots.iter().map(|(_, slot)| &slot.job).chain(self.held.iter().map(|(job, _)| job));
-        if jobs.any(|job| job.buffer.is_of(lease)) {
+        if self.slots.iter().any(|slot| slot.job.buffer.is_of(lease)) {
             self.end(revoked(), cx);
         }
     }
 
     pub(super) fn end(&mut self, error: Error, cx: &mut Context) {
         if self.ended.is_none() {
-            self.held.drain(..).for_each(|(job, _)| job.fail(&error, cx));
+            self.slots.find_all(Slot::is_held).into_iter().for_each(|index| self.vacate(index).fail(&error, cx));
             (self.ended, self.waiting.wanted) = (Some(error), false);
             self.waiting.set(self.remote.peer, Need::Receive, false, cx);
             cx.tell_device(DeviceMsg::Close { stream: self.id, exposed: !self.slots.is_empty() });
@@ -457,15 +471,24 @@ impl Receiver {
     }
 
     fn give_back(&mut self, cx: &mut Context) -> Option<()> {
-        let error = self.ended.as_ref()?;
+        let error = self.ended.clone()?;
         if !self.slots.is_empty() {
             // These may have come after a message that is now lost, and must not take its place.
             self.early = Early::default();
         }
-        self.order.clear();
-        self.slots.drain().for_each(|slot| slot.job.fail(error, cx));
+        while let Some(index) = self.slots.first() {
+            self.vacate(index).fail(&error, cx);
+        }
         Some(())
     }
+}
+
+/// Gives up a slot, and leaves its job for the caller to end.
+#[inline(always)]
+fn free(slots: &mut Line<Slot>, index: usize) -> &mut Job {
+    let slot = slots.remove(index);
+    slot.number = HELD;
+    &mut slot.job
 }
 
 /// Where the sender is to put the message: in a region, or through shared memory, which needs no registration.
@@ -480,7 +503,7 @@ fn expose(job: &mut Job, stream: StreamId, peer: PeerId, cx: &mut Context) -> (R
 }
 
 #[inline(never)]
-fn complete_on_accelerator(job: Job, total: usize, rails: RailSet, cx: &mut Context) {
+fn complete_on_accelerator(mut job: Job, total: usize, rails: RailSet, cx: &mut Context) {
     if matches!(job.backing, Backing::FlushedByRails | Backing::FlushedByDriver) {
         return cx.send(Msg::Loopback(LoopbackMsg::Settle { job, total, rails }));
     }

@@ -17,12 +17,14 @@ use super::medium::{MEDIUM_MIN, MediumMessages, Verdict};
 use super::{Waiting, find_first, take_first};
 use crate::actors::context::Context;
 use crate::actors::message::{
-    DeviceMsg, Job, Layout, Msg, PeerMsg, Remote, Room, SchedulerMsg, SenderMsg, Transfers, revoked,
+    Backing, DeviceMsg, Job, Layout, Msg, PeerMsg, Queue, Rails, Remote, Room, SchedulerMsg, SenderMsg, Transfers,
+    revoked,
 };
 use crate::actors::session::Need;
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
-use crate::memory::{Lease, Slice};
+use crate::memory::{Lease, SliceRef};
+use crate::table::Line;
 use crate::telemetry::report::Kind;
 use crate::wire::{Advert, Frame, Notice, PeerId, StreamId, Tag, eager_cost};
 
@@ -38,6 +40,13 @@ struct Vacancy {
     room: Room,
 }
 
+/// A send with neither an advert nor credit.
+#[derive(Default)]
+struct Queued {
+    job: Job,
+    since: Time,
+}
+
 /// A large send that has taken an advert, and waits to be told where its buffer is.
 struct Unplaced {
     job: Job,
@@ -51,8 +60,7 @@ pub(in crate::actors) struct Sender {
     id: StreamId,
     remote: Remote,
     eager_max: usize,
-    /// Sends with neither an advert nor credit, and since when, oldest first.
-    queued: VecDeque<(Job, Time)>,
+    queued: Line<Queued>,
     /// None of those is shorter, unless there are none.
     shortest_queued: usize,
     /// Adverts with no send yet.
@@ -86,14 +94,20 @@ impl Sender {
                 self.medium = MediumMessages::new(&cx.own);
                 return (self.remote, self.eager_max, self.credit) = (remote, eager_max, credit);
             }
-            (SenderMsg::Send(job), _) => return self.send(job, scheduler, cx),
-            (SenderMsg::Scatter(job, _), Some(error)) => return job.fail(error, cx),
+            (SenderMsg::Send(job) | SenderMsg::Scatter(job, _), Some(error)) => return job.fail(error, cx),
+            (SenderMsg::Send(mut job), None) => {
+                cx.trace(|| job.posted(Kind::Send, self.remote.peer));
+                return match self.send_small(job.tag, job.buffer.borrow(), Queue::NO_RAILS, cx) {
+                    Some(fitted) => job.sent(fitted as u64, cx),
+                    None => self.send(|| job, scheduler, cx),
+                };
+            }
             (SenderMsg::Scatter(job, layout), None) => self.scatter(job, layout, cx),
             (SenderMsg::Cancel(_) | SenderMsg::Resume, Some(_)) => return,
             (SenderMsg::Resume, None) => self.blocked = false,
             (SenderMsg::Cancel(request), None) => {
-                if let Some((job, _)) = take_first(&mut self.queued, |(job, _)| job.is_part_of(request)) {
-                    job.fail(&Error::cancelled(), cx);
+                if let Some(at) = self.queued.find(|it| it.job.is_part_of(request)) {
+                    self.queued.remove(at).job.take().fail(&Error::cancelled(), cx);
                 }
             }
         }
@@ -125,10 +139,8 @@ impl Sender {
             Frame::Place { slot, region, offset, len, .. } => {
                 let (at, room) =
                     (self.unplaced.iter().position(|it| it.slot == slot), Room { slot, region, offset, len });
-                match at.map(|at| self.unplaced.swap_remove(at)) {
-                    Some(Unplaced { job, layout: Some(layout), .. }) => self.scatter_to(job, layout, room, cx),
-                    Some(Unplaced { job, .. }) => self.send_large(job, room, scheduler, cx),
-                    None => {}
+                if let Some(Unplaced { job, layout, .. }) = at.map(|at| self.unplaced.swap_remove(at)) {
+                    self.start_or_ask_place(job, layout, room, cx);
                 }
             }
             _ => return None,
@@ -151,36 +163,49 @@ impl Sender {
         }
     }
 
-    /// Copies a message into the session, if it may go eager now. Returns how much of it fits its receive.
+    /// Copies a message into the session, if it may go eager now. Given `rails`, it may leave at once.
+    /// Returns how much of it fits its receive.
     #[inline(always)]
-    pub(in crate::actors) fn send_small(&mut self, tag: Tag, bytes: &Slice, cx: &mut Context) -> Option<usize> {
+    pub(in crate::actors) fn send_small(
+        &mut self,
+        tag: Tag,
+        bytes: SliceRef,
+        rails: Option<&mut impl Rails>,
+        cx: &mut Context,
+    ) -> Option<usize> {
         (self.ended.is_none() && self.is_small(bytes, cx)).then_some(())?;
         let vacancy =
             find_first(&mut self.adverts, move |vacancy| vacancy.tag == tag).map(|it| (it.number, it.room.len));
-        (vacancy.is_some() || self.may_go_blind(tag, bytes, self.queued.len())).then_some(())?;
-        self.copy(tag, bytes, vacancy.map(|(number, _)| number), cx)?;
+        (vacancy.is_some() || self.may_go_blind(tag, bytes.len(), None)).then_some(())?;
+        self.copy(tag, bytes, vacancy.map(|(number, _)| number), self.queued.is_empty(), rails, cx)?;
         let Some((_, room)) = vacancy else { return Some(bytes.len()) };
         self.adverts.pop_front();
         Some(room.min(bytes.len() as u64) as usize)
     }
 
+    /// For a message that cannot go eager now.
     #[inline(always)]
-    pub(in crate::actors) fn send(&mut self, job: Job, scheduler: &mut impl Transfers, cx: &mut Context) {
+    pub(in crate::actors) fn send(
+        &mut self,
+        job: impl FnOnce() -> Job,
+        scheduler: &mut impl Transfers,
+        cx: &mut Context,
+    ) {
         if let Some(error) = &self.ended {
-            return job.fail(error, cx);
+            return job().fail(error, cx);
         }
-        cx.trace(|| job.posted(Kind::Send, self.remote.peer));
-        let (tag, len) = (job.tag, job.buffer.len());
-        if let Some(fitted) = self.send_small(tag, &job.buffer, cx) {
-            return job.sent(fitted as u64, cx);
-        } else if let Some(vacancy) = take_first(&mut self.adverts, move |vacancy| vacancy.tag == tag) {
-            self.send_large(job, vacancy.room, scheduler, cx);
+        let is_first = self.queued.is_empty();
+        let (at, send) = self.queued.push();
+        send.job.refill(job());
+        send.since = cx.now;
+        let (tag, len) = (send.job.tag, send.job.buffer.len());
+        if let Some(vacancy) = take_first(&mut self.adverts, move |vacancy| vacancy.tag == tag) {
+            self.send_large(at, vacancy.room, scheduler, cx);
         } else {
             self.demand_adverts(cx);
-            self.shortest_queued = if self.queued.is_empty() { len } else { self.shortest_queued.min(len) };
-            self.queued.push_back((job, cx.now));
+            self.shortest_queued = if is_first { len } else { self.shortest_queued.min(len) };
         }
-        self.take_stock(cx);
+        self.waiting.set(self.remote.peer, Need::Send, true, cx);
     }
 
     #[inline(always)]
@@ -190,10 +215,11 @@ impl Sender {
         self.take_credit(advert.arrived, advert.released);
         if take_first(&mut self.blind, move |&(other, _)| other == tag).is_some() {
             // A blind message crossed it, and has filled that receive.
-        } else if let Some((job, _)) = take_first(&mut self.queued, move |(job, _)| job.tag == tag) {
-            match self.is_small(&job.buffer, cx).then(|| self.copy_queued(&job, Some(number), cx)).flatten() {
-                Some(()) => job.sent(advert.len, cx),
-                None => self.send_large(job, advert.into(), scheduler, cx),
+        } else if let Some(at) = self.queued.find(move |it| it.job.tag == tag) {
+            if !(self.is_small(self.queued[at].job.buffer.borrow(), cx)
+                && self.copy_queued(at, Some((number, advert.len)), cx))
+            {
+                self.send_large(at, advert.into(), scheduler, cx);
             }
         } else if self.adverts.len() < Notice::SLOTS {
             self.adverts.push_back(Vacancy { number, tag, room: advert.into() });
@@ -206,22 +232,27 @@ impl Sender {
     #[inline(always)]
     fn take_credit(&mut self, arrived: u64, released: u64) {
         self.released = released.min(self.spent);
-        while self.blind.front().is_some_and(|&(_, before)| before < arrived) {
-            self.blind.pop_front();
+        if self.blind.front().is_some_and(|&(_, before)| before < arrived) {
+            self.forget_blind(arrived);
         }
     }
 
-    /// A send waits only for the `ahead` queued sends that have its tag, so no tag blocks another.
+    #[cold]
+    fn forget_blind(&mut self, arrived: u64) {
+        self.blind.drain(..self.blind.partition_point(|&(_, before)| before < arrived));
+    }
+
+    /// A send waits only for earlier ones that have its tag, so no tag blocks another. It is `queued` there, or is new.
     #[inline(always)]
-    fn may_go_blind(&self, tag: Tag, bytes: &Slice, ahead: usize) -> bool {
-        self.spent - self.released + eager_cost(bytes.len()) <= self.credit
-            && (ahead == 0 || self.queued.iter().take(ahead).all(|(earlier, _)| earlier.tag != tag))
+    fn may_go_blind(&self, tag: Tag, len: usize, queued: Option<usize>) -> bool {
+        self.spent - self.released + eager_cost(len) <= self.credit
+            && self.queued.find(move |it| it.job.tag == tag) == queued
     }
 
     /// Follows whatever may have let queued sends go blind.
     #[inline(always)]
     fn go_on(&mut self, cx: &mut Context) {
-        if !self.queued.is_empty() && self.shortest_queued <= self.eager_limit(cx) {
+        if !self.queued.is_empty() && self.is_short(self.shortest_queued, cx) {
             self.send_queued_blind(cx);
         }
         self.take_stock(cx);
@@ -229,42 +260,54 @@ impl Sender {
 
     #[inline(never)]
     fn send_queued_blind(&mut self, cx: &mut Context) {
-        let mut at = 0;
-        while let Some((job, _)) = self.queued.get(at) {
-            let may_go = self.is_small(&job.buffer, cx) && self.may_go_blind(job.tag, &job.buffer, at);
-            let Some((job, since)) = may_go.then(|| self.queued.remove(at)).flatten() else {
-                at += 1;
-                continue;
-            };
-            match self.copy_queued(&job, None, cx) {
-                Some(()) => job.sent(u64::MAX, cx),
-                None => {
-                    self.queued.insert(at, (job, since));
-                    at += 1;
-                }
+        let mut next = self.queued.first();
+        while let Some(at) = next {
+            let Job { ref buffer, tag, .. } = self.queued[at].job;
+            next = self.queued.after(at);
+            if self.is_small(buffer.borrow(), cx) && self.may_go_blind(tag, buffer.len(), Some(at)) {
+                self.copy_queued(at, None, cx);
             }
         }
     }
 
     #[inline(always)]
-    fn eager_limit(&self, cx: &Context) -> usize {
-        self.eager_max.min(cx.eager_limit())
+    fn is_short(&self, len: usize, cx: &Context) -> bool {
+        len <= cx.eager_limit && len <= self.eager_max
     }
 
     #[inline(always)]
-    fn is_small(&self, bytes: &Slice, cx: &Context) -> bool {
-        bytes.len() <= self.eager_limit(cx) && !bytes.is_on_accelerator()
+    fn is_small(&self, bytes: SliceRef, cx: &Context) -> bool {
+        self.is_short(bytes.len(), cx) && !bytes.is_on_accelerator()
     }
 
+    /// Returns whether the send has completed. An `advert` is its number and its room.
     #[inline(never)]
-    fn copy_queued(&mut self, job: &Job, advert: Option<u64>, cx: &mut Context) -> Option<()> {
-        self.copy(job.tag, &job.buffer, advert, cx)
+    fn copy_queued(&mut self, at: usize, advert: Option<(u64, u64)>, cx: &mut Context) -> bool {
+        let (mut job, is_last) = (self.queued[at].job.take(), self.queued.len() == 1);
+        let is_copied = self
+            .copy(job.tag, job.buffer.borrow(), advert.map(|(number, _)| number), is_last, Queue::NO_RAILS, cx)
+            .is_some();
+        if is_copied {
+            self.queued.remove(at);
+            job.sent(advert.map_or(u64::MAX, |(_, room)| room), cx);
+        } else {
+            self.queued[at].job.refill(job);
+        }
+        is_copied
     }
 
     /// Copies a small message into the session, which keeps it until it is acked. It fills the `advert` with this
-    /// number, or else goes blind. `None` if it has to wait or take another way.
+    /// number, or else goes blind. It `is_last` if no other send is queued. `None` if it has to wait or take another way.
     #[inline(always)]
-    fn copy(&mut self, tag: Tag, bytes: &Slice, advert: Option<u64>, cx: &mut Context) -> Option<()> {
+    fn copy(
+        &mut self,
+        tag: Tag,
+        bytes: SliceRef,
+        advert: Option<u64>,
+        is_last: bool,
+        rails: Option<&mut impl Rails>,
+        cx: &mut Context,
+    ) -> Option<()> {
         let (len, floor) = (bytes.len(), advert.unwrap_or(self.adverts_seen));
         let mut writer = cx.sessions.writer(self.remote.peer)?;
         let verdict = match len {
@@ -279,7 +322,16 @@ impl Sender {
             return None;
         }
         let frame = Frame::Eager { stream: self.remote.stream, tag, floor, len: len as u32 };
-        bytes.copy_to(writer.push(&frame, len, cx.now, cx.now));
+        // A `Demand` that follows is to share the packet.
+        let rails = rails.filter(|_| self.eager_run != EAGER_RUN - 1);
+        writer.send(
+            &frame,
+            len,
+            #[inline(always)]
+            move |room| bytes.copy_to(room),
+            rails,
+            cx.now,
+        );
         if advert.is_none() {
             self.blind.push_back((tag, self.spent));
         }
@@ -289,7 +341,7 @@ impl Sender {
         }
         if verdict == Verdict::CopyThisOne {
             self.demand_adverts(cx);
-        } else if self.eager_run < EAGER_RUN && self.queued.is_empty() {
+        } else if self.eager_run < EAGER_RUN && is_last {
             self.eager_run += 1;
             if self.eager_run == EAGER_RUN {
                 cx.tell_peer(self.remote.peer, Frame::Demand { stream: self.remote.stream, adverts: false });
@@ -298,28 +350,31 @@ impl Sender {
         Some(())
     }
 
+    /// For the send that is queued there.
     #[inline(always)]
-    fn send_large(&mut self, mut job: Job, room: Room, scheduler: &mut impl Transfers, cx: &mut Context) {
-        if lacks_place(&job, room) {
-            return self.ask_place(job, None, room.slot, cx);
-        }
+    fn send_large(&mut self, at: usize, room: Room, scheduler: &mut impl Transfers, cx: &mut Context) {
         self.demand_adverts(cx);
-        self.count_transfer(&mut job, room, cx);
+        let job = &mut self.queued.remove(at).job;
+        if job.backing == Backing::Loose || lacks_place(job, room) {
+            let job = job.take();
+            return self.start_or_ask_place(job, None, room, cx);
+        }
+        self.transfers += 1;
         scheduler.start(self.remote.peer, self.id, job, room, cx);
     }
 
+    /// For a send that needs more than its advert: a layout, a registration or a place.
     #[inline(never)]
-    fn ask_place(&mut self, job: Job, layout: Option<Box<Layout>>, slot: Notice, cx: &mut Context) {
-        cx.tell_peer(self.remote.peer, Frame::Length { slot, total: job.buffer.len() as u64 });
-        self.unplaced.push(Unplaced { job, layout, slot, since: cx.now });
-    }
-
-    #[inline(always)]
-    fn count_transfer(&mut self, job: &mut Job, room: Room, cx: &mut Context) {
-        if !room.wants_copy() {
+    fn start_or_ask_place(&mut self, mut job: Job, layout: Option<Box<Layout>>, advert: Room, cx: &mut Context) {
+        let (peer, slot) = (self.remote.peer, advert.slot);
+        if lacks_place(&job, advert) {
+            cx.tell_peer(peer, Frame::Length { slot, total: job.buffer.len() as u64 });
+            return self.unplaced.push(Unplaced { job, layout, slot, since: cx.now });
+        } else if !advert.wants_copy() {
             job.adopt(self.id, cx);
         }
         self.transfers += 1;
+        cx.tell_scheduler(SchedulerMsg::Transfer { peer, stream: self.id, job, advert, layout });
     }
 
     fn scatter(&mut self, job: Job, layout: Box<Layout>, cx: &mut Context) {
@@ -328,15 +383,7 @@ impl Sender {
             // Its receiver has closed the stream, which we are about to hear.
             return job.fail(&Error::new(ErrorKind::Closed, "the peer has no receive for the pages"), cx);
         };
-        self.scatter_to(job, layout, advert, cx);
-    }
-
-    fn scatter_to(&mut self, mut job: Job, layout: Box<Layout>, advert: Room, cx: &mut Context) {
-        if lacks_place(&job, advert) {
-            return self.ask_place(job, Some(layout), advert.slot, cx);
-        }
-        self.count_transfer(&mut job, advert, cx);
-        cx.tell_scheduler(SchedulerMsg::Scatter { peer: self.remote.peer, stream: self.id, job, advert, layout });
+        self.start_or_ask_place(job, Some(layout), advert, cx);
     }
 
     #[inline(always)]
@@ -347,8 +394,13 @@ impl Sender {
     }
 
     pub(super) fn revoke(&mut self, lease: Arc<Lease>, cx: &mut Context) {
-        let mut jobs = self.queued.iter().map(|it| &it.0).chain(self.unplaced.iter().map(|it| &it.job));
-        if jobs.any(|job| job.buffer.is_of(&lease)) {
+        let is_used = self
+            .queued
+            .iter()
+            .map(|it| &it.job)
+            .chain(self.unplaced.iter().map(|it| &it.job))
+            .any(|job| job.buffer.is_of(&lease));
+        if is_used {
             self.end(revoked(), cx);
         } else if self.transfers > 0 {
             cx.tell_scheduler(SchedulerMsg::Revoke(self.id, lease));
@@ -359,8 +411,10 @@ impl Sender {
         if self.ended.is_some() {
             return;
         }
-        let jobs = self.queued.drain(..).map(|it| it.0).chain(self.unplaced.drain(..).map(|it| it.job));
-        jobs.for_each(|job| job.fail(&error, cx));
+        while let Some(at) = self.queued.first() {
+            self.queued.remove(at).job.take().fail(&error, cx);
+        }
+        self.unplaced.drain(..).for_each(|it| it.job.fail(&error, cx));
         if self.transfers > 0 {
             cx.tell_scheduler(SchedulerMsg::Cancel(self.id, error.clone()));
         }
@@ -375,7 +429,7 @@ impl Sender {
         self.waiting.set(
             self.remote.peer,
             Need::Send,
-            self.queued.len() + self.unplaced.len() + self.transfers > 0,
+            self.transfers > 0 || !self.queued.is_empty() || !self.unplaced.is_empty(),
             cx,
         );
         if self.ended.is_some() && self.transfers == 0 {

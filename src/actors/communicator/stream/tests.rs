@@ -72,7 +72,7 @@ fn a_receive_completes_when_all_its_stripes_have_landed_in_any_order() {
         receiver.handle(ReceiverMsg::Landed(WideNotice::of(stripe), RailId::default()), &mut fixture.cx);
     }
     assert_eq!(answer.status().unwrap().len, LARGE);
-    assert_eq!(fixture.frames(PEER), stripes.map(|stripe| Frame::Got { stripe }));
+    assert_eq!(fixture.frames(PEER), stripes.map(|stripe| Frame::Got { stream: REMOTE.stream, stripe }));
 }
 
 #[test]

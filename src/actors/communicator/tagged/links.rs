@@ -113,7 +113,7 @@ impl Group {
             }
             (Note::Payload {}, true) => {
                 peer.awaited.front().filter(|(_, status, _)| [status.len, 0].contains(&payload.len()))?;
-                peer.awaited.pop_front().map(|(loan, status, _)| loan.fill(status, payload, cx))
+                peer.awaited.pop_front().map(|(mut loan, status, _)| loan.fill(status, payload, cx))
             }
             (Note::Retract { id }, true) => self.give_back(from, id, cx),
             (Note::Go { id, len }, false) => self.go(from, id, len.try_into().ok()?, cx),

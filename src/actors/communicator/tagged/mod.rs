@@ -26,29 +26,44 @@ use self::numbering::Numbering;
 use self::peer::{Link, Peer, Transfer};
 use self::receiving::{Arrival, Receive};
 use crate::actors::context::Context;
-use crate::actors::message::{Call, Claim, DeviceMsg, GroupMsg, Incoming, JobSlot, Pattern, Service, StreamEvent};
+use crate::actors::message::{Call, Claim, DeviceMsg, GroupMsg, JobSlot, Loan, Pattern, Rails, Service, StreamEvent};
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
-use crate::memory::Slice;
+use crate::memory::SliceRef;
 use crate::request::{Promise, RequestId};
 use crate::wire::{Envelope, ListenerId, StreamId};
 
 /// All of a device's groups.
 #[derive(Default)]
-pub(in crate::actors) struct Groups(FxHashMap<u32, Box<Group>>);
+pub(in crate::actors) struct Groups(Vec<Group>);
 
 impl Groups {
-    pub(in crate::actors) fn handle(&mut self, GroupMsg(id, call): GroupMsg, cx: &mut Context) {
-        if matches!(call, Call::Open(..)) {
-            self.0.insert(id, Box::new(Group { id, ..Group::default() }));
+    /// They are in the order of their ids. `Err` is where a new one goes.
+    #[inline(always)]
+    fn place(&self, id: u32) -> Result<usize, usize> {
+        if self.0.first().is_some_and(|group| group.id == id) {
+            Ok(0)
+        } else {
+            self.0.binary_search_by_key(&id, |group| group.id)
         }
-        let Some(group) = self.0.get_mut(&id) else { return };
+    }
+
+    #[inline(always)]
+    fn get(&mut self, id: u32) -> Option<&mut Group> {
+        self.place(id).ok().map(|at| &mut self.0[at])
+    }
+
+    pub(in crate::actors) fn handle(&mut self, GroupMsg(id, call): GroupMsg, cx: &mut Context) {
+        if let (Call::Open(..), Err(at)) = (&call, self.place(id)) {
+            self.0.insert(at, Group { id, ..Group::default() });
+        }
+        let Some(group) = self.get(id) else { return };
         group.handle(call, cx);
         self.tidy(id, cx);
     }
 
     pub(in crate::actors) fn has_receives(&self) -> bool {
-        self.0.values().any(|group| group.posted.len() > 0)
+        self.0.iter().any(|group| group.posted.len() > 0)
     }
 
     /// Copies a message into the session, if it may complete so. Returns whether it did.
@@ -58,16 +73,23 @@ impl Groups {
         id: u32,
         to: u32,
         envelope: Envelope,
-        bytes: &Slice,
+        bytes: SliceRef,
+        rails: Option<&mut impl Rails>,
         cx: &mut Context,
     ) -> bool {
-        self.0.get_mut(&id).is_some_and(|group| group.send_small(group.who_is(to), envelope, bytes, cx))
+        self.get(id).is_some_and(|group| group.send_small(group.who_is(to), envelope, bytes, rails, cx))
     }
 
     /// Returns whether a message was waiting for it.
     #[inline(always)]
-    pub(in crate::actors) fn receive(&mut self, id: u32, receive: Incoming, cx: &mut Context) -> bool {
-        let matched = self.0.get_mut(&id).is_some_and(|group| group.receive(receive, cx));
+    pub(in crate::actors) fn receive(
+        &mut self,
+        id: u32,
+        pattern: Pattern,
+        loan: impl FnOnce() -> Loan,
+        cx: &mut Context,
+    ) -> bool {
+        let matched = self.get(id).is_some_and(|group| group.receive(pattern, loan, cx));
         if matched {
             self.tidy(id, cx);
         }
@@ -76,20 +98,20 @@ impl Groups {
 
     pub(in crate::actors) fn hear(&mut self, id: u32, event: StreamEvent, cx: &mut Context) {
         match event {
-            StreamEvent::Opened { stream, .. } if self.0.get(&id).is_none_or(|group| group.leaving.is_some()) => {
+            StreamEvent::Opened { stream, .. } if self.get(id).is_none_or(|group| group.leaving.is_some()) => {
                 cx.tell_device(DeviceMsg::Release(stream));
             }
             event => {
-                let Some(group) = self.0.get_mut(&id) else { return };
+                let Some(group) = self.get(id) else { return };
                 group.hear(event, cx);
                 self.tidy(id, cx);
             }
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub(in crate::actors) fn take_note(&mut self, id: u32, stream: StreamId, bytes: &[u8], cx: &mut Context) {
-        let Some(group) = self.0.get_mut(&id) else { return };
+        let Some(group) = self.get(id) else { return };
         group.read_note(stream, bytes, cx);
         if group.needs_tidying() {
             self.tidy(id, cx);
@@ -99,12 +121,12 @@ impl Groups {
     /// Follows whatever a group has handled.
     #[inline(never)]
     fn tidy(&mut self, id: u32, cx: &mut Context) {
-        let Some(group) = self.0.get_mut(&id) else { return };
+        let Some(group) = self.get(id) else { return };
         if !group.heirs.is_empty() {
             group.pay_heirs(cx);
         }
         if let Some(left) = group.leaving.take_if(|_| group.transfers.is_empty()) {
-            self.0.remove(&id);
+            self.0.retain(|group| group.id != id);
             left.keep(());
         }
     }
@@ -204,7 +226,10 @@ impl Group {
                 cx.trace(|| send.posted());
                 self.send(send, cx);
             }
-            Call::Receive(receive) => _ = self.receive(receive, cx),
+            Call::Receive(receive) => {
+                cx.trace(|| receive.posted());
+                self.receive(receive.pattern, || receive.loan, cx);
+            }
             Call::Probe { pattern, claim, found } => found.answer(self.probe(&pattern, claim, cx)),
             Call::ReceiveClaimed(Claim(at), loan) => match self.claimed.try_remove(at) {
                 Some(arrival) => self.deliver(arrival, loan, cx),
@@ -218,7 +243,7 @@ impl Group {
 
     fn cancel(&mut self, slot: &JobSlot, cx: &mut Context) {
         let (request, at) = (slot.request(), slot.place());
-        if self.posted.try_get(at).is_some_and(|receive| receive.loan.request() == request) {
+        if self.posted.peek(at).is_some_and(|receive| receive.loan.request() == request) {
             return self.unpost(at, cx).finish(Err(Error::cancelled()), cx);
         }
         match self.places.remove(&request).map(|(place, _)| place) {

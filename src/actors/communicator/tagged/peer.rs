@@ -7,13 +7,13 @@ use slab::Slab;
 
 use crate::actors::context::Context;
 use crate::actors::message::{
-    Callee, DeviceMsg, Job, JobPromise, Loan, Msg, Outgoing, ReceiverMsg, Remote, Reply, SenderMsg, Service, Status,
-    StreamMsg,
+    Callee, DeviceMsg, Job, JobPromise, Loan, Msg, Outgoing, Queue, Rails, ReceiverMsg, Remote, Reply, SenderMsg,
+    Service, Status, StreamMsg,
 };
 use crate::actors::session::Session;
 use crate::actors::time::Time;
 use crate::error::Error;
-use crate::memory::Slice;
+use crate::memory::SliceRef;
 use crate::request::Slot;
 use crate::wire::{Frame, Invitation, Note, Notice, Process, SPREAD_MIN, StreamId, Tag};
 
@@ -137,18 +137,34 @@ pub(super) struct Transfer {
 impl Link {
     #[inline(never)]
     pub(super) fn tell(&self, note: Note, cx: &mut Context) {
-        self.tell_with(note, &Slice::default(), cx);
+        self.tell_with(note, SliceRef::default(), cx);
     }
 
+    pub(super) fn tell_with(&self, note: Note, payload: SliceRef, cx: &mut Context) {
+        self.send_note(note, payload, Queue::NO_RAILS, cx);
+    }
+
+    /// Given `rails`, it may leave at once.
     #[inline(always)]
-    pub(super) fn tell_with(&self, note: Note, payload: &Slice, cx: &mut Context) {
-        let Some(mut session) = cx.sessions.writer(self.remote.peer) else { return };
+    fn send_note(&self, note: Note, payload: SliceRef, rails: Option<&mut impl Rails>, cx: &mut Context) {
+        let Some(mut writer) = cx.sessions.writer(self.remote.peer) else { return };
+        let spreads = payload.len() >= SPREAD_MIN && cx.own.spreads_packets() && writer.session.channel.is_none();
         let len = note.len() + payload.len();
-        let mut room = session.push(&Frame::Note { stream: self.remote.stream, len: len as u32 }, len, cx.now, cx.now);
-        note.encode(&mut room);
-        payload.copy_to(room);
-        if payload.len() >= SPREAD_MIN && cx.own.spreads_packets() && session.session.channel.is_none() {
-            session.session.spread_last();
+        let frame = Frame::Note { stream: self.remote.stream, len: len as u32 };
+        writer.send(
+            &frame,
+            len,
+            #[inline(always)]
+            move |room| {
+                let (mut head, room) = room.split_at_mut(note.len());
+                note.encode(&mut head);
+                payload.copy_to(room);
+            },
+            rails.filter(|_| !spreads),
+            cx.now,
+        );
+        if spreads {
+            writer.session.spread_last();
             cx.spread_at = cx.now;
         }
     }
@@ -169,25 +185,25 @@ impl Link {
         cx.sessions.all.get(self.remote.peer).filter(|session| cx.own.spreads_packets() && session.channel.is_none())
     }
 
-    /// Like [`Self::tell_with`], for a message of any length.
+    /// Like [`Self::send_note`], for a message of any length.
     #[inline(always)]
-    pub(super) fn tell_message(&self, note: Note, bytes: &Slice, cx: &mut Context) {
+    pub(super) fn tell_message(&self, note: Note, bytes: SliceRef, rails: Option<&mut impl Rails>, cx: &mut Context) {
         if bytes.len() <= self.message_max {
-            self.tell_with(note, bytes, cx)
+            self.send_note(note, bytes, rails, cx)
         } else {
             self.tell_in_parts(note, bytes, cx)
         }
     }
 
     #[inline(never)]
-    fn tell_in_parts(&self, last: Note, bytes: &Slice, cx: &mut Context) {
+    fn tell_in_parts(&self, last: Note, bytes: SliceRef, cx: &mut Context) {
         let extra = self.spreading_session(cx).map_or(0, |it| it.part_max.saturating_sub(it.packet_max()));
         let room = self.message_max + extra;
         let part_max = bytes.len().div_ceil(bytes.len().div_ceil(room));
         for at in (0..bytes.len()).step_by(part_max) {
             let len = part_max.min(bytes.len() - at);
             let note = if at + len == bytes.len() { last } else { Note::Part {} };
-            self.tell_with(note, &bytes.part(at, len).expect("it lies within the message"), cx);
+            self.tell_with(note, bytes.part(at, len).expect("it lies within the message"), cx);
         }
     }
 

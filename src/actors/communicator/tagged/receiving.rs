@@ -4,7 +4,7 @@ use super::dropped::Heir;
 use super::peer::{Matched, Peer};
 use super::{Group, Place};
 use crate::actors::context::Context;
-use crate::actors::message::{Claim, Dropped, Incoming, Loan, Outgoing, Pattern, Status};
+use crate::actors::message::{Claim, Dropped, Loan, Outgoing, Pattern, Status};
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind, Result};
 use crate::wire::{Envelope, Note};
@@ -13,6 +13,7 @@ use crate::wire::{Envelope, Note};
 const RECEIVES_MAX: usize = 1 << 20;
 
 /// A receive that no message has come for yet.
+#[derive(Default)]
 pub(super) struct Receive {
     pub(super) pattern: Pattern,
     pub(super) loan: Loan,
@@ -50,6 +51,12 @@ pub(super) enum Body {
     },
 }
 
+impl Default for Arrival {
+    fn default() -> Self {
+        Self { envelope: Envelope::default(), body: Body::OwnCopy(Box::default()) }
+    }
+}
+
 impl Arrival {
     pub(super) fn status(&self) -> Status {
         match &self.body {
@@ -77,20 +84,24 @@ impl Arrival {
 impl Group {
     /// Returns whether a message was waiting for it.
     #[inline(always)]
-    pub(super) fn receive(&mut self, receive: Incoming, cx: &mut Context) -> bool {
-        cx.trace(|| receive.posted());
-        let Incoming { pattern, loan } = receive;
+    pub(super) fn receive(&mut self, pattern: Pattern, loan: impl FnOnce() -> Loan, cx: &mut Context) -> bool {
         let source = self.source_of(&pattern);
         if let Some(arrival) = self.take_match(&pattern) {
-            self.deliver(arrival, loan, cx);
+            self.deliver(arrival, loan(), cx);
             return true;
         } else if self.posted.len() == RECEIVES_MAX {
-            loan.finish(Err(too_many("posted receives")), cx);
+            loan().finish(Err(too_many("posted receives")), cx);
         } else if let Err(error) = self.expect(source, |peer| peer.named += 1, cx) {
-            loan.finish(Err(error), cx);
+            loan().finish(Err(error), cx);
         } else {
-            loan.promise.set_place(self.posted.next_place());
-            self.posted.push(Receive { pattern, loan, source, since: cx.now });
+            self.posted.push(
+                #[inline(always)]
+                |at| {
+                    let loan = loan();
+                    loan.promise.set_place(at);
+                    Receive { pattern, loan, source, since: cx.now }
+                },
+            );
         }
         false
     }
@@ -119,7 +130,12 @@ impl Group {
         if self.returned.is_empty() && self.unexpected.len() == 0 {
             return None;
         }
-        self.returned.take(pattern).or_else(|| self.unexpected.find(pattern).map(|at| self.take_unexpected(at)))
+        self.search_match(*pattern)
+    }
+
+    #[inline(never)]
+    fn search_match(&mut self, pattern: Pattern) -> Option<Arrival> {
+        self.returned.take(&pattern).or_else(|| self.unexpected.find(&pattern).map(|at| self.take_unexpected(at)))
     }
 
     /// Watches a pattern's source, for the reason that `note` records. Fails if it is lost.
@@ -138,24 +154,25 @@ impl Group {
     }
 
     pub(super) fn unpost(&mut self, at: usize, cx: &mut Context) -> Loan {
-        let receive = self.posted.remove(at);
-        self.retire(receive, cx)
+        let Receive { loan, source, .. } = self.posted.remove(at);
+        self.retire(source, cx);
+        loan
     }
 
     /// Takes the oldest receive that fits.
-    #[inline(always)]
     pub(super) fn unpost_for(&mut self, envelope: Envelope, cx: &mut Context) -> Option<Loan> {
-        let receive = self.posted.take(envelope)?;
-        Some(self.retire(receive, cx))
+        let Receive { loan, source, .. } = std::mem::take(self.posted.take(envelope)?);
+        self.retire(source, cx);
+        Some(loan)
     }
 
+    /// Follows the end of a posted receive.
     #[inline(always)]
-    fn retire(&mut self, Receive { loan, source, .. }: Receive, cx: &mut Context) -> Loan {
+    fn retire(&mut self, source: Option<usize>, cx: &mut Context) {
         if let Some(peer) = source.map(|who| &mut self.peers[who]) {
             peer.named -= 1;
             peer.review(cx);
         }
-        loan
     }
 
     /// Returns `None` if the sender has gone beyond its credit.
@@ -171,8 +188,9 @@ impl Group {
         let peer = &mut self.peers[from];
         peer.probed = false;
         peer.charged = Some(peer.charged + Note::cost(bytes.len())).filter(|&charged| charged <= Note::CREDIT)?;
-        if let Some(loan) = self.unpost_for(envelope, cx) {
+        if let Some(&mut Receive { ref mut loan, source, .. }) = self.posted.take(envelope) {
             loan.fill(Status::whole(envelope, bytes.len()), bytes, cx);
+            self.retire(source, cx);
             self.release(from, bytes.len(), id.map(|id| Note::Go { id, len: 0 }), cx);
         } else {
             self.keep(Arrival { envelope, body: Body::Copy { from, id, bytes: bytes.into() } }, cx.now);
@@ -188,7 +206,7 @@ impl Group {
     }
 
     fn keep(&mut self, arrival: Arrival, now: Time) {
-        let at = self.unexpected.push(arrival);
+        let at = self.unexpected.push(|_| arrival);
         let arrival = self.unexpected.get(at);
         if let Some((from, id)) = arrival.name() {
             self.peers[from].unmatched.insert(id, at);

@@ -4,30 +4,37 @@ use super::peer::Matched;
 use super::receiving::{Arrival, Body};
 use super::{Group, Place, SELF};
 use crate::actors::context::Context;
-use crate::actors::message::Outgoing;
+use crate::actors::message::{Outgoing, Queue, Rails};
 use crate::error::{Error, ErrorKind};
-use crate::memory::Slice;
+use crate::memory::SliceRef;
 use crate::request::RequestId;
 use crate::wire::{Envelope, Note};
 
 impl Group {
     /// Copies a message into the session, if there is credit for it. Returns whether it did.
     #[inline(always)]
-    pub(super) fn send_small(&mut self, who: usize, envelope: Envelope, bytes: &Slice, cx: &mut Context) -> bool {
+    pub(super) fn send_small(
+        &mut self,
+        who: usize,
+        envelope: Envelope,
+        bytes: SliceRef,
+        rails: Option<&mut impl Rails>,
+        cx: &mut Context,
+    ) -> bool {
         let (peer, len) = (&mut self.peers[who], bytes.len());
         let Some(link) = peer.outbound.as_ref().filter(|link| link.copies(len, cx) && has_credit(len, peer.spent))
         else {
             return false;
         };
         peer.spent += Note::cost(len);
-        link.tell_message(Note::Message { envelope }, bytes, cx);
+        link.tell_message(Note::Message { envelope }, bytes, rails, cx);
         true
     }
 
     pub(super) fn send(&mut self, send: Outgoing, cx: &mut Context) {
         let (service, who, envelope, len) =
             (self.service(), self.who_is(send.to), send.envelope, send.loan.buffer.len());
-        if !send.synchronous && self.send_small(who, envelope, &send.loan.buffer, cx) {
+        if !send.synchronous && self.send_small(who, envelope, send.loan.buffer.borrow(), Queue::NO_RAILS, cx) {
             return send.complete(cx);
         } else if who == SELF {
             return self.send_to_self(send, cx);
@@ -49,7 +56,9 @@ impl Group {
         peer.spent += if copied { Note::cost(len) } else { 0 };
         let id = peer.last_id + 1;
         match copied {
-            true => link.tell_message(Note::Synchronous { envelope, id }, &send.loan.buffer, cx),
+            true => {
+                link.tell_message(Note::Synchronous { envelope, id }, send.loan.buffer.borrow(), Queue::NO_RAILS, cx)
+            }
             false => link.tell(Note::Offer { envelope, id, total: len as u64 }, cx),
         }
         peer.last_id = id;
@@ -88,7 +97,7 @@ impl Group {
             return Some(());
         } else if len > 0 {
             // It has been truncated to too little for a job, and the CPU cannot read it.
-            let readable = if wanted.is_on_accelerator() { &Slice::default() } else { &wanted };
+            let readable = if wanted.is_on_accelerator() { SliceRef::default() } else { wanted.borrow() };
             link.tell_with(Note::Payload {}, readable, cx);
         }
         drop(wanted);

@@ -37,7 +37,7 @@ fn describe(kind: Kind, status: Status, rank: Option<u32>) -> Description {
 
 impl Groups {
     pub(in crate::actors) fn survey(&self, survey: &mut Survey) {
-        for group in self.0.values() {
+        for group in &self.0 {
             survey.unmatched += group.unexpected.len();
             group.survey_ranks(survey);
             group.survey_messages(survey);

@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::ffi::nccl::comm::{Comm, Request, Work};
 use crate::ffi::nccl::memory::Registration;
 use crate::ffi::nccl::status::{Failure, Outcome, Status, entry, put};
+use crate::memory::SliceRef;
 
 /// A one-sided transfer.
 pub(in crate::ffi::nccl) struct Reaching {
@@ -66,7 +67,7 @@ pub(super) unsafe extern "C" fn iwrite(
 ) -> Status {
     // SAFETY: NCCL's contract.
     entry("iwrite", || unsafe {
-        let source = |comm: &Comm| Registration::slice(registration, comm, source, len);
+        let source = |comm: &Comm| Registration::slice(registration, comm, source, len).map(SliceRef::to_slice);
         start(comm, len, out, source, |peer, source| Ok(peer.write(source, address, key)))
     })
 }
@@ -106,7 +107,7 @@ pub(super) unsafe extern "C" fn iread(
 ) -> Status {
     // SAFETY: NCCL's contract.
     entry("iread", || unsafe {
-        let target = |comm: &Comm| Registration::slice(registration, comm, target, len);
+        let target = |comm: &Comm| Registration::slice(registration, comm, target, len).map(SliceRef::to_slice);
         start(comm, len, out, target, |peer, target| Ok(peer.read(target, address, key)))
     })
 }

@@ -149,7 +149,7 @@ impl Queue {
         let len = data.piece.len;
         data.to_host
             && !data.source.is_on_accelerator()
-            && len <= self.note_room.min(cx.eager_limit())
+            && len <= self.note_room.min(cx.eager_limit)
             && (len <= TINY_MAX || self.bytes_started + len <= COPIED_MAX)
             && (len <= TINY_MAX || cx.sessions.all.get(own.remote.peer).is_some_and(|it| it.has_room(len)))
     }

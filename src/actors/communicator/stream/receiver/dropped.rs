@@ -28,10 +28,12 @@ impl Receiver {
         }
         let handover = self.handover.get_or_insert_default();
         handover.dropped.insert(dropped.slot.number(), dropped);
-        handover.waiting.extend(self.held.drain(..));
-        for &index in &self.order {
-            let slot = &mut self.slots[usize::from(index)];
-            if self.ended.is_none() && slot.withdrawal.is_none() {
+        for index in self.slots.find_all(|_| true) {
+            let slot = &mut self.slots[index];
+            if slot.is_held() {
+                handover.waiting.push_back((slot.job.take(), slot.since));
+                self.slots.remove(index);
+            } else if self.ended.is_none() && slot.withdrawal.is_none() {
                 slot.withdrawal = Some(Withdrawal::Recall);
                 cx.tell_peer(self.remote.peer, Frame::Withdraw { stream: self.remote.stream, slot: slot.name });
             }

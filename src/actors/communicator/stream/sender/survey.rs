@@ -6,7 +6,7 @@ use crate::telemetry::report::{Kind, Wait};
 
 impl Sender {
     pub(in crate::actors) fn survey(&self, survey: &mut Survey) {
-        self.queued.iter().for_each(|(job, since)| survey.add_job(job, Kind::Send, Wait::Receive, *since, self.id));
+        self.queued.iter().for_each(|it| survey.add_job(&it.job, Kind::Send, Wait::Receive, it.since, self.id));
         self.unplaced.iter().for_each(|it| survey.add_job(&it.job, Kind::Send, Wait::Data, it.since, self.id));
     }
 }
