@@ -35,6 +35,7 @@ mod request;
 #[cfg(all(any(test, fuzzing), not(multirail_loom)))]
 mod simulation;
 
+mod hint;
 mod sync;
 mod table;
 

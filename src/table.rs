@@ -145,20 +145,21 @@ impl<T> Line<T> {
     #[inline(always)]
     pub(crate) fn remove(&mut self, at: usize) -> &mut T {
         debug_assert!(self.order().any(|other| other == at), "a place is given up twice");
-        if at == self.first as usize {
-            (self.first, self.len) = (self.places[at].link, self.len - 1);
-        } else {
-            self.remove_inside(at as u32);
+        if at != self.first as usize {
+            return self.remove_inside(at as u32);
         }
-        &mut self.places[at].item
+        let place = &mut self.places[at];
+        (self.first, self.len) = (place.link, self.len - 1);
+        &mut place.item
     }
 
     #[cold]
-    fn remove_inside(&mut self, at: u32) {
+    fn remove_inside(&mut self, at: u32) -> &mut T {
         let before = self.order().find(|&other| self.places[other].link == at).expect("the place is in the line");
         self.places[before].link = self.places[at as usize].link;
         (self.last, self.len) = (if self.last == at { before as u32 } else { self.last }, self.len - 1);
         self.add_free(at);
+        &mut self[at as usize]
     }
 
     /// Links a place into the ring, after the last.
@@ -200,7 +201,7 @@ impl<T> Line<T> {
         if wanted(&self[first]) { Some(first) } else { self.search(wanted) }
     }
 
-    #[inline(never)]
+    #[cold]
     fn search(&self, wanted: impl Fn(&T) -> bool) -> Option<usize> {
         self.order().find(|&at| wanted(&self[at]))
     }

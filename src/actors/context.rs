@@ -96,7 +96,7 @@ impl Context {
         self.outbox.push_back(msg);
     }
 
-    #[inline(never)]
+    #[cold]
     pub(super) fn tell_device(&mut self, msg: DeviceMsg) {
         self.send(Msg::Device(msg));
     }

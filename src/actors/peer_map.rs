@@ -2,24 +2,27 @@
 
 use std::ops::{Index, IndexMut};
 
+use crate::hint::{expected, likely};
 use crate::wire::PeerId;
 
 pub(super) struct PeerMap<T> {
     /// Its length is a power of two.
     places: Vec<Option<Box<(PeerId, T)>>>,
+    /// One less than that length.
+    mask: usize,
     len: usize,
 }
 
 impl<T> Default for PeerMap<T> {
     fn default() -> Self {
-        Self { places: vec![None], len: 0 }
+        Self { places: vec![None], mask: 0, len: 0 }
     }
 }
 
 impl<T> PeerMap<T> {
     #[inline(always)]
     fn place(&self, id: PeerId) -> usize {
-        id.0 as usize & self.places.len().wrapping_sub(1)
+        id.0 as usize & self.mask
     }
 
     pub(super) fn len(&self) -> usize {
@@ -28,13 +31,13 @@ impl<T> PeerMap<T> {
 
     #[inline(always)]
     pub(super) fn get(&self, id: PeerId) -> Option<&T> {
-        self.places[self.place(id)].as_deref().filter(|place| place.0 == id).map(|place| &place.1)
+        expected(self.places[self.place(id)].as_deref()).filter(|place| likely(place.0 == id)).map(|place| &place.1)
     }
 
     #[inline(always)]
     pub(super) fn get_mut(&mut self, id: PeerId) -> Option<&mut T> {
         let at = self.place(id);
-        self.places[at].as_deref_mut().filter(|place| place.0 == id).map(|place| &mut place.1)
+        expected(self.places[at].as_deref_mut()).filter(|place| likely(place.0 == id)).map(|place| &mut place.1)
     }
 
     pub(super) fn values(&self) -> impl Iterator<Item = &T> {
@@ -72,6 +75,7 @@ impl<T> PeerMap<T> {
 
     /// Ids with different places have different ones afterwards too.
     fn grow(&mut self) {
+        self.mask = 2 * self.places.len() - 1;
         let empty = (0..2 * self.places.len()).map(|_| None).collect();
         for place in std::mem::replace(&mut self.places, empty).into_iter().flatten() {
             let at = self.place(place.0);

@@ -17,6 +17,7 @@ use crate::config::Tunables;
 use crate::executor::{Actors, Rest};
 use crate::fabric::Fabric;
 use crate::fabric::shared::Broker;
+use crate::hint::{expected, likely};
 use crate::memory::SliceRef;
 use crate::wire::{ACCESS_LISTENER, Envelope, PUT_LISTENER, RETURN_LISTENER, StreamId, Tag};
 
@@ -84,7 +85,8 @@ impl<F: Fabric + ?Sized> ActorSet<F> {
         [first].into_iter().chain(rails.map(|rail| set(vec![rail], None))).collect()
     }
 
-    #[inline(always)]
+    /// Whoever changes them sends a `Wake`. Timers look too, for a device that was still opening then.
+    #[inline(never)]
     fn follow_tunables(&mut self) {
         let latest = self.tunables.load();
         if !Arc::ptr_eq(latest, &self.tunables_seen) {
@@ -100,6 +102,7 @@ impl<F: Fabric + ?Sized> ActorSet<F> {
 
     #[inline(never)]
     fn run_timers(&mut self, elsewhere: &mut dyn FnMut(usize, Msg)) {
+        self.follow_tunables();
         self.router.iter_mut().for_each(|router| router.on_time(&mut self.cx));
         self.settle(elsewhere);
         self.cx.deadline = self.deadline();
@@ -108,7 +111,7 @@ impl<F: Fabric + ?Sized> ActorSet<F> {
     #[inline(always)]
     fn has_work(&self) -> bool {
         let queued = self.cx.outbox.len() + self.cx.to_rails.messages.len();
-        queued + self.router.as_deref().map_or(0, Router::backlog) > 0 || self.cx.sessions.has_touched()
+        queued + self.router.as_deref().map_or(0, Router::work) > 0 || self.cx.sessions.has_touched()
     }
 
     /// Returns whether there was anything to do.
@@ -183,7 +186,8 @@ impl<F: Fabric + ?Sized> ActorSet<F> {
     /// Sends a message that can complete at once, and so needs no request. Returns how much of it fits its receive.
     #[inline(always)]
     pub(crate) fn send_small(&mut self, stream: StreamId, tag: Tag, bytes: SliceRef) -> Option<usize> {
-        let fitted = self.router.as_mut()?.send_small(stream, tag, bytes, Some(&mut self.rails), &mut self.cx)?;
+        let fitted =
+            expected(self.router.as_mut())?.send_small(stream, tag, bytes, Some(&mut self.rails), &mut self.cx)?;
         self.flush();
         Some(fitted)
     }
@@ -201,7 +205,7 @@ impl<F: Fabric + ?Sized> ActorSet<F> {
     #[inline(always)]
     pub(crate) fn send(&mut self, stream: StreamId, job: impl FnOnce() -> Job) {
         self.glances.end();
-        if let Some(router) = &mut self.router {
+        if let Some(router) = expected(self.router.as_mut()) {
             router.send(stream, job, &mut self.cx);
         }
     }
@@ -210,7 +214,9 @@ impl<F: Fabric + ?Sized> ActorSet<F> {
     #[inline(always)]
     pub(crate) fn receive(&mut self, stream: StreamId, job: impl FnOnce() -> Job) {
         self.glances.end();
-        if self.router.as_mut().is_some_and(|router| router.receive(stream, job, &mut self.cx)) {
+        if let Some(router) = expected(self.router.as_mut())
+            && router.receive(stream, job, &mut self.cx)
+        {
             self.answer_now();
         }
     }
@@ -256,6 +262,9 @@ impl<F: Fabric + ?Sized> Actors for ActorSet<F> {
 
     #[inline(always)]
     fn post(&mut self, msg: Msg) {
+        if matches!(msg, Msg::Wake) {
+            self.follow_tunables();
+        }
         self.cx.outbox.push_back(msg);
         self.glances.end();
     }
@@ -263,7 +272,7 @@ impl<F: Fabric + ?Sized> Actors for ActorSet<F> {
     #[inline(always)]
     fn takes_calls(&self) -> bool {
         debug_assert!(!self.takes_calls || self.cx.to_rails.messages.is_empty(), "a turn leaves the rails no messages");
-        self.takes_calls && self.cx.outbox.is_empty()
+        likely(self.takes_calls) && likely(self.cx.outbox.is_empty())
     }
 
     #[inline(always)]
@@ -299,7 +308,6 @@ impl<F: Fabric + ?Sized> Actors for ActorSet<F> {
         let (last, after_glance) = (self.cx.now, std::mem::take(&mut self.has_events));
         let now = self.clock.advance(elapsed, last, self.cx.deadline);
         (self.cx.now, self.cx.journal.elapsed) = (now, elapsed);
-        self.follow_tunables();
         // What the caller has posted leaves before the rails are read, which takes system calls. It
         // may well be all that the caller waits for, so the rails can wait for the next turn.
         let mut busy = !after_glance && self.settle_if_needed(elsewhere);

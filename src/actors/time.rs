@@ -52,11 +52,15 @@ impl Clock {
     /// `elapsed` is in nanoseconds, and `last` is what the previous call returned.
     #[inline(always)]
     pub(super) fn advance(&mut self, elapsed: u64, last: Time, deadline: Time) -> Time {
-        let in_time = elapsed.checked_sub(self.skipped).map(Time).filter(|&now| last <= now && now <= deadline);
-        in_time.unwrap_or_else(|| self.skip(elapsed, last, deadline))
+        let now = elapsed as i64 - self.skipped as i64;
+        if now < last.0 as i64 || now as u64 > deadline.0 {
+            self.skip(elapsed, last, deadline)
+        } else {
+            Time(now as u64)
+        }
     }
 
-    #[inline(never)]
+    #[cold]
     fn skip(&mut self, elapsed: u64, last: Time, deadline: Time) -> Time {
         let unskipped = Time(elapsed.saturating_sub(self.skipped)).max(last);
         let now = unskipped.min(deadline.max(last) + Self::LATENESS_MAX);

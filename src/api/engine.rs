@@ -112,11 +112,13 @@ impl Engine {
     }
 
     /// Starts a send that is too long to be copied, or has been [tried](Self::send_small) already.
+    ///
+    /// The caller of this, of that and of [`Self::receive`] has to catch a panic of the actors.
     #[inline(always)]
     pub(super) fn send(&self, stream: StreamId, len: usize, job: impl FnOnce() -> Job) {
         // One that completed in a call would have to leave in it too.
         match if self.may_be_copied(len) { None } else { self.executor.visit_to_start_send() } {
-            Some(visit) => visit.call(
+            Some(visit) => visit.call_uncaught(
                 #[inline(always)]
                 move |actors| actors.send(stream, job),
             ),
@@ -128,7 +130,7 @@ impl Engine {
     #[inline(always)]
     pub(super) fn send_small(&self, stream: StreamId, tag: Tag, bytes: SliceRef) -> Option<usize> {
         self.may_be_copied(bytes.len()).then_some(())?;
-        self.executor.visit_to_send()?.call(
+        self.executor.visit_to_send()?.call_uncaught(
             #[inline(always)]
             move |actors| actors.send_small(stream, tag, bytes),
         )
@@ -142,7 +144,7 @@ impl Engine {
     #[inline(always)]
     pub(super) fn receive(&self, stream: StreamId, job: impl FnOnce() -> Job) {
         match self.executor.visit() {
-            Some(visit) => visit.call(
+            Some(visit) => visit.call_uncaught(
                 #[inline(always)]
                 move |actors| actors.receive(stream, job),
             ),

@@ -9,6 +9,7 @@ use super::stream::End;
 use super::{Device, Receiver, Sender};
 use crate::actors::{Backing, Job, JobPromise, JobSlot, LoopbackMsg, Msg, Patience, Reply, StripeWatch};
 use crate::error::Result;
+use crate::hint::likely;
 use crate::memory::{Slice, SliceRef};
 use crate::request::Slot;
 use crate::wire::Tag;
@@ -148,7 +149,7 @@ impl Pending {
     /// succeeded, `report` gets each part and the bytes that it moved.
     #[inline(always)]
     pub(crate) fn test(&self, mut report: impl FnMut(usize, usize)) -> Option<Result<()>> {
-        if self.others_used == 0 && self.engine.is_ours() {
+        if likely(self.others_used == 0 && self.engine.is_ours()) {
             if !self.first.is_done() {
                 self.engine.executor.assist_poller();
                 self.first.is_done().then_some(())?;

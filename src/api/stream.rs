@@ -51,7 +51,7 @@ impl End {
             Ok(buffer) => buffer,
             Err(error) => return Request::over(finish(Err(error))),
         };
-        if let Some(len) = self.sends.then(|| self.engine.send_small(self.id, Tag(0), buffer.borrow())).flatten() {
+        if let Some(len) = self.sends.then(|| self.send_small(&buffer)).flatten() {
             return Request::over(finish(Ok((
                 Status { len, total: buffer.len(), ..Status::default() },
                 Sizing::default(),
@@ -75,13 +75,15 @@ impl End {
         Request::new(&self.engine, slot, Stop::AskOrGiveBack(Box::new(cancel), Box::new(give_back)), finish)
     }
 
-    #[inline(never)]
+    fn send_small(&self, buffer: &Slice) -> Option<usize> {
+        self.engine.executor.contain(|| self.engine.send_small(self.id, Tag(0), buffer.borrow()))
+    }
+
     fn post(&self, job: Job) {
-        if self.sends {
-            self.engine.send(self.id, job.buffer.len(), || job)
-        } else {
-            self.engine.receive(self.id, || job)
-        }
+        self.engine.executor.contain(|| match self.sends {
+            true => self.engine.send(self.id, job.buffer.len(), || job),
+            false => self.engine.receive(self.id, || job),
+        });
     }
 
     /// Nothing may be posted afterwards, since the id goes to another stream.

@@ -28,6 +28,7 @@ use self::habit::Habit;
 use self::mailbox::Mailbox;
 use self::process::Generation;
 use crate::error::{Error, ErrorKind, Result};
+use crate::hint::{expected, likely};
 use crate::platform::Core;
 
 /// The actors that share a thread.
@@ -98,6 +99,12 @@ impl<A: Actors> Visit<'_, A> {
     #[inline(always)]
     pub(crate) fn call<R: Default>(mut self, work: impl FnOnce(&mut A) -> R) -> R {
         self.shared.guarded(&mut self.occupant.actors, work)
+    }
+
+    /// For a caller that catches panics itself. One still stops the executor.
+    #[inline(always)]
+    pub(crate) fn call_uncaught<R>(mut self, work: impl FnOnce(&mut A) -> R) -> R {
+        self.shared.run(&mut self.occupant.actors, work)
     }
 }
 
@@ -220,9 +227,10 @@ impl<A: Actors> Executor<A> {
 
     #[inline(always)]
     fn visit_unless(&self, declines: impl FnOnce(&mut Habit) -> bool) -> Option<Visit<'_, A>> {
-        let (shared, mut occupant) = (&*self.shared, MutexGuard::try_map(self.borrow()?, Option::as_mut).ok()?);
-        let is_free = !declines(&mut occupant.habit) && occupant.actors.takes_calls();
-        (is_free && !shared.first.mailbox.has_mail()).then_some(Visit { shared, occupant })
+        let (shared, seat) = (&*self.shared, self.borrow()?);
+        let mut occupant = expected(MutexGuard::try_map(seat, Option::as_mut).ok())?;
+        let is_free = likely(!declines(&mut occupant.habit)) && occupant.actors.takes_calls();
+        (is_free && likely(!shared.first.mailbox.has_mail())).then_some(Visit { shared, occupant })
     }
 
     /// Makes progress on the caller's thread, if that is allowed and nobody else is making it.
@@ -249,7 +257,13 @@ impl<A: Actors> Executor<A> {
 
     #[inline(always)]
     fn borrow(&self) -> Option<MutexGuard<'_, Option<Occupant<A>>>> {
-        self.borrowers.is_current().then(|| self.shared.first.occupant.try_lock()).flatten()
+        likely(self.borrowers.is_current()).then(|| expected(self.shared.first.occupant.try_lock())).flatten()
+    }
+
+    /// Catches the panic of a [`Visit::call_uncaught`], and gives the default for it.
+    #[inline(always)]
+    pub(crate) fn contain<R: Default>(&self, work: impl FnOnce() -> R) -> R {
+        self.shared.contain(work)
     }
 
     /// Says that the caller is going to sleep, so the thread must take over now.
@@ -341,25 +355,45 @@ impl<A: Actors> Shared<A> {
 
     /// Runs actors. A panic stops the executor, which fails every request.
     #[inline(always)]
-    fn guarded<R: Default>(&self, actors: &mut A, work: impl FnOnce(&mut A) -> R) -> R {
+    fn run<R>(&self, actors: &mut A, work: impl FnOnce(&mut A) -> R) -> R {
+        /// It is dropped only by a panic.
+        struct Turn<'a, A: Actors>(&'a Shared<A>, &'a mut A);
+        impl<A: Actors> Drop for Turn<'_, A> {
+            fn drop(&mut self) {
+                count_turns(-1);
+                self.1.refuse_calls();
+                self.0.request_stop();
+            }
+        }
         count_turns(1);
-        let outcome = catch_unwind(AssertUnwindSafe(
-            #[inline(always)]
-            || work(actors),
-        ));
+        let turn = Turn(self, actors);
+        let result = work(turn.1);
+        std::mem::forget(turn);
         count_turns(-1);
-        outcome.unwrap_or_else(|panic| {
-            actors.refuse_calls();
-            self.stop_for(panic);
+        result
+    }
+
+    /// The same, and a panic gives the default.
+    #[inline(always)]
+    fn guarded<R: Default>(&self, actors: &mut A, work: impl FnOnce(&mut A) -> R) -> R {
+        self.contain(
+            #[inline(always)]
+            || self.run(actors, work),
+        )
+    }
+
+    #[inline(always)]
+    fn contain<R: Default>(&self, work: impl FnOnce() -> R) -> R {
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+            self.log_panic(panic);
             R::default()
         })
     }
 
     #[cold]
-    fn stop_for(&self, panic: Box<dyn Any + Send>) {
+    fn log_panic(&self, panic: Box<dyn Any + Send>) {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         error!(self.log, "internal error, so this device stops and its requests fail: {}", text.unwrap_or("a panic"));
-        self.request_stop();
     }
 
     /// Returns whether some messages found no room.

@@ -242,7 +242,9 @@ impl Slice {
         let bytes = &bytes[..bytes.len().min(self.len)];
         if (self.start | bytes.len()).is_multiple_of(8) && (1..=FEW_WORDS_LEN).contains(&bytes.len()) {
             // SAFETY: as in `cells`, for a range that is whole words.
-            store_words(unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), bytes.len() / 8) }, bytes);
+            let words = unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), bytes.len() / 8) };
+            store_words(&words[..1], bytes);
+            store_words(&words[1..], &bytes[8..]);
         } else {
             self.fill_in_order(bytes);
         }

@@ -183,7 +183,7 @@ macro_rules! messages {
                 match code {
                     $($code => {
                         // After this check the compiler drops those of the fields.
-                        input.get(..0 $(+ <$type as $crate::wire::codec::Field>::LEN_MIN)*)?;
+                        $crate::hint::expected(input.get(..0 $(+ <$type as $crate::wire::codec::Field>::LEN_MIN)*))?;
                         Some(Self::$name { $($field: $crate::wire::codec::Field::take(input)?),* })
                     })*
                     _ => None,

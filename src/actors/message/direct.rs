@@ -14,13 +14,21 @@ pub(in crate::actors) trait Transfers {
     fn start(&mut self, peer: PeerId, stream: StreamId, job: &mut Job, advert: Room, cx: &mut Context);
 }
 
+/// A stripe of one piece that goes by RMA write.
+pub(in crate::actors) struct DirectWrite<'a> {
+    pub(in crate::actors) to: TargetId,
+    pub(in crate::actors) ticket: Ticket,
+    pub(in crate::actors) source: SliceRef<'a>,
+    pub(in crate::actors) write: Write,
+}
+
 /// A device's rails.
 pub(in crate::actors) trait Rails {
     /// `RailMsg::Packet`, from where the packet lies. False if it has to go as a message.
     fn try_packet(&mut self, rail: RailId, to: TargetId, packet: &[u8]) -> bool;
 
-    /// `RailMsg::Stripe`, for a write of one piece. False if it has to go as a message.
-    fn try_write(&mut self, rail: RailId, to: TargetId, ticket: Ticket, source: SliceRef, write: Write) -> bool;
+    /// `RailMsg::Stripe`. False if it has to go as a message.
+    fn try_write(&mut self, rail: RailId, stripe: &DirectWrite) -> bool;
 }
 
 /// Those who hear of a rail's events.
@@ -55,7 +63,7 @@ impl Rails for Queue {
         false
     }
 
-    fn try_write(&mut self, _: RailId, _: TargetId, _: Ticket, _: SliceRef, _: Write) -> bool {
+    fn try_write(&mut self, _: RailId, _: &DirectWrite) -> bool {
         false
     }
 }

@@ -166,7 +166,7 @@ impl Job {
     #[inline(always)]
     pub(in crate::actors) fn received(&mut self, total: usize, cx: &mut Context) {
         let len = total.min(self.buffer.len());
-        self.succeed(Status { len, total, ..Status::default() }, cx);
+        self.succeed(len, total, cx);
     }
 
     /// Completes a send into a receive of `room` bytes, or `u64::MAX` if that is not known. A caller hears how
@@ -175,7 +175,7 @@ impl Job {
     pub(in crate::actors) fn sent(&mut self, room: u64, cx: &mut Context) {
         let total = self.buffer.len();
         let len = if self.promise().is_some() { room.min(total as u64) as usize } else { total };
-        self.succeed(Status { len, total, ..Status::default() }, cx);
+        self.succeed(len, total, cx);
     }
 
     pub(in crate::actors) fn fail(self, error: &Error, cx: &mut Context) {
@@ -183,19 +183,19 @@ impl Job {
     }
 
     #[inline(always)]
-    fn succeed(&mut self, status: Status, cx: &mut Context) {
+    fn succeed(&mut self, len: usize, total: usize, cx: &mut Context) {
         match self {
             Self { buffer, backing: Backing::Registered, reply: Reply::Caller(promise), .. } => {
                 buffer.release();
-                complete(promise.take(), Ok(status), cx);
+                complete(promise.take(), Ok(Status { len, total, ..Status::default() }), cx);
             }
-            _ => self.take_and_finish(status, cx),
+            _ => self.take_and_finish(len, total, cx),
         }
     }
 
     #[inline(never)]
-    fn take_and_finish(&mut self, status: Status, cx: &mut Context) {
-        self.take().finish(Ok(status), cx);
+    fn take_and_finish(&mut self, len: usize, total: usize, cx: &mut Context) {
+        self.take().finish(Ok(Status { len, total, ..Status::default() }), cx);
     }
 
     #[inline(never)]

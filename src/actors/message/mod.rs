@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-pub(in crate::actors) use self::direct::{Owners, Queue, Rails, Transfers};
+pub(in crate::actors) use self::direct::{DirectWrite, Owners, Queue, Rails, Transfers};
 pub(in crate::actors) use self::job::complete;
 pub(crate) use self::job::{Backing, Dropped, Job, JobPromise, JobSlot, Reply, Sizing, revoked};
 pub(crate) use self::layout::Layout;
@@ -60,7 +60,7 @@ pub(crate) enum Msg {
     Access(AccessMsg),
     Group(GroupMsg),
     Inspect(Inspection),
-    /// Does nothing but make for a turn, in which changed settings take effect.
+    /// Has changed settings take effect, and makes for a turn.
     Wake,
 }
 

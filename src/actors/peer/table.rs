@@ -16,6 +16,7 @@ use crate::actors::session::{Course, Session};
 use crate::actors::time::Time;
 use crate::error::Error;
 use crate::fabric::shared::Presence;
+use crate::hint::{likely, unlikely};
 use crate::request::Promise;
 use crate::telemetry::events::Event;
 use crate::wire::{Header, Incarnation, PeerId, Ping, Process, RAILS_MAX};
@@ -123,12 +124,12 @@ impl Peers {
         let is_on_course = writer.session.course.as_ref().is_some_and(|Course { header: own, remote }| {
             (own.to, own.to_session, own.rail, *remote) == (header.from, header.from_session, path.local, path.remote)
         });
-        let peer = if is_on_course {
+        let peer = if likely(is_on_course) {
             None
         } else {
             Some(self.sender_of(header.to_session, header.from, header.from_session)?)
         };
-        writer.session.take_ack(header.ack, cx.now).then_some(())?;
+        likely(writer.session.take_ack(header.ack, cx.now)).then_some(())?;
         let mut intake = Intake::OutOfTurn;
         if writer.session.take_packet(header.seq, body, cx.now, &mut cx.to_rails.pool) {
             if let Some(peer) = peer {
@@ -137,7 +138,7 @@ impl Peers {
             intake = if writer.session.has_early() { Intake::NextWithEarly } else { Intake::Next };
         }
         writer.touch_unless_timed();
-        if writer.session.has_blocked() || !self.lingers.is_empty() {
+        if unlikely(writer.session.has_blocked() || !self.lingers.is_empty()) {
             self.release_waiters(header.to_session, cx);
         }
         Some(intake)

@@ -2,6 +2,7 @@
 
 use crate::actors::message::TargetId;
 use crate::actors::peer_map::PeerMap;
+use crate::hint::unlikely;
 use crate::wire::RAILS_MAX;
 
 const ABSENT: u32 = u32::MAX;
@@ -9,7 +10,11 @@ const ABSENT: u32 = u32::MAX;
 const KINDS: usize = 3;
 
 #[derive(Default)]
-pub(super) struct Index(PeerMap<[[u32; KINDS]; RAILS_MAX]>);
+pub(super) struct Index {
+    places: PeerMap<[[u32; KINDS]; RAILS_MAX]>,
+    /// The last answer of [`Self::get_again`].
+    recent: Option<(TargetId, usize)>,
+}
 
 #[inline(always)]
 fn kind(id: TargetId) -> usize {
@@ -19,22 +24,32 @@ fn kind(id: TargetId) -> usize {
 impl Index {
     #[inline(always)]
     pub(super) fn get(&self, id: TargetId) -> Option<usize> {
-        let place = self.0.get(id.peer)?[id.rail.index()][kind(id)];
+        let place = self.places.get(id.peer)?[id.rail.index()][kind(id)];
         (place != ABSENT).then_some(place as usize)
     }
 
-    pub(super) fn insert(&mut self, id: TargetId, place: usize) {
-        if self.0.get(id.peer).is_none() {
-            self.0.insert(id.peer, [[ABSENT; KINDS]; RAILS_MAX]);
+    /// The same for a caller who mostly asks for the same target.
+    #[inline(always)]
+    pub(super) fn get_again(&mut self, id: TargetId) -> Option<usize> {
+        if unlikely(self.recent.is_none_or(|(recent, _)| recent != id)) {
+            self.recent = Some((id, self.get(id)?));
         }
-        self.0[id.peer][id.rail.index()][kind(id)] = place as u32;
+        self.recent.map(|(_, place)| place)
+    }
+
+    /// The target must be absent.
+    pub(super) fn insert(&mut self, id: TargetId, place: usize) {
+        if self.places.get(id.peer).is_none() {
+            self.places.insert(id.peer, [[ABSENT; KINDS]; RAILS_MAX]);
+        }
+        self.places[id.peer][id.rail.index()][kind(id)] = place as u32;
     }
 
     pub(super) fn remove(&mut self, id: TargetId) -> Option<usize> {
-        let (place, places) = (self.get(id)?, &mut self.0[id.peer]);
-        places[id.rail.index()][kind(id)] = ABSENT;
+        let (place, places) = (self.get(id)?, &mut self.places[id.peer]);
+        (places[id.rail.index()][kind(id)], self.recent) = (ABSENT, None);
         if places.as_flattened().iter().all(|&place| place == ABSENT) {
-            self.0.remove(id.peer);
+            self.places.remove(id.peer);
         }
         Some(place)
     }

@@ -10,7 +10,7 @@ use crate::actors::context::Context;
 use crate::actors::message::{Awaited, DeviceMsg, LoopbackMsg, Msg, Owners, Queue, SchedulerMsg, Ticket, WideNotice};
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind, Result};
-use crate::fabric::{Event, Fabric, OpId, Operation, Refusal};
+use crate::fabric::{Event, OpId, Operation, Refusal};
 use crate::request::Promise;
 use crate::table::Table;
 use crate::telemetry::report::Activity;
@@ -81,31 +81,24 @@ impl Ledger {
         cx.now < self.heard_at.max(cx.spread_at) + LIVELY_FOR
     }
 
-    /// Hands `operation` to the provider.
-    pub(super) fn post(
-        &mut self,
-        fabric: &mut (impl Fabric + ?Sized),
-        operation: &Operation,
-        owner: Owner,
-    ) -> Result<(), Refusal> {
-        self.post_by(owner, |id| fabric.post(id, operation))
+    /// Has `post` hand an operation to the provider, under the id that it is given.
+    #[inline(always)]
+    pub(super) fn post(&mut self, owner: Owner, post: impl FnOnce(OpId) -> Result<(), Refusal>) -> Result<(), Refusal> {
+        post_for(&mut self.owners, owner, post)
     }
 
-    /// The same for what `post` hands it.
+    /// The same for a stripe to the target at this place.
     #[inline(always)]
-    pub(super) fn post_by(
+    pub(super) fn post_stripe(
         &mut self,
-        owner: Owner,
+        at: usize,
+        ticket: Ticket,
         post: impl FnOnce(OpId) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
-        let (id, place) = self.owners.add();
-        *place = owner;
-        post(OpId(id as u32)).inspect_err(|_| _ = self.owners.remove(id))?;
-        if let Owner::Scheduler { target, .. } = owner {
-            let target = &mut self.targets[target];
-            (self.posted, target.posted) = (self.posted + 1, target.posted + 1);
-            target.retry.reset();
-        }
+        let target = &mut self.targets[at];
+        post_for(&mut self.owners, Owner::Scheduler { ticket, target: at }, post)?;
+        (self.posted, target.posted) = (self.posted + 1, target.posted + 1);
+        target.retry.reset();
         Ok(())
     }
 
@@ -158,12 +151,21 @@ impl Ledger {
 
     #[inline(always)]
     fn completed(&mut self, op: OpId, result: Result<()>, owners: &mut impl Owners, cx: &mut Context) {
-        let owner = *self.owners.remove(op.0 as usize);
-        if let Owner::Scheduler { target, .. } = owner {
+        let owner = self.owners.remove(op.0 as usize);
+        if let Owner::Scheduler { target, ticket } = *owner {
             let target = &mut self.targets[target];
             (self.posted, target.posted) = (self.posted - 1, target.posted - 1);
             target.retry.reset();
+            if result.is_ok() {
+                return owners.returned(ticket, true, cx);
+            }
         }
+        let owner = *owner;
+        self.end_otherwise(owner, result, owners, cx);
+    }
+
+    #[inline(never)]
+    fn end_otherwise(&mut self, owner: Owner, result: Result<()>, owners: &mut impl Owners, cx: &mut Context) {
         match result {
             Ok(()) => self.tell_owner(owner, true, owners, cx),
             Err(error) => {
@@ -205,4 +207,19 @@ impl Ledger {
             }
         }
     }
+}
+
+#[inline(always)]
+fn post_for(
+    owners: &mut Table<Owner>,
+    owner: Owner,
+    post: impl FnOnce(OpId) -> Result<(), Refusal>,
+) -> Result<(), Refusal> {
+    let (id, place) = owners.add();
+    *place = owner;
+    let result = post(OpId(id as u32));
+    if result.is_err() {
+        owners.remove(id);
+    }
+    result
 }

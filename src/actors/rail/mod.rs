@@ -22,10 +22,9 @@ use self::replace::Endpoints;
 use self::target::{Retry, Target};
 use self::writers::Acquaintance;
 use crate::actors::context::Context;
-use crate::actors::message::{DeviceMsg, Msg, Owners, PathId, PeerMsg, RailMsg, Rails, TargetId, Ticket, Write};
+use crate::actors::message::{DeviceMsg, DirectWrite, Msg, Owners, PathId, PeerMsg, RailMsg, Rails, TargetId};
 use crate::actors::time::Time;
 use crate::fabric::{Destination, Fabric, Operation};
-use crate::memory::SliceRef;
 use crate::wire::{Address, PeerId, RailId, RegionId};
 
 /// How often a quiet rail is polled while others share its thread. On tcp each poll is a system call.
@@ -39,8 +38,8 @@ impl<F: Fabric + ?Sized> Rails for Vec<Rail<F>> {
     }
 
     #[inline(always)]
-    fn try_write(&mut self, rail: RailId, to: TargetId, ticket: Ticket, source: SliceRef, write: Write) -> bool {
-        self.get_mut(rail.index()).is_some_and(|rail| rail.try_write(to, ticket, source, write))
+    fn try_write(&mut self, rail: RailId, stripe: &DirectWrite) -> bool {
+        self.get_mut(rail.index()).is_some_and(|rail| rail.try_write(stripe))
     }
 }
 
@@ -50,7 +49,7 @@ pub(super) struct Rail<F: ?Sized> {
     endpoints: Endpoints,
     index: Index,
     /// Where the last packet went that did not have to wait.
-    recent: Option<(TargetId, Destination)>,
+    recent: Option<(PeerId, RailId, Destination)>,
     /// The targets that have a queue.
     backed_up: Vec<usize>,
     /// What the inbound endpoint has yet to take.

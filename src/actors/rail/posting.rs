@@ -7,26 +7,30 @@ use super::ledger::Owner;
 use super::target::{QueuedPacket, Target};
 use crate::actors::buffer::Buffer;
 use crate::actors::context::Context;
-use crate::actors::message::{Carrier, Msg, ReceiverMsg, SchedulerMsg, Stripe, TargetId, Ticket, Write};
-use crate::fabric::{Destination, Fabric, Operation, Refusal, Route};
-use crate::memory::SliceRef;
+use crate::actors::message::{Carrier, DirectWrite, Msg, ReceiverMsg, SchedulerMsg, Stripe, TargetId, Ticket, Write};
+use crate::fabric::{Fabric, Operation, Refusal, Route};
+use crate::hint::{expected, likely};
 
 impl<F: Fabric + ?Sized> Rail<F> {
     /// For the control route. A packet that fails is not reported: it comes again, as a message.
     #[inline(always)]
     pub(super) fn try_packet(&mut self, to: TargetId, packet: &[u8]) -> bool {
-        let recent = self.recent.filter(|&(id, _)| id == to).map(|(_, destination)| destination);
-        let Some(destination) = recent.or_else(|| self.find_idle(to)) else { return false };
-        let sent = self.fabric.send_packet(Route::Control, destination, packet).is_ok();
-        self.ledger.traffic.packet_bytes_sent += if sent { packet.len() as u64 } else { 0 };
-        sent
+        if self.recent.is_none_or(|(peer, rail, _)| peer != to.peer || rail != to.rail) {
+            self.find_idle(to);
+        }
+        let Some((.., destination)) = self.recent else { return false };
+        if let Err(refusal) = self.fabric.send_packet(Route::Control, destination, packet) {
+            return refused(refusal);
+        }
+        self.ledger.traffic.packet_bytes_sent += packet.len() as u64;
+        true
     }
 
-    /// `None` if the target is unknown, or has packets waiting.
+    /// Makes the target the recent one, unless it is unknown or has packets waiting.
     #[inline(never)]
-    fn find_idle(&mut self, to: TargetId) -> Option<Destination> {
-        let target = self.ledger.targets.get(self.index.get(to)?).filter(|target| target.packets.is_empty())?;
-        Some(self.recent.insert((to, target.destination)).1)
+    fn find_idle(&mut self, to: TargetId) {
+        let target = self.index.get(to).map(|at| &self.ledger.targets[at]).filter(|target| target.packets.is_empty());
+        self.recent = target.map(|target| (to.peer, to.rail, target.destination));
     }
 
     pub(super) fn send_packet(&mut self, to: TargetId, bytes: Buffer, cx: &mut Context) {
@@ -37,21 +41,22 @@ impl<F: Fabric + ?Sized> Rail<F> {
     }
 
     /// As [`Self::try_packet`].
-    #[inline(always)]
-    pub(super) fn try_write(&mut self, to: TargetId, ticket: Ticket, source: SliceRef, write: Write) -> bool {
-        let Some(at) = self.index.get(to) else { return false };
-        if !self.is_next(to, at) {
+    #[inline(never)]
+    pub(super) fn try_write(&mut self, stripe: &DirectWrite) -> bool {
+        let Some(at) = expected(self.index.get_again(stripe.to)) else { return false };
+        if !likely(self.is_next(stripe.to, at)) {
             return false;
         }
         let (fabric, to) = (&mut *self.fabric, self.ledger.targets[at].destination);
-        let owner = Owner::Scheduler { ticket, target: at };
-        self.ledger
-            .post_by(
-                owner,
-                #[inline(always)]
-                move |id| fabric.write(id, to, source, write.target, write.notice),
-            )
-            .is_ok()
+        match self.ledger.post_stripe(
+            at,
+            stripe.ticket,
+            #[inline(always)]
+            move |id| fabric.write(id, to, stripe.source, stripe.write.target, stripe.write.notice),
+        ) {
+            Ok(()) => true,
+            Err(refusal) => refused(refusal),
+        }
     }
 
     /// Whether a stripe for the target at this place need not wait.
@@ -71,7 +76,11 @@ impl<F: Fabric + ?Sized> Rail<F> {
             Carrier::Tagged(tag) => Operation::Send { to, source, tag },
         };
         let owner = Owner::Scheduler { ticket, target: at };
-        match if is_next { self.ledger.post(&mut *self.fabric, &operation, owner) } else { Err(Refusal::Again) } {
+        match if is_next {
+            self.ledger.post_stripe(at, ticket, |id| self.fabric.post(id, &operation))
+        } else {
+            Err(Refusal::Again)
+        } {
             Ok(()) => {}
             Err(Refusal::Again) => self.queue_stripe(at, operation, ticket, cx),
             Err(Refusal::Failed(error)) => {
@@ -147,7 +156,7 @@ impl<F: Fabric + ?Sized> Rail<F> {
         while let Some((operation, ticket)) = self.ledger.targets[at].stripes.pop_front() {
             let may_send = self.endpoints.may_send() && self.is_admitted(self.ledger.targets[at].id);
             let owner = Owner::Scheduler { ticket, target: at };
-            match may_send.then(|| self.ledger.post(&mut *self.fabric, &operation, owner)) {
+            match may_send.then(|| self.ledger.post_stripe(at, ticket, |id| self.fabric.post(id, &operation))) {
                 Some(Ok(())) => {}
                 None | Some(Err(Refusal::Again)) => {
                     self.ledger.targets[at].stripes.push_front((operation, ticket));
@@ -170,7 +179,7 @@ impl<F: Fabric + ?Sized> Rail<F> {
 
     pub(super) fn post_receives(&mut self, cx: &mut Context) {
         while let Some(&(ref operation, owner)) = self.receives.front() {
-            match (self.ledger.post(&mut *self.fabric, operation, owner), owner) {
+            match (self.ledger.post(owner, |id| self.fabric.post(id, operation)), owner) {
                 (Ok(()), Owner::Receiver(awaited)) => {
                     cx.send(Msg::Receiver(awaited.stripe.stream(), ReceiverMsg::Posted(self.ledger.rail, awaited)));
                 }
@@ -188,4 +197,10 @@ impl<F: Fabric + ?Sized> Rail<F> {
             self.receives.pop_front();
         }
     }
+}
+
+/// The answer of a direct call whose work the provider has not taken.
+#[cold]
+fn refused(_: Refusal) -> bool {
+    false
 }

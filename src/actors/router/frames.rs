@@ -4,6 +4,7 @@ use super::Router;
 use crate::actors::context::Context;
 use crate::actors::message::{DeviceMsg, Msg, Owners, PathId, PeerMsg, Service, Ticket, WideNotice};
 use crate::actors::peer::Intake;
+use crate::hint::likely;
 use crate::wire::{Frame, Header, Kind, PeerId, RailId};
 
 impl Owners for Router {
@@ -43,7 +44,7 @@ impl Owners for Router {
 }
 
 impl Router {
-    #[inline(never)]
+    #[cold]
     fn take_other_packet(&mut self, path: PathId, header: Header, body: &[u8], cx: &mut Context) {
         let taken = match header.kind {
             // Another process may have had this address, or have it on another network.
@@ -105,7 +106,7 @@ impl Router {
     #[inline(always)]
     fn follow_frame<'a>(&mut self, peer: PeerId, rest: Option<&'a [u8]>, cx: &mut Context) -> &'a [u8] {
         match rest {
-            Some(rest) if cx.outbox.is_empty() => rest,
+            Some(rest) if likely(cx.outbox.is_empty()) => rest,
             _ => {
                 if self.deliver_after_frame(peer, rest.is_some(), cx) {
                     rest.unwrap_or_default()
@@ -127,7 +128,7 @@ impl Router {
         cx.sessions.all.get(peer).is_some()
     }
 
-    #[inline(never)]
+    #[cold]
     fn take_rare_frame<'a>(
         &mut self,
         code: u8,

@@ -19,6 +19,7 @@ use crate::actors::neighbours::Neighbours;
 use crate::actors::scheduler::Scheduler;
 use crate::actors::time::Time;
 use crate::fabric::shared::Broker;
+use crate::hint::unlikely;
 use crate::memory::SliceRef;
 use crate::wire::{Envelope, Header, RailId, StreamId, Tag};
 
@@ -105,8 +106,8 @@ impl Router {
 
     /// Zero unless a packet or a direct call has left it something to do.
     #[inline(always)]
-    pub(super) fn backlog(&self) -> usize {
-        self.scheduler.backlog() + self.packets.len() + self.device.peers.lingers_to_start()
+    pub(super) fn work(&self) -> usize {
+        self.scheduler.work() + self.packets.len() + self.device.peers.lingers_to_start()
     }
 
     #[inline(never)]
@@ -118,7 +119,7 @@ impl Router {
 
     #[inline(always)]
     fn deliver_queued(&mut self, cx: &mut Context) {
-        if !cx.outbox.is_empty() {
+        if unlikely(!cx.outbox.is_empty()) {
             self.deliver_each(cx);
         }
     }
@@ -188,7 +189,8 @@ impl Router {
 
     #[inline(always)]
     pub(super) fn receive(&mut self, id: StreamId, job: impl FnOnce() -> Job, cx: &mut Context) -> bool {
-        self.streams.receiver(id).is_some_and(|receiver| receiver.receive(job, cx))
+        let Some(receiver) = self.streams.receiver(id) else { return false };
+        receiver.receive(job, cx)
     }
 
     #[inline(always)]

@@ -36,6 +36,13 @@ impl Request {
         self.fixed.is_none() && len <= self.uncut.min(self.most)
     }
 
+    /// What [`choose`] comes to when there is no other lane.
+    #[inline(always)]
+    pub(super) fn len_on_only(self, lane: &Lane, now: Time) -> Option<usize> {
+        let needed = self.fixed.filter(|&len| len <= lane.outlook.allowance).unwrap_or(1);
+        (!lane.is_held(true, now) && lane.has_room(needed) && !lane.is_full()).then(|| self.len_for(lane, 1.0))
+    }
+
     /// For a lane that has this `fraction` of the rate of all.
     #[inline(always)]
     fn len_for(self, lane: &Lane, fraction: f64) -> usize {
@@ -60,23 +67,8 @@ struct Bid {
 /// Picks the lane on which the stripe would arrive first, and the stripe's length. Each lane's share of a
 /// message is in proportion to its rate, so that they finish together. `None` if no lane has room for it.
 /// The lanes have been appraised.
-#[inline(always)]
-pub(super) fn choose(
-    lanes: &[Lane],
-    is_open: impl Fn(&Lane) -> bool,
-    request: Request,
-    now: Time,
-) -> Option<(usize, usize)> {
-    if let [lane] = lanes {
-        let needed = request.fixed.filter(|&len| len <= lane.outlook.allowance).unwrap_or(1);
-        let fits = is_open(lane) && !lane.is_held(true, now) && lane.has_room(needed);
-        return (fits && !lane.is_full()).then(|| (0, request.len_for(lane, 1.0)));
-    }
-    choose_among(lanes, is_open, request, now)
-}
-
 #[inline(never)]
-fn choose_among(
+pub(super) fn choose(
     lanes: &[Lane],
     is_open: impl Fn(&Lane) -> bool,
     request: Request,

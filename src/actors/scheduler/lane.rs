@@ -8,7 +8,7 @@ use crate::actors::strikes::Strikes;
 use crate::actors::time::Time;
 use crate::config::Tunables;
 use crate::memory::LL128_LINE;
-use crate::wire::Epoch;
+use crate::wire::{Epoch, RemoteKey};
 
 /// The rate of a path that has carried nothing yet, in bytes per second, and the weight of that guess.
 const RATE_GUESS: f64 = 125e6;
@@ -108,6 +108,8 @@ pub(super) struct Lane {
     connecting_until: Time,
     strikes: Strikes,
     pub(super) gauge: Gauge,
+    /// For the region that its link is aimed at.
+    pub(super) key: Option<RemoteKey>,
     /// As of the last [`Self::appraise`].
     pub(super) outlook: Outlook,
 }
@@ -138,6 +140,7 @@ impl Lane {
             connecting_until: now,
             strikes: Strikes::default(),
             gauge: Gauge::default(),
+            key: None,
             outlook: Outlook::default(),
         }
     }
@@ -150,7 +153,10 @@ impl Lane {
 
     #[inline(always)]
     fn busy(&self, now: Time) -> f64 {
-        self.unconfirmed_for + if self.backlog > 0 { now.seconds_since(self.counted_until) } else { 0.0 }
+        match now > self.counted_until && self.backlog > 0 {
+            true => self.unconfirmed_for + now.seconds_since(self.counted_until),
+            false => self.unconfirmed_for,
+        }
     }
 
     pub(super) fn is_slow(&self) -> bool {

@@ -6,15 +6,17 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::RailUse;
+use super::backlog::Backlog;
 use super::choice::{Request, choose};
 use super::copies::Copy;
 use super::lane::{Bounds, Lane};
 use super::transfer::{Stripe, Transfer};
 use crate::actors::context::Context;
 use crate::actors::message::{
-    self, Carrier, PathId, Place, RailMsg, Rails, StripeEvent, TargetId, Terms, Ticket, WideNotice, Write,
+    self, Carrier, DirectWrite, PathId, Place, RailMsg, Rails, StripeEvent, TargetId, Terms, Ticket, WideNotice, Write,
 };
 use crate::actors::time::Time;
+use crate::hint::{expected, likely, unlikely};
 use crate::table::Table;
 use crate::telemetry::events::Event;
 use crate::wire::{Address, Epoch, Frame, Modes, Notice, PeerId, Piece, RAILS_MAX, RailId, RegionId, RemoteKey};
@@ -43,7 +45,6 @@ struct Choice {
     lane: usize,
     len: usize,
     epoch: Epoch,
-    key: Option<RemoteKey>,
 }
 
 pub(super) struct Link {
@@ -54,8 +55,9 @@ pub(super) struct Link {
     /// By remote rail, as far as the peer has announced them.
     pub(super) inbound: Vec<Inbound>,
     pub(super) keys: FxHashMap<RegionId, Keys>,
-    /// Transfers that have a stripe to start.
-    pub(super) queue: VecDeque<usize>,
+    /// The region whose keys the lanes have, unless those may have changed.
+    pub(super) aimed_at: Option<RegionId>,
+    pub(super) backlog: Backlog,
     /// Messages that go through shared memory instead.
     pub(super) copies: VecDeque<Copy>,
     /// How many transfers it has.
@@ -70,8 +72,8 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn new(peer: PeerId, terms: Terms) -> Self {
-        let (lanes, inbound, keys, queue, copies, transfers, ready, batch, stuck_for) = Default::default();
-        Self { peer, terms, lanes, inbound, keys, queue, copies, transfers, ready, batch, stuck_for }
+        let (lanes, inbound, keys, backlog, copies, transfers, ready, batch, stuck_for) = Default::default();
+        Self { peer, terms, aimed_at: None, lanes, inbound, keys, backlog, copies, transfers, ready, batch, stuck_for }
     }
 
     pub(super) fn lane(&self, path: PathId) -> Option<usize> {
@@ -81,7 +83,7 @@ impl Link {
     /// Puts it among the `ready`, if it has work.
     #[inline(always)]
     pub(super) fn wake(&mut self, ready: &mut Vec<PeerId>) {
-        if !(self.ready || self.queue.is_empty() && self.copies.is_empty()) {
+        if !(self.ready || self.backlog.is_empty() && self.copies.is_empty()) {
             self.ready = true;
             ready.push(self.peer);
         }
@@ -102,22 +104,22 @@ impl Link {
             let inbound = self.inbound.get(lane.path.remote.index()).filter(|it| !it.fencing && !it.address.is_none());
             lane.appraise(inbound.map(|it| it.epoch), bounds, cx.now);
         }
-        while let Some(&id) = self.queue.front() {
+        while let Some(id) = self.backlog.first() {
             let transfer = &mut transfers[id];
-            let is_fresh = transfer.is_fresh();
-            let chosen = is_fresh.then(|| self.choose(transfer, Request::whole(transfer.len, bounds), cx.now));
+            let is_fresh = likely(transfer.is_fresh());
+            let chosen =
+                is_fresh.then(|| self.choose(transfer.advert.region, Request::whole(transfer.len, bounds), cx.now));
             match chosen {
                 Some(None) => return,
                 // Most messages are one stripe, for which the compiler makes code of its own here.
-                Some(Some(choice)) if choice.len == transfer.len => {
+                Some(Some(choice)) if likely(choice.len == transfer.len) => {
                     let stripe = transfer.cut_whole(self.load(choice, cx.now), cx.now);
                     let all = Piece { from: 0, to: 0, len: stripe.len };
-                    transfer.queued = false;
-                    self.queue.pop_front();
-                    self.launch(id, transfer, stripe, all, choice.key, rails, cx);
+                    self.backlog.pop(transfer);
+                    self.launch(id, transfer, stripe, all, rails, cx);
                 }
                 chosen => {
-                    if !self.start_stripe(id, transfer, chosen.flatten(), bounds, rails, cx) {
+                    if !self.start_stripe(id, transfers, chosen.flatten(), bounds, rails, cx) {
                         return;
                     }
                 }
@@ -125,21 +127,24 @@ impl Link {
         }
     }
 
-    /// Starts a stripe of the first transfer in the queue, a voided one first. False if no path has room for it.
+    /// Starts a stripe of the first transfer in the backlog, a voided one first. False if no path has room for it.
     #[inline(never)]
     fn start_stripe(
         &mut self,
         id: usize,
-        transfer: &mut Transfer,
+        transfers: &mut Table<Transfer>,
         chosen: Option<Choice>,
         bounds: Bounds,
         rails: &mut impl Rails,
         cx: &mut Context,
     ) -> bool {
+        let transfer = &mut transfers[id];
         let (voided, mut started) = (transfer.voided(), None);
         if voided.is_some() || transfer.may_cut() {
-            let choose = || self.choose(transfer, Request::new(transfer, voided, &self.terms, bounds), cx.now);
-            let Some(choice) = chosen.or_else(choose) else { return false };
+            let request = Request::new(transfer, voided, &self.terms, bounds);
+            let Some(choice) = chosen.or_else(|| self.choose(transfer.advert.region, request, cx.now)) else {
+                return false;
+            };
             let place = self.load(choice, cx.now);
             let stripe = match voided.map(|at| &mut transfer.unconfirmed[at]) {
                 Some(stripe) => {
@@ -152,30 +157,40 @@ impl Link {
                     stripe
                 }
             };
-            started = Some((stripe, choice.key));
+            started = Some(stripe);
         }
         if !transfer.has_stripe_to_start() {
-            transfer.queued = false;
-            self.queue.pop_front();
+            self.backlog.pop(transfer);
         } else if transfer.len - transfer.cut > TURN_MAX {
-            self.queue.rotate_left(1);
+            self.backlog.pop(transfer);
+            self.backlog.push_back(id, transfers);
         }
-        if let Some((stripe, key)) = started {
-            self.launch(id, transfer, stripe, transfer.first_piece(stripe.offset, stripe.len), key, rails, cx);
+        if let Some(stripe) = started {
+            let transfer = &mut transfers[id];
+            self.launch(id, transfer, stripe, transfer.first_piece(stripe.offset, stripe.len), rails, cx);
         }
         true
     }
 
     #[inline(always)]
-    fn choose(&self, transfer: &Transfer, request: Request, now: Time) -> Option<Choice> {
-        let keys = match self.terms.mode {
-            Modes::TAGGED => None,
-            _ => Some(self.keys.get(&transfer.advert.region)?),
-        };
-        let key = move |lane: &Lane| keys?[lane.path.remote.index() % RAILS_MAX];
-        let is_open = move |lane: &Lane| lane.outlook.epoch.is_some() && (keys.is_none() || key(lane).is_some());
-        let (lane, len) = choose(&self.lanes, is_open, request, now)?;
-        Some(Choice { lane, len, epoch: self.lanes[lane].outlook.epoch?, key: key(&self.lanes[lane]) })
+    fn choose(&mut self, region: RegionId, request: Request, now: Time) -> Option<Choice> {
+        if unlikely(self.aimed_at != Some(region)) {
+            self.aim_at(region);
+        }
+        let needs_key = self.terms.mode != Modes::TAGGED;
+        let is_open = move |lane: &Lane| lane.outlook.epoch.is_some() && (lane.key.is_some() || !needs_key);
+        let choice = |at, lane: &Lane, len| Some(Choice { lane: at, len, epoch: lane.outlook.epoch? });
+        expected(match &self.lanes[..] {
+            [lane] => choice(0, lane, request.len_on_only(lane, now).filter(|_| is_open(lane))?),
+            lanes => choose(lanes, is_open, request, now).and_then(|(at, len)| choice(at, &lanes[at], len)),
+        })
+    }
+
+    #[inline(never)]
+    fn aim_at(&mut self, region: RegionId) {
+        let keys = self.keys.get(&region).filter(|_| self.terms.mode != Modes::TAGGED);
+        self.lanes.iter_mut().for_each(|lane| lane.key = keys.and_then(|keys| keys[lane.path.remote.index()]));
+        self.aimed_at = Some(region);
     }
 
     #[inline(always)]
@@ -183,22 +198,20 @@ impl Link {
         Place { lane, epoch, round: self.lanes[lane].load(len, now) }
     }
 
-    /// Sends a stripe that has a place, and this `first` piece. With no `key` it goes by tagged send.
+    /// Sends a stripe that has a place, and this `first` piece. If its lane has no key, it goes by tagged send.
     #[inline(always)]
-    #[allow(clippy::too_many_arguments)]
     fn launch(
         &mut self,
         id: usize,
         transfer: &mut Transfer,
         Stripe { notice, number, offset, len, place, .. }: Stripe,
         first: Piece,
-        key: Option<RemoteKey>,
         rails: &mut impl Rails,
         cx: &mut Context,
     ) {
         let Some(place) = place else { return };
         let (peer, PathId { local, remote }) = (self.peer, self.lanes[place.lane].path);
-        let Some(key) = key else {
+        let Some(key) = expected(self.lanes[place.lane].key) else {
             transfer.find(notice).into_iter().for_each(|at| transfer.unconfirmed[at].awaits_ready = true);
             note_start(transfer, notice, number, local, len, cx);
             let (offset, len) = (first.to as u64, len as u64);
@@ -216,9 +229,11 @@ impl Link {
         };
         let (ticket, to) = (Ticket { transfer: id, stripe: notice, place }, self.lend(transfer, place, cx));
         note_start(transfer, notice, number, local, len, cx);
-        let source = transfer.job.buffer.borrow().part(first.from, len).filter(|_| is_one_piece);
-        if !source.is_some_and(|it| cx.to_rails.messages.is_empty() && rails.try_write(local, to, ticket, it, write)) {
-            self.tell_rail(transfer, ticket, (offset, len), Carrier::Write(write), cx);
+        let source =
+            transfer.job.buffer.borrow().part(first.from, first.len).expect("a transfer keeps its job while it sends");
+        let stripe = DirectWrite { to, ticket, source, write };
+        if !likely(is_one_piece && cx.to_rails.messages.is_empty() && rails.try_write(local, &stripe)) {
+            self.tell_rail(transfer, stripe.ticket, (offset, len), Carrier::Write(stripe.write), cx);
         }
     }
 
@@ -244,7 +259,7 @@ impl Link {
     fn lend(&mut self, transfer: &mut Transfer, place: Place, cx: &mut Context) -> TargetId {
         let (to, lane) = (self.target(place.lane), &mut self.lanes[place.lane]);
         (lane.lent, transfer.lent) = (lane.lent + 1, transfer.lent + 1);
-        if lane.address_given != Some(place.epoch) {
+        if unlikely(lane.address_given != Some(place.epoch)) {
             lane.address_given = Some(place.epoch);
             cx.tell_rail(lane.path.local, RailMsg::Learn(to, self.inbound[to.rail.index()].address));
         }
@@ -274,7 +289,7 @@ impl Link {
     fn joins_batch(&mut self, transfer: &Transfer, len: usize) -> bool {
         let [lane] = &self.lanes[..] else { return false };
         let goes_on = transfer.may_cut();
-        let has_next = (!self.queue.is_empty() || goes_on) && lane.has_room(1) && !lane.is_full();
+        let has_next = (!self.backlog.is_empty() || goes_on) && lane.has_room(1) && !lane.is_full();
         self.batch = (self.batch.0 + usize::from(!goes_on), self.batch.1 + len);
         let joins = has_next && self.batch.0 < BATCH_MESSAGES_MAX && self.batch.1 < BATCH_BYTES_MAX;
         if !joins {

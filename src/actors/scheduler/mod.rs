@@ -5,6 +5,7 @@
 //! sender's own say, since it may have landed and its buffer been reused. It waits for `Inbound`,
 //! which proves that it has not landed and never will. Only one that was never posted needs no proof.
 
+mod backlog;
 mod choice;
 mod copies;
 mod gauge;
@@ -32,6 +33,7 @@ use crate::actors::message::{
 use crate::actors::peer_map::PeerMap;
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
+use crate::hint::{expected, likely, unlikely};
 use crate::table::{Table, refill};
 use crate::telemetry::events::Event;
 use crate::wire::{Epoch, Frame, Modes, Notice, PeerId, RAILS_MAX, RailId, StreamId};
@@ -63,7 +65,7 @@ struct RailUse {
 impl Transfers for Scheduler {
     #[inline(always)]
     fn start(&mut self, peer: PeerId, stream: StreamId, job: &mut Job, advert: Room, cx: &mut Context) {
-        match cx.outbox.is_empty() {
+        match likely(cx.outbox.is_empty()) {
             true => self.admit(peer, stream, job, advert, None, cx),
             false => Queue.start(peer, stream, job, advert, cx),
         }
@@ -106,7 +108,7 @@ impl Scheduler {
         while let Some(peer) = self.ready.pop() {
             let Some(link) = self.links.get_mut(peer) else { continue };
             link.ready = false;
-            if !link.queue.is_empty() {
+            if !link.backlog.is_empty() {
                 link.start_stripes(&mut self.transfers, rails, cx);
             }
             if !link.copies.is_empty() {
@@ -121,7 +123,7 @@ impl Scheduler {
     }
 
     #[inline(always)]
-    pub(super) fn backlog(&self) -> usize {
+    pub(super) fn work(&self) -> usize {
         self.ready.len() + self.settled.len()
     }
 
@@ -158,7 +160,7 @@ impl Scheduler {
             job.take().fail(&Error::new(ErrorKind::PeerLost, "the peer was lost as the send began"), cx);
             return self.settled.push(stream);
         };
-        if advert.wants_copy() {
+        if unlikely(advert.wants_copy()) {
             link.copies.push_back(Copy { stream, job: job.take(), advert, layout, since: cx.now, done: 0 });
             return link.wake(&mut self.ready);
         }
@@ -167,13 +169,12 @@ impl Scheduler {
         refill(&mut transfer.layout, layout);
         transfer.begin(job, advert, link.terms.wide_notices, cx.now);
         link.transfers += 1;
-        if transfer.len == 0 {
+        if unlikely(transfer.len == 0) {
             link.announce_if_cut(transfer, cx);
             return self.review(id, cx);
         }
-        transfer.queued = true;
         self.slots.insert(stream, advert.slot, id);
-        link.queue.push_back(id);
+        link.backlog.push_back(id, &mut self.transfers);
         link.wake(&mut self.ready);
     }
 
@@ -202,6 +203,7 @@ impl Scheduler {
     fn update_path(&mut self, peer: PeerId, path: PathId, state: PathState, cx: &mut Context) {
         let Some(link) = self.links.get_mut(peer) else { return };
         let lane = link.lane(path).unwrap_or_else(|| {
+            link.aimed_at = None;
             link.lanes.push(Lane::new(path, cx.now));
             link.lanes.len() - 1
         });
@@ -219,6 +221,7 @@ impl Scheduler {
     /// Returns `None` if the frame refers to nothing that we know.
     pub(super) fn take_frame(&mut self, peer: PeerId, frame: Frame, cx: &mut Context) -> Option<()> {
         let link = self.links.get_mut(peer)?;
+        link.aimed_at = None;
         match frame {
             Frame::Ready { stream, stripe, rail, epoch } => {
                 _ = self.send_awaited(peer, stream, stripe, (rail, epoch), cx)
@@ -237,8 +240,9 @@ impl Scheduler {
     /// The transfer that has this stripe unconfirmed, and the stripe's place in its list.
     #[inline(always)]
     fn find(&mut self, peer: PeerId, stream: StreamId, notice: Notice) -> Option<(usize, usize)> {
-        let id = self.slots.get(stream, notice)?;
-        Some((id, self.transfers.peek(id).filter(|transfer| transfer.peer == peer)?.find(notice)?))
+        let id = expected(self.slots.get(stream, notice))?;
+        let transfer = expected(self.transfers.peek(id)).filter(|transfer| likely(transfer.peer == peer))?;
+        Some((id, expected(transfer.find(notice))?))
     }
 
     /// For a `Got`. If that ends a transfer, it gives the sender that has to be told, in place of [`Self::next_settled`].
@@ -253,7 +257,7 @@ impl Scheduler {
         let (id, at) = self.find(peer, stream, notice)?;
         let (link, transfer) = (self.links.get_mut(peer)?, &mut self.transfers[id]);
         let Stripe { number, place, len, sent_at, .. } = transfer.unconfirmed[at];
-        let place = place?;
+        let place = expected(place)?;
         match at + 1 == transfer.unconfirmed.len() {
             true => transfer.unconfirmed.truncate(at),
             false => _ = transfer.unconfirmed.remove(at),
@@ -266,7 +270,7 @@ impl Scheduler {
         transfer.job.profile(move || StripeEvent::Confirmed { stripe: number });
         cx.trace(move || Event::StripeEnded { peer, stripe: notice, confirmed: true });
         let settled = review(id, &mut self.transfers, Some(link), cx);
-        if !link.queue.is_empty() {
+        if !link.backlog.is_empty() {
             link.wake(&mut self.ready);
         }
         Some(settled)
@@ -301,22 +305,19 @@ fn review(id: usize, transfers: &mut Table<Transfer>, link: Option<&mut Link>, c
     if transfer.is_answered && transfer.unconfirmed.is_empty() {
         if let Some(link) = link {
             link.transfers -= 1;
-            if transfer.queued {
-                link.queue.retain(|&other| other != id);
+            if transfer.is_queued {
+                link.backlog.remove(id, transfers);
             }
         }
         let transfer = transfers.remove(id);
         transfer.end();
         return Some(transfer.stream);
-    } else if let Some(link) = link.filter(|_| !transfer.queued) {
+    } else if let Some(link) = link.filter(|_| !transfer.is_queued) {
         if transfer.voided().is_some() {
-            link.queue.push_front(id);
+            link.backlog.push_front(id, transfers);
         } else if transfer.may_cut() {
-            link.queue.push_back(id);
-        } else {
-            return None;
+            link.backlog.push_back(id, transfers);
         }
-        transfer.queued = true;
     }
     None
 }

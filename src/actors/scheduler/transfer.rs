@@ -45,8 +45,9 @@ pub(super) struct Transfer {
     pub(super) error: Option<Error>,
     /// When to take the buffer back by force. Never, unless it is cancelled.
     pub(super) recall_at: Time,
-    /// It is in its link's queue.
-    pub(super) queued: bool,
+    /// It is in its link's backlog, and this one comes after it.
+    pub(super) is_queued: bool,
+    pub(super) next_queued: Option<usize>,
 }
 
 impl Transfer {
@@ -62,13 +63,13 @@ impl Transfer {
         self.len = if self.layout.is_some() { total } else { total.min(advert.len as usize) };
         (self.advert, self.since, self.recall_at) = (advert, now, Time::NEVER);
         (self.cut, self.stripes_cut, self.is_answered) = (0, 0, false);
-        self.job.refill(job.take());
+        std::mem::swap(&mut self.job, job);
     }
 
     /// For one that is answered, and has no stripe left.
     #[inline(always)]
     pub(super) fn end(&mut self) {
-        self.queued = false;
+        self.is_queued = false;
         if self.layout.is_some() || self.error.is_some() {
             (self.layout, self.error) = (None, None);
         }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use rustc_hash::FxHashSet;
 
 pub(super) use self::outgoing::Way;
-pub(super) use self::table::{PATIENCE, Sessions};
+pub(super) use self::table::{PATIENCE, Sessions, Writer};
 
 use self::channel::Channel;
 use self::outgoing::{Outgoing, Packet, SpareBuffers};
@@ -20,6 +20,7 @@ use crate::actors::message::{Rails, TargetId};
 use crate::actors::safeguard::Safeguard;
 use crate::actors::time::Time;
 use crate::fabric::Route;
+use crate::hint::{expected, likely};
 use crate::wire::{
     Frame, Header, Kind, PACKET_MEDIUM, PACKET_MIN, PACKET_WINDOW, PeerId, RailId, RegionId, StreamId, eager_credit,
 };
@@ -132,10 +133,13 @@ impl Session {
     fn push(&mut self, frame: &Frame, payload: usize, spares: &mut SpareBuffers) -> &mut [u8] {
         let (count, len) = (self.outgoing.len(), frame.len() + payload);
         let fits = self.sent < count && {
-            let grown = self.outgoing.get(count - 1).len() + len;
+            let grown = self.outgoing.newest().len() + len;
             grown <= PACKET_MIN || grown <= self.packet_max_now()
         };
-        let end = self.end() + u64::from(!fits);
+        let (end, packet) = match fits {
+            true => (self.end(), self.outgoing.newest()),
+            false => (self.end() + 1, self.outgoing.begin()),
+        };
         match frame {
             Frame::Eager { .. } | Frame::Note { .. } | Frame::Sent { .. } | Frame::Got { .. } => {
                 (self.owed, self.promised) = (end, end);
@@ -143,7 +147,6 @@ impl Session {
             Frame::Close { .. } => self.owed = end,
             _ => {}
         }
-        let packet = if fits { self.outgoing.get(count - 1) } else { self.outgoing.begin() };
         let (mut head, room) = packet.extend(len, spares).split_at_mut(frame.len());
         frame.encode(&mut head);
         room
@@ -214,7 +217,7 @@ impl Session {
 
     /// Lets the packet that the last frame went into take any path.
     pub(in crate::actors) fn spread_last(&mut self) {
-        self.outgoing.get(self.outgoing.len() - 1).way = Way::Any;
+        self.outgoing.newest().way = Way::Any;
     }
 
     /// The path of the oldest packet that is not acked, unless that is the session's own.
@@ -236,18 +239,18 @@ impl Session {
     }
 
     /// Flushes, if that means one packet, which takes the course and which its rail takes now. Returns whether it has.
-    #[inline(always)]
+    #[inline(never)]
     pub(in crate::actors) fn flush_on_course(&mut self, peer: PeerId, rails: &mut impl Rails, now: Time) -> bool {
         let is_one = self.sent + 1 == self.outgoing.len() && (self.sent as u64) < PACKET_WINDOW;
-        let Some(course) = self.course.as_ref().filter(|_| is_one) else { return false };
-        let packet = self.outgoing.get(self.sent);
+        let Some(course) = expected(self.course.as_ref().filter(|_| is_one)) else { return false };
+        let packet = self.outgoing.newest();
         packet.sent_at = now;
         let (bytes, &mut Way::Control) = packet.parts() else { return false };
         Header { kind: Kind::Data, seq: self.acked + self.sent as u64, ack: self.received, ..course.header }
             .write_to(bytes);
         let to = TargetId { peer, rail: course.remote, route: Some(Route::Control) };
         let is_sent = rails.try_packet(course.header.rail, to, bytes);
-        if is_sent {
+        if likely(is_sent) {
             self.sent += 1;
             self.flushed();
         }

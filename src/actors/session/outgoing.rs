@@ -117,6 +117,8 @@ pub(super) struct Outgoing {
     places: Vec<Packet>,
     first: usize,
     len: usize,
+    /// The place of the newest, unless there is none.
+    last: usize,
 }
 
 impl Outgoing {
@@ -141,14 +143,20 @@ impl Outgoing {
         &mut self.places[place]
     }
 
+    /// There must be one.
+    #[inline(always)]
+    pub(super) fn newest(&mut self) -> &mut Packet {
+        &mut self.places[self.last]
+    }
+
     /// Adds a packet that has no frames yet.
     #[inline(always)]
     pub(super) fn begin(&mut self) -> &mut Packet {
         if self.len == self.places.len() {
             self.grow();
         }
-        self.len += 1;
-        let packet = self.get(self.len - 1);
+        (self.last, self.len) = (self.place(self.len), self.len + 1);
+        let packet = self.newest();
         (packet.len, packet.way) = (Header::LEN, Way::Control);
         packet
     }

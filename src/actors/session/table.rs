@@ -36,6 +36,11 @@ pub(in crate::actors) struct Writer<'a> {
 }
 
 impl Writer<'_> {
+    #[inline(always)]
+    pub(in crate::actors) fn reborrow(&mut self) -> Writer<'_> {
+        Writer { session: self.session, peer: self.peer, spares: self.spares, touched: self.touched }
+    }
+
     /// Queues a frame that must leave by `flush_at`. Returns the room for the `payload` bytes that follow it.
     #[inline(always)]
     pub(in crate::actors) fn push(&mut self, frame: &Frame, payload: usize, flush_at: Time, now: Time) -> &mut [u8] {

@@ -27,6 +27,7 @@ use super::retired::Closers;
 use super::shares::Shares;
 use crate::error::{Error, Result};
 use crate::fabric::{Abilities, Destination, Endpoint, Event, Fabric, OpId, Operation, Refusal, Route};
+use crate::hint::likely;
 use crate::memory::{Memory, SliceRef};
 use crate::wire::{Address, PACKET_MAX, RegionId, RemoteKey};
 
@@ -265,7 +266,7 @@ impl Fabric for Nic {
 
     #[inline(always)]
     fn send_packet(&mut self, route: Route, to: Destination, packet: &[u8]) -> Result<(), Refusal> {
-        if route == Route::Control && self.resolver.is_none() {
+        if route == Route::Control && likely(self.resolver.is_none()) {
             return self.parts.send_packet(&self.control, Route::Control, to, packet);
         }
         self.send_promptly(to, route.endpoint(), move |parts, control| parts.send_packet(control, route, to, packet))
@@ -298,7 +299,7 @@ impl Fabric for Nic {
         target: RemoteKey,
         notice: Option<u64>,
     ) -> Result<(), Refusal> {
-        if self.resolver.is_none() {
+        if likely(self.resolver.is_none()) {
             return self.parts.write(id, to, source, target, notice);
         }
         self.send_promptly(to, Some(Endpoint::Outbound), move |parts, _| parts.write(id, to, source, target, notice))

@@ -18,8 +18,9 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::Endpoint;
 
 pub(super) struct Queues {
-    /// The main queue, and then those of the endpoints, by [`Endpoint`].
-    slots: [Option<Queue>; Self::SLOTS],
+    main: Queue,
+    /// By [`Endpoint`].
+    own: [Option<Queue>; 3],
     /// Watches every queue's descriptor, if there are several.
     merged: Option<OwnedFd>,
     quirks: Quirks,
@@ -33,24 +34,24 @@ impl Queues {
         let queue_per_endpoint =
             quirks.queue_per_endpoint || offer.is_efa_before(2, 3) || offer.has_domain_per_endpoint();
         let quirks = Quirks { queue_per_endpoint, ..quirks };
-        let mut queues = Self { slots: Default::default(), merged: None, quirks };
-        if quirks.queue_per_endpoint {
-            queues.merged = Some(epoll::create(epoll::CreateFlags::CLOEXEC).map_err(cannot_watch)?);
-        }
-        if queues.serving(None, domain)?.wait_fd().is_none() {
-            queues.merged = None;
-        }
+        let (main, flags) = (Queue::open(domain, quirks)?, epoll::CreateFlags::CLOEXEC);
+        let merged = (queue_per_endpoint && main.wait_fd().is_some())
+            .then(|| epoll::create(flags))
+            .transpose()
+            .map_err(cannot_watch)?;
+        let queues = Self { own: Default::default(), main, merged, quirks };
+        queues.watch(&queues.main)?;
         Ok(queues)
     }
 
     /// The queue to which `endpoint` is to be bound. `None` is the control endpoint.
     pub(super) fn serving(&mut self, endpoint: Option<Endpoint>, domain: &Domain) -> Result<&Queue> {
-        let slot = endpoint.filter(|_| self.quirks.queue_per_endpoint).map_or(0, |endpoint| endpoint as usize + 1);
-        let queue = match self.slots[slot].take() {
+        let Some(endpoint) = endpoint.filter(|_| self.quirks.queue_per_endpoint) else { return Ok(&self.main) };
+        let queue = match self.own[endpoint as usize].take() {
             Some(queue) => queue,
             None => Queue::open(domain, self.quirks).and_then(|queue| self.watch(&queue).map(|()| queue))?,
         };
-        Ok(self.slots[slot].insert(queue))
+        Ok(self.own[endpoint as usize].insert(queue))
     }
 
     /// Has `queue` wake whoever sleeps on [`Self::wait_fd`].
@@ -61,12 +62,12 @@ impl Queues {
 
     /// `queue` is being watched.
     pub(super) fn adopt(&mut self, endpoint: Endpoint, queue: Queue) {
-        self.slots[endpoint as usize + 1] = Some(queue);
+        self.own[endpoint as usize] = Some(queue);
     }
 
     /// Gives up the queue that `endpoint` had to itself, which must outlive it.
     pub(super) fn retire(&mut self, endpoint: Endpoint) -> Option<Queue> {
-        let queue = self.slots[endpoint as usize + 1].take()?;
+        let queue = self.own[endpoint as usize].take()?;
         if let Some((merged, fd)) = self.merged.as_ref().zip(descriptor(&queue)) {
             // It can fail only if the descriptor is not being watched.
             let _ = epoll::delete(merged, fd);
@@ -81,24 +82,24 @@ impl Queues {
     /// Makes progress on each queue. Returns whether any has something to report.
     #[inline(always)]
     pub(super) fn fill(&mut self) -> bool {
-        match &mut self.slots {
-            [Some(only), ..] if !self.quirks.queue_per_endpoint => only.fill(),
-            slots => fill_each(slots),
-        }
+        self.main.fill() | (self.quirks.queue_per_endpoint && fill_each(&mut self.own))
     }
 
+    /// The main queue has slot 0, and those of the endpoints follow.
     #[inline(always)]
     pub(super) fn get(&mut self, slot: usize) -> Option<&mut Queue> {
-        self.slots[slot].as_mut()
+        slot.checked_sub(1).map_or(Some(&mut self.main), |endpoint| self.own[endpoint].as_mut())
     }
 
     pub(super) fn wait_fd(&self) -> Option<RawFd> {
-        self.merged.as_ref().map(AsRawFd::as_raw_fd).or_else(|| self.slots[0].as_ref()?.wait_fd())
+        self.merged.as_ref().map(AsRawFd::as_raw_fd).or_else(|| self.main.wait_fd())
     }
 
     pub(super) fn may_sleep(&mut self, domains: &mut Domains) -> bool {
-        let mut queues = self.slots.iter_mut().zip([None].into_iter().chain(Endpoint::ALL.map(Some)));
-        queues.all(|(queue, endpoint)| queue.as_mut().is_none_or(|queue| queue.may_sleep(domains.of(endpoint))))
+        let mut own = self.own.iter_mut().zip(Endpoint::ALL);
+        self.main.may_sleep(domains.of(None))
+            && own
+                .all(|(queue, endpoint)| queue.as_mut().is_none_or(|queue| queue.may_sleep(domains.of(Some(endpoint)))))
     }
 }
 

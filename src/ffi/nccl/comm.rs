@@ -14,6 +14,7 @@ use super::status::{Failure, Outcome};
 use super::unflushed::{Span, Unflushed};
 use crate::api::{Device, GROUP_MAX, JOBS_MAX, PeerMemory, Pending, Receiver, Sender};
 use crate::error::{Error, ErrorKind, Result};
+use crate::hint::unlikely;
 use crate::table::refill;
 
 // NCCL's own limit is 32 receives, each of which may take a whole group of sends.
@@ -133,7 +134,7 @@ impl Comm {
         post: impl FnOnce(&mut Pending, &mut Starts) -> Result<Work>,
     ) -> Outcome<*mut Request> {
         let mut pool = self.pool();
-        if pool.buffers + buffers > JOBS_MAX {
+        if unlikely(pool.buffers + buffers > JOBS_MAX) {
             // The caller holds requests, and testing them makes the progress that a refusal owes.
             return Ok(ptr::null_mut());
         }

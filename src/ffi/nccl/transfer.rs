@@ -29,6 +29,7 @@ pub(super) unsafe extern "C" fn isend_v6<S: Size>(
     unsafe { isend_v10(comm, start, size.widen(), tag, registration, ptr::null(), out) }
 }
 
+#[inline(never)]
 pub(super) unsafe extern "C" fn isend_v10(
     comm: *const Comm,
     start: *mut u8,
@@ -38,11 +39,19 @@ pub(super) unsafe extern "C" fn isend_v10(
     profiler_handle: *const c_void,
     out: *mut *mut Request,
 ) -> Status {
+    let send = move || {
+        // SAFETY: NCCL's contract.
+        let comm = unsafe { Comm::from_raw(comm) }?;
+        // SAFETY: the same.
+        let (source, tag) = (unsafe { Registration::slice(registration, comm, start, size) }?, tag.cast_unsigned());
+        let End::Send(sender) = &comm.end else { return Err(Failure::argument("the comm is one that receives")) };
+        match sender.send_small(source, tag) {
+            Some(size) => Ok(Request::sent(size)),
+            None => start_send(comm, sender, source, tag, profiler_handle),
+        }
+    };
     // SAFETY: NCCL's contract.
-    let body =
-        move || unsafe { answer(out, || send(comm, start, size, tag.cast_unsigned(), registration, profiler_handle)) };
-    // SAFETY: NCCL's contract.
-    entry_with("isend", body, move |cause| unsafe { Comm::note_failure(comm, cause) })
+    entry_with("isend", move || unsafe { answer(out, send) }, move |cause| unsafe { Comm::note_failure(comm, cause) })
 }
 
 /// Gives the caller the request that `start` makes.
@@ -57,31 +66,6 @@ unsafe fn answer(out: *mut *mut Request, start: impl FnOnce() -> Outcome<*mut Re
         out.write(start()?);
     }
     Ok(())
-}
-
-/// This and [`receive_one`] stand apart from the `catch_unwind` of their entries, or the compiler would not inline the one
-/// that guards the actors.
-///
-/// # Safety
-/// NCCL's contract.
-#[inline(never)]
-unsafe fn send(
-    comm: *const Comm,
-    start: *mut u8,
-    size: usize,
-    tag: u32,
-    registration: *const Registration,
-    profiler_handle: *const c_void,
-) -> Outcome<*mut Request> {
-    // SAFETY: the caller's promise.
-    let comm = unsafe { Comm::from_raw(comm) }?;
-    // SAFETY: the same.
-    let source = unsafe { Registration::slice(registration, comm, start, size) }?;
-    let End::Send(sender) = &comm.end else { return Err(Failure::argument("the comm is one that receives")) };
-    match sender.send_small(source, tag) {
-        Some(size) => Ok(Request::sent(size)),
-        None => start_send(comm, sender, source, tag, profiler_handle),
-    }
 }
 
 /// NCCL's own set-up sends with no `profiler_handle`.
@@ -147,6 +131,7 @@ pub(super) unsafe extern "C" fn irecv_v6<S: Size>(
     unsafe { irecv_v10(comm, count, starts, sizes, tags, registrations, ptr::null(), out) }
 }
 
+#[inline(never)]
 pub(super) unsafe extern "C" fn irecv_v10(
     comm: *const Comm,
     count: c_int,
@@ -191,7 +176,7 @@ unsafe fn element(registrations: *const *const Registration, index: usize) -> *c
 
 /// # Safety
 /// As [`Registration::slice`].
-#[inline(never)]
+#[inline(always)]
 unsafe fn receive_one(
     comm: &Comm,
     receiver: &Receiver,
@@ -273,7 +258,8 @@ unsafe extern "C" fn test_open(request: *mut Request, done: *mut c_int, sizes: *
             put("done", done, 0)?;
             let request = NonNull::new(request).ok_or_else(|| Failure::null("request"))?;
             // `Registration::slice` has let through only what fits an int.
-            let report = |part, size| NonNull::new(sizes).into_iter().for_each(|it| it.add(part).write(size as c_int));
+            let report =
+                move |part, size| NonNull::new(sizes).into_iter().for_each(|it| it.add(part).write(size as c_int));
             done.write(Request::test(request, report)?.into());
         }
         Ok(())

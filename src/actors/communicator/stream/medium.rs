@@ -42,6 +42,7 @@ impl MediumMessages {
     }
 
     /// `transfers` are those of the stream that are under way.
+    #[inline(never)]
     pub(super) fn judge(&mut self, len: usize, has_advert: bool, transfers: usize, acked: u64) -> Verdict {
         if acked >= self.end {
             self.run = 0;

@@ -16,6 +16,7 @@ use crate::actors::context::Context;
 use crate::actors::message::StreamMsg;
 use crate::actors::session::Need;
 use crate::error::Error;
+use crate::hint::expected;
 use crate::wire::{PeerId, StreamId};
 
 pub(in crate::actors) enum Stream {
@@ -49,18 +50,18 @@ impl Streams {
 
     #[inline(always)]
     pub(in crate::actors) fn sender(&mut self, id: StreamId) -> Option<&mut Sender> {
-        match self.0.get_mut(usize::from(id.0))? {
+        expected(match expected(self.0.get_mut(usize::from(id.0)))? {
             Some(Stream::Sender(sender)) => Some(sender),
             _ => None,
-        }
+        })
     }
 
     #[inline(always)]
     pub(in crate::actors) fn receiver(&mut self, id: StreamId) -> Option<&mut Receiver> {
-        match self.0.get_mut(usize::from(id.0))? {
+        expected(match expected(self.0.get_mut(usize::from(id.0)))? {
             Some(Stream::Receiver(receiver)) => Some(receiver),
             _ => None,
-        }
+        })
     }
 
     pub(in crate::actors) fn iter(&self) -> impl Iterator<Item = &Stream> {
@@ -93,7 +94,7 @@ fn find_first<T>(queue: &mut VecDeque<T>, wanted: impl Fn(&T) -> bool) -> Option
     queue.front()
 }
 
-#[inline(never)]
+#[cold]
 fn bring_to_front<T>(queue: &mut VecDeque<T>, wanted: impl Fn(&T) -> bool) -> Option<()> {
     let item = queue.remove(queue.iter().position(wanted)?)?;
     queue.push_front(item);
@@ -111,6 +112,9 @@ struct Waiting {
 impl Waiting {
     #[inline(always)]
     fn set(&mut self, peer: PeerId, need: Need, has_jobs: bool, cx: &mut Context) {
+        if has_jobs && self.counted {
+            return;
+        }
         let waiting = has_jobs || self.wanted;
         if self.counted != waiting {
             self.counted = waiting;

@@ -21,6 +21,7 @@ use crate::actors::message::{
 use crate::actors::session::{Need, PATIENCE, Session};
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
+use crate::hint::{expected, likely, unlikely};
 use crate::memory::Lease;
 use crate::request::RequestId;
 use crate::table::Line;
@@ -75,7 +76,7 @@ impl EagerDelivery {
     #[inline(always)]
     fn deliver(&mut self, job: &mut Job, bytes: &[u8], cx: &mut Context) {
         self.released += eager_cost(bytes.len());
-        if job.backing == Backing::Unsized || job.buffer.is_on_accelerator() {
+        if unlikely(job.backing == Backing::Unsized || job.buffer.is_on_accelerator()) {
             return self.deliver_elsewhere(job.take(), bytes, cx);
         }
         job.buffer.fill_from(bytes);
@@ -151,7 +152,7 @@ impl Receiver {
     }
 
     pub(in crate::actors) fn is_fed_by(&self, peer: PeerId) -> bool {
-        self.remote.peer == peer
+        likely(self.remote.peer == peer)
     }
 
     /// For a frame from its sender, which came on `via` with `payload`.
@@ -237,7 +238,7 @@ impl Receiver {
         false
     }
 
-    #[inline(never)]
+    #[cold]
     fn receive_with_care(&mut self, job: Job, cx: &mut Context) {
         match &mut self.handover {
             Some(handover) => handover.waiting.push_back((job, cx.now)),
@@ -384,7 +385,7 @@ impl Receiver {
     /// Adverts carry credit too, so this frame is needed only while the sender runs ahead.
     #[inline(always)]
     fn return_credit(&mut self, cx: &mut Context) {
-        if self.delivery.released - self.released_told >= self.credit / 4 {
+        if unlikely(self.delivery.released - self.released_told >= self.credit / 4) {
             self.released_told = self.delivery.released;
             let frame =
                 Frame::Credit { stream: self.remote.stream, arrived: self.arrived, released: self.delivery.released };
@@ -394,7 +395,8 @@ impl Receiver {
 
     #[inline(always)]
     fn slot(&mut self, notice: Notice) -> Option<&mut Slot> {
-        self.slots.peek(notice.slot()).filter(|slot| slot.name == notice.slot_name() && !slot.is_held())
+        expected(self.slots.peek(notice.slot()))
+            .filter(|slot| likely(slot.name == notice.slot_name() && !slot.is_held()))
     }
 
     fn take_sent(&mut self, name: Notice, total: u64, stripes: u64, cx: &mut Context) -> Option<()> {

@@ -20,9 +20,10 @@ use crate::actors::message::{
     Backing, DeviceMsg, Job, Layout, Msg, PeerMsg, Queue, Rails, Remote, Room, SchedulerMsg, SenderMsg, Transfers,
     revoked,
 };
-use crate::actors::session::Need;
+use crate::actors::session::{Need, Writer};
 use crate::actors::time::Time;
 use crate::error::{Error, ErrorKind};
+use crate::hint::{likely, unlikely};
 use crate::memory::{Lease, SliceRef};
 use crate::table::Line;
 use crate::telemetry::report::Kind;
@@ -123,9 +124,9 @@ impl Sender {
         scheduler: &mut impl Transfers,
         cx: &mut Context,
     ) -> Option<()> {
-        (peer == self.remote.peer).then_some(())?;
+        likely(peer == self.remote.peer).then_some(())?;
         match frame {
-            _ if self.ended.is_some() => return Some(()),
+            _ if unlikely(self.ended.is_some()) => return Some(()),
             Frame::Advert { advert, .. } => {
                 self.take_advert(advert, scheduler, cx);
                 return Some(());
@@ -173,10 +174,10 @@ impl Sender {
         rails: Option<&mut impl Rails>,
         cx: &mut Context,
     ) -> Option<usize> {
-        (self.ended.is_none() && self.is_small(bytes, cx)).then_some(())?;
+        likely(self.ended.is_none() && self.is_small(bytes, cx)).then_some(())?;
         let vacancy =
             find_first(&mut self.adverts, move |vacancy| vacancy.tag == tag).map(|it| (it.number, it.room.len));
-        (vacancy.is_some() || self.may_go_blind(tag, bytes.len(), None)).then_some(())?;
+        likely(vacancy.is_some() || self.may_go_blind(tag, bytes.len(), None)).then_some(())?;
         self.copy(tag, bytes, vacancy.map(|(number, _)| number), self.queued.is_empty(), rails, cx)?;
         let Some((_, room)) = vacancy else { return Some(bytes.len()) };
         self.adverts.pop_front();
@@ -314,16 +315,28 @@ impl Sender {
             ..MEDIUM_MIN => Verdict::Copy,
             _ => self.medium.judge(len, advert.is_some(), self.transfers, writer.session.acked()),
         };
-        if verdict == Verdict::Stripe || !writer.session.has_room(len) {
+        if unlikely(verdict == Verdict::Stripe || !writer.session.has_room(len)) {
             // A transfer that ends wakes it too.
             if advert.is_none() && self.transfers == 0 && !std::mem::replace(&mut self.blocked, true) {
                 writer.session.block(self.id);
             }
             return None;
         }
+        if verdict == Verdict::CopyThisOne {
+            if std::mem::take(&mut self.eager_run) == EAGER_RUN {
+                push_demand(writer.reborrow(), self.remote.stream, true, cx.now);
+            }
+        } else if self.eager_run < EAGER_RUN && is_last {
+            self.eager_run += 1;
+            if self.eager_run == EAGER_RUN {
+                push_demand(writer.reborrow(), self.remote.stream, false, cx.now);
+            }
+        }
+        if advert.is_none() {
+            self.blind.push_back((tag, self.spent));
+        }
+        self.spent += eager_cost(len);
         let frame = Frame::Eager { stream: self.remote.stream, tag, floor, len: len as u32 };
-        // A `Demand` that follows is to share the packet.
-        let rails = rails.filter(|_| self.eager_run != EAGER_RUN - 1);
         writer.send(
             &frame,
             len,
@@ -332,20 +345,8 @@ impl Sender {
             rails,
             cx.now,
         );
-        if advert.is_none() {
-            self.blind.push_back((tag, self.spent));
-        }
-        self.spent += eager_cost(len);
         if len >= MEDIUM_MIN {
             self.medium.note(len, writer.session);
-        }
-        if verdict == Verdict::CopyThisOne {
-            self.demand_adverts(cx);
-        } else if self.eager_run < EAGER_RUN && is_last {
-            self.eager_run += 1;
-            if self.eager_run == EAGER_RUN {
-                cx.tell_peer(self.remote.peer, Frame::Demand { stream: self.remote.stream, adverts: false });
-            }
         }
         Some(())
     }
@@ -355,7 +356,7 @@ impl Sender {
     fn send_large(&mut self, at: usize, room: Room, scheduler: &mut impl Transfers, cx: &mut Context) {
         self.demand_adverts(cx);
         let job = &mut self.queued.remove(at).job;
-        if job.backing == Backing::Loose || lacks_place(job, room) {
+        if unlikely(job.backing == Backing::Loose || lacks_place(job, room)) {
             let job = job.take();
             return self.start_or_ask_place(job, None, room, cx);
         }
@@ -436,6 +437,12 @@ impl Sender {
             cx.tell_device(DeviceMsg::Close { stream: self.id, exposed: false });
         }
     }
+}
+
+/// It shares the packet of the message that follows.
+#[cold]
+fn push_demand(mut writer: Writer, stream: StreamId, adverts: bool, now: Time) {
+    writer.push(&Frame::Demand { stream, adverts }, 0, now, now);
 }
 
 /// Whether the receive has no buffer yet, or one that only the CPU can reach while the send is out of its reach.
