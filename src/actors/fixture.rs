@@ -87,8 +87,8 @@ impl Fixture {
 
     pub(super) fn frames(&mut self, peer: PeerId) -> Vec<Frame> {
         let (session, mut frames) = (&mut self.cx.sessions.all[peer], Vec::new());
-        while let Some((seq, packet, _)) = session.next_packet(self.cx.now) {
-            frames.extend(Frame::read_all(&packet[Header::LEN..]).0.into_iter().map(|(frame, _)| frame));
+        while let Some((seq, packet)) = session.next_packet(self.cx.now) {
+            frames.extend(Frame::read_all(&packet.bytes()[Header::LEN..]).0.into_iter().map(|(frame, _)| frame));
             session.take_ack(seq + 1, self.cx.now);
         }
         frames

@@ -175,6 +175,11 @@ pub(crate) trait Fabric: Send + 'static {
     /// overtaken. A destination that takes nothing cannot use up the buffers of the others.
     fn send_packet(&mut self, route: Route, to: Destination, packet: &[u8]) -> Result<(), Refusal>;
 
+    /// The same by the control route, for the first `len` bytes of `buffer`. It may keep a clone in place of a copy.
+    fn lend_packet(&mut self, to: Destination, buffer: &Arc<Vec<u8>>, len: usize) -> Result<(), Refusal> {
+        self.send_packet(Route::Control, to, &buffer[..len])
+    }
+
     /// Whether a fresh attempt has found that the control endpoint `to` no longer exists. Silence is no such evidence.
     /// The caller repeats this, and sends packets there, for as long as it wants to know. It fails if a limit of
     /// this host prevents the attempt.

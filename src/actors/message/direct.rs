@@ -3,6 +3,8 @@
 //! Each method stands for the message that its comment names. A recipient queues that message instead if it has
 //! earlier ones waiting, so that they keep their order.
 
+use std::sync::Arc;
+
 use crate::actors::context::Context;
 use crate::actors::message::{Job, Msg, ReceiverMsg, Room, SchedulerMsg, TargetId, Ticket, WideNotice, Write};
 use crate::memory::SliceRef;
@@ -26,6 +28,9 @@ pub(in crate::actors) struct DirectWrite<'a> {
 pub(in crate::actors) trait Rails {
     /// `RailMsg::Packet`, from where the packet lies. False if it has to go as a message.
     fn try_packet(&mut self, rail: RailId, to: TargetId, packet: &[u8]) -> bool;
+
+    /// The same for the first `len` bytes of a buffer that the rail may keep until they have left.
+    fn try_lent_packet(&mut self, rail: RailId, to: TargetId, buffer: &Arc<Vec<u8>>, len: usize) -> bool;
 
     /// `RailMsg::Stripe`. False if it has to go as a message.
     fn try_write(&mut self, rail: RailId, stripe: &DirectWrite) -> bool;
@@ -60,6 +65,10 @@ impl Transfers for Queue {
 
 impl Rails for Queue {
     fn try_packet(&mut self, _: RailId, _: TargetId, _: &[u8]) -> bool {
+        false
+    }
+
+    fn try_lent_packet(&mut self, _: RailId, _: TargetId, _: &Arc<Vec<u8>>, _: usize) -> bool {
         false
     }
 

@@ -100,7 +100,18 @@ impl Loan {
     /// Completes a receive with as much of `bytes` as fits, and leaves the loan spent.
     #[inline(always)]
     pub(in crate::actors) fn fill(&mut self, status: Status, bytes: &[u8], cx: &mut Context) {
-        let len = self.buffer.fill_in_any_order(bytes);
+        self.fill_with_both(status, &[], bytes, cx);
+    }
+
+    /// The same for a message in two pieces.
+    #[inline(always)]
+    pub(in crate::actors) fn fill_with_both(&mut self, status: Status, first: &[u8], last: &[u8], cx: &mut Context) {
+        let len = if first.is_empty() {
+            self.buffer.fill_in_any_order(last)
+        } else {
+            let at = self.buffer.fill_in_any_order(first);
+            at + self.buffer.part(at, self.buffer.len() - at).map_or(0, |rest| rest.fill_in_any_order(last))
+        };
         self.buffer.release();
         complete(self.promise.take(), Ok(Status { len, ..status }), cx);
     }

@@ -4,11 +4,11 @@ use super::Peer;
 use super::path::{Health, route_of};
 use crate::actors::context::{Context, RailQueue};
 use crate::actors::message::{PathId, Queue, RailMsg, Rails, TargetId};
-use crate::actors::session::{Course, Session, Way};
+use crate::actors::session::{Course, Packet, Session, Way};
 use crate::actors::time::Time;
 use crate::fabric::Route;
 use crate::fabric::shared::Presence;
-use crate::wire::{Header, Kind, PeerId, Ping, SPREAD_MIN};
+use crate::wire::{Header, Kind, PeerId, Ping, RailId, SPREAD_MIN};
 
 impl Peer {
     #[inline(always)]
@@ -47,12 +47,18 @@ impl Peer {
         queue.push_packet(self.paths[path].id.local, to, packet);
     }
 
+    /// Where to offer a packet for `path`, unless it has to go as a message.
     #[inline(always)]
-    fn emit(&mut self, path: usize, packet: &[u8], rails: &mut impl Rails, queue: &mut RailQueue) {
+    fn direct_way(&self, path: usize, queue: &RailQueue) -> Option<(RailId, TargetId)> {
         let (PathId { local, remote }, route) = (self.paths[path].id, self.paths[path].route);
         let to = TargetId { peer: self.id, rail: remote, route: Some(Route::Control) };
-        if !(route == Route::Control && queue.messages.is_empty() && rails.try_packet(local, to, packet)) {
-            self.queue(path, route, packet, queue);
+        (route == Route::Control && queue.messages.is_empty()).then_some((local, to))
+    }
+
+    #[inline(always)]
+    fn emit(&mut self, path: usize, packet: &mut Packet, rails: &mut impl Rails, queue: &mut RailQueue) {
+        if !self.direct_way(path, queue).is_some_and(|(rail, to)| packet.try_send(rail, to, rails)) {
+            self.queue(path, self.paths[path].route, packet.bytes(), queue);
         }
     }
 
@@ -102,9 +108,10 @@ impl Peer {
         let Some(path) = self.control else { return };
         loop {
             let ack = session.ack();
-            let Some((seq, packet, way)) = session.next_packet(now) else { break };
-            let path = if *way == Way::Control { path } else { self.spread(way, now).unwrap_or(path) };
-            Header { seq, ..self.header(Kind::Data, path, ack) }.write_to(packet);
+            let Some((seq, packet)) = session.next_packet(now) else { break };
+            let path =
+                if packet.way == Way::Control { path } else { self.spread(&mut packet.way, now).unwrap_or(path) };
+            Header { seq, ..self.header(Kind::Data, path, ack) }.write_to(packet.bytes());
             self.emit(path, packet, rails, queue);
             ack_due = false;
         }
@@ -124,7 +131,10 @@ impl Peer {
 
     #[inline(never)]
     pub(super) fn emit_ack(&mut self, path: usize, session: &Session, rails: &mut impl Rails, queue: &mut RailQueue) {
-        self.emit(path, &self.header(Kind::Ack, path, session.ack()).to_bytes(), rails, queue);
+        let packet = self.header(Kind::Ack, path, session.ack()).to_bytes();
+        if !self.direct_way(path, queue).is_some_and(|(rail, to)| rails.try_packet(rail, to, &packet)) {
+            self.queue(path, self.paths[path].route, &packet, queue);
+        }
     }
 
     /// Moves the session to `path`, and sends again there all that is not acked.

@@ -12,6 +12,7 @@ mod writers;
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -24,7 +25,7 @@ use self::writers::Acquaintance;
 use crate::actors::context::Context;
 use crate::actors::message::{DeviceMsg, DirectWrite, Msg, Owners, PathId, PeerMsg, RailMsg, Rails, TargetId};
 use crate::actors::time::Time;
-use crate::fabric::{Destination, Fabric, Operation};
+use crate::fabric::{Destination, Fabric, Operation, Route};
 use crate::wire::{Address, PeerId, RailId, RegionId};
 
 /// How often a quiet rail is polled while others share its thread. On tcp each poll is a system call.
@@ -34,7 +35,18 @@ const QUIET_POLL_PAUSE: Duration = Duration::from_micros(10);
 impl<F: Fabric + ?Sized> Rails for Vec<Rail<F>> {
     #[inline(always)]
     fn try_packet(&mut self, rail: RailId, to: TargetId, packet: &[u8]) -> bool {
-        self.get_mut(rail.index()).is_some_and(|rail| rail.try_packet(to, packet))
+        let Some(rail) = self.get_mut(rail.index()) else { return false };
+        rail.try_packet(
+            to,
+            packet.len(),
+            #[inline(always)]
+            |fabric, to| fabric.send_packet(Route::Control, to, packet),
+        )
+    }
+
+    fn try_lent_packet(&mut self, rail: RailId, to: TargetId, buffer: &Arc<Vec<u8>>, len: usize) -> bool {
+        let Some(rail) = self.get_mut(rail.index()) else { return false };
+        rail.try_packet(to, len, |fabric, to| fabric.lend_packet(to, buffer, len))
     }
 
     #[inline(always)]

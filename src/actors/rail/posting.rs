@@ -8,21 +8,26 @@ use super::target::{QueuedPacket, Target};
 use crate::actors::buffer::Buffer;
 use crate::actors::context::Context;
 use crate::actors::message::{Carrier, DirectWrite, Msg, ReceiverMsg, SchedulerMsg, Stripe, TargetId, Ticket, Write};
-use crate::fabric::{Fabric, Operation, Refusal, Route};
+use crate::fabric::{Destination, Fabric, Operation, Refusal, Route};
 use crate::hint::{expected, likely};
 
 impl<F: Fabric + ?Sized> Rail<F> {
     /// For the control route. A packet that fails is not reported: it comes again, as a message.
     #[inline(always)]
-    pub(super) fn try_packet(&mut self, to: TargetId, packet: &[u8]) -> bool {
+    pub(super) fn try_packet(
+        &mut self,
+        to: TargetId,
+        len: usize,
+        send: impl FnOnce(&mut F, Destination) -> Result<(), Refusal>,
+    ) -> bool {
         if self.recent.is_none_or(|(peer, rail, _)| peer != to.peer || rail != to.rail) {
             self.find_idle(to);
         }
         let Some((.., destination)) = self.recent else { return false };
-        if let Err(refusal) = self.fabric.send_packet(Route::Control, destination, packet) {
+        if let Err(refusal) = send(&mut self.fabric, destination) {
             return refused(refusal);
         }
-        self.ledger.traffic.packet_bytes_sent += packet.len() as u64;
+        self.ledger.traffic.packet_bytes_sent += len as u64;
         true
     }
 

@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
-pub(super) use self::outgoing::Way;
+pub(super) use self::outgoing::{Packet, Way};
 pub(super) use self::table::{PATIENCE, Sessions, Writer};
 
 use self::channel::Channel;
-use self::outgoing::{Outgoing, Packet, SpareBuffers};
+use self::outgoing::{Outgoing, SpareBuffers};
 use crate::actors::buffer::{Buffer, Pool};
 use crate::actors::message::{Rails, TargetId};
 use crate::actors::safeguard::Safeguard;
@@ -225,17 +225,16 @@ impl Session {
         if let Way::Spread(path) = self.outgoing.oldest()?.way { Some(path.into()) } else { None }
     }
 
-    /// The next packet that the window lets out, its number, and its way. It starts with room for its header.
+    /// The next packet that the window lets out, and its number. It starts with room for its header.
     #[inline(always)]
-    pub(in crate::actors) fn next_packet(&mut self, now: Time) -> Option<(u64, &mut [u8], &mut Way)> {
+    pub(in crate::actors) fn next_packet(&mut self, now: Time) -> Option<(u64, &mut Packet)> {
         if !self.has_unsent() || self.sent as u64 == PACKET_WINDOW {
             return None;
         }
         let (seq, packet) = (self.acked + self.sent as u64, self.outgoing.get(self.sent));
         self.sent += 1;
         packet.sent_at = now;
-        let (bytes, way) = packet.parts();
-        Some((seq, bytes, way))
+        Some((seq, packet))
     }
 
     /// Flushes, if that means one packet, which takes the course and which its rail takes now. Returns whether it has.
@@ -245,11 +244,13 @@ impl Session {
         let Some(course) = expected(self.course.as_ref().filter(|_| is_one)) else { return false };
         let packet = self.outgoing.newest();
         packet.sent_at = now;
-        let (bytes, &mut Way::Control) = packet.parts() else { return false };
+        if packet.way != Way::Control {
+            return false;
+        }
         Header { kind: Kind::Data, seq: self.acked + self.sent as u64, ack: self.received, ..course.header }
-            .write_to(bytes);
+            .write_to(packet.bytes());
         let to = TargetId { peer, rail: course.remote, route: Some(Route::Control) };
-        let is_sent = rails.try_packet(course.header.rail, to, bytes);
+        let is_sent = packet.try_send(course.header.rail, to, rails);
         if likely(is_sent) {
             self.sent += 1;
             self.flushed();
@@ -278,6 +279,7 @@ impl Session {
         self.repeats += u32::from(self.sent > 0);
         for index in 0..self.sent {
             let packet = self.outgoing.get(index);
+            packet.take_back();
             (packet.sent_at, packet.way) = (now, Way::Control);
             send(self.acked + index as u64, packet.bytes());
         }

@@ -1,7 +1,11 @@
 //! The packets of a session that are not acked yet. Each is built once, in the buffer that it leaves from.
 
+use std::sync::Arc;
+
+use crate::actors::message::{Rails, TargetId};
 use crate::actors::time::Time;
-use crate::wire::{Header, PACKET_MAX, PACKET_MEDIUM};
+use crate::hint::likely;
+use crate::wire::{Header, PACKET_MAX, PACKET_MEDIUM, RailId};
 
 /// The most buffers of each size that a device keeps for its sessions to share.
 const SPARES_MAX: usize = 128;
@@ -9,6 +13,8 @@ const SPARES_MAX: usize = 128;
 const SMALL: usize = 512;
 /// The capacities of buffers. Only the pages that a packet has used take memory.
 const SIZES: [usize; 3] = [SMALL, PACKET_MEDIUM, PACKET_MAX];
+/// From this length, lending a packet to its rail takes less time than copying it.
+const LENT_MIN: usize = 4 << 10;
 /// How many buffers of a size are made first.
 const BATCH_MIN: usize = 16;
 /// A ring that has grown beyond this is freed when it empties.
@@ -49,13 +55,15 @@ impl SpareBuffers {
 }
 
 #[derive(Default)]
-pub(super) struct Packet {
-    /// Empty in a place that has none.
+pub(in crate::actors) struct Packet {
+    /// Empty in a place that has none, and while it is lent.
     buffer: Vec<u8>,
+    /// Holds the buffer while a provider may be reading it, so that nothing changes it meanwhile.
+    lent: Arc<Vec<u8>>,
     /// How much of that it uses: room for the header, and then frames.
     len: usize,
     pub(super) sent_at: Time,
-    pub(super) way: Way,
+    pub(in crate::actors) way: Way,
 }
 
 /// Which path a packet takes.
@@ -75,14 +83,37 @@ impl Packet {
         self.len
     }
 
+    /// One that has left must be taken back first.
     #[inline(always)]
-    pub(super) fn bytes(&mut self) -> &mut [u8] {
+    pub(in crate::actors) fn bytes(&mut self) -> &mut [u8] {
         &mut self.buffer[..self.len]
     }
 
+    /// Returns whether the rail has taken it.
     #[inline(always)]
-    pub(super) fn parts(&mut self) -> (&mut [u8], &mut Way) {
-        (&mut self.buffer[..self.len], &mut self.way)
+    pub(in crate::actors) fn try_send(&mut self, rail: RailId, to: TargetId, rails: &mut impl Rails) -> bool {
+        if likely(self.len < LENT_MIN) {
+            rails.try_packet(rail, to, self.bytes())
+        } else {
+            self.try_lend(rail, to, rails)
+        }
+    }
+
+    #[inline(never)]
+    fn try_lend(&mut self, rail: RailId, to: TargetId, rails: &mut impl Rails) -> bool {
+        std::mem::swap(&mut self.buffer, Arc::make_mut(&mut self.lent));
+        let is_sent = rails.try_lent_packet(rail, to, &self.lent, self.len);
+        if !is_sent {
+            self.take_back();
+        }
+        is_sent
+    }
+
+    /// Ends a loan. If the provider still has the buffer, it keeps that one, and the packet goes on in a copy.
+    pub(super) fn take_back(&mut self) {
+        if !self.lent.is_empty() {
+            self.buffer = std::mem::take(Arc::make_mut(&mut self.lent));
+        }
     }
 
     /// Makes it longer, and returns the new bytes to be filled.
@@ -98,6 +129,7 @@ impl Packet {
 
     #[cold]
     fn make_room(&mut self, len: usize, spares: &mut SpareBuffers) {
+        self.take_back();
         let usable = |buffer: &Vec<u8>| (2 * len).max(SMALL).min(buffer.capacity()).max(len).max(buffer.len());
         if self.buffer.capacity() < len {
             let old = std::mem::replace(&mut self.buffer, spares.take(len));
@@ -177,7 +209,9 @@ impl Outgoing {
     /// Gives up the buffers that hold no packet.
     pub(super) fn trim(&mut self, spares: &mut SpareBuffers) {
         for index in (self.len..self.places.len()).rev() {
-            spares.give(std::mem::take(&mut self.get(index).buffer));
+            let packet = self.get(index);
+            packet.take_back();
+            spares.give(std::mem::take(&mut packet.buffer));
         }
         if self.len == 0 && self.places.len() > PLACES_KEPT_MAX {
             self.places = Vec::new();
@@ -190,6 +224,46 @@ mod tests {
     use std::collections::VecDeque;
 
     use super::*;
+    use crate::actors::message::DirectWrite;
+    use crate::wire::PeerId;
+
+    /// A provider whose socket is stuck, so that it keeps what it is lent.
+    impl Rails for Vec<Arc<Vec<u8>>> {
+        fn try_packet(&mut self, _: RailId, _: TargetId, _: &[u8]) -> bool {
+            false
+        }
+
+        fn try_lent_packet(&mut self, _: RailId, _: TargetId, buffer: &Arc<Vec<u8>>, _: usize) -> bool {
+            self.push(buffer.clone());
+            self.len() < 3
+        }
+
+        fn try_write(&mut self, _: RailId, _: &DirectWrite) -> bool {
+            false
+        }
+    }
+
+    #[test]
+    fn a_packet_that_a_provider_still_reads_stays_as_it_was_when_it_is_repeated_or_its_place_is_used_again() {
+        let (mut ring, mut held, spares) =
+            (Outgoing::default(), Vec::<Arc<Vec<u8>>>::new(), &mut SpareBuffers::default());
+        let to = TargetId { peer: PeerId(0), rail: RailId::default(), route: None };
+        for byte in 1..=3 {
+            let packet = ring.begin();
+            packet.extend(LENT_MIN, spares).fill(byte);
+            assert_eq!(packet.try_send(to.rail, to, &mut held), byte < 3);
+            if byte == 2 {
+                packet.take_back();
+            }
+            // The second is repeated, and the third was refused.
+            if byte > 1 {
+                assert_eq!(packet.bytes()[Header::LEN..], [byte; LENT_MIN]);
+                packet.bytes().fill(0);
+            }
+            ring.drop_oldest(1);
+        }
+        assert!(held.iter().zip(1..).all(|(buffer, byte)| buffer[Header::LEN..][..LENT_MIN] == [byte; LENT_MIN]));
+    }
 
     #[test]
     fn packets_keep_their_order_and_bytes_as_the_ring_wraps_grows_and_is_trimmed() {

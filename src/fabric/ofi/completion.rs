@@ -147,7 +147,7 @@ impl Parts {
                 ));
                 self.idle_receives.push(self.ledger.add_inbox(inbox.span));
             }
-            Work::PacketOut { buffer, route, to, packets } => {
+            Work::PacketOut { buffer, route, to, packets, .. } => {
                 self.send_pools[route as usize].give_back(buffer);
                 self.packet_shares[route as usize].give_back(packets);
                 self.destinations.sent(to, route, packets);

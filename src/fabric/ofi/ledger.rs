@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use libfabric_sys::fi_context2;
 
@@ -41,6 +42,8 @@ pub(super) enum Work {
         to: Destination,
         /// Itself, and those injected since the last that took a buffer.
         packets: u32,
+        /// What the provider reads in place of `buffer`.
+        _lent: Option<Arc<Vec<u8>>>,
     },
     /// A receive on the inbound endpoint, into a staging buffer. `notices.rs` explains it.
     NoticeIn(Buffer),

@@ -267,9 +267,18 @@ impl Fabric for Nic {
     #[inline(always)]
     fn send_packet(&mut self, route: Route, to: Destination, packet: &[u8]) -> Result<(), Refusal> {
         if route == Route::Control && likely(self.resolver.is_none()) {
-            return self.parts.send_packet(&self.control, Route::Control, to, packet);
+            return self.parts.send_packet(&self.control, Route::Control, to, packet, None);
         }
-        self.send_promptly(to, route.endpoint(), move |parts, control| parts.send_packet(control, route, to, packet))
+        self.send_promptly(to, route.endpoint(), move |parts, control| {
+            parts.send_packet(control, route, to, packet, None)
+        })
+    }
+
+    fn lend_packet(&mut self, to: Destination, buffer: &Arc<Vec<u8>>, len: usize) -> Result<(), Refusal> {
+        if self.resolver.is_some() || self.parts.domains.main().needs_descriptors() {
+            return self.send_packet(Route::Control, to, &buffer[..len]);
+        }
+        self.parts.send_packet(&self.control, Route::Control, to, &buffer[..len], Some(buffer))
     }
 
     fn is_refused(&mut self, to: Destination) -> Result<bool> {

@@ -1,5 +1,7 @@
 //! Checks packets and operations against the rail's limits, and hands them to the provider.
 
+use std::sync::Arc;
+
 use libfabric_sys::{self as sys, fi_addr_t};
 
 use super::ledger::Work;
@@ -64,6 +66,7 @@ fn span_for(regions: &Regions, slice: SliceRef, endpoint: Endpoint, able: bool) 
 }
 
 impl Parts {
+    /// A packet that lies in `lent` is not copied. The provider must then need no descriptors.
     #[inline(always)]
     pub(super) fn send_packet(
         &mut self,
@@ -71,6 +74,7 @@ impl Parts {
         route: Route,
         to: Destination,
         packet: &[u8],
+        lent: Option<&Arc<Vec<u8>>>,
     ) -> Result<(), Refusal> {
         let (handle, entry) = self.destinations.reach(to, route.endpoint())?;
         let may_inject = packet.len() <= self.inject_max && !entry.doubted;
@@ -79,7 +83,7 @@ impl Parts {
         if !self.packet_shares[route as usize].admits(backlog.packets) {
             return Err(Refusal::Again);
         } else if !may_inject || backlog.injected >= self.inject_run_max {
-            return self.send_in_buffer(control, route, to, packet);
+            return self.send_in_buffer(control, route, to, packet, lent);
         }
         // SAFETY: the destination is resolved, and the packet is small enough.
         unsafe { port_of(route, control, &self.ports)?.inject(handle, packet) }?;
@@ -88,7 +92,14 @@ impl Parts {
     }
 
     #[inline(never)]
-    fn send_in_buffer(&mut self, control: &Port, route: Route, to: Destination, packet: &[u8]) -> Result<(), Refusal> {
+    fn send_in_buffer(
+        &mut self,
+        control: &Port,
+        route: Route,
+        to: Destination,
+        packet: &[u8],
+        lent: Option<&Arc<Vec<u8>>>,
+    ) -> Result<(), Refusal> {
         let (port, from, len) = (port_of(route, control, &self.ports)?, route.endpoint(), packet.len());
         if len > self.abilities.packet_max {
             return Err(misuse("the packet is larger than the rail allows"));
@@ -100,13 +111,19 @@ impl Parts {
         if backlog.buffers == SENDS_PER_DESTINATION_MAX || pool.in_use() >= pool_max {
             return Err(Refusal::Again);
         }
+        // A packet that is lent takes one too, untouched, so that the same limits hold.
         let buffer = pool.take(self.domains.of(from), port, sys::FI_SEND).map_err(Refusal::Failed)?;
-        let span = pool.span(buffer, len);
+        let mut span = pool.span(buffer, len);
         let packets = backlog.injected + len.div_ceil(EFA_PACKET_LEN).max(1) as u32;
-        // SAFETY: the buffer holds `len` bytes, and is ours until the ledger gives the work back.
+        let work = || Work::PacketOut { buffer, route, to, packets, _lent: lent.cloned() };
+        // SAFETY: either buffer holds `len` bytes, and the work keeps it unchanged until the ledger gives that back.
+        // A send only reads.
         unsafe {
-            span.start.copy_from_nonoverlapping(packet.as_ptr(), len);
-            self.ledger.post(port, Verb::Send { to: handle }, span, || Work::PacketOut { buffer, route, to, packets })
+            match lent {
+                Some(lent) => span.start = lent[..len].as_ptr().cast_mut(),
+                None => span.start.copy_from_nonoverlapping(packet.as_ptr(), len),
+            }
+            self.ledger.post(port, Verb::Send { to: handle }, span, work)
         }
         .inspect_err(|_| pool.give_back(buffer))?;
         backlog.buffers += 1;

@@ -96,7 +96,7 @@ impl Group {
         }
         match (note, inbound) {
             (Note::Message { envelope }, true) if peer.parts.is_empty() => {
-                self.take_copy(from, envelope, None, payload, cx)
+                self.take_copy(from, envelope, None, [&[], payload], cx)
             }
             (Note::Message { envelope }, true) => self.take_last_part(from, envelope, None, payload, cx),
             (Note::Synchronous { envelope, id }, true) => self.take_last_part(from, envelope, Some(id), payload, cx),
@@ -135,13 +135,12 @@ impl Group {
         cx: &mut Context,
     ) -> Option<()> {
         if self.peers[from].parts.is_empty() {
-            return self.take_copy(from, envelope, id, last, cx);
+            return self.take_copy(from, envelope, id, [&[], last], cx);
         }
-        let mut whole = std::mem::take(&mut self.peers[from].parts);
-        whole.extend(last);
-        let taken = self.take_copy(from, envelope, id, &whole, cx);
-        whole.clear();
-        self.spare_parts = whole;
+        let mut parts = std::mem::take(&mut self.peers[from].parts);
+        let taken = self.take_copy(from, envelope, id, [&parts, last], cx);
+        parts.clear();
+        self.spare_parts = parts;
         taken
     }
 

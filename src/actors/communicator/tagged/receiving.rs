@@ -175,25 +175,28 @@ impl Group {
         }
     }
 
-    /// Returns `None` if the sender has gone beyond its credit.
+    /// For a message in two pieces, of which the first is mostly empty. Returns `None` if the sender has gone beyond its credit.
     #[inline(always)]
     pub(super) fn take_copy(
         &mut self,
         from: usize,
         envelope: Envelope,
         id: Option<u64>,
-        bytes: &[u8],
+        [first, last]: [&[u8]; 2],
         cx: &mut Context,
     ) -> Option<()> {
-        let peer = &mut self.peers[from];
+        let (peer, len) = (&mut self.peers[from], first.len() + last.len());
         peer.probed = false;
-        peer.charged = Some(peer.charged + Note::cost(bytes.len())).filter(|&charged| charged <= Note::CREDIT)?;
+        peer.charged = Some(peer.charged + Note::cost(len)).filter(|&charged| charged <= Note::CREDIT)?;
         if let Some(&mut Receive { ref mut loan, source, .. }) = self.posted.take(envelope) {
-            loan.fill(Status::whole(envelope, bytes.len()), bytes, cx);
+            loan.fill_with_both(Status::whole(envelope, len), first, last, cx);
             self.retire(source, cx);
-            self.release(from, bytes.len(), id.map(|id| Note::Go { id, len: 0 }), cx);
+            self.release(from, len, id.map(|id| Note::Go { id, len: 0 }), cx);
         } else {
-            self.keep(Arrival { envelope, body: Body::Copy { from, id, bytes: bytes.into() } }, cx.now);
+            self.keep(
+                Arrival { envelope, body: Body::Copy { from, id, bytes: [first, last].concat().into() } },
+                cx.now,
+            );
         }
         Some(())
     }
