@@ -44,6 +44,8 @@ pub(crate) struct ActorSet<F: ?Sized> {
     has_events: bool,
     /// The same for the channels alone.
     has_records: bool,
+    /// Where a glance begins.
+    next_rail: usize,
     /// It has not rested since its last turn, so the context's time is recent. Traces need a better one.
     takes_calls: bool,
     poll_by: Time,
@@ -70,6 +72,7 @@ impl<F: Fabric + ?Sized> ActorSet<F> {
             glances: Glances::default(),
             has_events: false,
             has_records: false,
+            next_rail: 0,
             takes_calls: false,
             poll_by: Time::default(),
             tunables: Cache::new(around.tunables.clone()),
@@ -124,12 +127,22 @@ impl<F: Fabric + ?Sized> ActorSet<F> {
         needed
     }
 
-    /// Channels come first, since a look at them costs no system call.
+    /// Channels come first, since a look at them costs no system call. Spread packets take the rails in turn, so the
+    /// next is expected on the rail after that of the last.
     #[inline(never)]
     fn glance_at_all(&mut self) -> bool {
         let Self { rails, router, cx, .. } = self;
         self.has_records = cx.has_neighbours && router.as_ref().is_some_and(|it| it.neighbours.has_events(cx));
-        self.has_records || rails.iter_mut().fold(false, |any, rail| rail.glance() | any)
+        if self.has_records {
+            return true;
+        }
+        let (first, mut has_events) = (self.next_rail.min(rails.len()), false);
+        for index in (first..rails.len()).chain(0..first) {
+            if !(has_events && rails[index].pass_over(cx)) && rails[index].glance() && !has_events {
+                (has_events, self.next_rail) = (true, index + 1);
+            }
+        }
+        has_events
     }
 
     #[inline(never)]

@@ -55,8 +55,12 @@ impl Peer {
         self.judge_paths(cx.now.since(since), quick.is_some(), failures, cx);
         self.probe(cx);
         // A program that computes between short exchanges would pay for pings that have nothing to find.
-        let session = &cx.sessions.all[self.id];
-        let has_waited = std::mem::replace(&mut self.was_waited_on, session.is_waited_on()) && session.is_waited_on();
+        // Its ticks come late, and each finds a new request waiting.
+        let session = &mut cx.sessions.all[self.id];
+        let is_late = quick.is_some_and(|pause| cx.now.since(since) > pause + pause / 4);
+        let has_computed = std::mem::take(&mut session.have_waits_changed) && is_late;
+        let was_waited_on = std::mem::replace(&mut self.was_waited_on, session.is_waited_on());
+        let has_waited = was_waited_on && session.is_waited_on() && !has_computed;
         let is_held_up = has_waited || session.unacked_for(cx.now) >= ACK_WAIT_MAX;
         if let Some(pause) = quick.filter(|_| is_held_up && self.wants_quick_pings(cx)) {
             self.probe_quickly(pause, cx);

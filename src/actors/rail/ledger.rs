@@ -16,7 +16,7 @@ use crate::table::Table;
 use crate::telemetry::report::Activity;
 use crate::wire::{BadPacket, Header, RailId};
 
-const LIVELY_FOR: Duration = Duration::from_micros(500);
+pub(super) const LIVELY_FOR: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy)]
 pub(super) enum Owner {

@@ -18,7 +18,7 @@ use std::time::Duration;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::index::Index;
-use self::ledger::{Ledger, Owner};
+use self::ledger::{LIVELY_FOR, Ledger, Owner};
 use self::replace::Endpoints;
 use self::target::{Retry, Target};
 use self::writers::Acquaintance;
@@ -55,6 +55,13 @@ impl<F: Fabric + ?Sized> Rails for Vec<Rail<F>> {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Glance {
+    Events,
+    Nothing,
+    PassedOver,
+}
+
 pub(super) struct Rail<F: ?Sized> {
     fabric: Box<F>,
     ledger: Ledger,
@@ -75,7 +82,7 @@ pub(super) struct Rail<F: ?Sized> {
     /// As of the last turn, events are to be expected, so it is read at every chance.
     is_lively: bool,
     /// What a glance has found since the last turn, if there has been one.
-    glanced: Option<bool>,
+    glanced: Option<Glance>,
     /// When it is read even if it is not lively.
     poll_at: Time,
     /// `None` if the provider takes writes from anyone.
@@ -156,7 +163,19 @@ impl<F: Fabric + ?Sized> Rail<F> {
     /// Lets the provider make progress, if events are to be expected. Returns whether a turn would find some.
     #[inline(always)]
     pub(super) fn glance(&mut self) -> bool {
-        (self.is_lively || self.ledger.has_operations()) && *self.glanced.insert(self.fabric.has_events())
+        if self.is_lively || self.ledger.has_operations() {
+            self.glanced = Some(if self.fabric.has_events() { Glance::Events } else { Glance::Nothing });
+        }
+        self.glanced == Some(Glance::Events)
+    }
+
+    /// For when another rail has events. Returns whether it can wait for the next glance, since only spread packets are expected.
+    pub(super) fn pass_over(&mut self, cx: &Context) -> bool {
+        let can_wait = cx.now < cx.spread_at + LIVELY_FOR && !self.ledger.has_operations() && !self.has_queues();
+        if can_wait && self.glanced != Some(Glance::Events) {
+            self.glanced = Some(Glance::PassedOver);
+        }
+        can_wait
     }
 
     /// The same for a rail that is alone, and so is read in every turn.
@@ -170,8 +189,10 @@ impl<F: Fabric + ?Sized> Rail<F> {
     #[inline(always)]
     pub(super) fn poll(&mut self, after_glance: bool, owners: &mut impl Owners, cx: &mut Context) {
         let is_due = match self.glanced.take() {
-            Some(true) => true,
-            Some(false) if after_glance => false,
+            Some(Glance::Events) => true,
+            Some(Glance::Nothing) if after_glance => false,
+            // Timers must not judge a silence while its answer lies unread.
+            Some(Glance::PassedOver) if after_glance && cx.now < cx.deadline => false,
             _ if self.is_lively || self.ledger.has_operations() || self.has_queues() => true,
             // The caller is waiting for what another rail has brought, and this one can be read once it has that.
             _ if after_glance => {

@@ -27,6 +27,8 @@ use crate::wire::{
 
 /// How long an ack waits for a packet to ride on.
 const ACK_DELAY: Duration = Duration::from_millis(2);
+/// The longest frame that joins a part of a message, although that is longer than other packets may be.
+const RIDER_MAX: usize = 64;
 /// With this many packets not acked, no more are of the largest size. That bounds how long pings wait on a slow path.
 const BACKLOG_LARGE: usize = 16;
 /// With this many, small messages wait in their streams.
@@ -86,6 +88,8 @@ pub(in crate::actors) struct Session {
     pub(in crate::actors) used_at: Time,
     /// The streams that wait on the peer, by [`Need`].
     pub(in crate::actors) waiting: [usize; 3],
+    /// One has begun or ceased to since the peer's last tick.
+    pub(in crate::actors) have_waits_changed: bool,
     /// The regions whose keys the peer has been given. `None` while it has no use for keys.
     pub(in crate::actors) regions: Option<FxHashSet<RegionId>>,
     /// For a peer on this host, from when shared memory has been offered.
@@ -134,7 +138,7 @@ impl Session {
         let (count, len) = (self.outgoing.len(), frame.len() + payload);
         let fits = self.sent < count && {
             let grown = self.outgoing.newest().len() + len;
-            grown <= PACKET_MIN || grown <= self.packet_max_now()
+            grown <= PACKET_MIN || grown <= self.packet_max_now() || (len <= RIDER_MAX && self.is_part(grown))
         };
         let (end, packet) = match fits {
             true => (self.end(), self.outgoing.newest()),
@@ -150,6 +154,11 @@ impl Session {
         let (mut head, room) = packet.extend(len, spares).split_at_mut(frame.len());
         frame.encode(&mut head);
         room
+    }
+
+    /// Whether the newest packet is a part of a message, and still could be with `len` bytes.
+    fn is_part(&mut self, len: usize) -> bool {
+        self.outgoing.newest().way == Way::Any && len <= self.part_max
     }
 
     pub(in crate::actors) fn has_unsent(&self) -> bool {

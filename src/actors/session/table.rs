@@ -119,6 +119,7 @@ impl Sessions {
         let Some(mut writer) = self.writer(peer) else { return };
         let count = &mut writer.session.waiting[need as usize];
         *count = if waiting { *count + 1 } else { *count - 1 };
+        writer.session.have_waits_changed = true;
         if !writer.session.watched || writer.session.owes_unsent() {
             writer.touch();
         }

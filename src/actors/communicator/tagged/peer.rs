@@ -92,6 +92,13 @@ impl Peer {
         [&mut self.outbound, &mut self.inbound].into_iter().flatten().find(|link| link.stream == stream)
     }
 
+    /// Follows a long message. Ranks that exchange such messages then need no packets for credit alone.
+    #[inline(never)]
+    pub(super) fn add_credit_to_packet(&mut self, cx: &mut Context) {
+        let session = self.inbound.as_ref().and_then(|link| link.spreading_session(cx));
+        self.return_credit(session.is_some_and(Session::has_unsent), cx);
+    }
+
     /// Credit goes back rarely, unless it can share a packet with a note that is `going` anyway.
     #[inline(always)]
     pub(super) fn return_credit(&mut self, going: bool, cx: &mut Context) {

@@ -6,9 +6,10 @@ use super::{Group, Place, SELF};
 use crate::actors::context::Context;
 use crate::actors::message::{Outgoing, Queue, Rails};
 use crate::error::{Error, ErrorKind};
+use crate::hint::unlikely;
 use crate::memory::SliceRef;
 use crate::request::RequestId;
-use crate::wire::{Envelope, Note};
+use crate::wire::{Envelope, Note, SPREAD_MIN};
 
 impl Group {
     /// Copies a message into the session, if there is credit for it. Returns whether it did.
@@ -28,6 +29,9 @@ impl Group {
         };
         peer.spent += Note::cost(len);
         link.tell_message(Note::Message { envelope }, bytes, rails, cx);
+        if unlikely(len >= SPREAD_MIN) {
+            peer.add_credit_to_packet(cx);
+        }
         true
     }
 
