@@ -73,6 +73,12 @@ impl Writer<'_> {
         }
     }
 
+    /// Comes before a long frame, which then takes a buffer that is still in the cache, and not that of the ring's next place.
+    #[inline(never)]
+    pub(in crate::actors) fn reuse_buffers(&mut self) {
+        self.session.outgoing.trim(self.spares);
+    }
+
     /// Has the peer look at its session when the turn ends.
     #[inline(always)]
     fn touch(&mut self) {

@@ -158,6 +158,9 @@ impl Link {
         let spreads = payload.len() >= SPREAD_MIN && cx.own.spreads_packets() && writer.session.channel.is_none();
         let len = note.len() + payload.len();
         let frame = Frame::Note { stream: self.remote.stream, len: len as u32 };
+        if spreads {
+            writer.reuse_buffers();
+        }
         writer.send(
             &frame,
             len,
