@@ -149,5 +149,9 @@ impl Context {
 }
 
 fn eager_limit(own: &Identity, tunables: &Tunables) -> usize {
-    tunables.eager_limit.unwrap_or(if own.batches { 32 << 10 } else { 8 << 10 })
+    tunables.eager_limit.unwrap_or(match (own.batches, own.copies_more_alone()) {
+        (true, _) => 32 << 10,
+        (_, true) => 16 << 10,
+        _ => 8 << 10,
+    })
 }

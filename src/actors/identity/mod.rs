@@ -97,6 +97,11 @@ impl Identity {
         self.profile.part_max = self.profile.part_max.min(fitting.max(self.profile.packet_max));
     }
 
+    /// Whether a message of up to 16 KiB is copied while its stream is idle, on a rail that otherwise copies half of that.
+    pub(crate) fn copies_more_alone(&self) -> bool {
+        !self.costly_packets && self.rails.len() == 1 && self.packet_max() == PACKET_MEDIUM
+    }
+
     /// Whether a registration locks memory. The providers that go through the kernel need not.
     pub(crate) fn pins(&self) -> bool {
         !self.costly_packets

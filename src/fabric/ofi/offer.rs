@@ -16,7 +16,7 @@ use super::query::{EFA_DIRECT, InfoList, Query};
 use crate::error::Result;
 use crate::fabric::{Abilities, Endpoint, PIECES_MAX};
 use crate::memory::{Kind, Vendor};
-use crate::wire::{Address, PACKET_MAX};
+use crate::wire::{Address, PACKET_MAX, PACKET_MEDIUM};
 
 pub(super) const TAG_BITS: u32 = 48;
 
@@ -98,7 +98,11 @@ impl Offer {
         let has_immediate_data = self.domain().cq_data_size >= size_of::<u32>()
             && (self.info().mode | self.receiving().mode) & sys::FI_RX_CQ_DATA == 0;
         let write_notice = quirks.write_notice && (has_immediate_data || quirks.verbs);
-        let packet_max = if quirks.native_tcp { PACKET_MAX } else { 16 << 10 };
+        let packet_max = match (quirks.native_tcp, quirks.efa) {
+            (true, _) => PACKET_MAX,
+            (_, true) => PACKET_MEDIUM,
+            _ => 16 << 10,
+        };
         Abilities {
             packet_max: limit(true, sys::FI_OPT_MAX_MSG_SIZE).min(packet_max),
             costly_packets: quirks.native_tcp,

@@ -45,7 +45,7 @@ impl Profile {
         let hardware =
             Abilities { accelerator: true, pieces_max: 1, wide_notice: false, subnet_mask: Address::NONE, ..plain() };
         match self {
-            Self::Efa => Abilities { lasting_loss: true, ..hardware },
+            Self::Efa => Abilities { packet_max: (16 << 10) + 256, lasting_loss: true, ..hardware },
             Self::EfaDirect => Abilities {
                 packet_max: 8 << 10,
                 operation_max: 1 << 30,

@@ -2,7 +2,7 @@
 //!
 //! | Rails | Alone | In a stream of them |
 //! |---|---|---|
-//! | One | A write if it is long and has its advert, since copies take time | Copied, so that several share a packet |
+//! | One | A write if it is long and has its advert, since copies take time | Copied, if several can share a packet |
 //! | Several | The same | Stripes, since copies all take the session's path |
 //!
 //! Each reason to hold one back ends by itself, whatever the receiver's caller does. So a send that may go blind does.
@@ -29,6 +29,8 @@ pub(super) enum Verdict {
 #[derive(Default)]
 pub(super) struct MediumMessages {
     has_several_rails: bool,
+    /// A packet holds just one message of [`LONE_MAX`].
+    has_narrow_packets: bool,
     has_writes: bool,
     /// The bytes copied since all were last acked.
     run: usize,
@@ -38,7 +40,12 @@ pub(super) struct MediumMessages {
 
 impl MediumMessages {
     pub(super) fn new(own: &Identity) -> Self {
-        Self { has_several_rails: own.rails.len() > 1, has_writes: own.profile.modes.has_writes(), ..Self::default() }
+        Self {
+            has_several_rails: own.rails.len() > 1,
+            has_narrow_packets: own.copies_more_alone(),
+            has_writes: own.profile.modes.has_writes(),
+            ..Self::default()
+        }
     }
 
     /// `transfers` are those of the stream that are under way.
@@ -49,8 +56,11 @@ impl MediumMessages {
         }
         // In a ping-pong, the last transfer's confirmation may come after the reply.
         let is_long_and_alone = self.has_writes && len > LONE_MAX && self.run == 0 && transfers <= 1;
-        let is_streaming = transfers > 0 || self.run + len > RUN_MAX;
-        if (is_long_and_alone && has_advert) || (self.has_several_rails && is_streaming) {
+        let is_streaming = match self.has_several_rails {
+            true => transfers > 0 || self.run + len > RUN_MAX,
+            false => self.has_narrow_packets && len > LONE_MAX / 2 && (transfers > 0 || self.run > 0),
+        };
+        if (is_long_and_alone && has_advert) || is_streaming {
             Verdict::Stripe
         } else if is_long_and_alone || self.has_several_rails {
             Verdict::CopyThisOne
@@ -87,6 +97,14 @@ mod tests {
     #[test]
     fn without_writes_a_long_message_that_is_alone_is_copied() {
         assert_eq!(MediumMessages { has_writes: false, ..on_one_rail() }.judge(LONG, true, 0, 0), Copy);
+    }
+
+    #[test]
+    fn a_stream_of_messages_that_cannot_share_a_packet_goes_in_stripes() {
+        let judge = |len, transfers| {
+            MediumMessages { has_narrow_packets: true, ..on_one_rail() }.judge(len, true, transfers, 0)
+        };
+        assert_eq!([judge(LONE_MAX, 0), judge(LONE_MAX, 1), judge(MEDIUM_MIN, 1)], [Copy, Stripe, Copy]);
     }
 
     #[test]

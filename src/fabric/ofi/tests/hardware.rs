@@ -16,7 +16,7 @@ fn abilities_follow_each_providers_limits() {
             (can.packet_max, can.operation_max, can.write_notice, can.known_writers, side.fabric.wait_fd().is_some())
         });
         let expected = [
-            (16 << 10, usize::MAX, true, false, false),
+            ((16 << 10) + 256, usize::MAX, true, false, false),
             (8928, 1 << 30, true, true, true),
             (16 << 10, u32::MAX as usize, false, false, true),
             (16 << 10, 1 << 30, true, false, true),
