@@ -138,7 +138,8 @@ impl<F: Fabric + ?Sized> ActorSet<F> {
         }
         let (first, mut has_events) = (self.next_rail.min(rails.len()), false);
         for index in (first..rails.len()).chain(0..first) {
-            if !(has_events && rails[index].pass_over(cx)) && rails[index].glance() && !has_events {
+            let is_passed_over = has_events && rails[index].pass_over(cx);
+            if !is_passed_over && rails[index].glance() && !has_events {
                 (has_events, self.next_rail) = (true, index + 1);
             }
         }

@@ -97,6 +97,7 @@ impl DevicePlan {
 
     /// The plan of the rails that have opened, and those in the same order. One that fails is left out, unless a limit
     /// of this process is the cause, which the others would soon meet too.
+    #[expect(clippy::vec_box, reason = "each goes to its rail in its box")]
     pub(crate) fn open_rails(&self, log: &Logger) -> Result<(Self, Vec<Box<ofi::Nic>>)> {
         let (mut plan, mut fabrics, mut failures) = (self.clone(), Vec::new(), Vec::new());
         for rail in &self.rails {

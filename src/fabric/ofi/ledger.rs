@@ -181,7 +181,7 @@ impl Ledger {
     #[inline(always)]
     fn index_of(&self, context: *mut c_void) -> Option<usize> {
         let offset = context.addr().wrapping_sub(self.contexts.extent().start.addr());
-        (offset % size_of::<fi_context2>() == 0).then_some(offset / size_of::<fi_context2>())
+        offset.is_multiple_of(size_of::<fi_context2>()).then_some(offset / size_of::<fi_context2>())
     }
 
     /// Whether `endpoint` holds a transfer of user memory.

@@ -70,7 +70,7 @@ pub(in crate::actors) struct Sender {
     /// Eager messages since a send last needed an advert. At [`EAGER_RUN`], none are coming.
     eager_run: u32,
     /// Blind messages that the receiver may not have seen: their tags, and `spent` before each.
-    blind: VecDeque<(Tag, u64)>,
+    blind: Vec<(Tag, u64)>,
     credit: u64,
     spent: u64,
     released: u64,
@@ -214,8 +214,9 @@ impl Sender {
         let (tag, number) = (advert.tag, self.adverts_seen);
         self.adverts_seen += 1;
         self.take_credit(advert.arrived, advert.released);
-        if take_first(&mut self.blind, move |&(other, _)| other == tag).is_some() {
+        if let Some(at) = self.blind.iter().position(|&(other, _)| other == tag) {
             // A blind message crossed it, and has filled that receive.
+            self.blind.remove(at);
         } else if let Some(at) = self.queued.find(move |it| it.job.tag == tag) {
             if !(self.is_small(self.queued[at].job.buffer.borrow(), cx)
                 && self.copy_queued(at, Some((number, advert.len)), cx))
@@ -233,7 +234,7 @@ impl Sender {
     #[inline(always)]
     fn take_credit(&mut self, arrived: u64, released: u64) {
         self.released = released.min(self.spent);
-        if self.blind.front().is_some_and(|&(_, before)| before < arrived) {
+        if self.blind.first().is_some_and(|&(_, before)| before < arrived) {
             self.forget_blind(arrived);
         }
     }
@@ -333,7 +334,7 @@ impl Sender {
             }
         }
         if advert.is_none() {
-            self.blind.push_back((tag, self.spent));
+            self.blind.push((tag, self.spent));
         }
         self.spent += eager_cost(len);
         let frame = Frame::Eager { stream: self.remote.stream, tag, floor, len: len as u32 };
