@@ -142,6 +142,22 @@ fn medium_messages_fill_every_rail_with_packets_and_leave_one_that_is_sick() {
 }
 
 #[test]
+fn credit_rides_on_the_last_part_of_a_reply() {
+    const MESSAGES: u64 = 400;
+    let (mut cluster, mut spec) = (Cluster::new(1), NodeSpec::plain(&[50e9; 4]));
+    (spec.abilities.costly_packets, spec.abilities.packet_max) = (true, crate::wire::PACKET_MAX);
+    (0..2).for_each(|_| _ = cluster.add_node(&spec));
+    let mut ranks = Ranks::new(cluster);
+    [0, 1].into_iter().for_each(|rank| exchange(&mut ranks, rank, 1 - rank, 8));
+    ranks.run_for(SECOND);
+    let before = ranks.cluster.network.lock().packets_sent;
+    (0..MESSAGES as usize).for_each(|turn| exchange(&mut ranks, turn % 2, 1 - turn % 2, 100_000));
+    let packets = ranks.cluster.network.lock().packets_sent - before;
+    // Each takes two parts. Credit alone would add a packet for every third message.
+    assert!(packets < 2 * MESSAGES + MESSAGES / 5, "{packets}");
+}
+
+#[test]
 fn short_and_long_messages_share_a_full_channel_and_none_waits_for_a_timer() {
     SHARES_MEMORY.set(true);
     let mut ranks = ranks(2);
