@@ -33,8 +33,10 @@ use crate::wire::{Address, PACKET_MAX, RegionId, RemoteKey};
 
 /// Packet buffers that are kept posted, if the provider takes so many.
 const RECEIVES_MAX: usize = 128;
-/// On tcp a packet can wait in its socket. Buffers fill in turn, so few of them stay in the cache.
-const TCP_RECEIVES_MAX: usize = 4;
+/// How many of those a tcp rail begins with. There a packet can wait in its socket, and since buffers fill in turn, only
+/// a few stay in the cache. But a packet that has half arrived holds its receive for as long as its sender is stopped or
+/// cut off. So the rail adds one for each connection that it may get.
+const TCP_RECEIVES_MIN: usize = 2;
 
 /// What `ofi_rxm` pins for a rail's three endpoints once they have connections: two pools of 17 MiB each.
 const VERBS_BUFFERS: usize = 102 << 20;
@@ -147,12 +149,8 @@ impl Nic {
         let resolver = Resolver::new(offer, &control.address());
         let (knocks, owner_pid) = (Knocks::new(&parts.quirks), std::process::id());
         let mut nic = Self { control, parts, resolver, knocks, owner_pid, polls: 0, fault: None };
+        (0..if quirks.native_tcp { TCP_RECEIVES_MIN } else { RECEIVES_MAX }).try_for_each(|_| nic.add_receive())?;
         let parts = &mut *nic.parts;
-        let receives_max = if quirks.native_tcp { TCP_RECEIVES_MAX } else { RECEIVES_MAX };
-        for _ in 0..offer.receiving().size.clamp(1, receives_max) {
-            let buffer = parts.receive_pool.take(parts.domains.of(None), &nic.control, sys::FI_RECV)?;
-            parts.idle_receives.push(parts.ledger.add_inbox(parts.receive_pool.span(buffer, abilities.packet_max)));
-        }
         // If there is no room to pin send buffers, that is better known now than at the first connect.
         let sends = &mut parts.send_pools[Route::Control as usize];
         sends.take(parts.domains.of(None), &nic.control, sys::FI_SEND).map(|buffer| sends.give_back(buffer))?;
@@ -172,6 +170,16 @@ impl Nic {
             first_fault.map_or(Ok(()), Err)?;
         }
         Ok(nic)
+    }
+
+    /// Has the next poll post one more receive for packets, unless the rail has all that it may.
+    fn add_receive(&mut self) -> Result<()> {
+        let Parts { receive_pool, domains, ledger, idle_receives, abilities, .. } = &mut *self.parts;
+        if receive_pool.in_use() < domains.main().offer.receiving().size.clamp(1, RECEIVES_MAX) {
+            let buffer = receive_pool.take(domains.of(None), &self.control, sys::FI_RECV)?;
+            idle_receives.push(ledger.add_inbox(receive_pool.span(buffer, abilities.packet_max)));
+        }
+        Ok(())
     }
 
     /// Buffers go back at the poll after the one that emptied them, so that posting them does not delay what they brought.
@@ -238,6 +246,7 @@ impl Fabric for Nic {
     }
 
     fn resolve(&mut self, address: &Address) -> Result<Destination> {
+        self.add_receive()?;
         self.parts.destinations.resolve(address, &self.control.address())
     }
 
@@ -352,8 +361,12 @@ impl Fabric for Nic {
             return Ok(());
         }
         parts.reopen(endpoint)?;
+        // A peer that connects from a new spare endpoint is answered from one.
+        if endpoint == Endpoint::Spare {
+            self.add_receive().unwrap_or_else(|error| self.note_fault(error));
+        }
         // The next poll tries again, and reports a failure.
-        let _ = parts.repost(&self.control);
+        let _ = self.parts.repost(&self.control);
         Ok(())
     }
 
@@ -362,6 +375,7 @@ impl Fabric for Nic {
     }
 
     fn may_sleep(&mut self) -> bool {
+        self.repost();
         let parts = &mut *self.parts;
         // With no receive posted, an arriving packet might not wake anyone.
         let deaf = parts.idle_receives.len() == parts.receive_pool.in_use();

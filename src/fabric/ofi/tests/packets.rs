@@ -190,3 +190,25 @@ fn a_packet_that_strays_to_a_data_endpoint_holds_up_nothing() {
     }
     pair.until(|pair| pair.b.seen.packets.len() == 1001);
 }
+
+#[test]
+fn peers_that_stop_in_the_middle_of_a_packet_leave_receives_for_the_others() {
+    let mut pair = Pair::open(Kind::Native);
+    let mut stopped = Vec::new();
+    for route in [Route::Control, Route::Spare].repeat(6) {
+        // As when the peer's first ping by that route is answered.
+        match route {
+            Route::Control => _ = pair.b.fabric.resolve(&pair.a.fabric.control_address()).unwrap(),
+            Route::Spare => [&mut pair.a, &mut pair.b].into_iter().for_each(|side| side.replace(Endpoint::Spare)),
+        }
+        let to = pair.control();
+        pair.deliver(route, to);
+        // Its socket fills up in the middle of a packet, and it never sends the rest.
+        saturate(&mut pair.a, route, to, PACKET_MAX - 1);
+        stopped.push(std::mem::replace(&mut pair.a, Side::open(Kind::Native)));
+        (0..1000).for_each(|_| pair.b.poll());
+        pair.b.seen.packets.clear();
+    }
+    let to = pair.control();
+    pair.deliver(Route::Control, to);
+}
