@@ -130,7 +130,7 @@ impl Engine {
     #[inline(always)]
     pub(super) fn send_small(&self, stream: StreamId, tag: Tag, bytes: SliceRef) -> Option<usize> {
         self.may_be_copied(bytes.len()).then_some(())?;
-        self.executor.visit_to_send()?.call_uncaught(
+        self.executor.visit_to_send(bytes.len() == 0)?.call_uncaught(
             #[inline(always)]
             move |actors| actors.send_small(stream, tag, bytes),
         )

@@ -1,11 +1,16 @@
 //! Whether callers send small messages one at a time, or in bursts that gain by sharing a packet.
 //!
 //! A send that is *held* stays open until a caller asks for progress. Any other leaves, and completes, at once.
+//!
+//! In a small collective, NCCL follows each send with an empty one, and tests its other requests in between. So once empty
+//! sends have been seen, a burst stays open for a few more tests.
 
 /// The most sends that a caller who polls may add to a burst before its tests start them.
 const BURST_MAX: u64 = 32;
 /// How many sends are not held after an attempt to make a burst has gained nothing.
 const RESPITE: u32 = 30;
+/// How many more tests that is.
+const PATIENCE: u32 = 4;
 
 #[derive(Default)]
 pub(super) struct Habit {
@@ -17,6 +22,9 @@ pub(super) struct Habit {
     /// For how many rounds in a row sends have come in bursts.
     bursts: u32,
     respite: u32,
+    /// How many tests may yet pass in wait for an empty send, and whether one has been held.
+    patience: u32,
+    has_empty: bool,
 }
 
 impl Habit {
@@ -31,6 +39,16 @@ impl Habit {
             return true;
         }
         false
+    }
+
+    /// Follows that, if the send is empty.
+    #[cold]
+    pub(super) fn note_empty(&mut self) {
+        if self.held > 0 {
+            (self.patience, self.has_empty) = (0, true);
+        } else if self.respite == 0 {
+            (self.patience, self.bursts) = (PATIENCE, 1);
+        }
     }
 
     /// Notes that a caller asks for progress. True if it `polls` and has just added to a burst, as it may again.
@@ -49,10 +67,14 @@ impl Habit {
     fn end_round_unless(&mut self, polls: bool) -> bool {
         if polls && self.held < BURST_MAX && std::mem::replace(&mut self.held_when_asked, self.held) < self.held {
             return true;
+        } else if polls && self.patience > 0 {
+            self.patience -= 1;
+            return true;
         }
         let respite = if self.sent == 1 && self.bursts == 1 { RESPITE } else { 0 };
         let bursts = if self.sent > 1 { self.bursts.saturating_add(1) } else { 0 };
-        *self = Self { bursts, respite, ..Self::default() };
+        let patience = if self.has_empty && bursts > 0 { PATIENCE } else { 0 };
+        *self = Self { bursts, respite, patience, ..Self::default() };
         false
     }
 }
@@ -82,6 +104,32 @@ mod tests {
             assert!((0..8).all(|_| habit.holds_send() && habit.defers_progress(true)));
             assert!(!habit.defers_progress(true));
         }
+    }
+
+    /// Sends a message, and an empty one after so many `tests`. Returns whether the two share a packet.
+    fn send_pair(habit: &mut Habit, tests: u32) -> bool {
+        let is_waiting = habit.holds_send() & (0..tests).fold(true, |all, _| habit.defers_progress(true) & all);
+        habit.holds_send();
+        habit.note_empty();
+        while habit.defers_progress(true) {}
+        is_waiting
+    }
+
+    #[test]
+    fn a_send_waits_a_few_tests_for_the_empty_one_that_follows_it() {
+        let mut habit = Habit::default();
+        assert!(!send_pair(&mut habit, 2));
+        assert!((0..100).all(|_| send_pair(&mut habit, 2)));
+    }
+
+    #[test]
+    fn sends_seldom_wait_for_empty_ones_that_come_too_late() {
+        let (mut habit, mut held) = (Habit::default(), 0);
+        for _ in 0..1000 {
+            held += u32::from(habit.respite == 0 && habit.bursts > 0);
+            assert!(!send_pair(&mut habit, PATIENCE + 2));
+        }
+        assert!(held < 100, "{held}");
     }
 
     #[test]

@@ -206,10 +206,16 @@ impl<A: Actors> Executor<A> {
 
     /// The same for a send that would complete at once, unless it is better held for a burst.
     #[inline(always)]
-    pub(crate) fn visit_to_send(&self) -> Option<Visit<'_, A>> {
+    pub(crate) fn visit_to_send(&self, is_empty: bool) -> Option<Visit<'_, A>> {
         self.visit_unless(
             #[inline(always)]
-            |habit| habit.holds_send(),
+            move |habit| {
+                let is_held = habit.holds_send();
+                if is_empty {
+                    habit.note_empty();
+                }
+                is_held
+            },
         )
     }
 

@@ -188,16 +188,20 @@ pub(crate) trait Fabric: Send + 'static {
     /// Starts `operation`, and holds a clone of its slice until [`Event::Completed`].
     fn post(&mut self, id: OpId, operation: &Operation) -> Result<(), Refusal>;
 
-    /// The same for an [`Operation::Write`] of one piece.
+    /// The same for an [`Operation::Write`], from borrowed parts.
     fn write(
         &mut self,
         id: OpId,
         to: Destination,
         source: SliceRef,
+        pieces: Option<&[Piece]>,
         target: RemoteKey,
         notice: Option<u64>,
     ) -> Result<(), Refusal> {
-        self.post(id, &Operation::Write { to, source: source.to_slice(), pieces: None, target, notice })
+        self.post(
+            id,
+            &Operation::Write { to, source: source.to_slice(), pieces: pieces.map(Box::from), target, notice },
+        )
     }
 
     /// Makes progress, and says whether [`Self::poll`] has something to do. That then needs no system call to report it.

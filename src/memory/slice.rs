@@ -33,7 +33,7 @@ impl Lease {
     }
 
     #[inline(always)]
-    fn borrow_all(self: &Arc<Self>) -> SliceRef<'_> {
+    pub(crate) fn borrow_all(self: &Arc<Self>) -> SliceRef<'_> {
         SliceRef { lease: Some(self), start: self.start(), len: self.len() }
     }
 }

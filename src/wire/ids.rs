@@ -73,6 +73,11 @@ impl Notice {
         Self(self.slot_name().0 | u32::from(ends) << 6 | (number & 63) as u32)
     }
 
+    /// Names the only stripe of this slot's message.
+    pub(crate) fn of_whole_message(self) -> Self {
+        self.with_stripe(0, true)
+    }
+
     /// Such a stripe stands in for the `Sent` frame, which would cost a packet.
     pub(crate) fn ends_message(self) -> bool {
         self.0 & 64 != 0

@@ -28,7 +28,7 @@ pub(crate) use packet::{BadPacket, Header, Kind, Modes, Ping, Process, Profile};
 const MAGIC: [u8; 4] = *b"MRAL";
 
 /// Peers work together only if theirs are equal.
-pub(crate) const VERSION: u8 = 6;
+pub(crate) const VERSION: u8 = 7;
 
 /// The most rails that a device may have.
 pub(crate) const RAILS_MAX: usize = 8;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::actors::context::Context;
 use crate::actors::message::{Job, Msg, ReceiverMsg, Room, SchedulerMsg, TargetId, Ticket, WideNotice, Write};
 use crate::memory::SliceRef;
-use crate::wire::{Header, PeerId, RailId, StreamId};
+use crate::wire::{Header, PeerId, Piece, RailId, StreamId};
 
 /// The scheduler, as senders see it.
 pub(in crate::actors) trait Transfers {
@@ -16,11 +16,13 @@ pub(in crate::actors) trait Transfers {
     fn start(&mut self, peer: PeerId, stream: StreamId, job: &mut Job, advert: Room, cx: &mut Context);
 }
 
-/// A stripe of one piece that goes by RMA write.
+/// A stripe that goes by RMA write.
 pub(in crate::actors) struct DirectWrite<'a> {
     pub(in crate::actors) to: TargetId,
     pub(in crate::actors) ticket: Ticket,
     pub(in crate::actors) source: SliceRef<'a>,
+    /// As in [`Operation::Write`](crate::fabric::Operation::Write).
+    pub(in crate::actors) pieces: Option<&'a [Piece]>,
     pub(in crate::actors) write: Write,
 }
 

@@ -1,5 +1,7 @@
 //! The values that messages carry.
 
+use std::time::Duration;
+
 use crate::fabric::Route;
 use crate::memory::Slice;
 use crate::wire::{
@@ -62,29 +64,39 @@ pub(crate) struct TargetId {
     pub(in crate::actors) route: Option<Route>,
 }
 
+/// How long frames wait for a stripe that is said to be right behind the last.
+pub(in crate::actors) const BATCH_PATIENCE: Duration = Duration::from_micros(500);
+
 /// What the receiver learns when a stripe lands.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WideNotice {
     pub(in crate::actors) stripe: Notice,
     /// If the stripe ends its message, the length of that. Zero means that it is the length of the receive.
     pub(in crate::actors) total: u32,
+    /// So many further messages have landed with it, whole and with the same `total`, in the receives that were advertised next.
+    pub(in crate::actors) joined: u8,
     /// Another stripe is right behind it, so its `Got` can wait for that one's.
     pub(in crate::actors) more: bool,
 }
 
 impl WideNotice {
-    pub(in crate::actors) const TOTAL_MAX: u32 = u32::MAX >> 1;
+    pub(in crate::actors) const TOTAL_MAX: u32 = u32::MAX >> 3;
+    pub(in crate::actors) const JOINED_MAX: u8 = 3;
 
     pub(in crate::actors) fn of(stripe: Notice) -> Self {
-        Self { stripe, total: 0, more: false }
+        Self { stripe, total: 0, joined: 0, more: false }
     }
 
     pub(in crate::actors) fn from_bits(bits: u64) -> Self {
-        Self { stripe: Notice(bits as u32), total: (bits >> 32) as u32 & Self::TOTAL_MAX, more: bits >> 63 == 1 }
+        let (total, joined) = ((bits >> 32) as u32 & Self::TOTAL_MAX, (bits >> 61) as u8 & Self::JOINED_MAX);
+        Self { stripe: Notice(bits as u32), total, joined, more: bits >> 63 == 1 }
     }
 
     pub(in crate::actors) fn to_bits(self) -> u64 {
-        u64::from(self.more) << 63 | u64::from(self.total) << 32 | u64::from(self.stripe.0)
+        u64::from(self.more) << 63
+            | u64::from(self.joined) << 61
+            | u64::from(self.total) << 32
+            | u64::from(self.stripe.0)
     }
 }
 
@@ -133,6 +145,8 @@ pub(crate) struct Reopened {
 /// The part of an advert that says where the message goes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Room {
+    /// Counts the stream's adverts.
+    pub(in crate::actors) number: u64,
     pub(in crate::actors) slot: Notice,
     pub(in crate::actors) region: RegionId,
     pub(in crate::actors) offset: u64,
@@ -140,16 +154,15 @@ pub(crate) struct Room {
 }
 
 impl Room {
+    #[inline(always)]
+    pub(in crate::actors) fn new(number: u64, Advert { slot, region, offset, len, .. }: Advert) -> Self {
+        Self { number, slot, region, offset, len }
+    }
+
     /// Whether it can be reached only through shared memory.
     #[inline(always)]
     pub(in crate::actors) fn wants_copy(&self) -> bool {
         self.region == RegionId::NONE && self.len > 0
-    }
-}
-
-impl From<Advert> for Room {
-    fn from(Advert { slot, region, offset, len, .. }: Advert) -> Self {
-        Self { slot, region, offset, len }
     }
 }
 
@@ -159,6 +172,8 @@ pub(crate) struct Ticket {
     pub(in crate::actors) transfer: usize,
     pub(in crate::actors) stripe: Notice,
     pub(in crate::actors) place: Place,
+    /// So many further transfers have their only stripe in the same write.
+    pub(in crate::actors) joined: u8,
 }
 
 /// Where a stripe was sent. It is posted at each place at most once.

@@ -186,8 +186,9 @@ impl Ledger {
 
     #[inline(never)]
     fn landed(&mut self, notice: u64, owners: &mut impl Owners, cx: &mut Context) {
-        self.traffic.stripes_received += 1;
-        owners.landed(WideNotice::from_bits(notice), self.rail, cx);
+        let notice = WideNotice::from_bits(notice);
+        self.traffic.stripes_received += 1 + u64::from(notice.joined);
+        owners.landed(notice, self.rail, cx);
     }
 
     /// The owner hears of it later in the turn, by when the operation's slice has been dropped.

@@ -57,7 +57,7 @@ impl<F: Fabric + ?Sized> Rail<F> {
             at,
             stripe.ticket,
             #[inline(always)]
-            move |id| fabric.write(id, to, stripe.source, stripe.write.target, stripe.write.notice),
+            move |id| fabric.write(id, to, stripe.source, stripe.pieces, stripe.write.target, stripe.write.notice),
         ) {
             Ok(()) => true,
             Err(refusal) => refused(refusal),

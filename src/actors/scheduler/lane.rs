@@ -226,6 +226,11 @@ impl Lane {
         self.gauge.challenge().filter(|&len| self.backlog == 0 && self.is_soon(len as f64 / rate()))
     }
 
+    #[inline(always)]
+    pub(super) fn round(&self) -> u32 {
+        self.round
+    }
+
     /// Returns the round, which goes with the stripe until it is unloaded.
     #[inline(always)]
     pub(super) fn load(&mut self, len: usize, now: Time) -> u32 {

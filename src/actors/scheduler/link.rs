@@ -41,10 +41,10 @@ type Keys = [Option<RemoteKey>; RAILS_MAX];
 
 /// Where the next stripe goes, and how long it is.
 #[derive(Clone, Copy)]
-struct Choice {
+pub(super) struct Choice {
     lane: usize,
-    len: usize,
-    epoch: Epoch,
+    pub(super) len: usize,
+    pub(super) epoch: Epoch,
 }
 
 pub(super) struct Link {
@@ -105,8 +105,12 @@ impl Link {
             lane.appraise(inbound.map(|it| it.epoch), bounds, cx.now);
         }
         while let Some(id) = self.backlog.first() {
+            let is_fresh = likely(transfers[id].is_fresh());
+            let may_join = is_fresh && transfers[id].next_queued.is_some() && cx.own.batches && self.terms.wide_notices;
+            if may_join && self.start_joint_write(id, transfers, bounds, rails, cx).is_some() {
+                continue;
+            }
             let transfer = &mut transfers[id];
-            let is_fresh = likely(transfer.is_fresh());
             let chosen =
                 is_fresh.then(|| self.choose(transfer.advert.region, Request::whole(transfer.len, bounds), cx.now));
             match chosen {
@@ -173,7 +177,7 @@ impl Link {
     }
 
     #[inline(always)]
-    fn choose(&mut self, region: RegionId, request: Request, now: Time) -> Option<Choice> {
+    pub(super) fn choose(&mut self, region: RegionId, request: Request, now: Time) -> Option<Choice> {
         if unlikely(self.aimed_at != Some(region)) {
             self.aim_at(region);
         }
@@ -221,17 +225,20 @@ impl Link {
         let is_one_piece = first.len == len;
         let base =
             key.base.wrapping_add(transfer.advert.offset).wrapping_add(if is_one_piece { first.to as u64 } else { 0 });
-        let more = cx.own.batches && self.joins_batch(transfer, len);
-        let wide = WideNotice { stripe: notice, total: transfer.total_in_notice.unwrap_or(0), more };
+        let more = cx.own.batches && {
+            let goes_on = transfer.may_cut();
+            self.joins_batch(usize::from(!goes_on), len, goes_on || !self.backlog.is_empty())
+        };
+        let wide = WideNotice { stripe: notice, total: transfer.total_in_notice.unwrap_or(0), joined: 0, more };
         let write = Write {
             target: RemoteKey { base, ..key },
             notice: (self.terms.mode == Modes::WRITE_NOTICE).then_some(wide.to_bits()),
         };
-        let (ticket, to) = (Ticket { transfer: id, stripe: notice, place }, self.lend(transfer, place, cx));
+        let (ticket, to) = (Ticket { transfer: id, stripe: notice, place, joined: 0 }, self.lend(transfer, place, cx));
         note_start(transfer, notice, number, local, len, cx);
         let source =
             transfer.job.buffer.borrow().part(first.from, first.len).expect("a transfer keeps its job while it sends");
-        let stripe = DirectWrite { to, ticket, source, write };
+        let stripe = DirectWrite { to, ticket, source, pieces: None, write };
         if !likely(is_one_piece && cx.to_rails.messages.is_empty() && rails.try_write(local, &stripe)) {
             self.tell_rail(transfer, stripe.ticket, (offset, len), Carrier::Write(stripe.write), cx);
         }
@@ -240,8 +247,10 @@ impl Link {
     /// For a stripe whose receive is posted.
     pub(super) fn send_tagged(&mut self, id: usize, transfer: &mut Transfer, at: usize, cx: &mut Context) {
         let Stripe { notice, offset, len, place: Some(place), .. } = transfer.unconfirmed[at] else { return };
-        let (ticket, tag) =
-            (Ticket { transfer: id, stripe: notice, place }, notice.tag(self.terms.incarnation, place.epoch));
+        let (ticket, tag) = (
+            Ticket { transfer: id, stripe: notice, place, joined: 0 },
+            notice.tag(self.terms.incarnation, place.epoch),
+        );
         self.lend(transfer, place, cx);
         self.tell_rail(transfer, ticket, (offset, len), Carrier::Tagged(tag), cx);
     }
@@ -284,13 +293,12 @@ impl Link {
         cx.tell_rail(self.lanes[lane].path.local, RailMsg::Stripe(stripe));
     }
 
-    /// Whether the confirmation of a stripe of `len` bytes may wait for that of the next.
+    /// Whether the confirmation of a write of `len` bytes, which ends so many `messages`, may wait for that of the next.
     #[inline(always)]
-    fn joins_batch(&mut self, transfer: &Transfer, len: usize) -> bool {
+    pub(super) fn joins_batch(&mut self, messages: usize, len: usize, is_more_waiting: bool) -> bool {
         let [lane] = &self.lanes[..] else { return false };
-        let goes_on = transfer.may_cut();
-        let has_next = (!self.backlog.is_empty() || goes_on) && lane.has_room(1) && !lane.is_full();
-        self.batch = (self.batch.0 + usize::from(!goes_on), self.batch.1 + len);
+        let has_next = is_more_waiting && lane.has_room(1) && !lane.is_full();
+        self.batch = (self.batch.0 + messages, self.batch.1 + len);
         let joins = has_next && self.batch.0 < BATCH_MESSAGES_MAX && self.batch.1 < BATCH_BYTES_MAX;
         if !joins {
             self.batch = (0, 0);
@@ -299,7 +307,7 @@ impl Link {
     }
 
     #[inline(always)]
-    fn target(&self, lane: usize) -> TargetId {
+    pub(super) fn target(&self, lane: usize) -> TargetId {
         TargetId { peer: self.peer, rail: self.lanes[lane].path.remote, route: None }
     }
 
@@ -350,7 +358,7 @@ impl Link {
 
 /// Tells a trace and a profiler.
 #[inline(always)]
-fn note_start(transfer: &Transfer, notice: Notice, number: u64, rail: RailId, len: usize, cx: &mut Context) {
+pub(super) fn note_start(transfer: &Transfer, notice: Notice, number: u64, rail: RailId, len: usize, cx: &mut Context) {
     let peer = transfer.peer;
     cx.trace(move || Event::StripeSent { peer, stripe: notice, rail, len });
     transfer.job.profile(move || StripeEvent::Started { stripe: number, rail, len });

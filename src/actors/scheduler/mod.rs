@@ -9,6 +9,7 @@ mod backlog;
 mod choice;
 mod copies;
 mod gauge;
+mod joint;
 mod lane;
 mod link;
 mod recovery;
@@ -186,7 +187,16 @@ impl Scheduler {
     }
 
     #[inline(always)]
-    pub(super) fn take_back(&mut self, Ticket { transfer: id, stripe, place }: Ticket, sent: bool, cx: &mut Context) {
+    pub(super) fn take_back(&mut self, ticket: Ticket, sent: bool, cx: &mut Context) {
+        let mut next = Some(ticket);
+        while let Some(ticket) = next {
+            next = ticket.next_joined(&self.transfers);
+            self.take_one_back(ticket, sent, cx);
+        }
+    }
+
+    #[inline(always)]
+    fn take_one_back(&mut self, Ticket { transfer: id, stripe, place, .. }: Ticket, sent: bool, cx: &mut Context) {
         let transfer = &mut self.transfers[id];
         transfer.lent -= 1;
         if let Some(link) = self.links.get_mut(transfer.peer) {

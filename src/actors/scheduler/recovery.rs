@@ -61,8 +61,8 @@ impl Scheduler {
         Some(())
     }
 
-    /// For a stripe that its rail never posted.
-    pub(super) fn place_again(&mut self, Ticket { transfer: id, stripe, place }: Ticket, cx: &mut Context) {
+    /// For a stripe that its rail never posted. A joint write is posted at once, or not made.
+    pub(super) fn place_again(&mut self, Ticket { transfer: id, stripe, place, .. }: Ticket, cx: &mut Context) {
         let transfer = &mut self.transfers[id];
         let peer = transfer.peer;
         transfer.lent -= 1;

@@ -28,7 +28,8 @@ impl Test {
         }
         let len = 2 * test.1.cx.tunables.stripe_min;
         let (job, _, answer) = job(0, 1, len);
-        let advert = Room { slot: Notice::new(StreamId(0), 0, true), region: REGION, offset: 0, len: len as u64 };
+        let advert =
+            Room { number: 0, slot: Notice::new(StreamId(0), 0, true), region: REGION, offset: 0, len: len as u64 };
         test.tell(SchedulerMsg::Transfer { peer: PEER, stream: StreamId(0), job, advert, layout: None });
         (test, answer)
     }

@@ -48,6 +48,8 @@ pub(super) struct Transfer {
     /// It is in its link's backlog, and this one comes after it.
     pub(super) is_queued: bool,
     pub(super) next_queued: Option<usize>,
+    /// The one after it in a joint write, if the write's ticket says that there is one.
+    pub(super) next_joined: Option<usize>,
 }
 
 impl Transfer {

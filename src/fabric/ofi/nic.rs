@@ -29,7 +29,7 @@ use crate::error::{Error, Result};
 use crate::fabric::{Abilities, Destination, Endpoint, Event, Fabric, OpId, Operation, Refusal, Route};
 use crate::hint::likely;
 use crate::memory::{Memory, SliceRef};
-use crate::wire::{Address, PACKET_MAX, RegionId, RemoteKey};
+use crate::wire::{Address, PACKET_MAX, Piece, RegionId, RemoteKey};
 
 /// Packet buffers that are kept posted, if the provider takes so many.
 const RECEIVES_MAX: usize = 128;
@@ -314,13 +314,16 @@ impl Fabric for Nic {
         id: OpId,
         to: Destination,
         source: SliceRef,
+        pieces: Option<&[Piece]>,
         target: RemoteKey,
         notice: Option<u64>,
     ) -> Result<(), Refusal> {
         if likely(self.resolver.is_none()) {
-            return self.parts.write(id, to, source, target, notice);
+            return self.parts.write(id, to, source, pieces, target, notice);
         }
-        self.send_promptly(to, Some(Endpoint::Outbound), move |parts, _| parts.write(id, to, source, target, notice))
+        self.send_promptly(to, Some(Endpoint::Outbound), move |parts, _| {
+            parts.write(id, to, source, pieces, target, notice)
+        })
     }
 
     #[inline(always)]

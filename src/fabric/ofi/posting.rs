@@ -10,7 +10,7 @@ use super::offer::TAG_BITS;
 use super::port::{Port, Span, Verb};
 use super::regions::Regions;
 use crate::error::{Error, ErrorKind};
-use crate::fabric::{Abilities, Destination, Endpoint, OpId, Operation, Refusal, Route};
+use crate::fabric::{Destination, Endpoint, OpId, Operation, Refusal, Route};
 use crate::memory::{Slice, SliceRef};
 use crate::wire::{Piece, RemoteKey};
 
@@ -139,10 +139,18 @@ impl Parts {
         id: OpId,
         to: Destination,
         source: SliceRef,
+        pieces: Option<&[Piece]>,
         target: RemoteKey,
         notice: Option<u64>,
     ) -> Result<(), Refusal> {
         let able = if notice.is_some() { self.abilities.write_notice } else { self.abilities.write };
+        if let Some(pieces) = pieces {
+            let (pieces_max, len) = (self.abilities.pieces_max, pieces.iter().map(|piece| piece.len).sum());
+            let fits = |piece: &Piece| source.part(piece.from, piece.len).is_some();
+            let able =
+                able && pieces_max > 1 && pieces.len() <= pieces_max && pieces.iter().all(fits) && self.takes(len);
+            return self.send(id, to, source, able, |to| Verb::Scatter { to, target, notice, pieces }).map(drop);
+        }
         let (carried, follows) = if self.quirks.verbs { (None, notice) } else { (notice, None) };
         let index = self.send(id, to, source, able && self.takes(source.len()), |to| Verb::Write {
             to,
@@ -161,18 +169,8 @@ impl Parts {
         let has_tags = self.abilities.tagged;
         let takes_tag = |tag: u64| has_tags && tag >> TAG_BITS == 0;
         match *operation {
-            Operation::Write { to, ref source, pieces: None, target, notice } => {
-                self.write(id, to, source.borrow(), target, notice)
-            }
-            Operation::Write { to, ref source, pieces: Some(ref pieces), target, notice } => {
-                let (source, Abilities { write, write_notice, pieces_max, .. }) = (source.borrow(), self.abilities);
-                let fits = |piece: &Piece| piece.from.checked_add(piece.len).is_some_and(|end| end <= source.len());
-                let able = if notice.is_some() { write_notice } else { write };
-                let able =
-                    able && pieces_max > 1 && (1..=pieces_max).contains(&pieces.len()) && pieces.iter().all(fits);
-                let len = pieces.iter().map(|piece| piece.len).sum();
-                self.send(id, to, source, able && self.takes(len), |to| Verb::Scatter { to, target, notice, pieces })
-                    .map(drop)
+            Operation::Write { to, ref source, ref pieces, target, notice } => {
+                self.write(id, to, source.borrow(), pieces.as_deref(), target, notice)
             }
             Operation::Send { to, ref source, tag } => {
                 self.has_sent_tagged = true;

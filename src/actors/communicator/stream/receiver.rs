@@ -6,7 +6,6 @@ mod survey;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use self::dropped::Handover;
 use super::landing::Landing;
@@ -15,8 +14,8 @@ use crate::actors::buffer::Pool;
 use crate::actors::context::Context;
 use crate::actors::early::Early;
 use crate::actors::message::{
-    Awaited, Backing, Delivery, DeviceMsg, Job, LoopbackMsg, Msg, PeerMsg, RailMsg, ReceiverMsg, Remote, WideNotice,
-    revoked,
+    Awaited, BATCH_PATIENCE, Backing, Delivery, DeviceMsg, Job, LoopbackMsg, Msg, PeerMsg, RailMsg, ReceiverMsg,
+    Remote, WideNotice, revoked,
 };
 use crate::actors::session::{Need, PATIENCE, Session};
 use crate::actors::time::Time;
@@ -27,9 +26,6 @@ use crate::request::RequestId;
 use crate::table::Line;
 use crate::telemetry::report::Kind;
 use crate::wire::{Advert, Frame, Notice, PeerId, RailId, RailSet, RegionId, StreamId, Tag, eager_cost};
-
-/// How long frames wait for a stripe that is said to be right behind the last.
-const BATCH_PATIENCE: Duration = Duration::from_micros(500);
 
 /// The number of a receive that is not advertised, and of a free slot. Any eager message may fill such a receive.
 const HELD: u64 = u64::MAX;
@@ -249,7 +245,8 @@ impl Receiver {
 
     #[inline(always)]
     pub(in crate::actors) fn take_stripe(&mut self, notice: WideNotice, rail: RailId, cx: &mut Context) {
-        let understood = self.count_stripe(notice, rail, cx);
+        let understood =
+            if notice.joined == 0 { self.count_stripe(notice, rail, cx) } else { self.count_joined(notice, rail, cx) };
         self.take_stock(understood, cx);
     }
 
@@ -413,11 +410,26 @@ impl Receiver {
         (!place.is_on_accelerator()).then(|| _ = place.fill_in_any_order(bytes))
     }
 
+    /// For a write that has brought several messages. The sender holds their adverts, so none has left the line.
+    #[inline(never)]
+    fn count_joined(&mut self, mut notice: WideNotice, rail: RailId, cx: &mut Context) -> Option<()> {
+        let (first, joined) = (self.slot(notice.stripe)?.number, u64::from(notice.joined));
+        for count in 1..=joined + 1 {
+            let next = self.slots.after(notice.stripe.slot());
+            self.count_stripe(WideNotice { more: notice.more || count <= joined, ..notice }, rail, cx)?;
+            if count <= joined {
+                notice.stripe =
+                    Some(&self.slots[next?]).filter(|it| it.number == first + count)?.name.of_whole_message();
+            }
+        }
+        Some(())
+    }
+
     /// A rail reports a stripe before the end of its epoch, so the `Got` is in the session before the next `Inbound`.
     #[inline(always)]
     fn count_stripe(
         &mut self,
-        WideNotice { stripe, total, more }: WideNotice,
+        WideNotice { stripe, total, more, .. }: WideNotice,
         rail: RailId,
         cx: &mut Context,
     ) -> Option<()> {

@@ -36,7 +36,6 @@ const EAGER_RUN: u32 = 32;
 /// What the sender keeps of an advert.
 #[derive(Clone, Copy)]
 struct Vacancy {
-    number: u64,
     tag: Tag,
     room: Room,
 }
@@ -52,7 +51,7 @@ struct Queued {
 struct Unplaced {
     job: Job,
     layout: Option<Box<Layout>>,
-    slot: Notice,
+    advert: Room,
     since: Time,
 }
 
@@ -138,10 +137,9 @@ impl Sender {
                 }
             }
             Frame::Place { slot, region, offset, len, .. } => {
-                let (at, room) =
-                    (self.unplaced.iter().position(|it| it.slot == slot), Room { slot, region, offset, len });
-                if let Some(Unplaced { job, layout, .. }) = at.map(|at| self.unplaced.swap_remove(at)) {
-                    self.start_or_ask_place(job, layout, room, cx);
+                let at = self.unplaced.iter().position(|it| it.advert.slot == slot);
+                if let Some(Unplaced { job, layout, advert, .. }) = at.map(|at| self.unplaced.swap_remove(at)) {
+                    self.start_or_ask_place(job, layout, Room { region, offset, len, ..advert }, cx);
                 }
             }
             _ => return None,
@@ -176,7 +174,7 @@ impl Sender {
     ) -> Option<usize> {
         likely(self.ended.is_none() && self.is_small(bytes, cx)).then_some(())?;
         let vacancy =
-            find_first(&mut self.adverts, move |vacancy| vacancy.tag == tag).map(|it| (it.number, it.room.len));
+            find_first(&mut self.adverts, move |vacancy| vacancy.tag == tag).map(|it| (it.room.number, it.room.len));
         likely(vacancy.is_some() || self.may_go_blind(tag, bytes.len(), None)).then_some(())?;
         self.copy(tag, bytes, vacancy.map(|(number, _)| number), self.queued.is_empty(), rails, cx)?;
         let Some((_, room)) = vacancy else { return Some(bytes.len()) };
@@ -221,10 +219,10 @@ impl Sender {
             if !(self.is_small(self.queued[at].job.buffer.borrow(), cx)
                 && self.copy_queued(at, Some((number, advert.len)), cx))
             {
-                self.send_large(at, advert.into(), scheduler, cx);
+                self.send_large(at, Room::new(number, advert), scheduler, cx);
             }
         } else if self.adverts.len() < Notice::SLOTS {
-            self.adverts.push_back(Vacancy { number, tag, room: advert.into() });
+            self.adverts.push_back(Vacancy { tag, room: Room::new(number, advert) });
         } else {
             cx.send(Msg::Peer(self.remote.peer, PeerMsg::Breach("it advertised too many receives")));
         }
@@ -371,7 +369,7 @@ impl Sender {
         let (peer, slot) = (self.remote.peer, advert.slot);
         if lacks_place(&job, advert) {
             cx.tell_peer(peer, Frame::Length { slot, total: job.buffer.len() as u64 });
-            return self.unplaced.push(Unplaced { job, layout, slot, since: cx.now });
+            return self.unplaced.push(Unplaced { job, layout, advert, since: cx.now });
         } else if !advert.wants_copy() {
             job.adopt(self.id, cx);
         }
