@@ -10,7 +10,7 @@ const BURST_MAX: u64 = 32;
 /// How many sends are not held after an attempt to make a burst has gained nothing.
 const RESPITE: u32 = 30;
 /// How many more tests that is.
-const PATIENCE: u32 = 4;
+const PATIENCE: u32 = 8;
 
 #[derive(Default)]
 pub(super) struct Habit {

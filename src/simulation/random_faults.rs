@@ -13,6 +13,11 @@ impl Cluster {
 
     /// Adds nodes that differ in every way that they can and still work together.
     pub(crate) fn populate(&mut self, nodes: usize, peer_timeout: Duration) {
+        self.populate_with(nodes, peer_timeout, |_| ());
+    }
+
+    /// The same, but for what `adjust` changes.
+    pub(crate) fn populate_with(&mut self, nodes: usize, peer_timeout: Duration, adjust: fn(&mut NodeSpec)) {
         let (one_plane, subnets_known) = (self.rng.u8(..4) == 0, self.rng.u8(..3) > 0);
         for _ in 0..nodes {
             // Every node has plane 0, somewhere among its rails.
@@ -38,6 +43,7 @@ impl Cluster {
                 (Some(self.pick([0, 100, 1000, 8192, 64 << 10])), self.pick([256, 1000, 2048]));
             tunables.stripe_max = self.pick([2048, 1 << 20]);
             (tunables.peer_timeout, tunables.linger) = (Some(peer_timeout), peer_timeout);
+            adjust(&mut spec);
             self.add_node(&spec);
         }
         self.sloth = Duration::from_micros(self.pick([0, 50, 3000]));

@@ -5,6 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::World;
+use super::cluster::NodeSpec;
 use super::flow::{Flow, Message};
 use crate::actors::{DeviceMsg, Patience};
 use crate::wire::VERSION;
@@ -20,25 +21,44 @@ struct Scenario {
     peer_timeout: Duration,
     /// The timeout is so short that a live peer may be given up.
     hasty: bool,
+    /// Streams are long, and most of their messages are alike.
+    uniform: bool,
     /// By flow: an end was closed, or its node crashed, so it need not deliver everything.
     broken: Vec<bool>,
 }
 
 /// Panics if a guarantee is broken. Returns a digest of what happened.
 pub(super) fn run(seed: u64) -> (u64, u64) {
+    let world = play(seed, false, |_| ());
+    let bytes = world.flows.iter().map(|flow| flow.bytes_received).sum();
+    (bytes, world.cluster.network.lock().packets_sent)
+}
+
+/// The same on nodes that have one tcp rail each. Returns how many joint writes they made.
+pub(super) fn run_with_joint_writes(seed: u64) -> u64 {
+    let world = play(seed, true, |spec| {
+        let abilities = &mut spec.abilities;
+        (abilities.write, abilities.write_notice, abilities.wide_notice) = (true, true, true);
+        (abilities.costly_packets, abilities.operation_max) = (true, usize::MAX);
+        (spec.rails, spec.apart, spec.tunables.eager_limit) = (vec![(0, 1e7)], false, Some(100));
+    });
+    world.cluster.network.lock().writes_in_pieces
+}
+
+fn play(seed: u64, uniform: bool, adjust: fn(&mut NodeSpec)) -> World {
     let mut rng = Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
     let spell = Duration::from_millis(if rng.u8(..20) == 0 { rng.u64(3000..20_000) } else { rng.u64(50..2000) });
     let hasty = rng.u8(..8) == 0;
     let peer_timeout = if hasty { Duration::from_millis(500) } else { 2 * spell + Duration::from_secs(8) };
-    let mut scenario = Scenario { world: World::new(seed), rng, spell, peer_timeout, hasty, broken: Vec::new() };
+    let mut scenario =
+        Scenario { world: World::new(seed), rng, spell, peer_timeout, hasty, uniform, broken: Vec::new() };
     let nodes = scenario.pick([2, 2, 2, 3]);
-    scenario.world.cluster.populate(nodes, peer_timeout);
+    scenario.world.cluster.populate_with(nodes, peer_timeout, adjust);
     scenario.misbehave();
     scenario.recover();
     scenario.leave();
     scenario.world.wind_up();
-    let bytes = scenario.world.flows.iter().map(|flow| flow.bytes_received).sum();
-    (bytes, scenario.world.cluster.network.lock().packets_sent)
+    scenario.world
 }
 
 impl Scenario {
@@ -54,7 +74,12 @@ impl Scenario {
             group = if group < 3 && self.rng.u8(..4) == 0 { group + 1 } else { 0 };
             Message { tag: self.rng.u32(..tags), len, room, grouped: group > 0 }
         };
-        let messages = (0..count).map(&mut message).collect();
+        let mut messages: Vec<_> = (0..count).map(&mut message).collect();
+        if self.uniform {
+            let (len, room) = (self.pick([200, 600, 600]), self.pick([600, 600, 1000, 150]));
+            let alike = |other: Message| [Message { len, room, grouped: false, ..other }; 8].into_iter().chain([other]);
+            messages = messages.into_iter().flat_map(alike).collect();
+        }
         let depths = [self.rng.usize(1..10), self.rng.usize(4..10)];
         let mut flow = Flow::open(&mut self.world.cluster, nodes, depths, messages);
         flow.starts = [(); 2].map(|()| self.world.cluster.now + Duration::from_millis(self.pick([0, 0, 0, 20, 300])));

@@ -45,6 +45,12 @@ fn random_faults_break_no_guarantee() {
 }
 
 #[test]
+fn random_faults_break_no_guarantee_of_joint_writes() {
+    assert!((0..20).map(scenario::run_with_joint_writes).sum::<u64>() > 200, "too few to show anything");
+    check_seeds(8, |seed| _ = scenario::run_with_joint_writes(seed));
+}
+
+#[test]
 fn long_queues_of_pings_take_little_memory() {
     [9958, 28_018, 125_864].into_iter().for_each(run_in_bounded_memory);
 }

@@ -14,6 +14,7 @@ use super::neighbour::needs_no_rail;
 use super::path::{Health, Pace, Path};
 use crate::actors::context::Context;
 use crate::actors::message::{DeviceMsg, PathId, PathState, RailMsg, SchedulerMsg, TargetId};
+use crate::actors::session::Writer;
 use crate::actors::time::Time;
 use crate::error::Error;
 use crate::fabric::Route;
@@ -45,7 +46,7 @@ impl Peer {
         failures: &mut [u64],
         cx: &mut Context,
     ) -> bool {
-        cx.sessions.trim(self.id);
+        cx.sessions.writer(self.id).iter_mut().for_each(Writer::trim);
         if needs_no_rail(cx.session(self.id)) {
             return self.tick_as_neighbour(since, cx);
         }

@@ -17,6 +17,9 @@ struct Test {
     id: PeerId,
     /// The local rail of each `Data` packet so far.
     data: Vec<usize>,
+    pings: usize,
+    /// How often the actors get a turn.
+    step: Duration,
 }
 
 impl Test {
@@ -26,15 +29,15 @@ impl Test {
         let id = peers.add(Incarnation([2; 8]), profile(2, 2).process, &mut fixture.cx);
         assert!(peers.all[id].bind(PeerId(7), profile(2, 2), &mut fixture.cx));
         fixture.cx.sessions.count_waiting(id, Need::Receive, true);
-        let mut test = Self { fixture, peers, id, data: Vec::new() };
+        let mut test = Self { fixture, peers, id, data: Vec::new(), pings: 0, step: STEP };
         assert_eq!(test.run(SECOND, &[0, 1]), ["rail 0 is Up", "rail 1 is Up"]);
         test
     }
 
     /// Answers the pings on the `working` rails. Returns what the scheduler and the device are told.
     fn run(&mut self, span: Duration, working: &[usize]) -> Vec<String> {
-        for _ in 0..span.as_millis() / STEP.as_millis() {
-            self.fixture.wait(STEP);
+        for _ in 0..span.as_millis() / self.step.as_millis() {
+            self.fixture.wait(self.step);
             self.peers.on_time(&mut self.fixture.cx);
             self.peers.flush(&mut Queue, &mut self.fixture.cx);
             for (local, msg) in self.fixture.rail_messages() {
@@ -43,6 +46,7 @@ impl Test {
                 if header.kind == Kind::Data {
                     self.data.push(local.index());
                 } else if working.contains(&local.index()) {
+                    self.pings += 1;
                     let (path, ping) = (PathId { local, remote: to.rail }, Ping::decode(body).unwrap().0);
                     self.peers.take_pong(self.id, path, ping, &mut self.fixture.cx).unwrap();
                 }
@@ -79,6 +83,25 @@ fn the_pong_that_laps_a_path_has_it_judged_without_waiting_for_a_tick() {
     (0..4).for_each(|_| step(&mut test, &[0]));
     test.peers.on_time(&mut test.fixture.cx);
     assert_eq!(test.peers.path_failures[..2], [0, 1]);
+}
+
+#[test]
+fn a_program_that_computes_between_requests_draws_no_quick_pings() {
+    let [late_and_new, late, new] = [(8, true), (8, false), (4, true)].map(|(step, has_new_request)| {
+        let mut test = Test::new();
+        (test.step, test.pings) = (Duration::from_millis(step), 0);
+        for _ in 0..100 {
+            test.fixture.cx.session(test.id).used_at = test.fixture.cx.now;
+            if has_new_request {
+                test.fixture.cx.sessions.count_waiting(test.id, Need::Receive, false);
+                test.fixture.cx.sessions.count_waiting(test.id, Need::Receive, true);
+            }
+            assert_eq!(test.run(test.step, &[0, 1]), [""; 0]);
+        }
+        test.pings
+    });
+    // Quick pings are one for each path and turn.
+    assert!(late_and_new < 50 && late > 180 && new > 180, "{late_and_new}, {late} and {new} pings");
 }
 
 #[test]

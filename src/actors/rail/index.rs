@@ -2,7 +2,6 @@
 
 use crate::actors::message::TargetId;
 use crate::actors::peer_map::PeerMap;
-use crate::hint::unlikely;
 use crate::wire::RAILS_MAX;
 
 const ABSENT: u32 = u32::MAX;
@@ -12,8 +11,6 @@ const KINDS: usize = 3;
 #[derive(Default)]
 pub(super) struct Index {
     places: PeerMap<[[u32; KINDS]; RAILS_MAX]>,
-    /// The last answer of [`Self::get_again`].
-    recent: Option<(TargetId, usize)>,
 }
 
 #[inline(always)]
@@ -28,15 +25,6 @@ impl Index {
         (place != ABSENT).then_some(place as usize)
     }
 
-    /// The same for a caller who mostly asks for the same target.
-    #[inline(always)]
-    pub(super) fn get_again(&mut self, id: TargetId) -> Option<usize> {
-        if unlikely(self.recent.is_none_or(|(recent, _)| recent != id)) {
-            self.recent = Some((id, self.get(id)?));
-        }
-        self.recent.map(|(_, place)| place)
-    }
-
     /// The target must be absent.
     pub(super) fn insert(&mut self, id: TargetId, place: usize) {
         if self.places.get(id.peer).is_none() {
@@ -47,7 +35,7 @@ impl Index {
 
     pub(super) fn remove(&mut self, id: TargetId) -> Option<usize> {
         let (place, places) = (self.get(id)?, &mut self.places[id.peer]);
-        (places[id.rail.index()][kind(id)], self.recent) = (ABSENT, None);
+        places[id.rail.index()][kind(id)] = ABSENT;
         if places.as_flattened().iter().all(|&place| place == ABSENT) {
             self.places.remove(id.peer);
         }

@@ -48,7 +48,7 @@ impl<F: Fabric + ?Sized> Rail<F> {
     /// As [`Self::try_packet`].
     #[inline(never)]
     pub(super) fn try_write(&mut self, stripe: &DirectWrite) -> bool {
-        let Some(at) = expected(self.index.get_again(stripe.to)) else { return false };
+        let Some(at) = expected(self.index.get(stripe.to)) else { return false };
         if !likely(self.is_next(stripe.to, at)) {
             return false;
         }

@@ -73,9 +73,9 @@ impl Writer<'_> {
         }
     }
 
-    /// Comes before a long frame, which then takes a buffer that is still in the cache, and not that of the ring's next place.
+    /// Lets any packet have the buffers that this session is not using. The next one taken is then still in the cache.
     #[inline(never)]
-    pub(in crate::actors) fn reuse_buffers(&mut self) {
+    pub(in crate::actors) fn trim(&mut self) {
         self.session.outgoing.trim(self.spares);
     }
 
@@ -164,10 +164,5 @@ impl Sessions {
             channel.writer.await_room();
             self.starved.push(peer);
         }
-    }
-
-    /// Lets other sessions have the buffers that this one is not using.
-    pub(in crate::actors) fn trim(&mut self, peer: PeerId) {
-        self.all[peer].outgoing.trim(&mut self.spares);
     }
 }

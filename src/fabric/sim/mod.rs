@@ -246,6 +246,7 @@ impl Fabric for SimFabric {
         // As into a socket's buffer: the bytes then land even if the sender gives up.
         let bytes = net.rng.bool().then(|| network::read(&net.lent, slice, &pieces));
         let completes_early = bytes.is_some() && !matches!(aim, Aim::Write(_, None)) && net.rng.bool();
+        net.writes_in_pieces += u64::from(pieces.len() > 1);
         let nic = &mut net.nics[self.nic];
         nic.bytes_sent += len as u64;
         nic.free_at = nic.free_at.max(net.now) + Duration::from_secs_f64(len as f64 / nic.rate);

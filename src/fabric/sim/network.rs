@@ -185,6 +185,7 @@ pub(crate) struct Network {
     /// The parts of each region that belong to open requests. Touching any other is a failure.
     pub(crate) lent: Lent,
     pub(crate) packets_sent: u64,
+    pub(crate) writes_in_pieces: u64,
     pub(super) ports: Vec<Port>,
     pub(super) addresses: FxHashMap<Address, usize>,
     pub(super) flights: Slab<Flight>,
@@ -210,6 +211,7 @@ impl Network {
             stirred,
             lent,
             packets_sent,
+            writes_in_pieces: 0,
             ports,
             addresses,
             flights,

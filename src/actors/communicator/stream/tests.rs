@@ -76,6 +76,26 @@ fn a_receive_completes_when_all_its_stripes_have_landed_in_any_order() {
 }
 
 #[test]
+fn a_joint_write_completes_the_receives_that_were_advertised_in_a_row_and_no_others() {
+    for (joined, is_understood) in [(1, true), (3, false)] {
+        let (mut receiver, mut fixture, first, slot) = receiver();
+        let [second, _withdrawn, fourth, fifth] = [(); 4].map(|()| {
+            let (job, _, answer) = job(0, 0, LARGE);
+            receiver.handle(ReceiverMsg::Receive(job), &mut fixture.cx);
+            answer
+        });
+        let Frame::Advert { advert, .. } = fixture.frames(PEER)[1] else { panic!("no advert") };
+        receiver.take_frame(Frame::Withdrawn { slot: advert.slot }, &[], RailId::default(), &mut fixture.cx);
+        let notice = WideNotice { total: 1000, joined, ..WideNotice::of(slot.of_whole_message()) };
+        receiver.take_stripe(WideNotice::from_bits(notice.to_bits()), RailId::default(), &mut fixture.cx);
+        assert_eq!([first, second].map(|answer| answer.status().unwrap().len), [1000; 2]);
+        assert!(!fourth.is_done() && !fifth.is_done());
+        assert!(matches!(fixture.frames(PEER)[..], [Frame::Got { .. }, Frame::Got { .. }]));
+        assert_eq!(fixture.messages().is_empty(), is_understood);
+    }
+}
+
+#[test]
 fn an_advertised_buffer_goes_back_only_after_the_fence() {
     let (mut receiver, mut fixture, answer, _) = receiver();
     receiver.end(Error::cancelled(), &mut fixture.cx);

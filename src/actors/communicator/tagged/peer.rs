@@ -159,7 +159,7 @@ impl Link {
         let len = note.len() + payload.len();
         let frame = Frame::Note { stream: self.remote.stream, len: len as u32 };
         if spreads {
-            writer.reuse_buffers();
+            writer.trim();
         }
         writer.send(
             &frame,
