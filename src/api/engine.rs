@@ -117,7 +117,7 @@ impl Engine {
     #[inline(always)]
     pub(super) fn send(&self, stream: StreamId, len: usize, job: impl FnOnce() -> Job) {
         // One that completed in a call would have to leave in it too.
-        match if self.may_be_copied(len) { None } else { self.executor.visit_to_start_send() } {
+        match if len <= self.identity.packet_max() { None } else { self.executor.visit_to_start_send() } {
             Some(visit) => visit.call_uncaught(
                 #[inline(always)]
                 move |actors| actors.send(stream, job),
@@ -129,16 +129,19 @@ impl Engine {
     /// Sends a message with no request, if it can complete now. Returns how much of it fits its receive.
     #[inline(always)]
     pub(super) fn send_small(&self, stream: StreamId, tag: Tag, bytes: SliceRef) -> Option<usize> {
-        self.may_be_copied(bytes.len()).then_some(())?;
-        self.executor.visit_to_send(bytes.len() == 0)?.call_uncaught(
+        // One comparison for both ends of the range.
+        if bytes.len().wrapping_sub(1) >= self.identity.packet_max() {
+            return if bytes.len() == 0 { self.send_empty(stream, tag) } else { None };
+        }
+        self.executor.visit_to_send()?.call_uncaught(
             #[inline(always)]
             move |actors| actors.send_small(stream, tag, bytes),
         )
     }
 
-    #[inline(always)]
-    fn may_be_copied(&self, len: usize) -> bool {
-        len <= self.identity.packet_max()
+    #[inline(never)]
+    fn send_empty(&self, stream: StreamId, tag: Tag) -> Option<usize> {
+        self.executor.visit_to_send_empty()?.call_uncaught(|actors| actors.send_small(stream, tag, SliceRef::default()))
     }
 
     #[inline(always)]

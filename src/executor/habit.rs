@@ -41,14 +41,16 @@ impl Habit {
         false
     }
 
-    /// Follows that, if the send is empty.
-    #[cold]
-    pub(super) fn note_empty(&mut self) {
+    /// The same for an empty one.
+    pub(super) fn holds_empty_send(&mut self) -> bool {
+        let is_held = self.holds_send();
         if self.held > 0 {
-            (self.patience, self.has_empty) = (0, true);
+            // The first of a pair may be empty too.
+            (self.patience, self.has_empty) = (if self.sent > 1 { 0 } else { self.patience }, true);
         } else if self.respite == 0 {
             (self.patience, self.bursts) = (PATIENCE, 1);
         }
+        is_held
     }
 
     /// Notes that a caller asks for progress. True if it `polls` and has just added to a burst, as it may again.
@@ -109,8 +111,7 @@ mod tests {
     /// Sends a message, and an empty one after so many `tests`. Returns whether the two share a packet.
     fn send_pair(habit: &mut Habit, tests: u32) -> bool {
         let is_waiting = habit.holds_send() & (0..tests).fold(true, |all, _| habit.defers_progress(true) & all);
-        habit.holds_send();
-        habit.note_empty();
+        habit.holds_empty_send();
         while habit.defers_progress(true) {}
         is_waiting
     }
@@ -120,6 +121,14 @@ mod tests {
         let mut habit = Habit::default();
         assert!(!send_pair(&mut habit, 2));
         assert!((0..100).all(|_| send_pair(&mut habit, 2)));
+    }
+
+    #[test]
+    fn an_empty_send_waits_for_another_and_the_second_for_no_third() {
+        let mut habit = Habit::default();
+        send_pair(&mut habit, 2);
+        assert!(habit.holds_empty_send() && (0..PATIENCE).all(|_| habit.defers_progress(true)));
+        assert!(habit.holds_empty_send() && habit.defers_progress(true) && !habit.defers_progress(true));
     }
 
     #[test]

@@ -206,17 +206,16 @@ impl<A: Actors> Executor<A> {
 
     /// The same for a send that would complete at once, unless it is better held for a burst.
     #[inline(always)]
-    pub(crate) fn visit_to_send(&self, is_empty: bool) -> Option<Visit<'_, A>> {
+    pub(crate) fn visit_to_send(&self) -> Option<Visit<'_, A>> {
         self.visit_unless(
             #[inline(always)]
-            move |habit| {
-                let is_held = habit.holds_send();
-                if is_empty {
-                    habit.note_empty();
-                }
-                is_held
-            },
+            |habit| habit.holds_send(),
         )
+    }
+
+    /// The same for an empty message of a stream.
+    pub(crate) fn visit_to_send_empty(&self) -> Option<Visit<'_, A>> {
+        self.visit_unless(Habit::holds_empty_send)
     }
 
     /// The same for a send that leaves at the next turn in any case.

@@ -20,7 +20,7 @@ impl Group {
     pub(super) fn send_small(&self, to: u32, envelope: Envelope, bytes: SliceRef) -> Option<()> {
         let Shared { ref engine, id, .. } = **self.shared();
         (bytes.len() <= COPIED_MAX).then_some(())?;
-        engine.executor.visit_to_send(false)?.call(
+        engine.executor.visit_to_send()?.call(
             #[inline(always)]
             move |actors| actors.send_tagged(id, to, envelope, bytes),
         )
