@@ -4,6 +4,7 @@ use super::World;
 use super::cluster::NodeSpec;
 use super::flow::{Flow, Message};
 use super::tests::{MS, SECOND};
+use crate::memory::Kind;
 
 const COUNT: usize = 500;
 
@@ -71,4 +72,31 @@ fn credit_waits_for_a_reply_only_until_half_is_owed() {
         packets_sent(&world) - before - count as u64
     });
     assert_eq!(answers_at_once, [0, 1]);
+}
+
+/// In a small collective of many ranks, nearly all sends are empty.
+#[test]
+fn a_small_send_from_an_accelerator_arrives_as_soon_as_one_from_the_host() {
+    const EMPTY: usize = 40;
+    let [host, accelerator] = [Kind::Host, Kind::Cuda(0)].map(|kind| {
+        let (mut world, mut spec) = (World::new(1), NodeSpec::plain(&[50e9]));
+        spec.abilities.accelerator = true;
+        let nodes = [(); 2].map(|()| world.cluster.add_node(&spec));
+        let message = |len| Message { tag: 0, len, room: 1024, grouped: false };
+        let round = [message(8)].into_iter().chain([message(0); EMPTY]);
+        let messages = round.cycle().take(6 * (1 + EMPTY)).collect();
+        let mut flow = Flow::open_on(&mut world.cluster, nodes, [kind, Kind::Host], [8, 2], messages);
+        flow.allowed = 0;
+        world.flows.push(flow);
+        world.run_for(SECOND);
+        deliver(&mut world, 0, 1);
+        let times = [(); 5].map(|()| {
+            (0..EMPTY).for_each(|_| deliver(&mut world, 0, 1));
+            let start = world.cluster.now;
+            deliver(&mut world, 0, 1);
+            world.cluster.now - start
+        });
+        times.into_iter().max().unwrap()
+    });
+    assert!(accelerator < host * 5 / 4, "{accelerator:?}, and {host:?} from the host");
 }

@@ -428,12 +428,12 @@ fn stray_packets_and_another_version_are_counted_and_harm_nothing() {
     let mut world = streaming([&spec(&[RAIL; 2]); 2]);
     let before = world.cluster.count(1).strays;
     for packet in
-        [&b""[..], b"noise", b"MRAL\x06\x01", b"MRAL\x07", b"MRAL\x07", &[b"MRAL\x06\x01\0", &[0; 48][..]].concat()]
+        [&b""[..], b"noise", b"MRAL\x07\x01", b"MRAL\x08", b"MRAL\x08", &[b"MRAL\x07\x01\0", &[0; 48][..]].concat()]
     {
         world.cluster.network.lock().inject(2, packet.to_vec());
     }
     world.run_for(SECOND);
-    assert_eq!((before, world.cluster.count(1).strays, world.cluster.logged("wire version 7").len()), (0, 6, 1));
+    assert_eq!((before, world.cluster.count(1).strays, world.cluster.logged("wire version 8").len()), (0, 6, 1));
     world.finish_whole();
 }
 

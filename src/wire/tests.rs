@@ -184,7 +184,7 @@ fn the_codes_of_the_common_frames_are_theirs() {
 
 /// Peers of one wire version must agree on these bytes. Changing them takes a new `VERSION`.
 #[test]
-fn version_6_has_not_changed() {
+fn version_7_has_not_changed() {
     let (rail, address) = (RailId::first(3).last().unwrap(), Address::new(&[1, 2, 0]).unwrap());
     let mut bytes = body_of(&every_frame([1, 300, 3, u64::MAX, 5], 0x0102_0304, rail, address));
     let (from, to, from_session, to_session) = (Incarnation([1; 8]), Incarnation([2; 8]), PeerId(3), PeerId(4));
@@ -214,5 +214,5 @@ fn version_6_has_not_changed() {
         note.encode(&mut bytes);
     }
     bytes.extend(Voucher { device: invitation(profile.process, profile.rails), len: 300 }.encode());
-    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (6, 930, 0x0b78_8d0a));
+    assert_eq!((VERSION, bytes.len(), crc32fast::hash(&bytes)), (7, 930, 0x4c90_2666));
 }

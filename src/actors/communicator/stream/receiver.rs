@@ -115,6 +115,7 @@ pub(in crate::actors) struct Receiver {
     arrived: u64,
     delivery: EagerDelivery,
     released_told: u64,
+    /// An empty message does not count, since those also come between messages that need adverts.
     last_was_eager: bool,
     /// The last stripe has said that another is right behind it.
     expects_more: bool,
@@ -358,7 +359,7 @@ impl Receiver {
     #[inline(always)]
     fn take_eager(&mut self, tag: Tag, floor: u64, bytes: &[u8], cx: &mut Context) -> Option<()> {
         self.arrived += eager_cost(bytes.len());
-        (self.last_was_eager, self.expects_more) = (true, false);
+        (self.last_was_eager, self.expects_more) = (!bytes.is_empty(), false);
         let Some(index) = self.slots.find(move |slot| slot.job.tag == tag && slot.number >= floor) else {
             return self.keep_early(tag, bytes, cx);
         };

@@ -68,6 +68,8 @@ pub(in crate::actors) struct Sender {
     adverts_seen: u64,
     /// Eager messages since a send last needed an advert. At [`EAGER_RUN`], none are coming.
     eager_run: u32,
+    /// It has had a small send from accelerator memory. The next must not wait for an advert, however many go eager between.
+    needs_adverts: bool,
     /// Blind messages that the receiver may not have seen: their tags, and `spent` before each.
     blind: Vec<(Tag, u64)>,
     credit: u64,
@@ -198,6 +200,9 @@ impl Sender {
         send.job.refill(job());
         send.since = cx.now;
         let (tag, len) = (send.job.tag, send.job.buffer.len());
+        if len <= self.eager_max && send.job.buffer.is_on_accelerator() {
+            self.needs_adverts = true;
+        }
         if let Some(vacancy) = take_first(&mut self.adverts, move |vacancy| vacancy.tag == tag) {
             self.send_large(at, vacancy.room, scheduler, cx);
         } else {
@@ -325,7 +330,7 @@ impl Sender {
             if std::mem::take(&mut self.eager_run) == EAGER_RUN {
                 push_demand(writer.reborrow(), self.remote.stream, true, cx.now);
             }
-        } else if self.eager_run < EAGER_RUN && is_last {
+        } else if self.eager_run < EAGER_RUN && is_last && !self.needs_adverts {
             self.eager_run += 1;
             if self.eager_run == EAGER_RUN {
                 push_demand(writer.reborrow(), self.remote.stream, false, cx.now);
