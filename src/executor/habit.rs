@@ -9,7 +9,7 @@
 const BURST_MAX: u64 = 32;
 /// How many sends are not held after an attempt to make a burst has gained nothing.
 const RESPITE: u32 = 30;
-/// How many more tests that is.
+/// For how many tests a burst waits for an empty send, or a lone empty send for another.
 const PATIENCE: u32 = 8;
 
 #[derive(Default)]
@@ -45,15 +45,15 @@ impl Habit {
     pub(super) fn holds_empty_send(&mut self) -> bool {
         let is_held = self.holds_send();
         if self.held > 0 {
-            // The first of a pair may be empty too.
-            (self.patience, self.has_empty) = (if self.sent > 1 { 0 } else { self.patience }, true);
+            self.has_empty = true;
         } else if self.respite == 0 {
             (self.patience, self.bursts) = (PATIENCE, 1);
         }
         is_held
     }
 
-    /// Notes that a caller asks for progress. True if it `polls` and has just added to a burst, as it may again.
+    /// Notes that a caller asks for progress. True if it `polls` and may yet add to a burst: it has just done so, or an
+    /// empty send is expected.
     #[inline(always)]
     pub(super) fn defers_progress(&mut self, polls: bool) -> bool {
         if self.sent == 0 {
@@ -69,7 +69,7 @@ impl Habit {
     fn end_round_unless(&mut self, polls: bool) -> bool {
         if polls && self.held < BURST_MAX && std::mem::replace(&mut self.held_when_asked, self.held) < self.held {
             return true;
-        } else if polls && self.patience > 0 {
+        } else if polls && self.patience > 0 && !(self.has_empty && self.sent > 1) {
             self.patience -= 1;
             return true;
         }
@@ -129,6 +129,8 @@ mod tests {
         send_pair(&mut habit, 2);
         assert!(habit.holds_empty_send() && (0..PATIENCE).all(|_| habit.defers_progress(true)));
         assert!(habit.holds_empty_send() && habit.defers_progress(true) && !habit.defers_progress(true));
+        assert!(habit.holds_empty_send() && habit.holds_send());
+        assert!(habit.defers_progress(true) && !habit.defers_progress(true));
     }
 
     #[test]

@@ -14,6 +14,9 @@ use crate::fabric::PIECES_MAX;
 use crate::table::Table;
 use crate::wire::Piece;
 
+/// A longer message gains nothing: its bytes cost far more than its system call.
+const MESSAGE_MAX: usize = 256 << 10;
+
 const _: () = assert!(PIECES_MAX <= 1 + WideNotice::JOINED_MAX as usize);
 
 impl Transfer {
@@ -48,10 +51,11 @@ impl Link {
     ) -> Option<()> {
         let (leader, [lane]) = (&transfers[first], &self.lanes[..]) else { return None };
         let (len, source) = (leader.len, leader.job.buffer.lease()?.borrow_all());
-        // The first message lands only with the last, so it is kept no longer than its confirmation might be anyway.
+        let count_max = if len <= MESSAGE_MAX { self.terms.pieces_max.min(self.batch.messages_left()) } else { 1 };
+        // The first message lands only with the last. So the write may take only as long as a confirmation may wait.
         let len_max = ((lane.outlook.rate * BATCH_PATIENCE.as_secs_f64()) as usize).min(lane.outlook.stripe_max);
         let (mut pieces, mut count, mut last) = ([leader.as_piece(source.as_ptr()); PIECES_MAX], 1, leader);
-        while count < self.terms.pieces_max && (count + 1) * len <= len_max {
+        while count < count_max && (count + 1) * len <= len_max {
             let Some(next) = last.next_queued.map(|id| &transfers[id]).filter(|next| next.can_join(last)) else {
                 break;
             };
@@ -64,8 +68,8 @@ impl Link {
         let (rail, place) = (lane.path.local, Place { lane: 0, epoch: choice.epoch, round: lane.round() });
 
         let (stripe, joined) = (leader.advert.slot.of_whole_message(), count as u8 - 1);
-        let more = self.joins_batch(count, count * len, last.next_queued.is_some());
-        let notice = WideNotice { stripe, total: leader.total_in_notice?, joined, more };
+        let batch = self.batch_after(count, count * len, last.next_queued.is_some());
+        let notice = WideNotice { stripe, total: leader.total_in_notice?, joined, more: batch.is_open() };
         let write = DirectWrite {
             to: self.target(0),
             ticket: Ticket { transfer: first, stripe, place, joined },
@@ -75,6 +79,7 @@ impl Link {
         };
         rails.try_write(rail, &write).then_some(())?;
 
+        self.batch = batch;
         self.lanes[0].load(count * len, cx.now);
         self.lanes[0].lent += count;
         for _ in 0..count {

@@ -24,9 +24,29 @@ use crate::wire::{Address, Epoch, Frame, Modes, Notice, PeerId, Piece, RAILS_MAX
 /// A transfer with more than this left takes turns with the others. Shorter ones go in order.
 pub(super) const TURN_MAX: usize = 8 << 20;
 
-/// The most that one packet's confirmations cover: half of what NCCL keeps in flight.
-const BATCH_MESSAGES_MAX: usize = 4;
-const BATCH_BYTES_MAX: usize = 2 << 20;
+/// The writes whose confirmations wait for that of the next.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Batch {
+    /// Those that the writes have ended.
+    messages: usize,
+    bytes: usize,
+}
+
+impl Batch {
+    /// The most that one packet's confirmations cover: half of what NCCL keeps in flight.
+    const MESSAGES_MAX: usize = 4;
+    const BYTES_MAX: usize = 2 << 20;
+
+    #[inline(always)]
+    pub(super) fn is_open(self) -> bool {
+        self.bytes > 0
+    }
+
+    #[inline(always)]
+    pub(super) fn messages_left(self) -> usize {
+        Self::MESSAGES_MAX - self.messages
+    }
+}
 
 /// One of the peer's inbound endpoints.
 #[derive(Clone, Copy)]
@@ -64,8 +84,7 @@ pub(super) struct Link {
     pub(super) transfers: usize,
     /// It is in the scheduler's list of links to look at.
     pub(super) ready: bool,
-    /// The messages that have ended, and the bytes of stripes, since the last stripe that was to be confirmed at once.
-    batch: (usize, usize),
+    pub(super) batch: Batch,
     /// How long the peer has answered pings while no stripe got through.
     pub(super) stuck_for: Duration,
 }
@@ -225,10 +244,11 @@ impl Link {
         let is_one_piece = first.len == len;
         let base =
             key.base.wrapping_add(transfer.advert.offset).wrapping_add(if is_one_piece { first.to as u64 } else { 0 });
-        let more = cx.own.batches && {
+        if cx.own.batches {
             let goes_on = transfer.may_cut();
-            self.joins_batch(usize::from(!goes_on), len, goes_on || !self.backlog.is_empty())
-        };
+            self.batch = self.batch_after(usize::from(!goes_on), len, goes_on || !self.backlog.is_empty());
+        }
+        let more = self.batch.is_open();
         let wide = WideNotice { stripe: notice, total: transfer.total_in_notice.unwrap_or(0), joined: 0, more };
         let write = Write {
             target: RemoteKey { base, ..key },
@@ -293,17 +313,13 @@ impl Link {
         cx.tell_rail(self.lanes[lane].path.local, RailMsg::Stripe(stripe));
     }
 
-    /// Whether the confirmation of a write of `len` bytes, which ends so many `messages`, may wait for that of the next.
+    /// The batch after a write of `len` bytes that ends so many `messages`. It is empty if the write is to be confirmed at once.
     #[inline(always)]
-    pub(super) fn joins_batch(&mut self, messages: usize, len: usize, is_more_waiting: bool) -> bool {
-        let [lane] = &self.lanes[..] else { return false };
-        let has_next = is_more_waiting && lane.has_room(1) && !lane.is_full();
-        self.batch = (self.batch.0 + messages, self.batch.1 + len);
-        let joins = has_next && self.batch.0 < BATCH_MESSAGES_MAX && self.batch.1 < BATCH_BYTES_MAX;
-        if !joins {
-            self.batch = (0, 0);
-        }
-        joins && self.terms.wide_notices
+    pub(super) fn batch_after(&self, messages: usize, len: usize, is_more_waiting: bool) -> Batch {
+        let has_room = matches!(&self.lanes[..], [lane] if lane.has_room(1) && !lane.is_full());
+        let batch = Batch { messages: self.batch.messages + messages, bytes: self.batch.bytes + len };
+        let stays_open = is_more_waiting && has_room && batch.messages_left() > 0 && batch.bytes < Batch::BYTES_MAX;
+        if stays_open && self.terms.wide_notices { batch } else { Batch::default() }
     }
 
     #[inline(always)]

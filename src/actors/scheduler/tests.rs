@@ -1,8 +1,13 @@
 //! The scheduler by itself, with the test as its rails and its peer.
 
+use std::sync::Arc;
+
 use super::Scheduler;
 use crate::actors::fixture::{Fixture, job};
-use crate::actors::message::{JobSlot, PathId, PathState, Queue, RailMsg, Room, SchedulerMsg, Terms, Ticket};
+use crate::actors::message::{
+    Carrier, DirectWrite, Job, JobSlot, PathId, PathState, Queue, RailMsg, Rails, Room, SchedulerMsg, Stripe, TargetId,
+    Terms, Ticket, WideNotice,
+};
 use crate::wire::{Address, Epoch, Frame, Incarnation, Modes, Notice, PeerId, RailId, RegionId, RemoteKey, StreamId};
 
 const PEER: PeerId = PeerId(1);
@@ -13,25 +18,35 @@ struct Test(Scheduler, Fixture);
 impl Test {
     /// Two paths are up, and a message of two stripes has been handed in.
     fn new() -> (Self, JobSlot) {
-        let mut test = Self(Scheduler::default(), Fixture::with_session(2, PEER));
+        let mut test = Self::with_paths(2);
+        let len = 2 * test.1.cx.tunables.stripe_min;
+        let (job, _, answer) = job(0, 1, len);
+        test.hand_in(0, job);
+        (test, answer)
+    }
+
+    fn with_paths(count: u8) -> Self {
+        let mut test = Self(Scheduler::default(), Fixture::with_session(count, PEER));
         let terms = Terms {
             incarnation: Incarnation([2; 8]),
             mode: Modes::WRITE_NOTICE,
             wide_notices: true,
             operation_max: 1 << 30,
-            pieces_max: 1,
+            pieces_max: 4,
         };
         test.tell(SchedulerMsg::PeerUp(PEER, terms));
-        for rail in RailId::first(2) {
+        for rail in RailId::first(count.into()) {
             test.start_epoch(rail, Epoch(0));
             test.tell(SchedulerMsg::Path(PEER, PathId { local: rail, remote: rail }, PathState::Up));
         }
-        let len = 2 * test.1.cx.tunables.stripe_min;
-        let (job, _, answer) = job(0, 1, len);
-        let advert =
-            Room { number: 0, slot: Notice::new(StreamId(0), 0, true), region: REGION, offset: 0, len: len as u64 };
-        test.tell(SchedulerMsg::Transfer { peer: PEER, stream: StreamId(0), job, advert, layout: None });
-        (test, answer)
+        test
+    }
+
+    /// Its receive has just its length, and the advert with this `number`.
+    fn hand_in(&mut self, number: u8, job: Job) {
+        let (slot, len) = (Notice::new(StreamId(0), number, true), job.buffer.len() as u64);
+        let advert = Room { number: number.into(), slot, region: REGION, offset: 0, len };
+        self.tell(SchedulerMsg::Transfer { peer: PEER, stream: StreamId(0), job, advert, layout: None });
     }
 
     fn tell(&mut self, msg: SchedulerMsg) {
@@ -82,4 +97,64 @@ fn a_stripe_of_a_dead_path_is_sent_again_only_after_the_peer_has_fenced() {
     assert!(test.stripes().is_empty());
     test.start_epoch(dead, Epoch(1));
     assert!(matches!(test.stripes()[..], [(rail, again)] if rail == alive && again.stripe == lost.stripe));
+}
+
+/// Rails that take every write, and keep its ticket and notice.
+impl Rails for Vec<(Ticket, WideNotice)> {
+    fn try_packet(&mut self, _: RailId, _: TargetId, _: &[u8]) -> bool {
+        false
+    }
+
+    fn try_lent_packet(&mut self, _: RailId, _: TargetId, _: &Arc<Vec<u8>>, _: usize) -> bool {
+        false
+    }
+
+    fn try_write(&mut self, _: RailId, stripe: &DirectWrite) -> bool {
+        self.push((stripe.ticket, WideNotice::from_bits(stripe.write.notice.unwrap())));
+        true
+    }
+}
+
+/// One tcp path that has carried a message, and sends of one buffer for the adverts with these `numbers`.
+fn with_waiting_messages(numbers: &[u8]) -> (Test, Vec<JobSlot>) {
+    let (mut test, (first, buffer, _)) = (Test::with_paths(1), job(0, 1, 1000));
+    test.1.cx.own.batches = true;
+    test.hand_in(0, first);
+    assert_eq!(test.stripes().len(), 1);
+    let hand_in = |&number| {
+        let (job, _, answer) = job(0, 1, 0);
+        test.hand_in(number, Job { buffer: buffer.clone(), ..job });
+        answer
+    };
+    let answers = numbers.iter().map(hand_in).collect();
+    (test, answers)
+}
+
+#[test]
+fn a_write_joins_only_adverts_in_a_row_and_holds_all_their_buffers_until_it_returns() {
+    let ((mut test, answers), mut writes) =
+        (with_waiting_messages(&[1, 2, 3, 5, 6, 7]), Vec::<(Ticket, WideNotice)>::new());
+    test.0.dispatch(&mut writes, &mut test.1.cx);
+    let shapes: Vec<_> = writes.iter().map(|(_, it)| (it.stripe.slot(), it.joined, it.more)).collect();
+    // The second closes a batch of four.
+    assert_eq!(shapes, [(1, 2, true), (5, 0, false), (6, 1, false)]);
+    for slot in 1..=3 {
+        test.confirm(Ticket { stripe: Notice::new(StreamId(0), slot, true).of_whole_message(), ..writes[0].0 });
+    }
+    assert!(!answers.iter().any(JobSlot::is_done));
+    test.tell(SchedulerMsg::Returned { ticket: writes[0].0, sent: true });
+    assert_eq!(answers.iter().map(JobSlot::is_done).collect::<Vec<_>>(), [true, true, true, false, false, false]);
+}
+
+#[test]
+fn messages_whose_joint_write_is_refused_are_still_confirmed_four_at_a_time() {
+    let (mut test, _answers) = with_waiting_messages(&[1, 2, 3, 4, 5, 6, 7, 8]);
+    test.0.dispatch(&mut Queue, &mut test.1.cx);
+    let more = test.1.rail_messages().into_iter().map(|(_, msg)| match msg {
+        RailMsg::Stripe(Stripe { carrier: Carrier::Write(write), .. }) => {
+            WideNotice::from_bits(write.notice.unwrap()).more
+        }
+        _ => panic!("not a write"),
+    });
+    assert_eq!(more.collect::<Vec<_>>(), [[true, true, true, false]; 2].concat());
 }

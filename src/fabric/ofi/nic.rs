@@ -35,7 +35,7 @@ use crate::wire::{Address, PACKET_MAX, Piece, RegionId, RemoteKey};
 const RECEIVES_MAX: usize = 128;
 /// How many of those a tcp rail begins with. There a packet can wait in its socket, and since buffers fill in turn, only
 /// a few stay in the cache. But a packet that has half arrived holds its receive for as long as its sender is stopped or
-/// cut off. So the rail adds one for each connection that it may get.
+/// cut off. So the rail adds one for each address that it learns, and each spare endpoint that it opens.
 const TCP_RECEIVES_MIN: usize = 2;
 
 /// What `ofi_rxm` pins for a rail's three endpoints once they have connections: two pools of 17 MiB each.
@@ -364,7 +364,7 @@ impl Fabric for Nic {
             return Ok(());
         }
         parts.reopen(endpoint)?;
-        // A peer that connects from a new spare endpoint is answered from one.
+        // We cannot see a peer connect from a new spare endpoint. But its ping has us open one too, so count that.
         if endpoint == Endpoint::Spare {
             self.add_receive().unwrap_or_else(|error| self.note_fault(error));
         }

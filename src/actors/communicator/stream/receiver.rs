@@ -115,7 +115,7 @@ pub(in crate::actors) struct Receiver {
     arrived: u64,
     delivery: EagerDelivery,
     released_told: u64,
-    /// An empty message does not count, since those also come between messages that need adverts.
+    /// False after an empty message, since those also come between messages that need adverts.
     last_was_eager: bool,
     /// The last stripe has said that another is right behind it.
     expects_more: bool,
@@ -411,7 +411,7 @@ impl Receiver {
         (!place.is_on_accelerator()).then(|| _ = place.fill_in_any_order(bytes))
     }
 
-    /// For a write that has brought several messages. The sender holds their adverts, so none has left the line.
+    /// For a write that has brought several messages. Their adverts were used, not withdrawn, so their slots are still adjacent.
     #[inline(never)]
     fn count_joined(&mut self, mut notice: WideNotice, rail: RailId, cx: &mut Context) -> Option<()> {
         let (first, joined) = (self.slot(notice.stripe)?.number, u64::from(notice.joined));
