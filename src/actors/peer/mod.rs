@@ -28,6 +28,9 @@ use crate::error::Error;
 use crate::fabric::Route;
 use crate::wire::{Address, Incarnation, Modes, PeerId, Process, Profile, RailSet};
 
+/// On one tcp rail, a long message moves about a tenth faster in writes of this size than in one.
+const LONE_RAIL_WRITE_MAX: u64 = 512 << 10;
+
 pub(super) struct Peer {
     pub(super) id: PeerId,
     pub(super) incarnation: Incarnation,
@@ -111,7 +114,8 @@ impl Peer {
         session.part_max = ours.part_max.min(profile.part_max) as usize;
         session.regions = (mode != Modes::TAGGED).then(Default::default);
         let wide_notices = ours.modes.agree_on_wide_notices(profile.modes);
-        let operation_max = ours.operation_max.min(profile.operation_max) as usize;
+        let write_max = if cx.own.batches && mode != Modes::TAGGED { LONE_RAIL_WRITE_MAX } else { u64::MAX };
+        let operation_max = ours.operation_max.min(profile.operation_max).min(write_max) as usize;
         let pieces_max = if mode == Modes::TAGGED { 1 } else { cx.own.pieces_max };
         cx.tell_scheduler(SchedulerMsg::PeerUp(
             self.id,
